@@ -1,0 +1,3 @@
+//! h3run.
+
+pub mod error;
