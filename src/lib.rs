@@ -1,3 +1,4 @@
 //! h3run.
 
 pub mod error;
+pub mod media;

@@ -1,0 +1,115 @@
+//! H.264 at constant quality, one frame in and one frame out.
+
+use std::io;
+
+use openh264::OpenH264API;
+use openh264::encoder::{self, EncodedBitStream, FrameRate, FrameType, QpRange, RateControlMode, VuiConfig};
+
+use super::colour::Yuv420;
+
+/// Finest first. openh264 fails on a frame that takes more than about a byte a pixel, as noise does at a fine
+/// quantiser. Such a frame is encoded again at the next one, which then holds until the next regular key frame.
+const QUANTISERS: [u8; 7] = [12, 18, 24, 30, 36, 42, 51];
+const KEY_FRAME_INTERVAL_SECONDS: u32 = 2;
+
+const SEQUENCE_PARAMETERS_UNIT: u8 = 7;
+const PICTURE_PARAMETERS_UNIT: u8 = 8;
+
+#[derive(Default)]
+pub struct Frame {
+    /// NAL units, each after its length in four bytes.
+    pub sample: Vec<u8>,
+    pub is_key: bool,
+    /// Only key frames have parameter sets. They do not depend on the quantiser, so one pair serves the whole clip.
+    pub sequence_parameters: Vec<u8>,
+    pub picture_parameters: Vec<u8>,
+}
+
+pub struct Encoder {
+    frames_per_second: u32,
+    frames_done: u32,
+    /// An openh264 encoder cannot change its quantiser or outlive a failure, so each key frame starts a new one.
+    running: Option<encoder::Encoder>,
+    /// An index into `QUANTISERS`.
+    coarseness: usize,
+}
+
+impl Encoder {
+    pub fn new(frames_per_second: u32) -> Self {
+        Self { frames_per_second, frames_done: 0, running: None, coarseness: 0 }
+    }
+
+    pub fn encode(&mut self, picture: &Yuv420) -> io::Result<Frame> {
+        if self.frames_done.is_multiple_of(KEY_FRAME_INTERVAL_SECONDS * self.frames_per_second) {
+            self.running = None;
+            self.coarseness = 0;
+        }
+        loop {
+            match self.attempt(picture) {
+                Ok(frame) => {
+                    self.frames_done += 1;
+                    return Ok(frame);
+                }
+                Err(_) if self.coarseness + 1 < QUANTISERS.len() => self.coarseness += 1,
+                Err(cause) => {
+                    return Err(io::Error::other(format!("H.264 failed on frame {}: {cause}", self.frames_done)));
+                }
+            }
+        }
+    }
+
+    fn attempt(&mut self, picture: &Yuv420) -> Result<Frame, openh264::Error> {
+        let mut encoder = match self.running.take() {
+            Some(encoder) => encoder,
+            None => self.start(picture)?,
+        };
+        let frame = repackage(&encoder.encode(&picture.planes())?)?;
+        self.running = Some(encoder);
+        Ok(frame)
+    }
+
+    fn start(&self, picture: &Yuv420) -> Result<encoder::Encoder, openh264::Error> {
+        let quantiser = QUANTISERS[self.coarseness];
+        // This is the one mode that obeys the quantiser range and prints no warning when skipping is off.
+        let config = encoder::EncoderConfig::new()
+            .rate_control_mode(RateControlMode::Bufferbased)
+            .qp(QpRange::new(quantiser, quantiser))
+            .skip_frames(false)
+            .scene_change_detect(false)
+            .background_detection(false)
+            .max_frame_rate(FrameRate::from_hz(self.frames_per_second as f32))
+            .num_threads(1)
+            .vui(VuiConfig::bt709());
+        let mut encoder = encoder::Encoder::with_api_config(OpenH264API::from_source(), config)?;
+        // Adjacent key frames must differ in idr_pic_id, which every new encoder counts from the same value.
+        if !self.frames_done.is_multiple_of(2) {
+            encoder.encode(&picture.planes())?;
+            encoder.force_intra_frame();
+        }
+        Ok(encoder)
+    }
+}
+
+/// Swaps start codes for lengths and sets the parameter sets aside, as MP4 wants.
+fn repackage(stream: &EncodedBitStream) -> Result<Frame, openh264::Error> {
+    let mut frame = Frame { is_key: stream.frame_type() == FrameType::IDR, ..Frame::default() };
+    for layer in (0..stream.num_layers()).filter_map(|index| stream.layer(index)) {
+        for with_start_code in (0..layer.nal_count()).filter_map(|index| layer.nal_unit(index)) {
+            let Some(unit @ [header, ..]) = with_start_code.strip_prefix(&[0, 0, 0, 1]) else {
+                return Err(openh264::Error::msg("a unit has no start code"));
+            };
+            match header & 0x1f {
+                SEQUENCE_PARAMETERS_UNIT => frame.sequence_parameters = unit.to_vec(),
+                PICTURE_PARAMETERS_UNIT => frame.picture_parameters = unit.to_vec(),
+                _ => {
+                    frame.sample.extend((unit.len() as u32).to_be_bytes());
+                    frame.sample.extend(unit);
+                }
+            }
+        }
+    }
+    if frame.sample.is_empty() {
+        return Err(openh264::Error::msg("the frame was skipped"));
+    }
+    Ok(frame)
+}
