@@ -1,1 +1,45 @@
-//! The planner.
+//! MiniMax H3 as a flat list of recorded ops, and the planner that gives every byte of it a place.
+//!
+//! ```text
+//! build.rs   trace(each witness of an envelope) -> Demand -> place -> bind -> a baked Layout
+//! start-up   trace(the real request) -> bind(a Layout) -> Bound -> Residency
+//! ```
+//!
+//! This crate is a part of `h3run`, which pins its exact version. It is no interface for other programs.
+
+#![forbid(unsafe_code)]
+
+mod bytes;
+mod dims;
+mod envelope;
+mod kernel;
+mod layout;
+mod liveness;
+mod model;
+mod place;
+mod program;
+mod request;
+mod residency;
+mod schedule;
+mod tensor;
+mod tiles;
+mod trace;
+mod verify;
+mod weights;
+
+pub use bytes::Bytes;
+pub use dims::{AudioDims, DitDims, Model, TEXT_LAYERS, TextDims, VideoDims};
+pub use envelope::{ENVELOPES, Envelope, EnvelopeError};
+pub use kernel::*;
+pub use layout::{Buffer, Layout, StagePeak};
+pub use liveness::{Demand, poison_dead_memory};
+pub use model::{RowClass, trace};
+pub use program::{Input, Op, Output, Program, Stage};
+pub use request::*;
+pub use residency::{Load, Residency, StageLoads};
+pub use schedule::Schedule;
+pub use tensor::{Base, DType, Shape, Tensor};
+pub use tiles::{Axis, Tiling};
+pub use trace::{Device, Target};
+pub use verify::{BindError, Bound, bind};
+pub use weights::{Component, Group, Part};

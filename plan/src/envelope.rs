@@ -1,0 +1,121 @@
+//! An envelope is the set of requests that one plan serves, and the budget that the plan must meet.
+
+use crate::{
+    BindError, Bytes, Demand, Device, EDGE_PIXELS_MAX, FRAMES_MAX, Layout, Model, PATCH_PIXELS, Request, Schedule,
+    Target, Tiling, bind, default_canvases, round_frames, trace,
+};
+
+/// The envelopes that are baked for the official weights, by name.
+pub const ENVELOPES: [(&str, &str); 3] = [
+    ("480p-5s", include_str!("../envelopes/480p-5s.toml")),
+    ("768p-5s", include_str!("../envelopes/768p-5s.toml")),
+    ("768p-15s", include_str!("../envelopes/768p-15s.toml")),
+];
+
+const FORMAT_VERSION: u32 = 1;
+
+#[derive(Debug, thiserror::Error)]
+pub enum EnvelopeError {
+    #[error("{0}")]
+    Syntax(#[from] toml::de::Error),
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{stage} needs {needed}, and `arena_max` is {budget}; raise it, or shrink the envelope")]
+    OverBudget { stage: &'static str, needed: Bytes, budget: Bytes },
+    #[error("the planner made an unsound plan: {0}")]
+    Unsound(#[from] BindError),
+}
+
+#[derive(Clone, Debug, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Envelope {
+    pub version: u32,
+    pub device: Device,
+    /// For the arena alone, with no resident layers.
+    pub arena_max: Bytes,
+    pub tokens_max: u32,
+    pub steps_max: u32,
+    pub frames_max: u32,
+    /// Stands for every canvas that an aspect ratio gives at this short edge.
+    pub short_edge: Option<u32>,
+    /// Further canvases, as `[width, height]`.
+    #[serde(default)]
+    pub canvases: Vec<[u32; 2]>,
+}
+
+impl Envelope {
+    pub fn parse(text: &str) -> Result<Self, EnvelopeError> {
+        // The version is read first, so that a later format is not reported as a typing mistake.
+        let table: toml::Table = toml::from_str(text)?;
+        match table.get("version").and_then(toml::Value::as_integer) {
+            Some(version) if version == i64::from(FORMAT_VERSION) => Ok(toml::from_str(text)?),
+            _ => {
+                Err(EnvelopeError::Invalid(format!("this h3run reads envelopes that say `version = {FORMAT_VERSION}`")))
+            }
+        }
+    }
+
+    /// One layout for every request of the envelope, verified against each witness.
+    pub fn plan(&self, model: &Model) -> Result<Layout, EnvelopeError> {
+        let target = Target::new(self.device);
+        let witnesses = self.witnesses(model, target).map_err(EnvelopeError::Invalid)?;
+        let programs = || witnesses.iter().map(|request| trace(model, request, target));
+        let mut demand = Demand::default();
+        programs().for_each(|program| demand.add(&program));
+        let layout = demand.place();
+        programs().try_for_each(|program| bind(&program, &layout).map(drop))?;
+
+        let largest = layout.largest_stage();
+        if largest.peak_bytes > self.arena_max.0 {
+            let needed = Bytes(largest.peak_bytes).rounded_up();
+            return Err(EnvelopeError::OverBudget { stage: largest.name, needed, budget: self.arena_max });
+        }
+        Ok(layout)
+    }
+
+    /// The largest request on each canvas.
+    pub fn largest_requests(&self) -> Result<Vec<Request>, String> {
+        if self.frames_max > FRAMES_MAX {
+            return Err(format!("`frames_max` must be at most {FRAMES_MAX}"));
+        }
+        if self.short_edge.is_some_and(|edge| !(PATCH_PIXELS..=EDGE_PIXELS_MAX).contains(&edge)) {
+            return Err(format!("`short_edge` must be from {PATCH_PIXELS} to {EDGE_PIXELS_MAX}"));
+        }
+        let schedule = Schedule::even(self.steps_max.saturating_sub(1), [1.0; 2]);
+        let schedule = schedule.map_err(|problem| format!("`steps_max`: {problem}"))?;
+        let (frames, tokens) = (round_frames(self.frames_max), self.tokens_max);
+        let canvases = self.short_edge.into_iter().flat_map(default_canvases).chain(self.canvases.iter().copied());
+        let requests =
+            canvases.map(|[width, height]| Request { width, height, frames, tokens, schedule: schedule.clone() });
+        requests.map(|request| request.check().map(|()| request)).collect()
+    }
+
+    /// The requests that maximise something. No one canvas does: tiles, for one, are not monotonic in area.
+    fn witnesses(&self, model: &Model, target: Target) -> Result<Vec<Request>, String> {
+        let requests = self.largest_requests()?;
+        let measures = |request: &Request| {
+            let tiling = Tiling::new(&model.vae, request);
+            let batch_rows = tiling.chunks_per_batch(target).min(request.frame_chunks()) * tiling.rows_per_chunk();
+            let (tile_rows, rows_at_once) = (tiling.rows_per_tile(), tiling.rows_at_once(target).min(batch_rows));
+            [
+                request.rows(),
+                request.width + request.height,
+                tile_rows,
+                rows_at_once,
+                tiling.rows_per_chunk(),
+                batch_rows,
+            ]
+        };
+        let Some(first) = requests.first() else {
+            return Err("the envelope has no canvas; give `short_edge` or `canvases`".into());
+        };
+        let mut witnesses = Vec::new();
+        for measure in 0..measures(first).len() {
+            let largest = requests.iter().max_by_key(|request| measures(request)[measure]).unwrap_or(first);
+            if !witnesses.contains(largest) {
+                witnesses.push(largest.clone());
+            }
+        }
+        Ok(witnesses)
+    }
+}

@@ -1,0 +1,262 @@
+//! The arithmetic that a back end must provide, at the grain of fused kernels.
+//!
+//! `T` is the operand: a [`Tensor`](crate::Tensor) in a program, and an address in a back end. The only way from one
+//! to the other is [`Kernel::map`], from which lifetimes are derived too, so a kernel can touch nothing unplanned.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+    /// Read, then overwritten in place.
+    Update,
+}
+
+#[derive(Clone, Debug)]
+pub enum Kernel<T> {
+    Linear(Linear<T>),
+    Norm(Norm<T>),
+    QkNormRope(QkNormRope<T>),
+    Attention(Attention<T>),
+    SwiGlu(SwiGlu<T>),
+    Residual(Residual<T>),
+    Elementwise(Elementwise<T>),
+    Gather(Gather<T>),
+    Stitch(Stitch<T>),
+    WeightNorm(WeightNorm<T>),
+    Unfold(Unfold<T>),
+    UpsampleSnake(UpsampleSnake<T>),
+    Downsample(Downsample<T>),
+}
+
+/// `y = x weightᵀ`. The consumer adds any bias: fused into the product, it slows cuBLASLt sixfold on GB10.
+#[derive(Clone, Debug)]
+pub struct Linear<T> {
+    pub x: T,
+    pub weight: T,
+    pub y: T,
+}
+
+/// `y = norm(x) * weight * (1 + scale) + shift`, row by row.
+#[derive(Clone, Debug)]
+pub struct Norm<T> {
+    pub x: T,
+    pub weight: T,
+    pub scale: Option<T>,
+    pub shift: Option<T>,
+    /// For each row of `x`, its row of `scale` and `shift`; otherwise the first.
+    pub classes: Option<T>,
+    pub y: T,
+    /// A layer norm subtracts the mean; an RMS norm does not.
+    pub centred: bool,
+    pub eps: f32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Heads {
+    pub query: u32,
+    pub key_value: u32,
+    pub size: u32,
+}
+
+/// In place on rows of `[q; k; v]`: adds the bias, then RMS-normalises and rotates each head of q and k.
+#[derive(Clone, Debug)]
+pub struct QkNormRope<T> {
+    pub qkv: T,
+    pub bias: Option<T>,
+    /// Two rows: for q, and for k.
+    pub weights: Option<T>,
+    /// Rows of `[cos; sin]`, repeated down `qkv`. With n of each, element i of a head pairs with element i + n.
+    pub rope: Option<T>,
+    pub heads: Heads,
+    pub eps: f32,
+}
+
+/// Softmax attention within each of `sequences` equal runs of rows of `[q; k; v]`. The result replaces q.
+#[derive(Clone, Debug)]
+pub struct Attention<T> {
+    pub qkv: T,
+    pub heads: Heads,
+    pub sequences: u32,
+    pub causal: bool,
+}
+
+/// `y = value * silu(gate)`, where `[value; gate] = x + bias`.
+#[derive(Clone, Debug)]
+pub struct SwiGlu<T> {
+    pub x: T,
+    pub bias: Option<T>,
+    pub y: T,
+}
+
+/// `x += gate * (branch + bias)`.
+#[derive(Clone, Debug)]
+pub struct Residual<T> {
+    pub x: T,
+    pub branch: T,
+    pub bias: Option<T>,
+    pub gate: Option<T>,
+    /// For each row of `x`, its row of `gate`; otherwise the first.
+    pub classes: Option<T>,
+}
+
+/// The numbers are shared with `kernels/elementwise.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Identity = 0,
+    Silu = 1,
+    /// To between -1 and 1.
+    Clamp = 2,
+}
+
+/// `y = factor * activation(x * scale + bias)`, for any width and between any float types. Without `x` it is zero.
+#[derive(Clone, Debug)]
+pub struct Elementwise<T> {
+    pub x: Option<T>,
+    pub scale: Option<T>,
+    pub bias: Option<T>,
+    pub y: T,
+    pub activation: Activation,
+    pub factor: f32,
+    /// Adds to `y` instead of replacing it.
+    pub accumulate: bool,
+}
+
+/// Each element of `y` is the element of the flattened `x` that `indices` names.
+#[derive(Clone, Debug)]
+pub struct Gather<T> {
+    pub x: T,
+    pub indices: T,
+    pub y: T,
+}
+
+/// Blends decoded tiles into the frames of `y`, `[frames * height, width * 3]`: bytes if it is u8, else raw values.
+#[derive(Clone, Debug)]
+pub struct Stitch<T> {
+    /// A row for each patch, holding `[channel, frame, y, x]`.
+    pub tiles: T,
+    pub bias: T,
+    /// For each pixel row and then each pixel column, its [`Axis::locate`](crate::Axis::locate).
+    pub axes: T,
+    /// Raw frames of the previous chunk, from which the first frames fade in.
+    pub carry: Option<T>,
+    pub y: T,
+    pub geometry: StitchGeometry,
+}
+
+/// Laid out as in `kernels/video.cu`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct StitchGeometry {
+    pub first_frame: u32,
+    pub height: u32,
+    pub tiles_across: u32,
+    pub rows_per_tile: u32,
+    pub patches_down: u32,
+    pub patches_across: u32,
+    pub patch_pixels: u32,
+    pub patch_frames: u32,
+    pub pixel_mean: [f32; 3],
+    pub pixel_std: [f32; 3],
+}
+
+/// `y = gain * direction / |direction|`, row by row.
+#[derive(Clone, Debug)]
+pub struct WeightNorm<T> {
+    pub direction: T,
+    pub gain: T,
+    pub y: T,
+    /// Rows hold runs of this many taps. If set, `[in, out, tap]` is written as `[out, in, tap]`.
+    pub transpose_taps: Option<u32>,
+}
+
+/// Laid out as in `kernels/audio.cu`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Window {
+    pub taps: u32,
+    pub first: i32,
+    pub step: i32,
+    /// The input is read as if each sample were followed by `upsample - 1` zeros.
+    pub upsample: u32,
+}
+
+/// Turns a convolution into a product: `y[t, channel * taps + tap] = x[t + first + tap * step, channel]`, or zero.
+#[derive(Clone, Debug)]
+pub struct Unfold<T> {
+    pub x: T,
+    pub y: T,
+    pub sequences: u32,
+    pub window: Window,
+}
+
+/// Doubles the sample rate through `filter`, then adds `sin²(x e^alpha) / e^beta`. Edges are replicated.
+#[derive(Clone, Debug)]
+pub struct UpsampleSnake<T> {
+    pub x: T,
+    pub filter: T,
+    pub alpha: T,
+    pub beta: T,
+    pub y: T,
+    pub sequences: u32,
+}
+
+/// Halves the sample rate through `filter`. Edges are replicated.
+#[derive(Clone, Debug)]
+pub struct Downsample<T> {
+    pub x: T,
+    pub filter: T,
+    pub y: T,
+    pub sequences: u32,
+}
+
+impl<T> Kernel<T> {
+    /// The same kernel over other operands.
+    pub fn map<U>(&self, mut convert: impl FnMut(&T, Access) -> U) -> Kernel<U> {
+        use Access::{Read, Update, Write};
+        // A field that is left out does not compile.
+        macro_rules! map {
+            ($kind:ident, $k:ident: $($operand:ident: $access:expr),*; $($optional:ident?),*; $($plain:ident),*) => {
+                Kernel::$kind($kind {
+                    $($operand: convert(&$k.$operand, $access),)*
+                    $($optional: $k.$optional.as_ref().map(|operand| convert(operand, Read)),)*
+                    $($plain: $k.$plain,)*
+                })
+            };
+        }
+        match self {
+            Self::Linear(k) => map!(Linear, k: x: Read, weight: Read, y: Write;;),
+            Self::Norm(k) => map!(Norm, k: x: Read, weight: Read, y: Write; scale?, shift?, classes?; centred, eps),
+            Self::QkNormRope(k) => map!(QkNormRope, k: qkv: Update; bias?, weights?, rope?; heads, eps),
+            Self::Attention(k) => map!(Attention, k: qkv: Update;; heads, sequences, causal),
+            Self::SwiGlu(k) => map!(SwiGlu, k: x: Read, y: Write; bias?;),
+            Self::Residual(k) => map!(Residual, k: x: Update, branch: Read; bias?, gate?, classes?;),
+            Self::Elementwise(k) => {
+                let access = if k.accumulate { Update } else { Write };
+                map!(Elementwise, k: y: access; x?, scale?, bias?; activation, factor, accumulate)
+            }
+            Self::Gather(k) => map!(Gather, k: x: Read, indices: Read, y: Write;;),
+            Self::Stitch(k) => map!(Stitch, k: tiles: Read, bias: Read, axes: Read, y: Write; carry?; geometry),
+            Self::WeightNorm(k) => map!(WeightNorm, k: direction: Read, gain: Read, y: Write;; transpose_taps),
+            Self::Unfold(k) => map!(Unfold, k: x: Read, y: Write;; sequences, window),
+            Self::UpsampleSnake(k) => {
+                map!(UpsampleSnake, k: x: Read, filter: Read, alpha: Read, beta: Read, y: Write;; sequences)
+            }
+            Self::Downsample(k) => map!(Downsample, k: x: Read, filter: Read, y: Write;; sequences),
+        }
+    }
+}
+
+impl<T> Elementwise<T> {
+    /// Clears `y`; the start of every other use.
+    pub fn zero(y: T) -> Self {
+        Self { x: None, scale: None, bias: None, y, activation: Activation::Identity, factor: 1.0, accumulate: false }
+    }
+
+    pub fn copy(x: T, y: T) -> Self {
+        Self { x: Some(x), ..Self::zero(y) }
+    }
+
+    pub fn add(x: T, y: T) -> Self {
+        Self { accumulate: true, ..Self::copy(x, y) }
+    }
+}

@@ -1,0 +1,90 @@
+//! The DiT over the packed sequence, and an Euler step of the video and the audio after each pass.
+
+use super::affine::Affine;
+use super::block::{Layer, Stack, block, rms_norm};
+use super::modulation::{Conditions, RowClass};
+use crate::Component::Transformer;
+use crate::DType::{Bf16, F32, I32};
+use crate::trace::Tracer;
+use crate::{Activation, DitDims, Elementwise, Input, Kernel, Op, Output, Request, Tensor};
+use std::ops::Range;
+
+pub struct Latents {
+    pub video: Tensor,
+    pub audio: Tensor,
+}
+
+/// The video or the audio: its latents, its rows in the sequence, and the way in and out.
+struct Stream<'a> {
+    class: RowClass,
+    latents: Tensor,
+    rows: Range<u32>,
+    sigmas: &'a [f32],
+    embed: Affine,
+    project: Affine,
+}
+
+pub fn sample(p: &mut Tracer, dims: &DitDims, request: &Request, conditions: &Conditions) -> Latents {
+    let (rows, width) = (request.rows(), dims.hidden_size);
+    let classes = p.upload("row_classes", Input::RowClasses, I32, rows, 1);
+    let rope = p.upload("rope", Input::SequenceRope, F32, rows, 6 * dims.rope_freq_dim);
+    let video = p.upload("latents", Input::VideoNoise, F32, request.video_rows(), dims.patch_width());
+    let audio = p.upload("audio_latents", Input::AudioNoise, F32, request.audio_rows(), dims.audio_in_channels);
+
+    let (schedule, video_start) = (&request.schedule, rows - request.video_rows());
+    let ends = p.declare(Transformer, "", |w| {
+        let output_norm = w.vector("norm_out.norm.weight", width);
+        w.published = F32;
+        let mut stream = |prefix: &str, class, latents: Tensor, rows, sigmas| {
+            let embed = Affine::new(w, F32, &format!("{prefix}proj_in"), &[width, latents.shape.cols]);
+            let project = Affine::new(w, F32, &format!("{prefix}proj_out"), &[latents.shape.cols, width]);
+            Stream { class, latents, rows, sigmas, embed, project }
+        };
+        let audio = stream("audio_", RowClass::Audio, audio, request.tokens..video_start, schedule.audio_sigmas());
+        (output_norm, [audio, stream("", RowClass::Video, video, video_start..rows, schedule.video_sigmas())])
+    });
+    let (output_norm, streams) = p.keep(ends);
+    let layers: Vec<_> = (0..dims.num_layers)
+        .map(|index| p.declare(Transformer, format!("transformer_blocks.{index}."), |w| Layer::dit(w, dims)))
+        .collect();
+
+    for pass in 0..schedule.passes() {
+        // The residual stream passes 1e6, so it can be bf16 but never f16.
+        let hidden = p.buffer("hidden", p.target.float(Bf16), rows, width);
+        p.elementwise(Elementwise::copy(conditions.text, hidden.rows(&(0..request.tokens))));
+        for Stream { latents, rows, embed, .. } in &streams {
+            for chunk in p.chunks(*latents) {
+                embed.apply_into(p, hidden.rows(rows).rows(&chunk), latents.rows(&chunk), Activation::Identity);
+            }
+        }
+
+        let stack = Stack::dit(dims, hidden, Some(rope));
+        for (index, layer) in (0..).zip(&layers) {
+            p.with(layer, |p, w| block(p, &stack, w, hidden, conditions.block(index, pass, classes)));
+        }
+
+        for stream in &streams {
+            let modulation = conditions.output(stream.class, pass);
+            for chunk in p.chunks(stream.latents) {
+                let x = hidden.rows(&stream.rows).rows(&chunk);
+                let normed = p.buffer_like("output_normed", F32, x);
+                p.run(Kernel::Norm(rms_norm(x, output_norm, normed, dims.final_norm_eps, modulation)));
+                stream.step(p, pass, normed, &chunk);
+            }
+        }
+        p.push(Op::Download(Output::Latents { pass }, video));
+        p.push(Op::Download(Output::AudioLatents { pass }, audio));
+        p.push(Op::EndPass);
+    }
+    Latents { video, audio }
+}
+
+impl Stream<'_> {
+    /// Moves some rows along their velocity, over this stream's own interval of sigma.
+    fn step(&self, p: &mut Tracer, pass: u32, normed: Tensor, rows: &Range<u32>) {
+        let velocity = p.linear("velocity", normed, self.project.weight);
+        let factor = self.sigmas[pass as usize] - self.sigmas[pass as usize + 1];
+        let step = Elementwise::add(velocity, self.latents.rows(rows));
+        p.elementwise(Elementwise { bias: Some(self.project.bias), factor, ..step });
+    }
+}

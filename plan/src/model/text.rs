@@ -1,0 +1,52 @@
+//! Qwen3-VL's language model, up to the layer that H3 reads.
+
+use super::block::{Branch, Layer, Stack, block};
+use crate::DType::{Bf16, F32};
+use crate::trace::Tracer;
+use crate::weights::GroupBuilder;
+use crate::{Component, Input, Op, Output, Request, TEXT_LAYERS, Tensor, TextDims};
+
+const PREFIX: &str = "model.language_model.";
+
+pub fn encode(p: &mut Tracer, dims: &TextDims, request: &Request) -> Tensor {
+    let (dtype, tokens) = (p.target.float(Bf16), request.tokens);
+    let embeddings = p.declare(Component::TextEncoder, PREFIX, |w| {
+        w.token_rows(dtype, "embed_tokens.weight", [dims.vocab_size, dims.hidden_size], tokens)
+    });
+    let hidden = p.with(&embeddings, |p, &rows| p.copy("hidden", dtype, rows));
+
+    let stack = Stack {
+        dtype,
+        heads: dims.heads(),
+        norm_eps: dims.rms_norm_eps,
+        qk_norm_eps: dims.rms_norm_eps,
+        rope: Some(p.upload("rope", Input::TextRope, F32, tokens, dims.head_dim)),
+        causal: true,
+        sequence_rows: tokens,
+    };
+    for index in 0..TEXT_LAYERS {
+        let weights = p.declare(Component::TextEncoder, format!("{PREFIX}layers.{index}."), |w| layer(w, dims));
+        p.with(&weights, |p, w| block(p, &stack, w, hidden, Default::default()));
+    }
+    p.push(Op::Download(Output::PromptEmbeds, hidden));
+    hidden
+}
+
+fn layer(w: &mut GroupBuilder, dims: &TextDims) -> Layer {
+    let (width, ffn_width) = (dims.hidden_size, dims.intermediate_size);
+    let (q, kv) = (dims.num_attention_heads * dims.head_dim, dims.num_key_value_heads * dims.head_dim);
+    let qkv = [("self_attn.q_proj.weight", q), ("self_attn.k_proj.weight", kv), ("self_attn.v_proj.weight", kv)];
+    Layer {
+        attention: Branch::new(
+            w.vector("input_layernorm.weight", width),
+            w.stacked(Bf16, &qkv, width),
+            w.matrix(Bf16, "self_attn.o_proj.weight", &[width, q]),
+        ),
+        qk_norm: Some(w.vectors(&["self_attn.q_norm.weight", "self_attn.k_norm.weight"], dims.head_dim)),
+        feed_forward: Branch::new(
+            w.vector("post_attention_layernorm.weight", width),
+            w.stacked(Bf16, &[("mlp.up_proj.weight", ffn_width), ("mlp.gate_proj.weight", ffn_width)], width),
+            w.matrix(Bf16, "mlp.down_proj.weight", &[width, ffn_width]),
+        ),
+    }
+}

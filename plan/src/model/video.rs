@@ -1,0 +1,182 @@
+//! The video decoder: a ViT over overlapping tiles, whose pixels are blended in space and in time.
+
+use super::affine::{Affine, denormalise};
+use super::block::{Layer, Modulation, Stack, block, rms_norm};
+use crate::Component::VideoVae;
+use crate::DType::{self, F16, F32, I32, U8};
+use crate::request::*;
+use crate::tensor::chunks;
+use crate::trace::Tracer;
+use crate::weights::GroupBuilder;
+use crate::{Elementwise, Gather, Input, Kernel, Norm, Op, Output, Stitch, StitchGeometry, Tensor, Tiling, VideoDims};
+
+/// The first latent of a chunk stands for one frame, so the other three that it decodes to are dropped.
+const PADDING_FRAMES: u32 = LATENT_FRAMES - 1;
+/// The decoder's pixels are normalised as ImageNet's are.
+const PIXEL_MEAN: [f32; 3] = [0.485, 0.456, 0.406];
+const PIXEL_STD: [f32; 3] = [0.229, 0.224, 0.225];
+
+struct Ends {
+    post_quant: Affine,
+    embed: Affine,
+    registers: Tensor,
+    norm_weight: Tensor,
+    norm_bias: Tensor,
+    project: Affine,
+}
+
+struct Decoder<'a> {
+    dims: &'a VideoDims,
+    request: &'a Request,
+    tiling: Tiling,
+    dtype: DType,
+    ends: Ends,
+    statistics: Tensor,
+    indices: Tensor,
+    axes: Tensor,
+}
+
+pub fn decode(p: &mut Tracer, dims: &VideoDims, request: &Request, latents: Tensor) {
+    let (tiling, dtype) = (Tiling::new(dims, request), p.target.float(F16));
+    let (tile_rows, chunk_rows) = (tiling.rows_per_tile(), tiling.rows_per_chunk());
+    let (chunks_per_batch, rows_at_once) = (tiling.chunks_per_batch(p.target), tiling.rows_at_once(p.target));
+    let ends = p.declare(VideoVae, "", |w| Ends::new(w, dims, dtype));
+    let decoder = Decoder {
+        ends: p.keep(ends),
+        statistics: p.upload("statistics", Input::VideoStatistics, F32, 2, dims.latent_channels),
+        indices: p.upload("tile_indices", Input::TileIndices, I32, chunk_rows, dims.latent_channels),
+        axes: p.upload("tile_axes", Input::TileAxes, I32, request.height + request.width, 4),
+        dims,
+        request,
+        tiling,
+        dtype,
+    };
+    let stack = Stack {
+        dtype,
+        heads: dims.heads(),
+        norm_eps: dims.decoder_norm_eps,
+        qk_norm_eps: dims.decoder_norm_eps,
+        rope: Some(p.upload("rope", Input::TileRope, F32, tile_rows, 2 * dims.rotated_pairs())),
+        causal: false,
+        sequence_rows: tile_rows,
+    };
+    let layers: Vec<_> = (0..dims.decoder_num_layers)
+        .map(|index| p.declare(VideoVae, format!("decoder.transformer_blocks.{index}."), |w| layer(w, dims, dtype)))
+        .collect();
+
+    let mut carry = None;
+    for batch in chunks(request.frame_chunks(), chunks_per_batch) {
+        // As in the reference, the residual stream stays f32.
+        let hidden = p.buffer("hidden", F32, batch.len() as u32 * chunk_rows, dims.width());
+        for (index, chunk) in (0..).zip(batch.clone()) {
+            decoder.embed(p, hidden.row_block(index, chunk_rows), latents, chunk);
+        }
+        for layer in &layers {
+            p.with(layer, |p, (w, scales)| {
+                chunks(hidden.shape.rows, rows_at_once)
+                    .for_each(|rows| block(p, &stack, w, hidden.rows(&rows), *scales));
+            });
+        }
+        for (index, chunk) in (0..).zip(batch) {
+            let tiles = decoder.project(p, hidden.row_block(index, chunk_rows));
+            carry = decoder.emit_frames(p, tiles, carry, chunk + 1 == request.frame_chunks());
+        }
+    }
+}
+
+impl Decoder<'_> {
+    /// Cuts one chunk of latents into tiles, each followed by the register tokens and a class token of zeros.
+    fn embed(&self, p: &mut Tracer, hidden: Tensor, latents: Tensor, chunk: u32) {
+        let (w, rows_per_frame) = (&self.ends, self.request.rows_per_frame());
+        let first_row = chunk * CHUNK_LATENTS * rows_per_frame;
+        let x = latents.rows(&(first_row..first_row + Tiling::LATENT_FRAMES * rows_per_frame));
+        let cut = p.buffer_like("cut", F32, self.indices);
+        p.run(Kernel::Gather(Gather { x, indices: self.indices, y: cut }));
+        let denormalised = denormalise(p, cut, self.statistics);
+        let mixed = w.post_quant.apply(p, "mixed", denormalised);
+        p.linear_into(hidden, mixed, w.embed.weight);
+        p.add_bias(hidden, w.embed.bias);
+
+        let by_tile = hidden.reshape(self.tiling.tiles());
+        let registers_start = self.tiling.patches_per_tile() * hidden.shape.cols;
+        let class_start = registers_start + w.registers.shape.cols;
+        let registers = w.registers.broadcast(self.tiling.tiles());
+        p.elementwise(Elementwise::copy(registers, by_tile.cols(&(registers_start..class_start))));
+        p.elementwise(Elementwise::zero(by_tile.cols(&(class_start..by_tile.shape.cols))));
+    }
+
+    fn project(&self, p: &mut Tracer, hidden: Tensor) -> Tensor {
+        let w = &self.ends;
+        let tiles = p.buffer("tiles", self.dtype, hidden.shape.rows, w.project.weight.shape.rows);
+        for rows in p.chunks(hidden) {
+            let normed = p.buffer_like("output_normed", self.dtype, hidden.rows(&rows));
+            let bias = Modulation { shift: Some(w.norm_bias), ..Modulation::default() };
+            let norm = rms_norm(hidden.rows(&rows), w.norm_weight, normed, self.dims.decoder_norm_eps, bias);
+            p.run(Kernel::Norm(Norm { centred: true, ..norm }));
+            p.linear_into(tiles.rows(&rows), normed, w.project.weight);
+        }
+        tiles
+    }
+
+    /// Sends out a chunk's frames. Its tail ends the clip, or is returned for the next chunk to fade in from.
+    fn emit_frames(&self, p: &mut Tracer, tiles: Tensor, carry: Option<Tensor>, is_last: bool) -> Option<Tensor> {
+        let (height, row_width) = (self.request.height, self.request.width * 3);
+        let stitch = |p: &mut Tracer, y, first_frame, carry| {
+            let (bias, geometry) = (self.ends.project.bias, self.geometry(first_frame));
+            p.run(Kernel::Stitch(Stitch { tiles, bias, axes: self.axes, carry, y, geometry }));
+        };
+        let frames = p.buffer("frames", U8, CHUNK_FRAMES * height, row_width);
+        stitch(p, frames, PADDING_FRAMES, carry);
+        p.push(Op::Download(Output::Frames, frames));
+
+        let (name, dtype) = if is_last { ("frames", U8) } else { ("carry", F32) };
+        let tail = p.buffer(name, dtype, TAIL_FRAMES * height, row_width);
+        stitch(p, tail, CHUNK_LATENTS * LATENT_FRAMES + PADDING_FRAMES, None);
+        if is_last {
+            p.push(Op::Download(Output::Frames, tail));
+        }
+        (!is_last).then_some(tail)
+    }
+
+    fn geometry(&self, first_frame: u32) -> StitchGeometry {
+        StitchGeometry {
+            first_frame,
+            height: self.request.height,
+            tiles_across: self.tiling.across.tiles(),
+            rows_per_tile: self.tiling.rows_per_tile(),
+            patches_down: self.tiling.down.tile_latents(),
+            patches_across: self.tiling.across.tile_latents(),
+            patch_pixels: LATENT_PIXELS,
+            patch_frames: LATENT_FRAMES,
+            pixel_mean: PIXEL_MEAN,
+            pixel_std: PIXEL_STD,
+        }
+    }
+}
+
+impl Ends {
+    fn new(w: &mut GroupBuilder, dims: &VideoDims, dtype: DType) -> Self {
+        let (channels, width) = (dims.latent_channels, dims.width());
+        let patch_values = 3 * LATENT_FRAMES * LATENT_PIXELS * LATENT_PIXELS;
+        Self {
+            post_quant: Affine::new(w, F32, "post_quant_conv", &[channels, channels, 1, 1, 1]),
+            embed: Affine::new(w, F32, "decoder.proj_in", &[width, channels]),
+            registers: w.matrix(F32, "decoder.register_tokens", &[1, dims.decoder_num_register_tokens, width]),
+            norm_weight: w.vector("decoder.norm_out.weight", width),
+            norm_bias: w.vector("decoder.norm_out.bias", width),
+            project: Affine::new(w, dtype, "decoder.proj_out", &[patch_values, width]),
+        }
+    }
+}
+
+/// A layer with biases, and the learned scale of each branch.
+fn layer(w: &mut GroupBuilder, dims: &VideoDims, dtype: DType) -> (Layer, [Modulation; 2]) {
+    let (width, ffn_width) = (dims.width(), dims.width() * dims.decoder_ffn_mult);
+    let mut layer = Layer::diffusers(w, dtype, width, dims.heads(), ffn_width);
+    let qkv_bias = w.vectors(&["attn.to_q.bias", "attn.to_k.bias", "attn.to_v.bias"], width);
+    layer.attention.widen_bias = Some(qkv_bias.reshape(1));
+    layer.attention.narrow_bias = Some(w.vector("attn.to_out.0.bias", width));
+    layer.feed_forward.widen_bias = Some(w.vector("ff.net.0.proj.bias", 2 * ffn_width));
+    layer.feed_forward.narrow_bias = Some(w.vector("ff.net.2.bias", width));
+    (layer, ["scale1", "scale2"].map(|name| Modulation { gate: Some(w.vector(name, width)), ..Modulation::default() }))
+}

@@ -1,0 +1,109 @@
+//! A traced request: stages of ops over values, each of which lives in a named buffer.
+
+use crate::{Access, Group, Kernel, Tensor};
+
+/// Small tables that the host computes before the first op.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Input {
+    TextRope,
+    /// Sinusoids of each pass's video timestep, then of each pass's audio timestep.
+    TimeFeatures,
+    RowClasses,
+    SequenceRope,
+    VideoNoise,
+    AudioNoise,
+    /// A row of means and a row of standard deviations.
+    VideoStatistics,
+    AudioStatistics,
+    /// Where each element of each tile lies in a chunk of latents.
+    TileIndices,
+    TileRope,
+    TileAxes,
+}
+
+/// Results that leave the arena. The latents do so after every pass, and the frames a chunk at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Output {
+    PromptEmbeds,
+    Latents { pass: u32 },
+    AudioLatents { pass: u32 },
+    Frames,
+    Audio,
+}
+
+#[derive(Clone, Debug)]
+pub enum Op {
+    Compute(Kernel<Tensor>),
+    Upload(Input, Tensor),
+    Download(Output, Tensor),
+    /// Waits until a group of weights is in the arena.
+    Acquire(u32),
+    /// Lets the reader reuse a group's slot.
+    Release(u32),
+    EndPass,
+    /// Fills a buffer with NaN. Only tests ask for this.
+    Poison(u32),
+}
+
+impl Op {
+    pub fn for_each_operand(&self, mut visit: impl FnMut(&Tensor, Access)) {
+        match self {
+            Self::Compute(kernel) => drop(kernel.map(visit)),
+            Self::Upload(_, tensor) => visit(tensor, Access::Write),
+            Self::Download(_, tensor) => visit(tensor, Access::Read),
+            Self::Acquire(_) | Self::Release(_) | Self::EndPass | Self::Poison(_) => {}
+        }
+    }
+}
+
+/// One use of a buffer: alive from its first write to its last use.
+#[derive(Clone, Copy, Debug)]
+pub struct Value {
+    /// An index into [`Program::buffers`].
+    pub buffer: u32,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Stage {
+    pub name: &'static str,
+    pub ops: Vec<Op>,
+    /// The slots through which weights stream.
+    pub ring: Value,
+    pub slot_bytes: u64,
+    /// The small group that stays for the whole stage, and its place.
+    pub kept: Option<(u32, Value)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Program {
+    pub stages: Vec<Stage>,
+    /// Names have no layer, pass or tile index, so every iteration lands on the same bytes.
+    pub buffers: Vec<String>,
+    pub values: Vec<Value>,
+    pub groups: Vec<Group>,
+    /// The back end's scratch: cuBLASLt's workspace, or the CPU's packing panels.
+    pub workspace: Value,
+}
+
+impl Program {
+    /// Memory that is in use from a stage's first op to its last. The reader writes outside the order of ops.
+    pub fn held(&self, stage: &Stage) -> impl Iterator<Item = Value> {
+        [self.workspace, stage.ring].into_iter().chain(stage.kept.map(|(_, place)| place))
+    }
+
+    pub fn ops(&self) -> impl Iterator<Item = &Op> {
+        self.stages.iter().flat_map(|stage| &stage.ops)
+    }
+
+    pub fn inputs(&self) -> impl Iterator<Item = (Input, &Tensor)> {
+        self.ops().filter_map(|op| if let Op::Upload(input, tensor) = op { Some((*input, tensor)) } else { None })
+    }
+
+    /// What the host holds for this program: its ops, its values and its inputs.
+    pub fn host_bytes(&self) -> u64 {
+        let ops: usize = self.stages.iter().map(|stage| size_of_val(&stage.ops[..])).sum();
+        let inputs: u64 = self.inputs().map(|(_, tensor)| tensor.shape.extent_bytes()).sum();
+        (ops + size_of_val(&self.values[..])) as u64 + inputs
+    }
+}

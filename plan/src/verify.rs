@@ -1,0 +1,219 @@
+//! Binding a program to a layout: the argument that running it is safe.
+//!
+//! This shares nothing with liveness or placement. It plays the program on a model of the arena, in which a write
+//! destroys whatever shares its addresses, and checks that every read finds the value it names, fully written.
+
+use crate::layout::ALIGNMENT_BYTES;
+use crate::{Access, Base, Buffer, Bytes, Layout, Op, Program, Stage, Tensor};
+use std::ops::Range;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BindError {
+    #[error("the plan has no place for `{0}`")]
+    Missing(String),
+    #[error("`{name}` needs {needed}, and the plan gives it {capacity}")]
+    TooSmall { name: String, needed: Bytes, capacity: Bytes },
+    #[error("in {stage}, `{name}` {problem}")]
+    Unsound { stage: &'static str, name: String, problem: &'static str },
+}
+
+/// A program with a verified place for every buffer. The executor accepts nothing else.
+#[derive(Debug)]
+pub struct Bound<'a> {
+    program: &'a Program,
+    layout: Layout,
+    /// In the order of the program's buffers and stages.
+    buffers: Vec<Buffer>,
+    peaks_bytes: Vec<u64>,
+}
+
+impl<'a> Bound<'a> {
+    pub fn program(&self) -> &'a Program {
+        self.program
+    }
+
+    pub fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub fn buffer(&self, index: u32) -> &Buffer {
+        &self.buffers[index as usize]
+    }
+
+    /// From here up, the arena is free for the whole of a stage.
+    pub fn peak_bytes(&self, stage: usize) -> u64 {
+        self.peaks_bytes[stage]
+    }
+}
+
+pub fn bind<'a>(program: &'a Program, layout: &Layout) -> Result<Bound<'a>, BindError> {
+    let buffers = (program.buffers.iter())
+        .map(|name| layout.buffers.iter().find(|b| b.name == *name).cloned().ok_or(BindError::Missing(name.clone())))
+        .collect::<Result<Vec<_>, _>>()?;
+    let peaks_bytes = (program.stages.iter())
+        .map(|stage| {
+            let planned = layout.stages.iter().find(|planned| planned.name == stage.name);
+            planned.map(|planned| planned.peak_bytes).ok_or(BindError::Missing(stage.name.into()))
+        })
+        .collect::<Result<Vec<_>, _>>()?;
+
+    let held = program.stages.iter().flat_map(|stage| program.held(stage));
+    for value in held.chain(program.values.iter().copied()) {
+        let Buffer { name, capacity_bytes, .. } = &buffers[value.buffer as usize];
+        if value.bytes > *capacity_bytes {
+            let (needed, capacity) = (Bytes(value.bytes), Bytes(*capacity_bytes));
+            return Err(BindError::TooSmall { name: name.to_string(), needed, capacity });
+        }
+    }
+
+    let mut arena = Arena::new(program, &buffers);
+    for (stage, &peak_bytes) in program.stages.iter().zip(&peaks_bytes) {
+        arena.play(stage, peak_bytes).map_err(|(base, problem)| {
+            let name = match base {
+                Culprit::Buffer(index) => program.buffers[index].clone(),
+                Culprit::Group(index) => program.groups[index as usize].parts[0].name.clone(),
+            };
+            BindError::Unsound { stage: stage.name, name, problem }
+        })?;
+    }
+    Ok(Bound { program, layout: layout.clone(), buffers, peaks_bytes })
+}
+
+#[derive(Clone, Copy)]
+enum Culprit {
+    Buffer(usize),
+    Group(u32),
+}
+
+type Checked = Result<(), (Culprit, &'static str)>;
+
+fn require(holds: bool, culprit: Culprit, problem: &'static str) -> Checked {
+    if holds { Ok(()) } else { Err((culprit, problem)) }
+}
+
+#[derive(Clone, Default)]
+struct Contents {
+    value: Option<u32>,
+    /// Sorted, and never adjacent.
+    written: Vec<Range<u64>>,
+    /// Shares addresses with the ring, the workspace or the resident layers of this stage.
+    forbidden: bool,
+}
+
+struct Arena<'a> {
+    program: &'a Program,
+    buffers: &'a [Buffer],
+    /// For each buffer, those that share an address with it, itself included.
+    overlaps: Vec<Vec<usize>>,
+    contents: Vec<Contents>,
+    /// The kept group, and the group that holds a slot.
+    acquired: [Option<u32>; 2],
+}
+
+impl<'a> Arena<'a> {
+    fn new(program: &'a Program, buffers: &'a [Buffer]) -> Self {
+        let share = |a: &Buffer, b: &Buffer| a.offset_bytes < b.end_bytes() && b.offset_bytes < a.end_bytes();
+        let overlaps =
+            buffers.iter().map(|a| (0..buffers.len()).filter(|&b| share(a, &buffers[b])).collect()).collect();
+        Self { program, buffers, overlaps, contents: vec![Contents::default(); buffers.len()], acquired: [None; 2] }
+    }
+
+    fn play(&mut self, stage: &Stage, peak_bytes: u64) -> Checked {
+        self.begin(stage, peak_bytes)?;
+        let mut operands = Vec::new();
+        for op in &stage.ops {
+            match *op {
+                Op::Acquire(group) => {
+                    let is_kept = stage.kept.is_some_and(|(kept, _)| kept == group);
+                    let room_bytes = stage.kept.filter(|_| is_kept).map_or(stage.slot_bytes, |(_, place)| place.bytes);
+                    require(
+                        self.program.groups[group as usize].bytes <= room_bytes,
+                        Culprit::Group(group),
+                        "overflows",
+                    )?;
+                    let before = self.acquired[usize::from(!is_kept)].replace(group);
+                    require(before.is_none(), Culprit::Group(group), "is acquired while another group is held")?;
+                }
+                Op::Release(group) => {
+                    require(self.acquired[1].take() == Some(group), Culprit::Group(group), "is released unacquired")?;
+                }
+                Op::Poison(buffer) => self.destroy(buffer as usize)?,
+                _ => {}
+            }
+            operands.clear();
+            op.for_each_operand(|tensor, access| operands.push((*tensor, access)));
+            self.execute(&operands)?;
+        }
+        Ok(())
+    }
+
+    fn begin(&mut self, stage: &Stage, peak_bytes: u64) -> Checked {
+        self.acquired = [None; 2];
+        for (index, (contents, buffer)) in self.contents.iter_mut().zip(self.buffers).enumerate() {
+            require(buffer.offset_bytes.is_multiple_of(ALIGNMENT_BYTES), Culprit::Buffer(index), "is misaligned")?;
+            contents.forbidden = buffer.end_bytes() > peak_bytes;
+        }
+        for held in self.program.held(stage) {
+            self.destroy(held.buffer as usize)?;
+            self.overlaps[held.buffer as usize].iter().for_each(|&other| self.contents[other].forbidden = true);
+        }
+        self.contents.iter_mut().filter(|contents| contents.forbidden).for_each(|contents| contents.value = None);
+        Ok(())
+    }
+
+    fn destroy(&mut self, buffer: usize) -> Checked {
+        let problem = "overlaps the weights or the workspace, or lies above the stage's peak";
+        require(!self.contents[buffer].forbidden, Culprit::Buffer(buffer), problem)?;
+        self.overlaps[buffer].iter().for_each(|&other| self.contents[other].value = None);
+        Ok(())
+    }
+
+    /// Outputs claim their memory before inputs are looked at, since a kernel reads and writes at the same time.
+    fn execute(&mut self, operands: &[(Tensor, Access)]) -> Checked {
+        for (index, &(tensor, access)) in operands.iter().enumerate().filter(|(_, (_, access))| *access != Access::Read)
+        {
+            let (value, buffer) = match tensor.base {
+                Base::Value(value) => (value, self.program.values[value as usize].buffer as usize),
+                Base::Group(group) => return Err((Culprit::Group(group), "is written to")),
+            };
+            let aliased = operands.iter().enumerate().any(|(other, (t, _))| other != index && t.base == tensor.base);
+            let rows_are_apart = tensor.shape.rows == 1 || tensor.shape.stride >= tensor.shape.cols;
+            require(!aliased && rows_are_apart, Culprit::Buffer(buffer), "is both an output and another operand")?;
+            if access == Access::Write && self.contents[buffer].value != Some(value) {
+                self.destroy(buffer)?;
+                self.contents[buffer].value = Some(value);
+                self.contents[buffer].written.clear();
+            }
+        }
+        operands.iter().try_for_each(|&(tensor, access)| self.touch(tensor, access))
+    }
+
+    fn touch(&mut self, tensor: Tensor, access: Access) -> Checked {
+        let span = tensor.offset_bytes..tensor.offset_bytes + tensor.shape.extent_bytes();
+        let value = match tensor.base {
+            Base::Value(value) => value,
+            Base::Group(group) => {
+                let culprit = Culprit::Group(group);
+                require(span.end <= self.program.groups[group as usize].bytes, culprit, "is viewed past its end")?;
+                return require(self.acquired.contains(&Some(group)), culprit, "is used while not acquired");
+            }
+        };
+        let place = self.program.values[value as usize];
+        let (culprit, contents) = (Culprit::Buffer(place.buffer as usize), &mut self.contents[place.buffer as usize]);
+        require(span.end <= place.bytes, culprit, "is viewed past its end")?;
+        require(contents.value == Some(value), culprit, "is overwritten while it is alive")?;
+        if access != Access::Write {
+            let is_written = contents.written.iter().any(|run| run.start <= span.start && span.end <= run.end);
+            return require(is_written, culprit, "is read before it is written");
+        }
+        // A strided write leaves gaps, so it counts for nothing.
+        if tensor.shape.is_dense() {
+            let runs = &mut contents.written;
+            let touching =
+                runs.partition_point(|run| run.end < span.start)..runs.partition_point(|run| run.start <= span.end);
+            let merged = runs.drain(touching.clone()).fold(span, |a, b| a.start.min(b.start)..a.end.max(b.end));
+            runs.insert(touching.start, merged);
+        }
+        Ok(())
+    }
+}
