@@ -1,4 +1,5 @@
 //! h3run.
 
 pub mod error;
+pub mod hub;
 pub mod media;
