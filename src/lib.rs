@@ -1,5 +1,32 @@
-//! h3run.
+//! Runs MiniMax H3 inside one planned arena.
+//!
+//! The product is the `h3run` command, and [`main`] is the whole of this library's interface.
 
-pub mod error;
-pub mod hub;
-pub mod media;
+#![deny(unsafe_code)]
+
+mod backend;
+mod checkpoint;
+mod cli;
+mod cpu;
+mod cuda;
+mod error;
+mod executor;
+mod hub;
+mod inputs;
+mod media;
+mod output;
+mod planning;
+mod reader;
+mod sync;
+#[cfg(test)]
+mod testing;
+
+pub use cli::main;
+
+/// For this package's benchmarks only. It may change in any release.
+#[doc(hidden)]
+pub mod for_benchmarks {
+    pub use crate::checkpoint::{Header, Piece, Weights};
+    pub use crate::cpu::open as open_cpu;
+    pub use crate::reader::{Conversion, Files, Io, Reader};
+}

@@ -82,7 +82,12 @@ pub struct AudioDims {
 impl Model {
     /// The dimensions of `MiniMaxAI/MiniMax-H3`.
     pub fn official() -> Self {
-        toml::from_str(include_str!("../envelopes/models/official.toml")).expect("every build parses this file")
+        Self::from_toml(include_str!("../envelopes/models/official.toml"))
+    }
+
+    /// For the files that are compiled in, which the tests parse.
+    pub fn from_toml(text: &'static str) -> Self {
+        toml::from_str(text).expect("a built-in model description is valid")
     }
 
     /// Refuses dimensions that are absurd, disagree, or are beyond the kernels. Tracing cannot fail afterwards.

@@ -31,7 +31,7 @@ pub use bytes::Bytes;
 pub use dims::{AudioDims, DitDims, Model, TEXT_LAYERS, TextDims, VideoDims};
 pub use envelope::{ENVELOPES, Envelope, EnvelopeError};
 pub use kernel::*;
-pub use layout::{Buffer, Layout, StagePeak};
+pub use layout::{ALIGNMENT_BYTES, Buffer, Layout, StagePeak};
 pub use liveness::{Demand, poison_dead_memory};
 pub use model::{RowClass, trace};
 pub use program::{Input, Op, Output, Program, Stage};

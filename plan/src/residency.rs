@@ -43,7 +43,7 @@ impl Residency {
         let mut arena_bytes = bound.layout().arena_bytes();
         let room_bytes = arena_bytes_max.max(arena_bytes);
         let stages = bound.program().stages.iter().enumerate().map(|(index, stage)| {
-            let peak_bytes = bound.peak_bytes(index);
+            let peak_bytes = bound.stage(index).peak_bytes;
             let loads = StageLoads::new(bound, stage, peak_bytes, (room_bytes - peak_bytes) / stage.slot_bytes);
             arena_bytes = arena_bytes.max(peak_bytes + loads.tail_bytes);
             loads

@@ -4,7 +4,7 @@
 //! destroys whatever shares its addresses, and checks that every read finds the value it names, fully written.
 
 use crate::layout::ALIGNMENT_BYTES;
-use crate::{Access, Base, Buffer, Bytes, Layout, Op, Program, Stage, Tensor};
+use crate::{Access, Base, Buffer, Bytes, Layout, Op, Program, Stage, StagePeak, Tensor};
 use std::ops::Range;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -24,7 +24,7 @@ pub struct Bound<'a> {
     layout: Layout,
     /// In the order of the program's buffers and stages.
     buffers: Vec<Buffer>,
-    peaks_bytes: Vec<u64>,
+    stages: Vec<StagePeak>,
 }
 
 impl<'a> Bound<'a> {
@@ -40,9 +40,9 @@ impl<'a> Bound<'a> {
         &self.buffers[index as usize]
     }
 
-    /// From here up, the arena is free for the whole of a stage.
-    pub fn peak_bytes(&self, stage: usize) -> u64 {
-        self.peaks_bytes[stage]
+    /// From its peak up, the arena is free for the whole of the stage.
+    pub fn stage(&self, index: usize) -> &StagePeak {
+        &self.stages[index]
     }
 }
 
@@ -50,10 +50,10 @@ pub fn bind<'a>(program: &'a Program, layout: &Layout) -> Result<Bound<'a>, Bind
     let buffers = (program.buffers.iter())
         .map(|name| layout.buffers.iter().find(|b| b.name == *name).cloned().ok_or(BindError::Missing(name.clone())))
         .collect::<Result<Vec<_>, _>>()?;
-    let peaks_bytes = (program.stages.iter())
+    let stages = (program.stages.iter())
         .map(|stage| {
             let planned = layout.stages.iter().find(|planned| planned.name == stage.name);
-            planned.map(|planned| planned.peak_bytes).ok_or(BindError::Missing(stage.name.into()))
+            planned.cloned().ok_or(BindError::Missing(stage.name.into()))
         })
         .collect::<Result<Vec<_>, _>>()?;
 
@@ -67,16 +67,16 @@ pub fn bind<'a>(program: &'a Program, layout: &Layout) -> Result<Bound<'a>, Bind
     }
 
     let mut arena = Arena::new(program, &buffers);
-    for (stage, &peak_bytes) in program.stages.iter().zip(&peaks_bytes) {
-        arena.play(stage, peak_bytes).map_err(|(base, problem)| {
-            let name = match base {
+    for (stage, planned) in program.stages.iter().zip(&stages) {
+        arena.play(stage, planned.peak_bytes).map_err(|(culprit, problem)| {
+            let name = match culprit {
                 Culprit::Buffer(index) => program.buffers[index].clone(),
                 Culprit::Group(index) => program.groups[index as usize].parts[0].name.clone(),
             };
             BindError::Unsound { stage: stage.name, name, problem }
         })?;
     }
-    Ok(Bound { program, layout: layout.clone(), buffers, peaks_bytes })
+    Ok(Bound { program, layout: layout.clone(), buffers, stages })
 }
 
 #[derive(Clone, Copy)]

@@ -1,0 +1,27 @@
+//! Bakes a plan for each envelope in `plan/envelopes/`. A plan over its budget fails the build.
+
+use h3run_plan::{ENVELOPES, Envelope, Model};
+use std::error::Error;
+use std::fmt::Write;
+use std::path::PathBuf;
+
+fn main() -> Result<(), Box<dyn Error>> {
+    // The envelopes are compiled into the planner, and cargo runs this again whenever that changes.
+    println!("cargo::rerun-if-changed=build.rs");
+    let (model, mut plans, mut checks) = (Model::official(), String::new(), String::new());
+    for (index, (name, text)) in ENVELOPES.into_iter().enumerate() {
+        match Envelope::parse(text).and_then(|envelope| Ok((envelope.plan(&model)?, envelope))) {
+            Ok((layout, Envelope { device, arena_max, .. })) => {
+                writeln!(
+                    plans,
+                    "Baked {{ name: {name:?}, device: Device::{device:?}, layout: {} }},",
+                    layout.to_rust()
+                )?;
+                writeln!(checks, "const_assert!(is_within(&BAKED[{index}].layout, {}));", arena_max.0)?;
+            }
+            Err(error) => println!("cargo::error=plan/envelopes/{name}.toml: {}", error.to_string().replace('\n', " ")),
+        }
+    }
+    let code = format!("pub static BAKED: [Baked; {}] = [\n{plans}];\n{checks}", ENVELOPES.len());
+    Ok(std::fs::write(PathBuf::from(std::env::var("OUT_DIR")?).join("baked.rs"), code)?)
+}

@@ -1,0 +1,220 @@
+// Flash attention on tensor cores. The twin is in src/cpu/attention.rs.
+//
+// A block takes 128 queries of one head, 32 to a warp, and walks the keys a tile at a time. Each fragment of K and V
+// then serves two products, which halves the traffic to shared memory. With at most 48 KiB a block, two blocks share
+// one of GB10's SMs, so one's softmax hides behind the other's products.
+
+namespace flash {
+
+// As in src/cuda/launch.rs.
+constexpr u32 THREADS = 128, QUERIES = 128;
+// Products of 16 rows that each warp does side by side.
+constexpr u32 BANDS = QUERIES / (THREADS / WARP) / 16;
+
+#define UNROLLED(i, count) _Pragma("unroll") for (u32 i = 0; i < (count); i++)
+
+// Rows of one head in shared memory. A row's vectors are permuted by its low bits, so that the eight rows of an
+// ldmatrix fall in different banks.
+template <u32 ROWS, u32 HEAD> struct Tile {
+    static constexpr u32 VECTORS = HEAD / VECTOR;
+    uint4 vectors[ROWS * VECTORS];
+
+    __device__ uint4* at(u32 row, u32 vector) { return &vectors[row * VECTORS + (vector ^ (row % 8))]; }
+    __device__ u32 address(u32 row, u32 vector) { return (u32)__cvta_generic_to_shared(at(row, vector)); }
+
+    // Starts copying rows from `first` on. Those from `end` on become zeros: stale bytes could be NaN, which a
+    // probability of zero would not cancel.
+    __device__ void fetch(const unsigned short* head, u32 stride, u32 first, u32 end) {
+        const u32 vector = threadIdx.x % VECTORS;
+        UNROLLED(i, ROWS * VECTORS / THREADS) {
+            const u32 row = i * (THREADS / VECTORS) + threadIdx.x / VECTORS;
+            const unsigned short* source = head + (u64)min(first + row, end - 1) * stride + vector * VECTOR;
+            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(row, vector)),
+                         "l"(__cvta_generic_to_global(source)), "r"(first + row < end ? 16 : 0)
+                         : "memory");
+        }
+    }
+};
+
+// Once this returns, every warp sees the fetched tile and has finished with the other one.
+__device__ inline void await_fetch() {
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    __syncthreads();
+}
+
+__device__ inline void load_fragments(u32 (&f)[4], u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
+                 : "r"(address)
+                 : "memory");
+}
+
+__device__ inline void load_fragments_transposed(u32 (&f)[4], u32 address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
+                 : "r"(address)
+                 : "memory");
+}
+
+// c (16x8) += a (16x16) b (16x8). A lane holds columns 2 (lane % 4) and the next, of rows lane / 4 and lane / 4 + 8.
+template <DType TYPE> __device__ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+#define MMA(type)                                                                                              \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, " \
+        "{%8, %9}, {%0, %1, %2, %3};"                                                                          \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                       \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if (TYPE == BF16) MMA("bf16");
+    else MMA("f16");
+#undef MMA
+}
+
+__device__ inline float power_of_two(float exponent) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+    return power;
+}
+
+__device__ inline float minus_infinity() { return __uint_as_float(0xff800000u); }
+
+// One warp's 32 queries. A lane sees two rows of each band.
+template <DType TYPE, u32 HEAD, u32 KEYS> struct Warp {
+    const u32 lane = threadIdx.x % WARP, first_row = threadIdx.x / WARP * BANDS * 16;
+    float scores[BANDS][KEYS / 8][4];
+    float output[BANDS][HEAD / 8][4] = {};
+    float peak[BANDS][2];
+    // This lane's share of each row's sum of weights.
+    float total[BANDS][2] = {};
+
+    __device__ Warp() { UNROLLED(band, BANDS) peak[band][0] = peak[band][1] = minus_infinity(); }
+
+    __device__ u32 row(u32 band, u32 half) const { return first_row + band * 16 + half * 8 + lane / 4; }
+
+    __device__ void score(Tile<QUERIES, HEAD>& queries, Tile<KEYS, HEAD>& keys) {
+        UNROLLED(band, BANDS) UNROLLED(n, KEYS / 8) UNROLLED(i, 4) scores[band][n][i] = 0;
+        UNROLLED(depth, HEAD / 16) {
+            u32 q[BANDS][4], k[4];
+            UNROLLED(band, BANDS) {
+                load_fragments(q[band], queries.address(first_row + band * 16 + lane % 16, 2 * depth + lane / 16));
+            }
+            UNROLLED(n, KEYS / 16) {
+                load_fragments(k, keys.address(n * 16 + lane / 16 * 8 + lane % 8, 2 * depth + lane / 8 % 2));
+                UNROLLED(band, BANDS) {
+                    mma<TYPE>(scores[band][2 * n], q[band], k[0], k[1]);
+                    mma<TYPE>(scores[band][2 * n + 1], q[band], k[2], k[3]);
+                }
+            }
+        }
+    }
+
+    __device__ void mask(u32 first_query, u32 first_key, u32 length, bool causal) {
+        UNROLLED(band, BANDS) UNROLLED(n, KEYS / 8) UNROLLED(i, 4) {
+            const u32 key = first_key + n * 8 + lane % 4 * 2 + i % 2;
+            if (key >= length || (causal && key > first_query + row(band, i / 2))) scores[band][n][i] = minus_infinity();
+        }
+    }
+
+    // Turns scores into weights relative to the highest so far. Every query sees key 0, so that is finite.
+    __device__ void soften(float scale_log2) {
+        UNROLLED(band, BANDS) UNROLLED(half, 2) {
+            float top = peak[band][half];
+            UNROLLED(n, KEYS / 8) UNROLLED(i, 2) top = fmaxf(top, scores[band][n][2 * half + i]);
+            top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
+            top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
+            // In a long sequence, few tiles raise a peak.
+            if (__any_sync(ALL_LANES, top > peak[band][half])) {
+                const float shrink = power_of_two((peak[band][half] - top) * scale_log2);
+                total[band][half] *= shrink;
+                UNROLLED(n, HEAD / 8) UNROLLED(i, 2) output[band][n][2 * half + i] *= shrink;
+                peak[band][half] = top;
+            }
+            const float offset = -top * scale_log2;
+            UNROLLED(n, KEYS / 8) UNROLLED(i, 2) {
+                float& score = scores[band][n][2 * half + i];
+                score = power_of_two(fmaf(score, scale_log2, offset));
+                total[band][half] += score;
+            }
+        }
+    }
+
+    __device__ void mix(Tile<KEYS, HEAD>& values) {
+        UNROLLED(depth, KEYS / 16) {
+            // Two accumulators side by side are laid out as one left operand.
+            u32 weights[BANDS][4], v[4];
+            UNROLLED(band, BANDS) UNROLLED(i, 4) {
+                const float(&pairs)[4] = scores[band][2 * depth + i / 2];
+                weights[band][i] = pack<TYPE>(pairs[i % 2 * 2], pairs[i % 2 * 2 + 1]);
+            }
+            UNROLLED(n, HEAD / 16) {
+                load_fragments_transposed(v, values.address(depth * 16 + lane % 16, 2 * n + lane / 16));
+                UNROLLED(band, BANDS) {
+                    mma<TYPE>(output[band][2 * n], weights[band], v[0], v[1]);
+                    mma<TYPE>(output[band][2 * n + 1], weights[band], v[2], v[3]);
+                }
+            }
+        }
+    }
+
+    // Over this warp's own rows of `queries`, from where whole vectors can be stored.
+    __device__ void finish(Tile<QUERIES, HEAD>& queries) {
+        UNROLLED(band, BANDS) UNROLLED(half, 2) {
+            const float inverse = 1 / sum_over_lanes(total[band][half], 4);
+            UNROLLED(n, HEAD / 8) {
+                const float(&sums)[4] = output[band][n];
+                u32* pairs = (u32*)queries.at(row(band, half), n);
+                pairs[lane % 4] = pack<TYPE>(sums[2 * half] * inverse, sums[2 * half + 1] * inverse);
+            }
+        }
+    }
+};
+
+// The grid is (blocks of queries, query heads, sequences).
+template <DType TYPE, u32 HEAD> __device__ inline void attend(Matrix qkv, u32 key_value_heads, u32 length, bool causal) {
+    constexpr u32 KEYS = 4096 / HEAD;
+    __shared__ __align__(128) Tile<QUERIES, HEAD> queries;
+    __shared__ __align__(128) Tile<KEYS, HEAD> keys, values;
+
+    const u32 first_query = blockIdx.x * QUERIES, query_heads = gridDim.y;
+    const u32 key_head = query_heads + blockIdx.y / (query_heads / key_value_heads);
+    unsigned short* q = qkv.at<unsigned short>(blockIdx.z * length, blockIdx.y * HEAD);
+    const unsigned short* k = qkv.at<unsigned short>(blockIdx.z * length, key_head * HEAD);
+    const unsigned short* v = k + key_value_heads * HEAD;
+    const u32 key_end = causal ? min(length, first_query + QUERIES) : length;
+    const u32 unmasked_end = causal ? first_query : length;
+    const float scale_log2 = 1.44269504f / sqrtf((float)HEAD);
+
+    // Values arrive while keys are used, and the next keys while values are.
+    Warp<TYPE, HEAD, KEYS> warp;
+    queries.fetch(q, qkv.stride, first_query, length);
+    keys.fetch(k, qkv.stride, 0, length);
+    for (u32 first_key = 0; first_key < key_end; first_key += KEYS) {
+        await_fetch();
+        values.fetch(v, qkv.stride, first_key, length);
+        warp.score(queries, keys);
+        await_fetch();
+        if (first_key + KEYS < key_end) keys.fetch(k, qkv.stride, first_key + KEYS, length);
+        if (first_key + KEYS > unmasked_end) warp.mask(first_query, first_key, length, causal);
+        warp.soften(scale_log2);
+        warp.mix(values);
+    }
+
+    // No other block reads these queries, so the result can replace them.
+    warp.finish(queries);
+    __syncthreads();
+    for (u32 i = threadIdx.x; i < QUERIES * HEAD / VECTOR; i += THREADS) {
+        const u32 row = i / (HEAD / VECTOR), vector = i % (HEAD / VECTOR);
+        if (first_query + row < length) ((uint4*)(q + (u64)(first_query + row) * qkv.stride))[vector] = *queries.at(row, vector);
+    }
+}
+
+}  // namespace flash
+
+#define ATTENTION(name, type, head)                                                              \
+    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2)                              \
+        name(Matrix qkv, u32 key_value_heads, u32 length, u32 causal) {                          \
+        flash::attend<type, head>(qkv, key_value_heads, length, causal);                         \
+    }
+
+ATTENTION(attention_bf16_64, BF16, 64)
+ATTENTION(attention_bf16_128, BF16, 128)
+ATTENTION(attention_f16_64, F16, 64)
+ATTENTION(attention_f16_128, F16, 128)

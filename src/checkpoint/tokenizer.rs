@@ -1,0 +1,64 @@
+//! From a prompt to token ids, with no chat template and no start or end token.
+
+use super::Store;
+use crate::error::{Error, Result};
+use serde::Deserialize;
+use std::collections::BTreeMap;
+use tokenizers::{AddedToken, Tokenizer};
+
+pub const TOKENIZER_FILE: &str = "tokenizer/tokenizer.json";
+pub const SETTINGS_FILE: &str = "tokenizer/tokenizer_config.json";
+
+#[derive(Deserialize)]
+struct Settings {
+    #[serde(default)]
+    added_tokens_decoder: BTreeMap<u32, AddedToken>,
+    additional_special_tokens: Option<Vec<String>>,
+    /// The same list, as transformers 5 saves it. Earlier versions save an empty map here.
+    #[serde(default)]
+    extra_special_tokens: serde_json::Value,
+}
+
+pub fn tokenize(store: &Store, prompt: &str, vocab_size: u32) -> Result<Vec<u32>> {
+    let damaged = |error| store.damaged(TOKENIZER_FILE, error);
+    let mut tokenizer: Tokenizer = store.text(TOKENIZER_FILE)?.parse().map_err(damaged)?;
+    tokenizer.with_padding(None).with_truncation(None).map_err(damaged)?;
+
+    // `<d>`, which marks dialogue, and six more are only in this list. They take the next free ids, in its order.
+    let settings: Settings = store.json(SETTINGS_FILE)?;
+    let extra = settings.extra_special_tokens.as_array().into_iter().flatten().filter_map(|token| token.as_str());
+    let special = settings.additional_special_tokens.iter().flatten().map(String::as_str).chain(extra);
+    let listed = settings.added_tokens_decoder.into_values().chain(special.map(|token| AddedToken::from(token, true)));
+    let missing: Vec<_> = listed.filter(|token| tokenizer.token_to_id(&token.content).is_none()).collect();
+    tokenizer.add_tokens(missing).map_err(damaged)?;
+
+    let encoding = tokenizer.encode_fast(prompt, false);
+    let ids = encoding
+        .map_err(|error| Error::BadInput(format!("the prompt cannot be tokenized: {error}")))?
+        .get_ids()
+        .to_vec();
+    match ids.iter().find(|&&id| id >= vocab_size) {
+        Some(id) => {
+            Err(store.damaged(TOKENIZER_FILE, format!("it gives token {id}, and the text encoder has {vocab_size}")))
+        }
+        None => Ok(ids),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::tiny_store;
+
+    #[test]
+    fn tokens_that_only_the_settings_list_stay_whole_and_take_ids_in_order() {
+        let ids = tokenize(&tiny_store(), "<d>a</d><|cutoff|><|caption_end|><|endoftext|>", 300).unwrap();
+        assert_eq!(ids, [257, 64, 258, 259, 263, 256]);
+    }
+
+    #[test]
+    fn a_token_past_the_embedding_table_is_refused() {
+        let error = tokenize(&tiny_store(), "<d>", 257).unwrap_err().to_string();
+        assert!(error.contains("tokenizer.json") && error.contains("token 257"), "{error}");
+    }
+}

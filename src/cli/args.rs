@@ -1,0 +1,170 @@
+//! The flags.
+
+use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+use h3run_plan::{Bytes, EDGE_PIXELS_MAX, FRAMES_MAX, FRAMES_PER_SECOND, PASSES_MAX, PATCH_PIXELS};
+use std::path::PathBuf;
+
+/// Makes a video with sound from a prompt, with MiniMax H3, inside one planned arena.
+#[derive(Parser)]
+#[command(version, args_conflicts_with_subcommands = true, arg_required_else_help = true)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub generate: GenerateArgs,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Print the memory plan of a request. Reads no weight, and needs no GPU and no prompt
+    Plan(Box<PlanArgs>),
+    /// Run the whole pipeline on a tiny random model. The result is noise
+    Demo(DemoArgs),
+}
+
+#[derive(Args, Default)]
+#[command(allow_negative_numbers = true)]
+pub struct GenerateArgs {
+    /// A folder in the diffusers layout, or a Hub id [default: MiniMaxAI/MiniMax-H3]
+    #[arg(long, value_name = "FOLDER|ID")]
+    pub model_path: Option<PathBuf>,
+    /// What the video shows, and what is heard
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: Option<String>,
+    /// A UTF-8 file that holds one prompt, of any number of lines
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    pub prompt_file: Option<PathBuf>,
+    /// Gives the same noise as PyTorch's CPU generator
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub seed: u64,
+    #[command(flatten)]
+    pub size: SizeArgs,
+    #[command(flatten)]
+    pub schedule: ScheduleArgs,
+    #[command(flatten)]
+    pub run: RunArgs,
+}
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "Size")]
+pub struct SizeArgs {
+    /// A multiple of 32 [default: 768, from --short-edge]
+    #[arg(long, value_name = "PIXELS")]
+    pub height: Option<u32>,
+    /// A multiple of 32 [default: 1344, from --short-edge]
+    #[arg(long, value_name = "PIXELS")]
+    pub width: Option<u32>,
+    /// Of the 16:9 canvas that gives --height and --width their defaults [default: 768]
+    #[arg(long, value_name = "PIXELS", value_parser = value_parser!(u32).range(i64::from(PATCH_PIXELS)..=EDGE_PIXELS_MAX.into()))]
+    pub short_edge: Option<u32>,
+    /// At 24 a second, rounded up to 17n + 5 [default: 124]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=FRAMES_MAX.into()))]
+    pub num_frames: Option<u32>,
+    /// The length, in place of --num-frames
+    #[arg(long, conflicts_with = "num_frames", value_parser = |text: &str| number(text, 0.01, (FRAMES_MAX / FRAMES_PER_SECOND).into()))]
+    pub seconds: Option<f64>,
+}
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "Schedule")]
+pub struct ScheduleArgs {
+    /// Sigma points, as FastVideo and diffusers count: one more than the DiT passes [default: 50]
+    #[arg(long, value_name = "N", group = "length", value_parser = value_parser!(u32).range(2..=i64::from(PASSES_MAX) + 1))]
+    pub steps: Option<u32>,
+    /// DiT passes, as ComfyUI and the Turbo LoRAs count
+    #[arg(long, value_name = "N", group = "length", value_parser = value_parser!(u32).range(1..=PASSES_MAX.into()))]
+    pub passes: Option<u32>,
+    /// One pass at each position out of 1000, before the shift: 999,749,500,250
+    #[arg(long, value_name = "LIST", group = "length", value_delimiter = ',', value_parser = |text: &str| number(text, 1.0, 1000.0))]
+    pub timesteps: Vec<f64>,
+    /// Moves the video's passes towards high noise [default: the checkpoint's]
+    #[arg(long, value_name = "SHIFT", value_parser = shift)]
+    pub video_shift: Option<f64>,
+    /// The same for the sound [default: the checkpoint's]
+    #[arg(long, value_name = "SHIFT", value_parser = shift)]
+    pub audio_shift: Option<f64>,
+}
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "Run")]
+pub struct RunArgs {
+    /// A folder, in which nothing is overwritten; or an .mp4 file, which is replaced
+    #[arg(long, value_name = "FOLDER|FILE", default_value = "outputs")]
+    pub output: PathBuf,
+    /// `auto` takes a GPU if there is one, and the CPU only for a small model
+    #[arg(long, value_enum, default_value_t)]
+    pub device: DeviceChoice,
+    /// Caps the whole forecast, as in 6GiB [default: what is available, less a reserve]
+    #[arg(long, value_name = "SIZE")]
+    pub memory: Option<Bytes>,
+    /// Plans for the envelope in this file, in place of the baked plans
+    #[arg(long, value_name = "FILE.toml")]
+    pub plan: Option<PathBuf>,
+    /// How weights are read. `direct` leaves the page cache alone
+    #[arg(long, value_enum, default_value_t)]
+    pub io: IoChoice,
+    /// Only 1 is supported
+    #[arg(long, value_name = "1", value_parser = one_gpu)]
+    pub num_gpus: Option<u32>,
+    /// Writes each stage's result to a safetensors file
+    #[arg(long, value_name = "FILE")]
+    pub dump: Option<PathBuf>,
+    /// Writes times and memory to a JSON file
+    #[arg(long, value_name = "FILE")]
+    pub report: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct PlanArgs {
+    /// `svg` draws addresses against time
+    #[arg(long, value_enum, default_value_t)]
+    pub format: PlanFormat,
+    #[command(flatten)]
+    pub generate: GenerateArgs,
+}
+
+#[derive(Args)]
+pub struct DemoArgs {
+    /// Writes the tiny model to this new folder, and leaves it there
+    #[arg(long, value_name = "FOLDER")]
+    pub keep_model: Option<PathBuf>,
+    #[command(flatten)]
+    pub run: RunArgs,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum DeviceChoice {
+    #[default]
+    Auto,
+    Cuda,
+    Cpu,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum IoChoice {
+    #[default]
+    Auto,
+    Direct,
+    Mapped,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum PlanFormat {
+    #[default]
+    Text,
+    Json,
+    Svg,
+}
+
+fn number(text: &str, min: f64, max: f64) -> Result<f64, String> {
+    let number = text.trim().parse().ok().filter(|number| (min..=max).contains(number));
+    number.ok_or_else(|| format!("give a number from {min} to {max}"))
+}
+
+fn shift(text: &str) -> Result<f64, String> {
+    number(text, 0.01, 100.0)
+}
+
+fn one_gpu(text: &str) -> Result<u32, &'static str> {
+    text.parse().ok().filter(|count| *count == 1).ok_or("h3run runs on one GPU; give 1, or leave the flag out")
+}

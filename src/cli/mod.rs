@@ -1,0 +1,57 @@
+//! The command line.
+
+mod args;
+mod generate;
+mod plan;
+mod progress;
+mod report;
+mod setup;
+
+use crate::error::{Error, Result};
+use args::{Cli, Command};
+use clap::Parser;
+use clap::error::{ContextKind, ErrorKind};
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+/// Runs `h3run` with this process's arguments.
+pub fn main() -> ExitCode {
+    let result = parse().and_then(|cli| match cli.command {
+        None => generate::generate(&cli.generate),
+        Some(Command::Plan(args)) => plan::plan(&args),
+        Some(Command::Demo(args)) => generate::demo(args),
+    });
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            say(format_args!("error: {error}"));
+            ExitCode::from(error.exit_status())
+        }
+    }
+}
+
+fn parse() -> Result<Cli> {
+    Cli::try_parse().map_err(|error| {
+        let flag = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+        let tunes_pytorch = ["compile", "offload", "fsdp", "pin-cpu"].iter().any(|word| flag.contains(word));
+        if error.kind() != ErrorKind::UnknownArgument || !tunes_pytorch {
+            error.exit()
+        }
+        Error::BadInput(format!("{flag} tunes PyTorch, which h3run does not use; leave it out"))
+    })
+}
+
+/// A line on standard error. A closed terminal must not end an hour's run, so failure is ignored.
+pub fn say(line: impl Display) {
+    _ = writeln!(io::stderr(), "{line}");
+}
+
+fn print(text: impl Display) -> Result {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(Error::Failed(format!("standard output: {error}")))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,132 @@
+//! All that `h3run plan` says, in the form of its JSON.
+
+use crate::checkpoint::{COMPONENTS, folder_of};
+use crate::planning::{Budget, Forecast, Plan};
+use h3run_plan::{Buffer, Component, Demand};
+use serde::Serialize;
+use std::cmp::Reverse;
+
+#[derive(Serialize)]
+pub struct Summary {
+    version: u32,
+    pub request: String,
+    pub plan: String,
+    planned_at: &'static str,
+    #[serde(flatten)]
+    pub forecast: Forecast,
+    total_bytes: u64,
+    budget_bytes: u64,
+    #[serde(skip)]
+    pub budget: String,
+    pub stages: Vec<StageSummary>,
+    pub never_read: Vec<Unread>,
+}
+
+#[derive(Serialize)]
+pub struct StageSummary {
+    pub name: &'static str,
+    /// This and the bound include the resident layers.
+    pub peak_bytes: u64,
+    pub lower_bound_bytes: u64,
+    /// Taking the weights to be stored in the types of the official release.
+    pub read_bytes: u64,
+    /// Layers that are used more than once, and how many of those are read only once.
+    pub reused_layers: usize,
+    pub resident_layers: usize,
+    /// Largest first.
+    pub buffers: Vec<BufferSummary>,
+    /// The number of different sets of buffers that are alive together.
+    #[serde(skip)]
+    pub moments: usize,
+}
+
+#[derive(Serialize)]
+pub struct BufferSummary {
+    pub name: String,
+    pub offset_bytes: u64,
+    pub capacity_bytes: u64,
+    /// For each of the stage's moments.
+    #[serde(skip)]
+    pub is_alive: Vec<bool>,
+}
+
+#[derive(Serialize)]
+pub struct Unread {
+    pub component: &'static str,
+    pub what: &'static str,
+    /// Absent where the checkpoint does not say how large the component is.
+    pub bytes: Option<u64>,
+}
+
+impl Summary {
+    pub fn new(plan: &Plan, request: String, budget: &Budget, stored_bytes: impl Fn(Component) -> Option<u64>) -> Self {
+        let (groups, demand) = (&plan.bound.program().groups, Demand::of(plan.bound.program()));
+        let never_read = COMPONENTS.into_iter().filter_map(|component| {
+            let what = match component {
+                Component::TextEncoder => {
+                    "layers 50 and up, the final norm, lm_head, the vision tower, other tokens' rows"
+                }
+                Component::VideoVae | Component::AudioVae => "the encoder",
+                Component::Transformer => return None,
+            };
+            let used = groups.iter().filter(|group| group.component == component).map(|group| group.published_bytes());
+            let bytes = stored_bytes(component).map(|stored_bytes| stored_bytes.saturating_sub(used.sum()));
+            Some(Unread { component: folder_of(component), what, bytes })
+        });
+        Self {
+            version: 1,
+            request,
+            plan: plan.origin.to_string(),
+            planned_at: plan.origin.planned_at(),
+            forecast: plan.forecast,
+            total_bytes: plan.forecast.total_bytes(),
+            budget_bytes: budget.bytes,
+            budget: budget.to_string(),
+            stages: (0..demand.stages.len()).map(|stage| StageSummary::new(plan, &demand, stage)).collect(),
+            never_read: never_read.collect(),
+        }
+    }
+}
+
+impl StageSummary {
+    fn new(plan: &Plan, demand: &Demand, stage: usize) -> Self {
+        let (bound, loads, (name, moments)) = (&plan.bound, &plan.residency.stages[stage], &demand.stages[stage]);
+        let planned = bound.stage(stage);
+        let mut buffers: Vec<_> = (0..demand.names.len())
+            .map(|index| {
+                let Buffer { ref name, offset_bytes, capacity_bytes } = *bound.buffer(index as u32);
+                let is_alive = moments.iter().map(|alive| alive.contains(&index)).collect();
+                BufferSummary { name: name.to_string(), offset_bytes, capacity_bytes, is_alive }
+            })
+            .collect();
+        buffers.push(BufferSummary {
+            name: format!("{name}.resident_layers"),
+            offset_bytes: planned.peak_bytes,
+            capacity_bytes: loads.tail_bytes,
+            is_alive: vec![loads.tail_bytes > 0; moments.len()],
+        });
+        buffers.retain(|buffer| buffer.is_alive.contains(&true));
+        buffers.sort_by_key(|buffer| Reverse(buffer.capacity_bytes));
+        Self {
+            name,
+            peak_bytes: planned.peak_bytes + loads.tail_bytes,
+            lower_bound_bytes: planned.lower_bound_bytes + loads.tail_bytes,
+            read_bytes: loads
+                .loads
+                .iter()
+                .map(|load| bound.program().groups[load.group as usize].published_bytes())
+                .sum(),
+            reused_layers: loads.reused_layers,
+            resident_layers: loads.resident_layers,
+            buffers,
+            moments: moments.len(),
+        }
+    }
+}
+
+impl BufferSummary {
+    /// Without its stage, if that is the one being shown.
+    pub fn name_in(&self, stage: &str) -> &str {
+        self.name.strip_prefix(stage).and_then(|rest| rest.strip_prefix('.')).unwrap_or(&self.name)
+    }
+}

@@ -1,0 +1,115 @@
+//! Progress on standard error: a bar on a terminal, and plain lines elsewhere.
+
+use super::say;
+use crate::executor::Observer;
+use crate::sync::OnExit;
+use h3run_plan::{Op, Program};
+use indicatif::{FormattedDuration, ProgressBar, ProgressStyle};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+const TICK: Duration = Duration::from_millis(100);
+const PLAIN_LINE_INTERVAL: Duration = Duration::from_secs(10);
+
+/// Progress is counted in layers: the `Release` ops of each stage.
+pub struct Progress {
+    stages: Vec<StageProgress>,
+}
+
+struct StageProgress {
+    name: &'static str,
+    layers: usize,
+    passes: usize,
+    layers_done: AtomicUsize,
+    /// Set by the executor, so that a stage shorter than a tick is timed right.
+    began: OnceLock<Instant>,
+    ended: OnceLock<Instant>,
+}
+
+impl Progress {
+    pub fn new(program: &Program) -> Self {
+        let stages = program.stages.iter().map(|stage| StageProgress {
+            name: stage.name,
+            layers: stage.ops.iter().filter(|op| matches!(op, Op::Release(_))).count(),
+            passes: stage.ops.iter().filter(|op| matches!(op, Op::EndPass)).count(),
+            layers_done: AtomicUsize::new(0),
+            began: Default::default(),
+            ended: Default::default(),
+        });
+        Self { stages: stages.collect() }
+    }
+
+    /// Draws on a thread of its own while `work` runs. That thread also calls `on_tick`.
+    pub fn show_during<R>(&self, mut on_tick: impl FnMut() + Send, work: impl FnOnce() -> R) -> R {
+        let is_over = AtomicBool::new(false);
+        thread::scope(|scope| {
+            let display = scope.spawn(|| {
+                for stage in &self.stages {
+                    stage.show(&mut || {
+                        on_tick();
+                        thread::park_timeout(if is_over.load(Relaxed) { Duration::ZERO } else { TICK });
+                        !is_over.load(Relaxed)
+                    });
+                }
+            });
+            let _stop = OnExit(|| {
+                is_over.store(true, Relaxed);
+                display.thread().unpark();
+            });
+            work()
+        })
+    }
+}
+
+impl StageProgress {
+    /// Until the stage ends, or `wait` says that the run has.
+    fn show(&self, wait: &mut dyn FnMut() -> bool) {
+        let style = ProgressStyle::with_template("{prefix:<12} [{bar:28}] {msg}")
+            .unwrap_or_else(|_| ProgressStyle::default_bar());
+        let bar = ProgressBar::new(self.layers as u64).with_style(style.progress_chars("=> ")).with_prefix(self.name);
+        let mut last_line = Instant::now();
+        while self.ended.get().is_none() && wait() {
+            let Some(began) = self.began.get() else { continue };
+            let done = self.layers_done.load(Relaxed);
+            let status = self.status(done, began.elapsed());
+            if bar.is_hidden() && last_line.elapsed() >= PLAIN_LINE_INTERVAL {
+                say(format_args!("{:<12} {status}", self.name));
+                last_line = Instant::now();
+            }
+            bar.set_position(done as u64);
+            bar.set_message(status);
+        }
+        bar.finish_and_clear();
+        if let Some((began, ended)) = self.began.get().zip(self.ended.get()) {
+            say(format_args!("{:<12} done in {:.1} s", self.name, (*ended - *began).as_secs_f64()));
+        }
+    }
+
+    fn status(&self, done: usize, elapsed: Duration) -> String {
+        let mut status = format!("{:>3} %", 100 * done / self.layers);
+        if self.passes > 0 {
+            status += &format!(", pass {} of {}", self.passes.min(done * self.passes / self.layers + 1), self.passes);
+        }
+        if done > 0 {
+            status +=
+                &format!(", {} left", FormattedDuration(elapsed.mul_f64((self.layers - done) as f64 / done as f64)));
+        }
+        status
+    }
+}
+
+impl Observer for Progress {
+    fn advanced(&self, stage: usize, releases: usize) {
+        if let Some(previous) = self.stages[..stage].last() {
+            previous.ended.get_or_init(Instant::now);
+        }
+        self.stages[stage].began.get_or_init(Instant::now);
+        self.stages[stage].layers_done.store(releases, Relaxed);
+    }
+
+    fn finished(&self) {
+        self.stages.iter().for_each(|stage| _ = stage.ended.get_or_init(Instant::now));
+    }
+}

@@ -1,0 +1,87 @@
+//! `--report`: what was planned, and what was measured.
+
+use super::setup::Machine;
+use crate::cuda::Gpu;
+use crate::error::Result;
+use crate::executor::Timings;
+use crate::output::PendingFile;
+use crate::planning::system::{HostMemory, resident_peak_bytes};
+use crate::planning::{Forecast, Plan};
+use std::io::Write;
+
+/// Resident memory leaves out what a GPU allocates, even on a Spark. So this also watches what is left.
+pub struct PeakMeter {
+    available_at_start_bytes: u64,
+    /// The largest fall in `MemAvailable`, which other programs move too.
+    available_fall_bytes: u64,
+    /// What a GPU with memory of its own had free at the first sample, and at the least.
+    gpu_free_bytes: Option<(u64, u64)>,
+}
+
+impl PeakMeter {
+    pub fn start() -> Result<Self> {
+        Ok(Self {
+            available_at_start_bytes: HostMemory::read()?.available_bytes,
+            available_fall_bytes: 0,
+            gpu_free_bytes: None,
+        })
+    }
+
+    pub fn sample(&mut self, gpu: Option<&Gpu>) {
+        if let Ok(now) = HostMemory::read() {
+            let fall_bytes = self.available_at_start_bytes.saturating_sub(now.available_bytes);
+            self.available_fall_bytes = self.available_fall_bytes.max(fall_bytes);
+        }
+        if let Some(Ok(free_bytes)) = gpu.filter(|gpu| !gpu.is_unified).map(Gpu::free_bytes) {
+            let (first_bytes, least_bytes) = self.gpu_free_bytes.unwrap_or((free_bytes, free_bytes));
+            self.gpu_free_bytes = Some((first_bytes, least_bytes.min(free_bytes)));
+        }
+    }
+}
+
+#[derive(serde::Serialize)]
+pub struct Report {
+    version: u32,
+    device: String,
+    planned_at: &'static str,
+    planned_bytes: u64,
+    #[serde(flatten)]
+    forecast: Forecast,
+    peak_bytes: u64,
+    resident_peak_bytes: u64,
+    available_fall_bytes: u64,
+    seconds: f64,
+    resumed_at_pass: u32,
+    #[serde(flatten)]
+    timings: Timings,
+}
+
+impl Report {
+    pub fn new(plan: &Plan, machine: &Machine, meter: &PeakMeter, timings: Timings, seconds: f64) -> Self {
+        let (resident_peak_bytes, arena_bytes) = (resident_peak_bytes().unwrap_or(0), plan.forecast.arena_bytes);
+        // Sampling can miss a short run, but the GPU certainly held the arena.
+        let peak_bytes = match (machine.gpu(), meter.gpu_free_bytes) {
+            (None, _) => resident_peak_bytes,
+            (Some(_), Some((first, least))) => resident_peak_bytes + arena_bytes.max(first - least),
+            (Some(_), None) => meter.available_fall_bytes.max(resident_peak_bytes + arena_bytes),
+        };
+        Self {
+            version: 1,
+            device: machine.gpu().map_or("cpu".into(), |gpu| gpu.name.clone()),
+            planned_at: plan.origin.planned_at(),
+            planned_bytes: plan.forecast.total_bytes(),
+            forecast: plan.forecast,
+            peak_bytes,
+            resident_peak_bytes,
+            available_fall_bytes: meter.available_fall_bytes,
+            seconds,
+            resumed_at_pass: 0,
+            timings,
+        }
+    }
+
+    pub fn write(&self, file: PendingFile) -> Result {
+        file.attempt(|mut file| writeln!(file, "{}", serde_json::to_string_pretty(self)?))?;
+        file.commit().map(drop)
+    }
+}

@@ -1,0 +1,172 @@
+//! From flags to a request, a device and an envelope: the steps that generating and planning share.
+
+use super::args::{DeviceChoice, GenerateArgs, ScheduleArgs, SizeArgs};
+use super::say;
+use crate::checkpoint::read_text;
+use crate::cuda::Gpu;
+use crate::error::{Error, Result};
+use crate::output::format_of;
+use h3run_plan::{
+    Device, Envelope, EnvelopeError, FRAMES_PER_SECOND, Layout, Model, Request, Schedule, canvas_for, round_frames,
+};
+use std::ops::RangeInclusive;
+use std::path::Path;
+
+const DEFAULT_SHORT_EDGE: u32 = 768;
+const DEFAULT_FRAMES: u32 = 124;
+const DEFAULT_STEPS: u32 = 50;
+/// 4 to 15 seconds, rounded as requests are.
+const TRAINED_FRAMES: RangeInclusive<u32> = 107..=362;
+const TEXT_FILE_BYTES_MAX: u64 = 1 << 20;
+/// `auto` puts a DiT on the CPU only if its blocks have fewer parameters than this. The real ones have 19 billion.
+const SMALL_PARAMETERS_MAX: u64 = 1_000_000_000;
+
+pub fn prompt(args: &GenerateArgs) -> Result<Option<String>> {
+    let (prompt, source) = match (&args.prompt, &args.prompt_file) {
+        (Some(prompt), _) => (prompt.clone(), "--prompt".into()),
+        (None, Some(path)) => {
+            // How an editor ends lines, and the file, is no part of the prompt.
+            let text = read_text(path, TEXT_FILE_BYTES_MAX)?.replace("\r\n", "\n").replace('\r', "\n");
+            (text.trim_end_matches('\n').into(), format!("--prompt-file {}", path.display()))
+        }
+        (None, None) => return Ok(None),
+    };
+    if prompt.trim().is_empty() {
+        return Err(Error::BadInput(format!("{source}: the prompt is empty; describe the video")));
+    }
+    Ok(Some(prompt))
+}
+
+/// The request, but for its tokens. Whatever the flags alone can get wrong is refused here, before any file is read.
+pub struct Shape<'a> {
+    width: u32,
+    height: u32,
+    frames: u32,
+    schedule: &'a ScheduleArgs,
+}
+
+impl<'a> Shape<'a> {
+    pub fn new(args: &'a GenerateArgs) -> Result<Self> {
+        let SizeArgs { height, width, short_edge, num_frames, seconds } = args.size;
+        let default = canvas_for(16.0 / 9.0, short_edge.unwrap_or(DEFAULT_SHORT_EDGE));
+        let (width, height) = (width.unwrap_or(default[0]), height.unwrap_or(default[1]));
+        format_of(width, height).check()?;
+        let timed = seconds.map(|seconds| (seconds * f64::from(FRAMES_PER_SECOND)).round() as u32);
+        let asked = num_frames.or(timed).unwrap_or(DEFAULT_FRAMES);
+        let shape = Self { width, height, frames: round_frames(asked), schedule: &args.schedule };
+        shape.request(1, [1.0; 2])?;
+
+        if shape.frames != asked {
+            say(format_args!(
+                "note: H3 makes 17n + 5 frames, at least 22, so {asked} is rounded up to {}",
+                shape.frames
+            ));
+        }
+        if !TRAINED_FRAMES.contains(&shape.frames) {
+            let seconds = f64::from(shape.frames) / f64::from(FRAMES_PER_SECOND);
+            say(format_args!(
+                "warning: H3 was trained on clips of 4 to 15 s, so {seconds:.1} s may look or sound worse"
+            ));
+        }
+        Ok(shape)
+    }
+
+    /// `shifts` are the checkpoint's, which flags override.
+    pub fn request(&self, tokens: usize, shifts: [f64; 2]) -> Result<Request> {
+        let ScheduleArgs { steps, passes, ref timesteps, video_shift, audio_shift } = *self.schedule;
+        let shifts = [video_shift.unwrap_or(shifts[0]), audio_shift.unwrap_or(shifts[1])];
+        let (schedule, flag) = if timesteps.is_empty() {
+            (Schedule::even(passes.unwrap_or(steps.unwrap_or(DEFAULT_STEPS) - 1), shifts), "--steps")
+        } else {
+            (Schedule::at(&Vec::from_iter(timesteps.iter().map(|timestep| timestep / 1000.0)), shifts), "--timesteps")
+        };
+        let schedule = schedule.map_err(|problem| Error::BadInput(format!("{flag}: {problem}")))?;
+        let Self { width, height, frames, .. } = *self;
+        let request = Request { width, height, frames, tokens: tokens.try_into().unwrap_or(u32::MAX), schedule };
+        request.check().map_err(Error::BadInput)?;
+        Ok(request)
+    }
+}
+
+pub enum Machine {
+    Cpu,
+    Gpu(Gpu),
+    /// A GPU is wanted, and this is why there is none.
+    NoGpu(String),
+}
+
+impl Machine {
+    pub fn find(choice: DeviceChoice, model: &Model) -> Self {
+        let dit = &model.transformer;
+        let per_width = 4 * dit.num_attention_heads * dit.attention_head_dim + 3 * dit.ffn_dim;
+        let is_small = u64::from(dit.num_layers * dit.hidden_size) * u64::from(per_width) < SMALL_PARAMETERS_MAX;
+        match (choice != DeviceChoice::Cpu).then(Gpu::find) {
+            Some(Ok(gpu)) => Self::Gpu(gpu),
+            Some(Err(reason)) if choice == DeviceChoice::Cuda || !is_small => Self::NoGpu(reason),
+            _ => Self::Cpu,
+        }
+    }
+
+    pub fn gpu(&self) -> Option<&Gpu> {
+        if let Self::Gpu(gpu) = self { Some(gpu) } else { None }
+    }
+
+    pub fn device(&self) -> Device {
+        if matches!(self, Self::Cpu) { Device::Cpu } else { Device::Cuda }
+    }
+
+    pub fn name(&self) -> String {
+        match self {
+            Self::Cpu => "the CPU".into(),
+            Self::Gpu(gpu) => format!("{} (sm_{})", gpu.name, gpu.architecture),
+            Self::NoGpu(_) => "a DGX Spark (assumed)".into(),
+        }
+    }
+}
+
+/// The user's `--plan`.
+pub struct EnvelopeFile<'a> {
+    pub path: &'a Path,
+    pub envelope: Envelope,
+}
+
+impl<'a> EnvelopeFile<'a> {
+    pub fn read(path: &'a Path) -> Result<Self> {
+        let envelope =
+            Envelope::parse(&read_text(path, TEXT_FILE_BYTES_MAX)?).map_err(|error| Error::bad_file(path, error))?;
+        Ok(Self { path, envelope })
+    }
+
+    /// The envelope's device, unless `--device` contradicts it.
+    pub fn device_choice(file: Option<&Self>, choice: DeviceChoice) -> Result<DeviceChoice> {
+        let Some(Self { path, envelope }) = file else { return Ok(choice) };
+        let planned = if envelope.device == Device::Cuda { DeviceChoice::Cuda } else { DeviceChoice::Cpu };
+        if choice != DeviceChoice::Auto && choice != planned {
+            return Err(Error::bad_file(
+                path,
+                "its `device` is not the one that --device asks for; change one of them",
+            ));
+        }
+        Ok(planned)
+    }
+
+    pub fn place(&self, model: &Model) -> Result<Layout> {
+        self.envelope.plan(model).map_err(|error| match error {
+            EnvelopeError::OverBudget { .. } => Error::DoesNotFit(format!("{}: {error}", self.path.display())),
+            _ => Error::bad_file(self.path, error),
+        })
+    }
+}
+
+pub fn describe(request: &Request, machine: &Machine) -> String {
+    let Request { width, height, frames, tokens, schedule } = request;
+    let (seconds, passes) = (f64::from(*frames) / f64::from(FRAMES_PER_SECOND), schedule.passes());
+    let counted = |count: u32, one: &str, many: &str| format!("{count} {}", if count == 1 { one } else { many });
+    format!(
+        "{width}x{height}, {frames} frames ({seconds:.2} s), {}, {} over {} rows, on {}",
+        counted(*tokens, "token", "tokens"),
+        counted(passes, "DiT pass", "DiT passes"),
+        request.rows(),
+        machine.name()
+    )
+}

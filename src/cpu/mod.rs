@@ -1,0 +1,108 @@
+//! The CPU back end. It computes in f32, and is the reference for every CUDA kernel.
+//!
+//! Threads split outputs and never a sum, so results do not depend on their number.
+
+mod attention;
+mod audio;
+mod elementwise;
+mod linear;
+#[allow(unsafe_code)]
+mod memory;
+#[allow(unsafe_code)]
+mod simd;
+#[cfg(test)]
+mod tests;
+mod transformer;
+mod video;
+
+use crate::backend::{Backend, Opened, Uplink, View};
+use crate::error::{Error, Result};
+use crate::reader;
+use h3run_plan::{Bytes, Kernel};
+use memmap2::MmapMut;
+use memory::{Arena, ArenaWriter};
+use std::ops::Range;
+
+struct Cpu {
+    arena: Arena,
+    threads: usize,
+}
+
+struct CpuUplink {
+    staging: MmapMut,
+    writer: ArenaWriter,
+}
+
+/// `workspace_bytes` is the part of the arena that the plan gives the back end for scratch.
+pub fn open(arena_bytes: u64, workspace_bytes: Range<u64>) -> Result<Opened> {
+    let refused =
+        |error| Error::DoesNotFit(format!("the system refused {}: {error}; lower --memory", Bytes(arena_bytes)));
+    let arena = Arena::new(arena_bytes, workspace_bytes).map_err(refused)?;
+    let uplinks = (0..reader::THREADS).map(|_| {
+        let staging = MmapMut::map_anon(reader::THREAD_STAGING_BYTES).map_err(refused)?;
+        Ok(Box::new(CpuUplink { staging, writer: arena.writer() }) as Box<dyn Uplink>)
+    });
+    let uplinks = uplinks.collect::<Result<_>>()?;
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(arena.threads_max());
+    Ok(Opened { backend: Box::new(Cpu { arena, threads }), uplinks })
+}
+
+impl Backend for Cpu {
+    fn threads(&self) -> usize {
+        self.threads
+    }
+
+    fn run(&mut self, kernel: &Kernel<View>) -> Result {
+        let (kernel, workspace) = self.arena.lend(kernel);
+        match kernel {
+            Kernel::Linear(k) => linear::linear(k, &workspace),
+            Kernel::Norm(k) => transformer::norm(k),
+            Kernel::QkNormRope(k) => transformer::qk_norm_rope(k),
+            Kernel::Attention(k) => attention::attention(k, &workspace),
+            Kernel::SwiGlu(k) => transformer::swiglu(k),
+            Kernel::Residual(k) => transformer::residual(k),
+            Kernel::Elementwise(k) => elementwise::elementwise(k),
+            Kernel::Gather(k) => elementwise::gather(k),
+            Kernel::Stitch(k) => video::stitch(k),
+            Kernel::WeightNorm(k) => audio::weight_norm(k),
+            Kernel::Unfold(k) => audio::unfold(k),
+            Kernel::UpsampleSnake(k) => audio::upsample_snake(k),
+            Kernel::Downsample(k) => audio::downsample(k),
+        }
+        Ok(())
+    }
+
+    fn upload(&mut self, offset_bytes: u64, bytes: &[u8]) -> Result {
+        self.arena.bytes(offset_bytes..offset_bytes + bytes.len() as u64).copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn download(&mut self, offset_bytes: u64, bytes: &mut [u8]) -> Result {
+        bytes.copy_from_slice(self.arena.bytes(offset_bytes..offset_bytes + bytes.len() as u64));
+        Ok(())
+    }
+
+    fn poison(&mut self, range_bytes: Range<u64>) -> Result {
+        self.arena.bytes(range_bytes).fill(0xff);
+        Ok(())
+    }
+
+    fn fence(&mut self) -> Result<usize> {
+        Ok(0)
+    }
+
+    fn drain(&mut self) -> Result {
+        Ok(())
+    }
+}
+
+impl Uplink for CpuUplink {
+    fn staging(&mut self) -> &mut [u8] {
+        &mut self.staging
+    }
+
+    fn send(&mut self, staged: Range<usize>, offset_bytes: u64) -> Result {
+        self.writer.write(offset_bytes, &self.staging[staged]);
+        Ok(())
+    }
+}

@@ -1,0 +1,127 @@
+//! The hot path: each op in turn. Nothing here allocates, except to report a failure.
+
+use super::outbox::Outbox;
+use super::{Job, StageTiming, Timings};
+use crate::backend::{Backend, View};
+use crate::error::{Error, Result};
+use crate::reader::Reader;
+use h3run_plan::{Base, Op, Output, Stage, Tensor};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+pub struct Walk<'a> {
+    job: &'a Job<'a>,
+    backend: &'a mut dyn Backend,
+    reader: &'a Reader<'a>,
+    outbox: &'a Outbox,
+    /// Where each group lay when it was last acquired.
+    group_offsets_bytes: Vec<u64>,
+    timings: Timings,
+}
+
+impl<'a> Walk<'a> {
+    pub fn new(job: &'a Job, backend: &'a mut dyn Backend, reader: &'a Reader, outbox: &'a Outbox) -> Self {
+        let program = job.bound.program();
+        let passes = program.ops().filter(|op| matches!(op, Op::EndPass)).count();
+        let timings =
+            Timings { pass_seconds: Vec::with_capacity(passes), stages: Vec::with_capacity(program.stages.len()) };
+        Self { job, backend, reader, outbox, group_offsets_bytes: vec![0; program.groups.len()], timings }
+    }
+
+    pub fn run(mut self) -> Result<Timings> {
+        for (index, stage) in self.job.bound.program().stages.iter().enumerate() {
+            self.run_stage(index, stage)?;
+        }
+        self.job.observer.finished();
+        Ok(self.timings)
+    }
+
+    fn run_stage(&mut self, index: usize, stage: &Stage) -> Result {
+        let (began, loads) = (Instant::now(), &self.job.residency.stages[index]);
+        let (mut pass_began, mut read_wait) = (began, Duration::ZERO);
+        let (mut acquires, mut releases) = (0, 0);
+        self.advance(index, 0);
+        for op in &stage.ops {
+            if self.job.stop.load(Relaxed) {
+                return Err(Error::Interrupted);
+            }
+            match *op {
+                Op::Compute(ref kernel) => self.backend.run(&kernel.map(|tensor, _| self.view(tensor)))?,
+                Op::Upload(input, ref tensor) => {
+                    self.backend.upload(self.view(tensor).offset_bytes, self.job.inputs.bytes(input))?;
+                }
+                Op::Download(output, ref tensor) => self.download(output, self.view(tensor))?,
+                Op::Acquire(group) => {
+                    let load = loads.acquires[acquires];
+                    if !self.reader.has_arrived(index, load) {
+                        // The load may be waiting for a slot that queued work still uses.
+                        self.backend.drain()?;
+                        self.advance(index, releases);
+                        let idle_since = Instant::now();
+                        self.reader.wait_for(index, load, self.job.stop)?;
+                        read_wait += idle_since.elapsed();
+                    }
+                    self.group_offsets_bytes[group as usize] = loads.loads[load].offset_bytes;
+                    acquires += 1;
+                }
+                Op::Release(_) => {
+                    releases += 1;
+                    let pending = self.backend.fence()?;
+                    self.advance(index, releases - pending);
+                }
+                Op::EndPass => {
+                    self.timings.pass_seconds.push(pass_began.elapsed().as_secs_f64());
+                    pass_began = Instant::now();
+                }
+                Op::Poison(buffer) => {
+                    let buffer = self.job.bound.buffer(buffer);
+                    self.backend.poison(buffer.offset_bytes..buffer.end_bytes())?;
+                }
+            }
+        }
+        // The next stage's weights land on this one's bytes, outside the order of the queue.
+        self.backend.drain()?;
+        self.timings.stages.push(StageTiming {
+            name: stage.name,
+            seconds: began.elapsed().as_secs_f64(),
+            read_bytes: self.reader.read_bytes(index),
+            read_wait_seconds: read_wait.as_secs_f64(),
+        });
+        Ok(())
+    }
+
+    fn advance(&self, stage: usize, releases: usize) {
+        self.job.observer.advanced(stage, releases);
+        self.reader.advance((stage, releases));
+    }
+
+    fn view(&self, tensor: &Tensor) -> View {
+        let bound = self.job.bound;
+        let base_bytes = match tensor.base {
+            Base::Value(value) => bound.buffer(bound.program().values[value as usize].buffer).offset_bytes,
+            Base::Group(group) => self.group_offsets_bytes[group as usize],
+        };
+        View { offset_bytes: base_bytes + tensor.offset_bytes, shape: tensor.shape }
+    }
+
+    fn download(&mut self, output: Output, view: View) -> Result {
+        self.outbox.send(output, view.shape, |offset_bytes, bytes| {
+            self.backend.download(view.offset_bytes + offset_bytes, bytes)?;
+            check_finite(output, bytes)
+        })
+    }
+}
+
+/// Stops at the first pass that goes wrong, and not hours later with a black video.
+fn check_finite(output: Output, bytes: &[u8]) -> Result {
+    let is_finite = || bytes.as_chunks().0.iter().fold(true, |all, &value| all & f32::from_ne_bytes(value).is_finite());
+    let what = match output {
+        Output::Latents { pass } if !is_finite() => format!("the video latents are not finite after pass {}", pass + 1),
+        Output::AudioLatents { pass } if !is_finite() => {
+            format!("the audio latents are not finite after pass {}", pass + 1)
+        }
+        Output::Audio if !is_finite() => "the decoded sound is not finite".into(),
+        _ => return Ok(()),
+    };
+    Err(Error::Failed(format!("{what}; the weights are probably damaged, so download them again")))
+}

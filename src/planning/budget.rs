@@ -1,0 +1,85 @@
+//! How much memory a run may take.
+
+use super::system::HostMemory;
+use crate::cuda::Gpu;
+use crate::error::{Error, Result};
+use h3run_plan::Bytes;
+use std::fmt;
+
+/// A Spark can freeze when its memory runs out, and its driver fails well before that.
+const RESERVE_BYTES_MAX: u64 = 8 << 30;
+/// On a GPU with memory of its own, running out is only an error.
+const DISCRETE_RESERVE_BYTES: u64 = 512 << 20;
+/// An idle DGX Spark.
+const SPARK: HostMemory = HostMemory { total_bytes: 121 << 30, available_bytes: 117 << 30 };
+
+#[derive(Clone, Debug)]
+pub struct Budget {
+    pub bytes: u64,
+    reserve_bytes: u64,
+    /// Where the figure comes from.
+    source: String,
+}
+
+impl Budget {
+    pub fn given(memory: Bytes) -> Self {
+        Self { bytes: memory.0, reserve_bytes: 0, source: "--memory".into() }
+    }
+
+    pub fn of_idle_spark() -> Self {
+        Self::of_host(SPARK, "on an idle DGX Spark")
+    }
+
+    /// What this machine has now. On unified memory CUDA's own figure counts the page cache as used, so it is ignored.
+    pub fn available(gpu: Option<&Gpu>) -> Result<Self> {
+        match gpu {
+            Some(gpu) if !gpu.is_unified => {
+                Ok(Self::less_reserve(gpu.free_bytes()?, DISCRETE_RESERVE_BYTES, "free on the GPU"))
+            }
+            // A cgroup does not count what a GPU allocates.
+            Some(_) => Ok(Self::of_host(HostMemory::read()?, "available")),
+            None => {
+                let host = HostMemory::read()?;
+                let limited = HostMemory::of_cgroup().filter(|cgroup| cgroup.available_bytes < host.available_bytes);
+                let of_host = Self::of_host(host, "available");
+                Ok(limited.map_or(of_host, |cgroup| Self::of_host(cgroup, "left under the cgroup's limit")))
+            }
+        }
+    }
+
+    /// Refuses if less is available than was planned for. Small changes are what the reserve is for.
+    pub fn confirm_available(gpu: Option<&Gpu>, planned_bytes: u64) -> Result {
+        let now = Self::available(gpu)?;
+        if planned_bytes > now.bytes + now.reserve_bytes / 2 {
+            let planned = Bytes(planned_bytes);
+            return Err(Error::DoesNotFit(format!(
+                "the plan needs {planned}, and there is now only {now}; run the command again"
+            )));
+        }
+        Ok(())
+    }
+
+    /// `--memory` can lower a budget, but cannot make memory that is not there.
+    pub fn capped(self, memory: Option<Bytes>) -> Self {
+        match memory {
+            Some(memory) if memory.0 <= self.bytes => Self::given(memory),
+            Some(memory) => Self { source: format!("{}, which is below --memory {memory}", self.source), ..self },
+            None => self,
+        }
+    }
+
+    fn of_host(memory: HostMemory, place: &str) -> Self {
+        Self::less_reserve(memory.available_bytes, RESERVE_BYTES_MAX.min(memory.total_bytes / 8), place)
+    }
+
+    fn less_reserve(bytes: u64, reserve_bytes: u64, place: &str) -> Self {
+        let source = format!("{} {place}, less a reserve of {}", Bytes(bytes), Bytes(reserve_bytes));
+        Self { bytes: bytes.saturating_sub(reserve_bytes), reserve_bytes, source }
+    }
+}
+
+impl fmt::Display for Budget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", Bytes(self.bytes), self.source)
+    }
+}

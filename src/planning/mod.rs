@@ -1,0 +1,167 @@
+//! Chooses a plan for a request, forecasts all the memory that it will take, and refuses what does not fit.
+
+mod baked;
+mod budget;
+pub mod system;
+#[cfg(test)]
+mod tests;
+
+pub use baked::BAKED;
+pub use budget::Budget;
+
+use crate::error::{Error, Result};
+use crate::{executor, output, reader};
+use h3run_plan::{
+    BindError, Bound, Bytes, CHUNK_FRAMES, Demand, Device, Layout, Model, Program, Request, Residency, TAIL_FRAMES,
+    Target, bind, trace,
+};
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+/// The program, its threads' stacks, what the tokenizer leaves behind, and the pieces that `--io mapped` has mapped.
+const PROCESS_BYTES: u64 = 160 << 20;
+/// The context, the kernels and cuBLASLt. It has not been measured on a GPU.
+const CUDA_BYTES: u64 = 512 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Baked(&'static str),
+    Envelope(PathBuf),
+    Request,
+}
+
+impl Origin {
+    pub fn planned_at(&self) -> &'static str {
+        if matches!(self, Self::Baked(_)) { "build" } else { "start" }
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Baked(name) => write!(f, "{name}, baked at build time"),
+            Self::Envelope(path) => write!(f, "{}, placed at start", path.display()),
+            Self::Request => write!(f, "placed at start, for this request alone"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, serde::Serialize)]
+pub struct Forecast {
+    pub arena_bytes: u64,
+    pub staging_bytes: u64,
+    /// For what cannot be placed in the arena: the process, the ops, the encoders and the CUDA context.
+    pub allowance_bytes: u64,
+}
+
+impl Forecast {
+    pub fn total_bytes(self) -> u64 {
+        self.arena_bytes + self.staging_bytes + self.allowance_bytes
+    }
+}
+
+impl fmt::Display for Forecast {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [arena, staging, allowance] = [self.arena_bytes, self.staging_bytes, self.allowance_bytes].map(Bytes);
+        write!(f, "{} = arena {arena} + staging {staging} + allowance {allowance}", Bytes(self.total_bytes()))
+    }
+}
+
+pub struct Plan<'a> {
+    pub bound: Bound<'a>,
+    pub origin: Origin,
+    pub residency: Residency,
+    pub forecast: Forecast,
+}
+
+pub struct Planner<'a> {
+    pub model: &'a Model,
+    pub device: Device,
+    pub budget: &'a Budget,
+    /// The user's envelope, already placed.
+    pub envelope: Option<(&'a Path, &'a Layout)>,
+}
+
+impl Planner<'_> {
+    pub fn trace(&self, request: &Request) -> Program {
+        trace(self.model, request, Target::new(self.device))
+    }
+
+    /// The user's plan; or the smallest baked plan that serves and fits; or a plan for this request alone.
+    pub fn plan<'p>(&self, program: &'p Program, request: &Request) -> Result<Plan<'p>> {
+        let forecast_for = |layout: &Layout| self.forecast(program, request, layout);
+        let fits = |layout: &Layout| forecast_for(layout).total_bytes() <= self.budget.bytes;
+        let (bound, origin) = if let Some((path, layout)) = self.envelope {
+            (bind(program, layout).map_err(|error| outside(path, request, &error))?, Origin::Envelope(path.into()))
+        } else if let Some(baked) = self.bind_baked(program, fits) {
+            baked
+        } else {
+            let unsound = |error| Error::Failed(format!("the planner made an unsound plan, which is a bug: {error}"));
+            (bind(program, &Demand::of(program).place()).map_err(unsound)?, Origin::Request)
+        };
+
+        let floor = forecast_for(bound.layout());
+        let spare_bytes = self.budget.bytes.checked_sub(floor.total_bytes());
+        let spare_bytes = spare_bytes.ok_or_else(|| self.refusal(request, bound.layout(), floor))?;
+        let residency = Residency::new(&bound, floor.arena_bytes + spare_bytes);
+        Ok(Plan { forecast: Forecast { arena_bytes: residency.arena_bytes, ..floor }, bound, origin, residency })
+    }
+
+    fn bind_baked<'p>(&self, program: &'p Program, fits: impl Fn(&Layout) -> bool) -> Option<(Bound<'p>, Origin)> {
+        let mut candidates =
+            Vec::from_iter(BAKED.iter().filter(|baked| baked.device == self.device && fits(&baked.layout)));
+        candidates.retain(|_| *self.model == Model::official());
+        candidates.sort_by_key(|baked| baked.layout.arena_bytes());
+        candidates.into_iter().find_map(|baked| Some((bind(program, &baked.layout).ok()?, Origin::Baked(baked.name))))
+    }
+
+    /// With no layer resident beyond what the layout has room for.
+    fn forecast(&self, program: &Program, request: &Request, layout: &Layout) -> Forecast {
+        let device_bytes = if self.device == Device::Cuda { CUDA_BYTES } else { 0 };
+        let output_bytes = executor::OUTBOX_BYTES + output::host_bytes(self.model, request);
+        Forecast {
+            arena_bytes: layout.arena_bytes(),
+            staging_bytes: (reader::THREADS * reader::THREAD_STAGING_BYTES) as u64,
+            allowance_bytes: PROCESS_BYTES + device_bytes + program.host_bytes() + output_bytes,
+        }
+    }
+
+    fn refusal(&self, request: &Request, layout: &Layout, floor: Forecast) -> Error {
+        let (stage, needed) = (layout.largest_stage().name, Bytes(floor.total_bytes()).rounded_up());
+        let mut message = format!(
+            "not enough memory: the {stage} stage needs {needed} in all ({} of arena, {} of staging and allowance), and \
+             there is {}.\nThe smallest budget that works is --memory {}.",
+            Bytes(floor.arena_bytes),
+            Bytes(floor.staging_bytes + floor.allowance_bytes),
+            self.budget,
+            needed.to_string().replace(' ', ""),
+        );
+        let Request { width, height, .. } = request;
+        message += &match self.envelope.is_none().then(|| self.longest_clip(request)) {
+            None => " Without --plan, the request may need less.".into(),
+            Some(Some(frames)) => format!(" The longest clip that fits at {width}x{height} is --num-frames {frames}."),
+            Some(None) => format!(" No clip fits at {width}x{height}, however short."),
+        };
+        Error::DoesNotFit(message)
+    }
+
+    fn longest_clip(&self, request: &Request) -> Option<u32> {
+        let lengths = Vec::from_iter((1..request.frame_chunks()).map(|chunks| chunks * CHUNK_FRAMES + TAIL_FRAMES));
+        let fitting = lengths.partition_point(|&frames| {
+            let shorter = Request { frames, ..request.clone() };
+            let program = self.trace(&shorter);
+            self.forecast(&program, &shorter, &Demand::of(&program).place()).total_bytes() <= self.budget.bytes
+        });
+        lengths[..fitting].last().copied()
+    }
+}
+
+fn outside(envelope: &Path, request: &Request, error: &BindError) -> Error {
+    let Request { width, height, frames, tokens, schedule } = request;
+    Error::DoesNotFit(format!(
+        "--plan {}: {width}x{height} with {frames} frames, {tokens} tokens and {} steps is outside this envelope \
+         ({error}); widen the envelope, or leave --plan out",
+        envelope.display(),
+        schedule.passes() + 1
+    ))
+}

@@ -1,0 +1,57 @@
+//! Changes the type of floats on their way between a file and the arena.
+
+use h3run_plan::DType;
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Conversion {
+    pub from: DType,
+    pub to: DType,
+}
+
+impl Conversion {
+    pub fn is_copy(self) -> bool {
+        self.from == self.to
+    }
+
+    /// Returns the bytes written. Neither side needs to be aligned.
+    pub fn apply(self, source: &[u8], target: &mut [u8]) -> usize {
+        // Small enough for the L1 cache.
+        const RUN: usize = 2048;
+        let (from_bytes, to_bytes) = (self.from.bytes() as usize, self.to.bytes() as usize);
+        let target = &mut target[..source.len() / from_bytes * to_bytes];
+        let (mut wide, mut narrow) = ([0f32; RUN], [0u16; RUN]);
+        for (source, target) in source.chunks(RUN * from_bytes).zip(target.chunks_mut(RUN * to_bytes)) {
+            let (wide, narrow) = (&mut wide[..source.len() / from_bytes], &mut narrow[..source.len() / from_bytes]);
+            if self.from == DType::F32 {
+                bytemuck::cast_slice_mut(wide).copy_from_slice(source);
+            } else {
+                bytemuck::cast_slice_mut(narrow).copy_from_slice(source);
+            }
+            match self.from {
+                DType::Bf16 => bytemuck::cast_slice::<_, bf16>(narrow).convert_to_f32_slice(wide),
+                DType::F16 => bytemuck::cast_slice::<_, f16>(narrow).convert_to_f32_slice(wide),
+                _ => {}
+            }
+            match self.to {
+                DType::Bf16 => bytemuck::cast_slice_mut::<_, bf16>(narrow).convert_from_f32_slice(wide),
+                DType::F16 => bytemuck::cast_slice_mut::<_, f16>(narrow).convert_from_f32_slice(wide),
+                _ => {}
+            }
+            target.copy_from_slice(if self.to == DType::F32 {
+                bytemuck::cast_slice(wide)
+            } else {
+                bytemuck::cast_slice(narrow)
+            });
+        }
+        target.len()
+    }
+
+    /// Allocates the result, so it is not for the hot path.
+    pub fn to_vec(self, source: &[u8]) -> Vec<u8> {
+        let mut target = vec![0; source.len() / self.from.bytes() as usize * self.to.bytes() as usize];
+        self.apply(source, &mut target);
+        target
+    }
+}
