@@ -109,7 +109,8 @@ impl Envelope {
         let Some(first) = requests.first() else {
             return Err("the envelope has no canvas; give `short_edge` or `canvases`".into());
         };
-        let mut witnesses = Vec::new();
+        // On a small canvas the decoder takes several chunks at once, which keeps other buffers alive together.
+        let mut witnesses = vec![Request { width: PATCH_PIXELS, height: PATCH_PIXELS, ..first.clone() }];
         for measure in 0..measures(first).len() {
             let largest = requests.iter().max_by_key(|request| measures(request)[measure]).unwrap_or(first);
             if !witnesses.contains(largest) {

@@ -1,4 +1,4 @@
-//! Placement: each buffer goes to the lowest offset that is clear of those it is ever alive with.
+//! Placement: in some order, each buffer goes to the lowest offset that is clear of those it is ever alive with.
 
 use crate::{Buffer, Demand, Layout, StagePeak};
 use std::cmp::Reverse;
@@ -9,58 +9,113 @@ impl Demand {
         for moment in self.stages.iter().flat_map(|(_, moments)| moments) {
             moment.iter().for_each(|&a| moment.iter().for_each(|&b| conflicts[a][b] = true));
         }
-        self.place_clear_of(|a, b| conflicts[a][b])
+        let placer = Placer::new(self, conflicts);
+        placer.layout(&placer.improve(placer.first_order()))
     }
 
     /// Every buffer on bytes of its own: what a planned layout is tested against.
     pub fn place_without_reuse(&self) -> Layout {
-        self.place_clear_of(|_, _| true)
+        let placer = Placer::new(self, vec![vec![true; self.names.len()]; self.names.len()]);
+        placer.layout(&placer.first_order())
+    }
+}
+
+struct Placer<'a> {
+    demand: &'a Demand,
+    conflicts: Vec<Vec<bool>>,
+    /// For each buffer, the stages in which it is alive.
+    stages: Vec<Vec<usize>>,
+    lower_bounds_bytes: Vec<u64>,
+}
+
+impl<'a> Placer<'a> {
+    fn new(demand: &'a Demand, conflicts: Vec<Vec<bool>>) -> Self {
+        let is_alive = |buffer, stage: usize| demand.stages[stage].1.iter().any(|moment| moment.contains(&buffer));
+        let stages_of = |buffer| (0..demand.stages.len()).filter(|&stage| is_alive(buffer, stage)).collect();
+        let alive_bytes = |moment: &Vec<usize>| moment.iter().map(|&buffer| demand.capacities_bytes[buffer]).sum();
+        let bounds = demand.stages.iter().map(|(_, moments)| moments.iter().map(alive_bytes).max().unwrap_or(0));
+        Self {
+            demand,
+            conflicts,
+            stages: (0..demand.names.len()).map(stages_of).collect(),
+            lower_bounds_bytes: bounds.collect(),
+        }
     }
 
-    fn place_clear_of(&self, conflict: impl Fn(usize, usize) -> bool) -> Layout {
-        // What crosses stages goes to the bottom, the longest-lived first, so that a small stage stays low and has the
-        // rest of the arena in one piece for resident layers. The others go largest first.
-        let mut order: Vec<usize> = (0..self.names.len()).collect();
-        order.sort_by_cached_key(|&buffer| {
-            (Reverse(self.crossing(buffer)), Reverse(self.capacities_bytes[buffer]), &self.names[buffer])
+    /// What crosses stages goes to the bottom, the longest-lived first, so that a small stage stays low and has the rest
+    /// of the arena in one piece for resident layers. The others go largest first.
+    fn first_order(&self) -> Vec<usize> {
+        let mut order: Vec<usize> = (0..self.stages.len()).collect();
+        order.sort_by_key(|&buffer| {
+            let stages = &self.stages[buffer];
+            let crossing = (stages.len() > 1).then(|| (stages.last(), stages.len()));
+            (Reverse(crossing), Reverse(self.demand.capacities_bytes[buffer]), &self.demand.names[buffer])
         });
+        order
+    }
 
-        let mut offsets = vec![0; order.len()];
-        for (count, &buffer) in order.iter().enumerate() {
-            let mut neighbours: Vec<usize> = order[..count].iter().copied().filter(|&b| conflict(buffer, b)).collect();
-            neighbours.sort_by_key(|&neighbour| offsets[neighbour]);
-            for neighbour in neighbours {
-                if offsets[buffer] + self.capacities_bytes[buffer] > offsets[neighbour] {
-                    offsets[buffer] = offsets[buffer].max(offsets[neighbour] + self.capacities_bytes[neighbour]);
+    /// Moves one buffer at a time to either end of the order, for as long as that helps. The workspace stays first.
+    fn improve(&self, mut order: Vec<usize>) -> Vec<usize> {
+        let mut waste = self.waste(&order);
+        loop {
+            let waste_before = waste;
+            for (from, to) in (1..order.len()).flat_map(|from| [(from, 1), (from, self.stages.len() - 1)]) {
+                let mut candidate = order.clone();
+                let buffer = candidate.remove(from);
+                candidate.insert(to, buffer);
+                let candidate_waste = self.waste(&candidate);
+                if candidate_waste < waste {
+                    (order, waste) = (candidate, candidate_waste);
                 }
             }
-        }
-        self.layout(&offsets)
-    }
-
-    /// For a buffer that is alive in several stages: the last of them, and how many.
-    fn crossing(&self, buffer: usize) -> Option<(usize, usize)> {
-        let is_alive = |stage: &usize| self.stages[*stage].1.iter().any(|moment| moment.contains(&buffer));
-        let stages: Vec<usize> = (0..self.stages.len()).filter(is_alive).collect();
-        (stages.len() > 1).then(|| (stages[stages.len() - 1], stages.len()))
-    }
-
-    fn layout(&self, offsets: &[u64]) -> Layout {
-        let buffers: Vec<Buffer> = (self.names.iter().zip(offsets).zip(&self.capacities_bytes))
-            .map(|((name, &offset_bytes), &capacity_bytes)| Buffer {
-                name: name.clone().into(),
-                offset_bytes,
-                capacity_bytes,
-            })
-            .collect();
-        let stages = self.stages.iter().map(|(name, moments)| {
-            let alive_bytes = |moment: &Vec<usize>| moment.iter().map(|&buffer| self.capacities_bytes[buffer]).sum();
-            StagePeak {
-                name,
-                peak_bytes: moments.iter().flatten().map(|&buffer| buffers[buffer].end_bytes()).max().unwrap_or(0),
-                lower_bound_bytes: moments.iter().map(alive_bytes).max().unwrap_or(0),
+            if waste == waste_before {
+                return order;
             }
+        }
+    }
+
+    /// The arena's size in MiB counts first, and then the squares of each stage's excess, in thousandths of its bound.
+    fn waste(&self, order: &[usize]) -> (u64, u64) {
+        let peaks_bytes = self.peaks_bytes(&self.offsets_bytes(order));
+        let excesses = peaks_bytes
+            .iter()
+            .zip(&self.lower_bounds_bytes)
+            .map(|(peak, bound)| peak.saturating_sub(*bound) * 1000 / bound);
+        (peaks_bytes.iter().copied().max().unwrap_or(0) >> 20, excesses.map(|excess| excess * excess).sum())
+    }
+
+    fn offsets_bytes(&self, order: &[usize]) -> Vec<u64> {
+        let (capacities, mut offsets) = (&self.demand.capacities_bytes, vec![0; order.len()]);
+        let mut lowest_first: Vec<usize> = Vec::with_capacity(order.len());
+        for &buffer in order {
+            for &neighbour in lowest_first.iter().filter(|&&placed| self.conflicts[buffer][placed]) {
+                if offsets[buffer] + capacities[buffer] > offsets[neighbour] {
+                    offsets[buffer] = offsets[buffer].max(offsets[neighbour] + capacities[neighbour]);
+                }
+            }
+            lowest_first.insert(lowest_first.partition_point(|&placed| offsets[placed] <= offsets[buffer]), buffer);
+        }
+        offsets
+    }
+
+    fn peaks_bytes(&self, offsets_bytes: &[u64]) -> Vec<u64> {
+        let mut peaks = vec![0; self.demand.stages.len()];
+        for (buffer, stages) in self.stages.iter().enumerate() {
+            let end_bytes = offsets_bytes[buffer] + self.demand.capacities_bytes[buffer];
+            stages.iter().for_each(|&stage| peaks[stage] = end_bytes.max(peaks[stage]));
+        }
+        peaks
+    }
+
+    fn layout(&self, order: &[usize]) -> Layout {
+        let (Demand { names, capacities_bytes, stages }, offsets_bytes) = (self.demand, self.offsets_bytes(order));
+        let buffers = names.iter().enumerate().map(|(buffer, name)| Buffer {
+            name: name.clone().into(),
+            offset_bytes: offsets_bytes[buffer],
+            capacity_bytes: capacities_bytes[buffer],
         });
-        Layout { stages: stages.collect(), buffers: buffers.into() }
+        let stages = (stages.iter().zip(self.peaks_bytes(&offsets_bytes)).zip(&self.lower_bounds_bytes))
+            .map(|(((name, _), peak_bytes), &lower_bound_bytes)| StagePeak { name, peak_bytes, lower_bound_bytes });
+        Layout { buffers: buffers.collect(), stages: stages.collect() }
     }
 }

@@ -21,7 +21,7 @@ pub enum Input {
     TileAxes,
 }
 
-/// Results that leave the arena. The latents do so after every pass, and the frames a chunk at a time.
+/// Results that leave the arena, in f32 but for the frames. The latents do so after every pass, and the frames a chunk at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Output {
     PromptEmbeds,

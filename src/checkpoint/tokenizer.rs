@@ -52,13 +52,13 @@ mod tests {
 
     #[test]
     fn tokens_that_only_the_settings_list_stay_whole_and_take_ids_in_order() {
-        let ids = tokenize(&tiny_store(), "<d>a</d><|cutoff|><|caption_end|><|endoftext|>", 300).unwrap();
+        let ids = tokenize(&tiny_store().0, "<d>a</d><|cutoff|><|caption_end|><|endoftext|>", 300).unwrap();
         assert_eq!(ids, [257, 64, 258, 259, 263, 256]);
     }
 
     #[test]
     fn a_token_past_the_embedding_table_is_refused() {
-        let error = tokenize(&tiny_store(), "<d>", 257).unwrap_err().to_string();
+        let error = tokenize(&tiny_store().0, "<d>", 257).unwrap_err().to_string();
         assert!(error.contains("tokenizer.json") && error.contains("token 257"), "{error}");
     }
 }

@@ -3,7 +3,7 @@
 use super::args::{DemoArgs, GenerateArgs, IoChoice, ScheduleArgs, SizeArgs};
 use super::progress::Progress;
 use super::report::{PeakMeter, Report};
-use super::setup::{self, EnvelopeFile, Machine, Shape};
+use super::setup::{self, Defaults, EnvelopeFile, Machine, Shape};
 use super::{print, say};
 use crate::checkpoint::{Config, OFFICIAL_ID, Store, Weights, tiny, tokenize};
 use crate::cuda::Gpu;
@@ -46,7 +46,7 @@ pub fn generate(args: &GenerateArgs) -> Result {
     let (began, run) = (Instant::now(), &args.run);
     let missing = || Error::BadInput("there is no prompt; give --prompt or --prompt-file".into());
     let prompt = setup::prompt(args)?.ok_or_else(missing)?;
-    let shape = Shape::new(args)?;
+    let shape = Shape::new(args, Defaults::USUAL)?;
     let envelope = run.plan.as_deref().map(EnvelopeFile::read).transpose()?;
     let store = Store::open(args.model_path.as_deref().unwrap_or(Path::new(OFFICIAL_ID)))?;
     let config = Config::read(&store)?;

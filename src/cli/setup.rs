@@ -12,9 +12,6 @@ use h3run_plan::{
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-const DEFAULT_SHORT_EDGE: u32 = 768;
-const DEFAULT_FRAMES: u32 = 124;
-const DEFAULT_STEPS: u32 = 50;
 /// 4 to 15 seconds, rounded as requests are.
 const TRAINED_FRAMES: RangeInclusive<u32> = 107..=362;
 const TEXT_FILE_BYTES_MAX: u64 = 1 << 20;
@@ -37,23 +34,44 @@ pub fn prompt(args: &GenerateArgs) -> Result<Option<String>> {
     Ok(Some(prompt))
 }
 
+/// What flags that are left out stand for.
+#[derive(Clone, Copy)]
+pub struct Defaults {
+    pub canvas: [u32; 2],
+    pub frames: u32,
+    pub steps: u32,
+    /// For a plan with no prompt.
+    pub tokens: u32,
+}
+
+impl Defaults {
+    pub const USUAL: Self = Self { canvas: [1344, 768], frames: 124, steps: 50, tokens: 512 };
+}
+
 /// The request, but for its tokens. Whatever the flags alone can get wrong is refused here, before any file is read.
 pub struct Shape<'a> {
     width: u32,
     height: u32,
     frames: u32,
+    default_steps: u32,
     schedule: &'a ScheduleArgs,
 }
 
 impl<'a> Shape<'a> {
-    pub fn new(args: &'a GenerateArgs) -> Result<Self> {
+    pub fn new(args: &'a GenerateArgs, defaults: Defaults) -> Result<Self> {
         let SizeArgs { height, width, short_edge, num_frames, seconds } = args.size;
-        let default = canvas_for(16.0 / 9.0, short_edge.unwrap_or(DEFAULT_SHORT_EDGE));
+        let default = short_edge.map_or(defaults.canvas, |edge| canvas_for(16.0 / 9.0, edge));
         let (width, height) = (width.unwrap_or(default[0]), height.unwrap_or(default[1]));
         format_of(width, height).check()?;
         let timed = seconds.map(|seconds| (seconds * f64::from(FRAMES_PER_SECOND)).round() as u32);
-        let asked = num_frames.or(timed).unwrap_or(DEFAULT_FRAMES);
-        let shape = Self { width, height, frames: round_frames(asked), schedule: &args.schedule };
+        let asked = num_frames.or(timed).unwrap_or(defaults.frames);
+        let shape = Self {
+            width,
+            height,
+            frames: round_frames(asked),
+            default_steps: defaults.steps,
+            schedule: &args.schedule,
+        };
         shape.request(1, [1.0; 2])?;
 
         if shape.frames != asked {
@@ -76,7 +94,7 @@ impl<'a> Shape<'a> {
         let ScheduleArgs { steps, passes, ref timesteps, video_shift, audio_shift } = *self.schedule;
         let shifts = [video_shift.unwrap_or(shifts[0]), audio_shift.unwrap_or(shifts[1])];
         let (schedule, flag) = if timesteps.is_empty() {
-            (Schedule::even(passes.unwrap_or(steps.unwrap_or(DEFAULT_STEPS) - 1), shifts), "--steps")
+            (Schedule::even(passes.unwrap_or(steps.unwrap_or(self.default_steps) - 1), shifts), "--steps")
         } else {
             (Schedule::at(&Vec::from_iter(timesteps.iter().map(|timestep| timestep / 1000.0)), shifts), "--timesteps")
         };
@@ -148,6 +166,17 @@ impl<'a> EnvelopeFile<'a> {
             ));
         }
         Ok(planned)
+    }
+
+    /// The envelope's longest sequence.
+    pub fn largest(&self) -> Result<Defaults> {
+        let requests = self.envelope.largest_requests().map_err(|problem| Error::bad_file(self.path, problem))?;
+        Ok(requests.into_iter().max_by_key(Request::rows).map_or(Defaults::USUAL, |request| Defaults {
+            canvas: [request.width, request.height],
+            frames: request.frames,
+            steps: request.schedule.passes() + 1,
+            tokens: request.tokens,
+        }))
     }
 
     pub fn place(&self, model: &Model) -> Result<Layout> {

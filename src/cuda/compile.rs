@@ -34,7 +34,7 @@ pub fn load_kernels(gpu: &Gpu, context: &Arc<CudaContext>) -> Result<Module> {
     let image = match path.as_deref().and_then(read_cached) {
         Some(image) => image,
         None => {
-            let image = compile(gpu.architecture, kind)?;
+            let (image, _log) = compile(gpu.architecture, kind)?;
             // Without a cache, the next run compiles again.
             _ = path.map(|path| write_cached(&path, &image));
             image
@@ -92,28 +92,30 @@ impl Drop for Program {
     }
 }
 
-pub fn compile(architecture: u32, kind: Image) -> Result<Vec<u8>> {
+/// The image, and the compiler's log. That of a cubin gives each kernel's registers and spills.
+pub fn compile(architecture: u32, kind: Image) -> Result<(Vec<u8>, String)> {
     let source = CString::new(SOURCE).map_err(|error| Error::Failed(error.to_string()))?;
     let program = Program(result::create_program(&source, Some(c"h3run.cu")).map_err(failed)?);
     let prefix = if kind == Image::Ptx { "compute" } else { "sm" };
-    let options = [format!("--gpu-architecture={prefix}_{architecture}"), "--std=c++17".into()];
+    let options = [&format!("--gpu-architecture={prefix}_{architecture}"), "--std=c++17", "--ptxas-options=-v"];
     // SAFETY: the program is live throughout, and each buffer has the size that NVRTC asked for.
     unsafe {
-        if result::compile_program(program.0, &options).is_err() {
-            let log = result::get_program_log(program.0).map_err(failed)?;
-            let log = CStr::from_bytes_until_nul(bytemuck::cast_slice(&log)).unwrap_or_default().to_string_lossy();
+        let compiled = result::compile_program(program.0, &options);
+        let log = result::get_program_log(program.0).map_err(failed)?;
+        let log = CStr::from_bytes_until_nul(bytemuck::cast_slice(&log)).unwrap_or_default().to_string_lossy().into();
+        if compiled.is_err() {
             return Err(Error::Failed(format!(
                 "NVRTC cannot compile for sm_{architecture}; install CUDA 13 or later\n{log}"
             )));
         }
         if kind == Image::Ptx {
-            return Ok(bytemuck::cast_vec(result::get_ptx(program.0).map_err(failed)?));
+            return Ok((bytemuck::cast_vec(result::get_ptx(program.0).map_err(failed)?), log));
         }
         let mut size = 0;
         sys::nvrtcGetCUBINSize(program.0, &mut size).result().map_err(failed)?;
         let mut cubin = vec![0u8; size];
         sys::nvrtcGetCUBIN(program.0, cubin.as_mut_ptr().cast()).result().map_err(failed)?;
-        Ok(cubin)
+        Ok((cubin, log))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::error::{Error, Result};
 use crate::sync::{Monitor, OnExit};
-use h3run_plan::{DType, Output, Shape};
+use h3run_plan::{Output, Shape};
 use std::collections::VecDeque;
 use std::thread;
 
@@ -13,12 +13,11 @@ pub const OUTBOX_BYTES: u64 = (BLOCKS * BLOCK_BYTES) as u64;
 
 pub trait Sink: Send {
     /// The next bytes of a result: whole elements, in the order of the program's `Download` ops.
-    fn accept(&mut self, output: Output, dtype: DType, bytes: &[u8]) -> Result;
+    fn accept(&mut self, output: Output, bytes: &[u8]) -> Result;
 }
 
 struct Parcel {
     output: Output,
-    dtype: DType,
     block: Vec<u8>,
     bytes: usize,
 }
@@ -66,7 +65,7 @@ impl Outbox {
             let mut block = self.0.wait_for(take).ok_or(Error::Interrupted)?;
             let bytes = BLOCK_BYTES.min((shape.extent_bytes() - offset_bytes) as usize);
             fill(offset_bytes, &mut block[..bytes])?;
-            self.0.update(|state| state.full.push_back(Parcel { output, dtype: shape.dtype, block, bytes }));
+            self.0.update(|state| state.full.push_back(Parcel { output, block, bytes }));
         }
         Ok(())
     }
@@ -75,7 +74,7 @@ impl Outbox {
         while let Some(parcel) =
             self.0.wait_for(|state| state.full.pop_front().map(Some).or(state.is_closed.then_some(None)))
         {
-            sink.accept(parcel.output, parcel.dtype, &parcel.block[..parcel.bytes])?;
+            sink.accept(parcel.output, &parcel.block[..parcel.bytes])?;
             self.0.update(|state| state.empty.push(parcel.block));
         }
         Ok(())

@@ -1,1 +1,195 @@
+//! Whole runs of the tiny model: memory layout and residency change no byte, and nothing is allocated.
 
+use super::*;
+use crate::checkpoint::{Config, tokenize};
+use crate::reader::{Files, Io};
+use crate::testing::allocations::{COUNT, IS_COUNTING, own_hot_threads, share_hot_threads};
+use crate::testing::{gpu, tiny_store};
+use h3run_plan::{Demand, Device, Layout, Output, Program, Request, Schedule, Target, bind, poison_dead_memory, trace};
+use std::sync::atomic::Ordering::SeqCst;
+use tempfile::TempDir;
+
+#[derive(Default, PartialEq)]
+struct Results(Vec<(Output, Vec<u8>)>);
+
+impl Sink for Results {
+    fn accept(&mut self, output: Output, bytes: &[u8]) -> Result {
+        self.0.push((output, bytes.into()));
+        Ok(())
+    }
+}
+
+struct Unobserved;
+
+impl Observer for Unobserved {
+    fn advanced(&self, _: usize, _: usize) {}
+    fn finished(&self) {}
+}
+
+struct Fixture {
+    gpu: Option<Gpu>,
+    program: Program,
+    inputs: Inputs,
+    weights: Weights,
+    _folder: TempDir,
+}
+
+impl Fixture {
+    /// Small chunks and batches take a small request through every loop more than once.
+    fn new(gpu: Option<Gpu>) -> Self {
+        let device = if gpu.is_some() { Device::Cuda } else { Device::Cpu };
+        Self::for_target(gpu, Target { device, chunk_rows: 48, batch_tiles: 2 })
+    }
+
+    fn for_target(gpu: Option<Gpu>, target: Target) -> Self {
+        let (store, _folder) = tiny_store();
+        let config = Config::read(&store).unwrap();
+        let token_ids = tokenize(&store, "A fox.", config.model.text_encoder.vocab_size).unwrap();
+        let schedule = Schedule::even(2, config.shifts).unwrap();
+        let request = Request { width: 64, height: 32, frames: 56, tokens: token_ids.len() as u32, schedule };
+        let program = trace(&config.model, &request, target);
+        let weights = Weights::locate(&store, &program.groups, &token_ids, &AtomicBool::new(false)).unwrap();
+        Self { gpu, inputs: Inputs::new(&program, &config, &request, 5), program, weights, _folder }
+    }
+
+    fn planned(&self) -> Layout {
+        Demand::of(&self.program).place()
+    }
+
+    fn try_run(
+        &self,
+        layout: &Layout,
+        residency: fn(&Bound) -> Residency,
+        io: Io,
+        observer: &dyn Observer,
+        sink: &mut dyn Sink,
+    ) -> Result<Timings> {
+        let program = poison_dead_memory(&self.program);
+        let bound = bind(&program, layout).unwrap();
+        let job = Job {
+            bound: &bound,
+            residency: &residency(&bound),
+            inputs: &self.inputs,
+            weights: &self.weights,
+            source: &Files::open(&self.weights.files, io)?,
+            gpu: self.gpu.as_ref(),
+            observer,
+            stop: &AtomicBool::new(false),
+        };
+        execute(&job, sink)
+    }
+
+    /// The results, and the bytes that each stage read.
+    fn run(&self, layout: &Layout, residency: fn(&Bound) -> Residency, io: Io) -> (Results, Vec<u64>) {
+        let (_threads, mut results) = (share_hot_threads(), Results::default());
+        let timings = self.try_run(layout, residency, io, &Unobserved, &mut results).unwrap();
+        (results, timings.stages.iter().map(|stage| stage.read_bytes).collect())
+    }
+}
+
+fn resident(bound: &Bound) -> Residency {
+    Residency::new(bound, u64::MAX)
+}
+
+fn one_resident_layer(bound: &Bound) -> Residency {
+    Residency::new(bound, bound.stage(2).peak_bytes + bound.program().stages[2].slot_bytes)
+}
+
+fn memory_changes_no_byte(fixture: &Fixture) {
+    let (planned, unshared) = (fixture.planned(), Demand::of(&fixture.program).place_without_reuse());
+    assert!(planned.arena_bytes() < unshared.arena_bytes());
+    let (expected, read_once) = fixture.run(&unshared, resident, Io::Mapped);
+    assert!(
+        expected
+            .0
+            .iter()
+            .any(|(output, bytes)| *output == Output::Frames && bytes.iter().any(|&byte| byte != bytes[0]))
+    );
+
+    let (streamed, read_often) = fixture.run(&planned, Residency::streamed, Io::Direct);
+    assert!(streamed == expected);
+    assert!(read_often[2] > read_once[2] && read_often[3] > read_once[3], "both looping stages must stream");
+    assert!(fixture.run(&planned, resident, Io::Direct).0 == expected);
+    assert!(fixture.run(&unshared, one_resident_layer, Io::Direct).0 == expected);
+}
+
+#[test]
+fn layout_residency_and_reading_change_no_byte() {
+    memory_changes_no_byte(&Fixture::new(None));
+}
+
+#[test]
+fn cuda_layout_residency_and_reading_change_no_byte() {
+    let Some(gpu) = gpu() else { return };
+    memory_changes_no_byte(&Fixture::new(Some(gpu)));
+}
+
+#[test]
+fn chunks_of_rows_and_batches_of_tiles_do_not_change_the_model() {
+    let [chunked, whole] = [Fixture::new(None), Fixture::for_target(None, Target::new(Device::Cpu))]
+        .map(|fixture| fixture.run(&fixture.planned(), resident, Io::Direct).0);
+    assert!(chunked == whole);
+}
+
+/// Counts from before the first op until after the last. If `plants` is set, it allocates on the hot path itself.
+struct Counter {
+    plants: bool,
+}
+
+impl Observer for Counter {
+    fn advanced(&self, _: usize, _: usize) {
+        IS_COUNTING.store(true, SeqCst);
+        std::hint::black_box(self.plants.then(|| Box::new(0)));
+    }
+
+    fn finished(&self) {
+        IS_COUNTING.store(false, SeqCst);
+    }
+}
+
+fn allocations(fixture: &Fixture, io: Io, plants: bool) -> usize {
+    let _threads = own_hot_threads();
+    COUNT.store(0, SeqCst);
+    fixture.try_run(&fixture.planned(), Residency::streamed, io, &Counter { plants }, &mut Results::default()).unwrap();
+    COUNT.load(SeqCst)
+}
+
+#[test]
+fn the_hot_path_allocates_nothing() {
+    let fixture = Fixture::new(None);
+    assert_eq!(allocations(&fixture, Io::Direct, false), 0);
+    assert_eq!(allocations(&fixture, Io::Mapped, false), 0);
+    assert!(allocations(&fixture, Io::Direct, true) > 0, "the counter must see a planted allocation");
+}
+
+/// Run alone, this also covers the first call of each CUDA function.
+#[test]
+fn cuda_hot_path_allocates_nothing() {
+    let Some(gpu) = gpu() else { return };
+    assert_eq!(allocations(&Fixture::new(Some(gpu)), Io::Direct, false), 0);
+}
+
+#[test]
+fn a_failure_to_write_ends_the_run_with_that_failure() {
+    struct FullDisk;
+    impl Sink for FullDisk {
+        fn accept(&mut self, _: Output, _: &[u8]) -> Result {
+            Err(Error::Failed("no space".into()))
+        }
+    }
+    let (fixture, _threads) = (Fixture::new(None), share_hot_threads());
+    let error = fixture.try_run(&fixture.planned(), resident, Io::Direct, &Unobserved, &mut FullDisk).unwrap_err();
+    assert_eq!(error.to_string(), "no space");
+}
+
+#[test]
+fn a_shard_that_shrinks_ends_the_run_and_is_named() {
+    let (fixture, _threads) = (Fixture::new(None), share_hot_threads());
+    let shard = fixture.weights.files.iter().find(|file| file.ends_with("transformer/shard-1.safetensors")).unwrap();
+    std::fs::File::options().write(true).open(shard).unwrap().set_len(10_001).unwrap();
+    for io in [Io::Direct, Io::Mapped] {
+        let error =
+            fixture.try_run(&fixture.planned(), resident, io, &Unobserved, &mut Results::default()).unwrap_err();
+        assert!(error.to_string().contains("shard-1.safetensors: it has become shorter"), "{error}");
+    }
+}

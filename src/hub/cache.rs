@@ -19,7 +19,7 @@ use std::sync::atomic::AtomicBool;
 use indicatif::DecimalBytes;
 
 use super::names::{Commit, Etag, Id, RepoPath};
-use super::{progress, wait};
+use super::wait;
 use crate::error::{Error, Result};
 
 pub struct Snapshot {
@@ -109,7 +109,7 @@ impl Snapshot {
         // Where the file system cannot lock, go on regardless: rival writers put the same bytes at the same offsets.
         let is_held = || matches!(file.try_lock(), Err(TryLockError::WouldBlock));
         if is_held() {
-            progress::say(format_args!("Waiting for another download to release {}", path.display()));
+            crate::cli::say(format_args!("Waiting for another download to release {}", path.display()));
             while is_held() {
                 wait::pause(wait::POLL_PERIOD, stop)?;
             }

@@ -83,7 +83,7 @@ impl Repo {
         let mut progress = Progress::silent();
         if needed_bytes > 0 {
             self.snapshot.check_space(needed_bytes)?;
-            progress::say(format_args!(
+            crate::cli::say(format_args!(
                 "Fetching {} to {}\nUse of the model is subject to its licence: see {}",
                 DecimalBytes(needed_bytes),
                 self.folder().display(),

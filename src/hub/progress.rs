@@ -1,18 +1,13 @@
 //! Shows a download's progress on stderr: a bar on a terminal, occasional lines in a log.
 
-use std::fmt::Arguments;
-use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use indicatif::{DecimalBytes, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
 
+use crate::cli::say;
+
 const LINE_PERIOD: Duration = Duration::from_secs(30);
 const TEMPLATE: &str = "{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
-
-/// Unlike `eprintln!`, does not panic when stderr is closed.
-pub fn say(line: Arguments) {
-    let _ = writeln!(io::stderr(), "{line}");
-}
 
 pub struct Progress {
     bar: ProgressBar,

@@ -43,10 +43,30 @@ impl Generator {
             let (firsts, seconds) = block.split_at_mut(BLOCK / 2);
             for (first, second) in firsts.iter_mut().zip(seconds) {
                 let radius = (-2.0 * (1.0 - *first).ln()).sqrt();
-                let angle = (std::f64::consts::TAU * f64::from(*second)) as f32;
+                let angle = std::f32::consts::TAU * *second;
                 (*first, *second) = (radius * angle.cos(), radius * angle.sin());
             }
         }
         values
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::operands::decode;
+
+    /// PyTorch's own builds differ from one another in the last bits of their logarithms and sines.
+    #[test]
+    fn noise_is_pytorchs() {
+        let golden =
+            safetensors::SafeTensors::deserialize(include_bytes!("../../tests/golden/noise.safetensors")).unwrap();
+        assert_eq!(golden.len(), 2);
+        for (seed, tensor) in golden.tensors() {
+            let expected = decode(h3run_plan::DType::F32, tensor.data());
+            let mut generator = Generator::new(seed.parse().unwrap());
+            let actual = [generator.normal(expected.len() - 32), generator.normal(32)].concat();
+            assert!(actual.iter().zip(&expected).all(|(a, e)| (a - e).abs() <= 1e-6 * e.abs().max(1.0)), "seed {seed}");
+        }
     }
 }

@@ -8,21 +8,10 @@ use std::process::Command;
 use tempfile::NamedTempFile;
 
 use super::*;
+use crate::testing::checks::has_ffmpeg;
 
 fn canvas(width: u32, height: u32) -> Format {
     Format { width, height, frames_per_second: 24, sample_rate_hz: 32_000 }
-}
-
-fn has_ffmpeg() -> bool {
-    let found = ["ffmpeg", "ffprobe"].iter().all(|program| Command::new(program).arg("-version").output().is_ok());
-    if !found {
-        let required = std::env::var("H3RUN_REQUIRE").is_ok_and(|list| list.contains("ffmpeg"));
-        assert!(!required, "H3RUN_REQUIRE asks for ffmpeg, but it or ffprobe is missing");
-        let thread = std::thread::current();
-        // The harness would swallow `eprintln!`.
-        writeln!(io::stderr(), "SKIPPED {}: it needs ffmpeg and ffprobe", thread.name().unwrap_or("a test")).unwrap();
-    }
-    found
 }
 
 /// The program's output. Any warning fails the test.

@@ -4,8 +4,7 @@ use super::PendingFile;
 use crate::error::Result;
 use crate::executor::Sink;
 use crate::inputs::LatentLayout;
-use crate::reader::Conversion;
-use h3run_plan::{AUDIO_CHANNELS, AUDIO_HOP_SAMPLES, DType, Model, Output, Request};
+use h3run_plan::{AUDIO_CHANNELS, AUDIO_HOP_SAMPLES, Model, Output, Request};
 use serde_json::json;
 use std::os::unix::fs::FileExt;
 
@@ -97,11 +96,9 @@ impl Dump {
 }
 
 impl Sink for Dump {
-    fn accept(&mut self, output: Output, dtype: DType, bytes: &[u8]) -> Result {
+    fn accept(&mut self, output: Output, bytes: &[u8]) -> Result {
         match output {
-            Output::PromptEmbeds => {
-                self.append(Section::PromptEmbeds, &Conversion { from: dtype, to: DType::F32 }.to_vec(bytes))?
-            }
+            Output::PromptEmbeds => self.append(Section::PromptEmbeds, bytes)?,
             Output::Latents { pass } if pass == self.last_pass => self.latent_rows.extend_from_slice(bytes),
             Output::AudioLatents { pass } if pass == self.last_pass => self.audio_rows.extend_from_slice(bytes),
             Output::Latents { .. } | Output::AudioLatents { .. } => {}

@@ -9,7 +9,7 @@ use crate::error::Result;
 use crate::executor::Sink;
 use crate::media::{Format, Mp4Writer};
 use dump::Dump;
-use h3run_plan::{DType, FRAMES_PER_SECOND, Model, Output, Request, SAMPLE_RATE_HZ};
+use h3run_plan::{FRAMES_PER_SECOND, Model, Output, Request, SAMPLE_RATE_HZ};
 use std::fs::File;
 use std::io::BufWriter;
 use std::path::PathBuf;
@@ -75,12 +75,12 @@ impl Outputs {
 }
 
 impl Sink for Outputs {
-    fn accept(&mut self, output: Output, dtype: DType, bytes: &[u8]) -> Result {
+    fn accept(&mut self, output: Output, bytes: &[u8]) -> Result {
         match output {
             Output::Frames => self.accept_frames(bytes)?,
             Output::Audio => self.sound.extend(bytes.as_chunks().0.iter().copied().map(f32::from_ne_bytes)),
             _ => {}
         }
-        self.dump.as_mut().map_or(Ok(()), |dump| dump.accept(output, dtype, bytes))
+        self.dump.as_mut().map_or(Ok(()), |dump| dump.accept(output, bytes))
     }
 }

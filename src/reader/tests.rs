@@ -1,1 +1,130 @@
+//! The reader against a disk that is slow, stingy or broken.
 
+use super::*;
+use crate::inputs::Generator;
+use crate::testing::allocations::share_hot_threads;
+use crate::testing::operands::{Data, decode, encode};
+use crate::testing::pick;
+use h3run_plan::DType::{Bf16, F16, F32};
+use std::io;
+use std::sync::Mutex;
+use std::time::Duration;
+
+const WORKSPACE_BYTES: u64 = 1 << 20;
+const COPY: Conversion = Conversion { from: Bf16, to: Bf16 };
+
+/// A file in memory that delays, interrupts and shortens reads, and fails those that reach `bad_offset`.
+struct MoodyDisk {
+    bytes: Vec<u8>,
+    generator: Mutex<Generator>,
+    bad_offset: usize,
+}
+
+impl Source for MoodyDisk {
+    fn read_at(&self, _: usize, buffer: &mut [u8], offset_bytes: u64) -> io::Result<usize> {
+        let [delay, mood, most] = [300, 7, 30_000].map(|max| pick(&mut self.generator.lock().unwrap(), 0..=max));
+        thread::sleep(Duration::from_micros(delay.into()));
+        let rest = &self.bytes[offset_bytes as usize..];
+        let count = rest.len().min(buffer.len()).min(1 + most as usize);
+        if mood == 0 {
+            return Err(ErrorKind::Interrupted.into());
+        }
+        if (offset_bytes as usize..offset_bytes as usize + count).contains(&self.bad_offset) {
+            return Err(io::Error::other("a bad sector"));
+        }
+        buffer[..count].copy_from_slice(&rest[..count]);
+        Ok(count)
+    }
+}
+
+/// Streams `weights` through two slots, and returns what each group looked like while it was held.
+fn stream(source: &dyn Source, weights: &Weights, group_bytes: usize) -> Result<Vec<Vec<u8>>> {
+    let _threads = share_hot_threads();
+    let loads = Vec::from_iter((0..weights.groups.len()).map(|index| Load {
+        group: index as u32,
+        offset_bytes: WORKSPACE_BYTES + (index % 2 * group_bytes) as u64,
+        after_releases: index.saturating_sub(1),
+    }));
+    let mut opened = crate::cpu::open(WORKSPACE_BYTES + 2 * group_bytes as u64, 0..WORKSPACE_BYTES)?;
+    let reader = Reader::new(source, weights, &[StageLoads { loads: loads.clone(), ..StageLoads::default() }]);
+    let mut generator = Generator::new(9);
+    reader.serve(&mut opened.uplinks, || {
+        let held = loads.iter().enumerate().map(|(index, load)| {
+            reader.advance((0, index));
+            reader.wait_for(0, index, &AtomicBool::new(false))?;
+            // Time for a reader that does not wait for its slot to do harm.
+            thread::sleep(Duration::from_micros(pick(&mut generator, 0..=2000).into()));
+            let mut bytes = vec![0; group_bytes];
+            opened.backend.download(load.offset_bytes, &mut bytes).map(|()| bytes)
+        });
+        held.collect()
+    })
+}
+
+/// Twelve groups of three pieces each, from an odd offset on.
+fn moody_run(seed: u64, bad_offset: usize) -> Result {
+    const PIECE_BYTES: usize = 20_002;
+    let mut generator = Generator::new(seed);
+    let bytes = Vec::from_iter((0..7 + 36 * PIECE_BYTES).map(|_| pick(&mut generator, 0..=255) as u8));
+    let piece = |index: usize| Piece {
+        file: 0,
+        offset_bytes: (7 + index * PIECE_BYTES) as u64,
+        bytes: PIECE_BYTES,
+        conversion: COPY,
+        target_offset_bytes: (index % 3 * PIECE_BYTES) as u64,
+    };
+    let groups = (0..12).map(|group| (3 * group..3 * group + 3).map(piece).collect()).collect();
+    let disk = MoodyDisk { bytes, generator: Mutex::new(generator), bad_offset };
+    let held = stream(&disk, &Weights { files: vec!["shard".into()], groups }, 3 * PIECE_BYTES)?;
+    assert!(held.concat() == disk.bytes[7..], "seed {seed}");
+    Ok(())
+}
+
+#[test]
+fn delays_and_short_reads_change_nothing() {
+    (0..10).for_each(|seed| moody_run(seed, usize::MAX).unwrap());
+}
+
+#[test]
+fn a_read_error_ends_the_run_and_names_the_file() {
+    for (seed, bad_offset) in (0..10).zip((7..).step_by(79_000)) {
+        let error = moody_run(seed, bad_offset).unwrap_err().to_string();
+        assert!(error.starts_with("shard: reading failed: a bad sector"), "{error}");
+    }
+}
+
+#[test]
+fn a_signal_ends_a_wait() {
+    let weights = Weights {
+        files: vec![],
+        groups: vec![vec![Piece { file: 0, offset_bytes: 0, bytes: 2, conversion: COPY, target_offset_bytes: 0 }]],
+    };
+    let loads = vec![Load { group: 0, offset_bytes: 0, after_releases: 0 }];
+    let files = Files::open(&[], Io::Direct).unwrap();
+    let reader = Reader::new(&files, &weights, &[StageLoads { loads, ..StageLoads::default() }]);
+    assert!(matches!(reader.wait_for(0, 0, &AtomicBool::new(true)), Err(Error::Interrupted)));
+}
+
+/// Each tensor is unaligned, is larger than a piece, and ends where the file does.
+#[test]
+fn every_way_of_reading_converts_alike() {
+    let folder = tempfile::tempdir().unwrap();
+    for conversion @ Conversion { from, to } in
+        [COPY, Conversion { from: F32, to: F16 }, Conversion { from: Bf16, to: F32 }]
+    {
+        let elements = piece_elements_max(conversion) + 1001;
+        let values = Data::random(&mut Generator::new(4), from, [1, elements as u32], 9.0).values;
+        let files = vec![folder.path().join("shard")];
+        std::fs::write(&files[0], [&[0; 4093][..], &encode(from, &values)].concat()).unwrap();
+        let start = Piece { file: 0, offset_bytes: 4093, bytes: 0, conversion, target_offset_bytes: 0 };
+        let weights = Weights { groups: vec![start.split(elements).collect()], files };
+
+        let rounded = |&value: &f32| if to == F16 { half::f16::from_f32(value).to_f32() } else { value };
+        let expected = Vec::from_iter(values.iter().map(rounded));
+        let [direct, mapped] = [Io::Direct, Io::Mapped].map(|io| Files::open(&weights.files, io).unwrap());
+        for source in [direct, mapped, Files::as_if_direct_reads_were_refused(&weights.files)] {
+            let held = stream(&source, &weights, (elements * to.bytes()) as usize).unwrap();
+            assert!(decode(to, &held[0]) == expected, "{conversion:?}");
+        }
+    }
+}

@@ -13,7 +13,8 @@ pub fn encode(p: &mut Tracer, dims: &TextDims, request: &Request) -> Tensor {
     let embeddings = p.declare(Component::TextEncoder, PREFIX, |w| {
         w.token_rows(dtype, "embed_tokens.weight", [dims.vocab_size, dims.hidden_size], tokens)
     });
-    let hidden = p.with(&embeddings, |p, &rows| p.copy("hidden", dtype, rows));
+    // A prompt is short, so its residual stream can stay f32 through fifty layers.
+    let hidden = p.with(&embeddings, |p, &rows| p.copy("hidden", F32, rows));
 
     let stack = Stack {
         dtype,
@@ -29,7 +30,7 @@ pub fn encode(p: &mut Tracer, dims: &TextDims, request: &Request) -> Tensor {
         p.with(&weights, |p, w| block(p, &stack, w, hidden, Default::default()));
     }
     p.push(Op::Download(Output::PromptEmbeds, hidden));
-    hidden
+    p.copy("prompt_embeds", dtype, hidden)
 }
 
 fn layer(w: &mut GroupBuilder, dims: &TextDims) -> Layer {

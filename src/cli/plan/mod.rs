@@ -5,7 +5,7 @@ mod svg;
 mod text;
 
 use super::args::{PlanArgs, PlanFormat};
-use super::setup::{self, EnvelopeFile, Machine, Shape};
+use super::setup::{self, Defaults, EnvelopeFile, Machine, Shape};
 use super::{print, say};
 use crate::checkpoint::{Config, Store, stored_bytes, tokenize};
 use crate::error::{Error, Result};
@@ -13,11 +13,11 @@ use crate::planning::{Budget, Planner};
 use h3run_plan::{Component, Model};
 use summary::Summary;
 
-const ASSUMED_TOKENS: usize = 512;
-
 pub fn plan(PlanArgs { format, generate: args }: &PlanArgs) -> Result {
-    let (prompt, shape, run) = (setup::prompt(args)?, Shape::new(args)?, &args.run);
+    let (prompt, run) = (setup::prompt(args)?, &args.run);
     let envelope = run.plan.as_deref().map(EnvelopeFile::read).transpose()?;
+    let defaults = envelope.as_ref().map_or(Ok(Defaults::USUAL), EnvelopeFile::largest)?;
+    let shape = Shape::new(args, defaults)?;
     let store = args.model_path.as_deref().map(Store::open).transpose()?;
     let (model, shifts) = match store.as_ref().map(Config::read).transpose()? {
         Some(config) => (config.model, config.shifts),
@@ -32,9 +32,7 @@ pub fn plan(PlanArgs { format, generate: args }: &PlanArgs) -> Result {
             ));
             tokens
         }
-        (None, _) => {
-            envelope.as_ref().map_or(ASSUMED_TOKENS, |file| ASSUMED_TOKENS.min(file.envelope.tokens_max as usize))
-        }
+        (None, _) => defaults.tokens as usize,
     };
     let layout = envelope.as_ref().map(|file| file.place(&model)).transpose()?;
     let request = shape.request(tokens, shifts)?;

@@ -1,0 +1,216 @@
+//! Placement, binding and residency over seeded random requests, and the verifier against damage done on purpose.
+
+use h3run_plan::*;
+
+/// A linear congruential generator: the cases are the same at every run.
+struct Dice(u64);
+
+impl Dice {
+    fn roll(&mut self, min: u32, max: u32) -> u32 {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        min + (self.0 >> 33) as u32 % (max - min + 1)
+    }
+
+    fn request(&mut self, [width_max, height_max]: [u32; 2], frames_max: u32) -> Request {
+        Request {
+            width: 32 * self.roll(1, width_max / 32),
+            height: 32 * self.roll(1, height_max / 32),
+            frames: round_frames(self.roll(1, frames_max)),
+            tokens: self.roll(1, 3000),
+            schedule: Schedule::even(self.roll(1, 4), [12.0, 3.0]).unwrap(),
+        }
+    }
+
+    fn program(&mut self) -> Program {
+        let device = [Device::Cpu, Device::Cuda][self.roll(0, 1) as usize];
+        trace(&Model::official(), &self.request([1920, 1088], 200), Target::new(device))
+    }
+}
+
+fn small_program() -> Program {
+    let request =
+        Request { width: 512, height: 288, frames: 39, tokens: 9, schedule: Schedule::even(2, [1.0; 2]).unwrap() };
+    trace(&Model::official(), &request, Target::new(Device::Cuda))
+}
+
+fn problem_of(program: &Program, layout: &Layout) -> String {
+    bind(program, layout).unwrap_err().to_string()
+}
+
+#[test]
+fn every_request_binds_to_its_own_plan_which_is_near_the_bound() {
+    let mut dice = Dice(1);
+    for _ in 0..60 {
+        let program = dice.program();
+        let (planned, unshared) = (Demand::of(&program).place(), Demand::of(&program).place_without_reuse());
+        for layout in [&planned, &unshared] {
+            assert_eq!(bind(&program, layout).map(drop), Ok(()));
+            assert_eq!(bind(&poison_dead_memory(&program), layout).map(drop), Ok(()));
+        }
+        assert!(planned.stages.iter().all(|stage| stage.peak_bytes >= stage.lower_bound_bytes));
+        let bound_bytes = planned.stages.iter().map(|stage| stage.lower_bound_bytes).max().unwrap();
+        assert!(planned.arena_bytes() <= bound_bytes * 11 / 10, "{:?}", planned.stages);
+    }
+}
+
+#[test]
+fn one_plan_serves_all_the_requests_it_was_made_for() {
+    let mut dice = Dice(2);
+    let programs: Vec<_> = (0..12).map(|_| dice.program()).collect();
+    let mut demand = Demand::default();
+    programs.iter().for_each(|program| demand.add(program));
+    let layout = demand.place();
+    programs.iter().for_each(|program| assert_eq!(bind(program, &layout).map(drop), Ok(())));
+}
+
+#[test]
+fn a_request_binds_to_an_envelope_or_is_too_large_but_is_never_unsound() {
+    let (model, mut dice) = (Model::official(), Dice(3));
+    let layout = Envelope::parse(ENVELOPES[1].1).unwrap().plan(&model).unwrap();
+    let mut served = 0;
+    for _ in 0..100 {
+        let program = trace(&model, &dice.request([1600, 1024], 160), Target::new(Device::Cuda));
+        match bind(&program, &layout) {
+            Ok(_) => served += 1,
+            Err(error) => assert!(matches!(error, BindError::TooSmall { .. }), "{error}"),
+        }
+    }
+    assert!((20..100).contains(&served), "{served}");
+}
+
+#[test]
+fn moving_any_buffer_onto_one_that_is_alive_with_it_is_caught() {
+    let program = small_program();
+    let demand = Demand::of(&program);
+    // With room to spare everywhere else, the planted overlap is the only fault.
+    let roomy = {
+        let mut layout = demand.place_without_reuse();
+        layout.buffers.to_mut().iter_mut().zip(0..).for_each(|(buffer, index)| buffer.offset_bytes = index << 40);
+        layout.stages.to_mut().iter_mut().for_each(|stage| stage.peak_bytes = u64::MAX);
+        layout
+    };
+    assert!(bind(&program, &roomy).is_ok());
+    let moments = demand.stages.iter().flat_map(|(_, moments)| moments);
+    let pairs: std::collections::BTreeSet<_> = moments
+        .flat_map(|alive| alive.iter().flat_map(move |&a| alive.iter().filter(move |&&b| a < b).map(move |&b| (a, b))))
+        .collect();
+    assert!(pairs.len() > 200);
+    for (a, b) in pairs {
+        let mut layout = roomy.clone();
+        layout.buffers.to_mut()[a].offset_bytes = layout.buffers[b].offset_bytes;
+        let result = bind(&program, &layout);
+        assert!(matches!(result, Err(BindError::Unsound { .. })), "{} on {}", demand.names[a], demand.names[b]);
+    }
+}
+
+#[test]
+fn a_shrunken_misaligned_or_missing_buffer_is_caught() {
+    let program = small_program();
+    let planned = Demand::of(&program).place();
+    for (index, Buffer { name, .. }) in planned.buffers.iter().enumerate() {
+        let damaged = |damage: fn(&mut Vec<Buffer>, usize)| {
+            let mut layout = planned.clone();
+            damage(layout.buffers.to_mut(), index);
+            problem_of(&program, &layout)
+        };
+        assert!(
+            damaged(|buffers, i| buffers[i].capacity_bytes -= ALIGNMENT_BYTES).starts_with(&format!("`{name}` needs"))
+        );
+        assert!(damaged(|buffers, i| buffers[i].offset_bytes += 4).ends_with(&format!("`{name}` is misaligned")));
+        assert_eq!(damaged(|buffers, i| drop(buffers.remove(i))), format!("the plan has no place for `{name}`"));
+    }
+    for index in 0..planned.stages.len() {
+        let mut layout = planned.clone();
+        layout.stages.to_mut()[index].peak_bytes -= 1;
+        assert!(problem_of(&program, &layout).contains("above the stage's peak"));
+    }
+}
+
+#[test]
+fn mistakes_in_the_model_are_caught() {
+    let program = small_program();
+    let layout = Demand::of(&program).place();
+    let without = |is_target: fn(&Op) -> bool| {
+        let mut program = program.clone();
+        let ops = &mut program.stages[2].ops;
+        ops.remove(ops.iter().position(is_target).unwrap());
+        problem_of(&program, &layout)
+    };
+    assert!(without(|op| matches!(op, Op::Compute(Kernel::Elementwise(_)))).ends_with("is read before it is written"));
+    assert!(without(|op| matches!(op, Op::Acquire(_))).ends_with("is used while not acquired"));
+    assert!(without(|op| matches!(op, Op::Release(_))).ends_with("is acquired while another group is held"));
+
+    let with_product = |change: fn(&mut Linear<Tensor>)| {
+        let mut program = program.clone();
+        let products = program.stages[0].ops.iter_mut();
+        change(
+            products
+                .filter_map(|op| if let Op::Compute(Kernel::Linear(k)) = op { Some(k) } else { None })
+                .next()
+                .unwrap(),
+        );
+        problem_of(&program, &layout)
+    };
+    assert!(with_product(|k| k.y.shape.rows += 1).ends_with("is viewed past its end"));
+    assert!(with_product(|k| k.y = k.x).ends_with("is both an output and another operand"));
+    assert!(with_product(|k| k.y = k.weight).ends_with("is written to"));
+}
+
+/// Plays the reader at its most eager: every load lands as soon as its turn and its releases allow.
+#[test]
+fn at_any_budget_a_group_is_in_its_place_for_as_long_as_it_is_held() {
+    let mut dice = Dice(4);
+    for _ in 0..40 {
+        let program = dice.program();
+        let layout = Demand::of(&program).place();
+        let bound = bind(&program, &layout).unwrap();
+        let budget_bytes = layout.arena_bytes() + (u64::from(dice.roll(0, 40_000)) << 20);
+        let residency = Residency::new(&bound, budget_bytes);
+        assert!(residency.arena_bytes <= budget_bytes);
+        for (stage, StageLoads { loads, acquires, .. }) in program.stages.iter().zip(&residency.stages) {
+            let span = |load: &Load| load.offset_bytes..load.offset_bytes + program.groups[load.group as usize].bytes;
+            let (mut releases, mut acquires) = (0, acquires.iter());
+            for op in &stage.ops {
+                releases += usize::from(matches!(op, Op::Release(_)));
+                let Op::Acquire(group) = op else { continue };
+                let index = *acquires.next().unwrap();
+                let (held, landed) =
+                    (span(&loads[index]), loads.iter().take_while(|load| load.after_releases <= releases).count());
+                assert!(index < landed && loads[index].group == *group && held.end <= residency.arena_bytes);
+                let later = loads[index + 1..].iter().filter(|load| load.after_releases <= releases);
+                assert!(later.map(span).all(|other| other.end <= held.start || held.end <= other.start));
+            }
+        }
+    }
+}
+
+#[test]
+fn what_a_text_request_does_not_use_is_not_named() {
+    let program = small_program();
+    let names: Vec<&str> = program.groups.iter().flat_map(|group| &group.parts).map(|part| &*part.name).collect();
+    assert!(names.iter().any(|name| name.contains("layers.49.")));
+    for unused in ["layers.50.", "lm_head", "language_model.norm", "visual", "encoder.", "pre_block"] {
+        assert!(!names.iter().any(|name| name.contains(unused)), "{unused}");
+    }
+    let text = program.groups.iter().filter(|group| group.component == Component::TextEncoder);
+    assert!(text.map(Group::published_bytes).sum::<u64>() < 49_000_000_000);
+}
+
+#[test]
+fn a_bad_envelope_is_explained() {
+    let problem = |from: &str, to: &str| {
+        let text = ENVELOPES[0].1.replace(from, to);
+        Envelope::parse(&text).and_then(|envelope| envelope.plan(&Model::official())).unwrap_err().to_string()
+    };
+    let over_budget = problem("3.1GiB", "2.5GiB");
+    assert!(
+        over_budget.starts_with("denoise needs") && over_budget.contains("`arena_max` is 2.50 GiB"),
+        "{over_budget}"
+    );
+    assert!(problem("version = 1", "version = 2").contains("version = 1"));
+    assert!(problem("tokens_max", "token_max").contains("unknown field `token_max`"));
+    assert!(problem("short_edge = 480", "").contains("no canvas"));
+    assert!(problem("short_edge = 480", "canvases = [[100, 64]]").contains("multiples of 32"));
+    assert!(problem("frames_max = 124", "frames_max = 4000000000").contains("frames_max"));
+    assert!(problem("steps_max = 50", "steps_max = 0").contains("steps_max"));
+}

@@ -1,0 +1,72 @@
+//! Every stage against diffusers. Both back ends share one description of the model, so only this shows that it is
+//! right. `tests/golden/make.py` makes the files.
+
+use super::checks::assert_close;
+use super::{Run, Sandbox, tensor};
+use std::collections::BTreeMap;
+
+#[derive(serde::Deserialize)]
+struct Case {
+    flags: Vec<String>,
+    tensors: BTreeMap<String, Sampling>,
+}
+
+#[derive(serde::Deserialize)]
+struct Sampling {
+    shape: Vec<usize>,
+    step: usize,
+}
+
+fn check(name: &str, device: &str) {
+    let sandbox = Sandbox::new();
+    if device == "cuda" && !sandbox.has_gpu() {
+        return;
+    }
+    let golden = std::fs::read(format!("{}/tests/golden/{name}.safetensors", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let (_, header) = safetensors::SafeTensors::read_metadata(&golden).unwrap();
+    let case: Case = serde_json::from_str(&header.metadata().as_ref().unwrap()["case"]).unwrap();
+    Run::of(sandbox.command(&format!("--model-path model --device {device} --dump dump")).args(case.flags)).succeeds();
+
+    let dump = sandbox.read("dump");
+    assert_eq!(case.tensors.len(), 6);
+    for (name, Sampling { shape, step }) in case.tensors {
+        let (actual_shape, actual) = tensor(&dump, &name);
+        assert_eq!(actual_shape, shape, "{name}");
+        // Pixels count from mid-grey, and are rounded to 8 bits.
+        let (origin, limit) = match (name.as_str(), device) {
+            ("token_ids", _) => (0.0, 0.0),
+            ("video", "cpu") => (127.5, 1e-3),
+            ("video", _) => (127.5, 2e-2),
+            (_, "cpu") => (0.0, 2e-5),
+            _ => (0.0, 2e-2),
+        };
+        let actual = Vec::from_iter(actual.iter().step_by(step).map(|value| value - origin));
+        let expected = Vec::from_iter(tensor(&golden, &name).1.iter().map(|value| value - origin));
+        assert_close(&name, &actual, &expected, limit);
+    }
+}
+
+#[test]
+fn dialogue_matches_diffusers() {
+    check("dialogue", "cpu");
+}
+
+#[test]
+fn tiles_match_diffusers() {
+    check("tiles", "cpu");
+}
+
+#[test]
+fn timesteps_and_shifts_match_diffusers() {
+    check("timesteps", "cpu");
+}
+
+#[test]
+fn cuda_dialogue_matches_diffusers() {
+    check("dialogue", "cuda");
+}
+
+#[test]
+fn cuda_tiles_match_diffusers() {
+    check("tiles", "cuda");
+}

@@ -1,0 +1,132 @@
+//! The `h3run` command, as a user runs it, on the tiny model.
+
+mod bad_input;
+#[path = "../common/checks.rs"]
+mod checks;
+mod generating;
+mod golden;
+mod hub;
+#[path = "../common/hub_server.rs"]
+mod hub_server;
+mod planning;
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::sync::OnceLock;
+
+/// The smallest request there is.
+const SMALL: &str = "--device cpu --height 32 --width 32 --num-frames 22 --steps 2";
+
+/// Written once by `h3run demo`.
+fn tiny_model() -> &'static Path {
+    static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+    FOLDER.get_or_init(|| {
+        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap().keep();
+        let mut demo = Command::new(env!("CARGO_BIN_EXE_h3run"));
+        Run::of(demo.current_dir(&folder).args("demo --device cpu --keep-model model".split(' '))).succeeds();
+        folder.join("model")
+    })
+}
+
+/// An empty working folder, but for a copy of the tiny model in `model`.
+struct Sandbox(tempfile::TempDir);
+
+impl Sandbox {
+    fn new() -> Self {
+        let sandbox = Self(tempfile::tempdir().unwrap());
+        assert!(Command::new("cp").arg("-r").arg(tiny_model()).arg(sandbox.path("model")).status().unwrap().success());
+        sandbox
+    }
+
+    fn path(&self, file: &str) -> PathBuf {
+        self.0.path().join(file)
+    }
+
+    fn read(&self, file: &str) -> Vec<u8> {
+        std::fs::read(self.path(file)).unwrap()
+    }
+
+    fn write(&self, file: &str, bytes: impl AsRef<[u8]>) {
+        std::fs::write(self.path(file), bytes).unwrap();
+    }
+
+    /// The names in a folder, hidden ones too.
+    fn list(&self, folder: &str) -> Vec<String> {
+        let entries = std::fs::read_dir(self.path(folder)).into_iter().flatten();
+        let mut names = Vec::from_iter(entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()));
+        names.sort();
+        names
+    }
+
+    /// It cannot reach the Hub, or the user's cache of it.
+    fn command(&self, words: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_h3run"));
+        command.current_dir(self.0.path()).args(words.split_whitespace());
+        command.env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hf")).env("HF_HUB_CACHE", self.path("hf/hub"));
+        command
+    }
+
+    fn run(&self, words: &str) -> Run {
+        Run::of(&mut self.command(words))
+    }
+
+    fn generate(&self, words: &str) -> Run {
+        self.run(&format!("--model-path model --prompt fox {SMALL} {words}"))
+    }
+
+    /// Whether `--device cuda` can run here.
+    fn has_gpu(&self) -> bool {
+        let is_assumed = self.run("plan --device cuda --steps 2 --memory 9GiB").succeeds().stdout.contains("(assumed)");
+        if is_assumed {
+            checks::skip("cuda", "there is no GPU");
+        }
+        !is_assumed
+    }
+}
+
+#[derive(Debug)]
+struct Run {
+    status: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+impl From<Output> for Run {
+    fn from(output: Output) -> Self {
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { status: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    }
+}
+
+impl Run {
+    fn of(command: &mut Command) -> Self {
+        command.output().unwrap().into()
+    }
+
+    #[track_caller]
+    fn succeeds(self) -> Self {
+        assert_eq!(self.status, Some(0), "{}", self.stderr);
+        self
+    }
+
+    /// With a message that holds each of `fragments`.
+    #[track_caller]
+    fn fails(&self, status: i32, fragments: &[&str]) {
+        let message = self.stderr.split_once("error: ").map_or("", |(_, message)| message);
+        assert!(self.status == Some(status) && fragments.iter().all(|fragment| message.contains(fragment)), "{self:?}");
+        assert!(self.stdout.is_empty() && !self.stderr.contains("panicked"), "{self:?}");
+    }
+}
+
+/// A tensor of a safetensors file: its shape, and its elements as f32.
+fn tensor(file: &[u8], name: &str) -> (Vec<usize>, Vec<f32>) {
+    let tensor = safetensors::SafeTensors::deserialize(file).unwrap().tensor(name).unwrap();
+    let values = match tensor.dtype() {
+        safetensors::Dtype::U8 => tensor.data().iter().map(|&byte| byte.into()).collect(),
+        safetensors::Dtype::I64 => {
+            tensor.data().as_chunks().0.iter().map(|&id| i64::from_le_bytes(id) as f32).collect()
+        }
+        _ => bytemuck::pod_collect_to_vec(tensor.data()),
+    };
+    (tensor.shape().into(), values)
+}

@@ -1,0 +1,38 @@
+//! What the unit tests and the tests of the command share: comparing, and saying what could not run.
+
+use std::io::Write;
+
+/// Says aloud that a test cannot run. If `H3RUN_REQUIRE` names `need`, the test fails instead.
+pub fn skip(need: &str, reason: &str) {
+    let is_required = std::env::var("H3RUN_REQUIRE").is_ok_and(|list| list.contains(need));
+    assert!(!is_required, "H3RUN_REQUIRE asks for {need}, but {reason}");
+    let thread = std::thread::current();
+    // The harness would swallow `eprintln!`.
+    _ = writeln!(std::io::stderr(), "SKIPPED {}: {reason}", thread.name().unwrap_or("a test"));
+}
+
+pub fn has_ffmpeg() -> bool {
+    let runs = |program| std::process::Command::new(program).arg("-version").output().is_ok();
+    let found = runs("ffmpeg") && runs("ffprobe");
+    if !found {
+        skip("ffmpeg", "ffmpeg or ffprobe is missing");
+    }
+    found
+}
+
+/// By `|actual - expected| / |expected|` over all elements. A NaN on either side fails.
+#[track_caller]
+pub fn assert_close(what: &str, actual: &[f32], expected: &[f32], limit: f64) {
+    assert_eq!(actual.len(), expected.len(), "{what}");
+    let norm = |values: &mut dyn Iterator<Item = f64>| values.map(|value| value * value).sum::<f64>().sqrt();
+    let distance = norm(&mut actual.iter().zip(expected).map(|(&a, &e)| f64::from(a) - f64::from(e)));
+    let allowed = limit * norm(&mut expected.iter().map(|&e| f64::from(e)));
+    assert!(distance <= allowed, "{what}: the error is {:.2e}, and the limit {limit:.1e}", limit * distance / allowed);
+}
+
+#[test]
+fn a_nan_is_close_to_nothing() {
+    for (actual, expected) in [(f32::NAN, 1.0), (1.0, f32::NAN), (f32::NAN, f32::NAN)] {
+        assert!(std::panic::catch_unwind(|| assert_close("", &[actual], &[expected], 1e9)).is_err());
+    }
+}
