@@ -25,6 +25,11 @@ pub struct Arena {
     locks: Vec<Mutex<()>>,
 }
 
+/// In huge pages, if the kernel has them: a direct read into small ones is split into many more requests.
+pub fn map_pages(bytes: usize) -> io::Result<MmapMut> {
+    MmapMut::map_anon(bytes).inspect(|map| _ = map.advise(Advice::HugePage))
+}
+
 fn start_of(map: &MmapRaw, range: &Range<u64>) -> *mut u8 {
     assert!(range.start <= range.end && range.end <= map.len() as u64, "{range:?} is outside the arena");
     map.as_mut_ptr().wrapping_add(range.start as usize)
@@ -32,9 +37,7 @@ fn start_of(map: &MmapRaw, range: &Range<u64>) -> *mut u8 {
 
 impl Arena {
     pub fn new(bytes: u64, workspace_bytes: Range<u64>) -> io::Result<Self> {
-        let map = MmapMut::map_anon(bytes as usize)?;
-        // A hint, which a kernel without huge pages refuses.
-        _ = map.advise(Advice::HugePage);
+        let map = map_pages(bytes as usize)?;
         let locks =
             (0..(workspace_bytes.end - workspace_bytes.start) / SCRATCH_BYTES).map(|_| Mutex::new(())).collect();
         Ok(Self { map: Arc::new(map.into()), workspace_bytes, locks })

@@ -39,7 +39,7 @@ pub fn open(arena_bytes: u64, workspace_bytes: Range<u64>) -> Result<Opened> {
         |error| Error::DoesNotFit(format!("the system refused {}: {error}; lower --memory", Bytes(arena_bytes)));
     let arena = Arena::new(arena_bytes, workspace_bytes).map_err(refused)?;
     let uplinks = (0..reader::THREADS).map(|_| {
-        let staging = MmapMut::map_anon(reader::THREAD_STAGING_BYTES).map_err(refused)?;
+        let staging = memory::map_pages(reader::THREAD_STAGING_BYTES).map_err(refused)?;
         Ok(Box::new(CpuUplink { staging, writer: arena.writer() }) as Box<dyn Uplink>)
     });
     let uplinks = uplinks.collect::<Result<_>>()?;
