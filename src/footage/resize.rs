@@ -1,0 +1,146 @@
+//! Scales pictures in fixed point, to the same bytes as Pillow and torchvision.
+
+use std::f64::consts::PI;
+use std::ops::Range;
+
+use super::Picture;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Filter {
+    /// As in Pillow 13.
+    Lanczos,
+    /// As in torchvision, for bytes on the CPU with antialiasing.
+    Bicubic,
+}
+
+impl Filter {
+    fn radius(self) -> f64 {
+        match self {
+            Self::Lanczos => 3.0,
+            Self::Bicubic => 2.0,
+        }
+    }
+
+    fn weight(self, distance: f64) -> f64 {
+        let sinc = |x: f64| if x == 0.0 { 1.0 } else { (x * PI).sin() / (x * PI) };
+        match (self, distance.abs()) {
+            (Self::Lanczos, x @ ..3.0) => sinc(x) * sinc(x / 3.0),
+            (Self::Bicubic, x @ ..1.0) => (1.5 * x - 2.5) * x * x + 1.0,
+            (Self::Bicubic, x @ ..2.0) => ((2.5 - 0.5 * x) * x - 4.0) * x + 2.0,
+            _ => 0.0,
+        }
+    }
+
+    fn fraction_bits(self, weight_max: f64) -> u32 {
+        let fits_i16 = |bits: &u32| (weight_max * f64::from(1 << bits)).round() <= f64::from(i16::MAX);
+        match self {
+            Self::Lanczos => 22,
+            Self::Bicubic => (1..=22).rev().find(fits_i16).unwrap_or(1),
+        }
+    }
+}
+
+/// The weights along one axis.
+struct Kernel {
+    /// For each output pixel, the input pixels that it draws on and their weights.
+    taps: Vec<(Range<usize>, Vec<i32>)>,
+    fraction_bits: u32,
+}
+
+impl Kernel {
+    /// Scales `from` pixels to `to`, of which only the middle `kept` are made.
+    fn new(filter: Filter, from: u32, to: u64, kept: u32) -> Self {
+        let step = f64::from(from) / to as f64;
+        let (radius, narrowing) = (filter.radius() * step.max(1.0), step.max(1.0).recip());
+        let taps_of = |index: u64| {
+            let centre = (index as f64 + 0.5) * step;
+            let span = (centre - radius + 0.5) as usize..((centre + radius + 0.5) as usize).min(from as usize);
+            let weight_of = |source| filter.weight((source as f64 - centre + 0.5) * narrowing);
+            let weights: Vec<f64> = span.clone().map(weight_of).collect();
+            let total: f64 = weights.iter().sum();
+            (span, weights.into_iter().map(|weight| weight / total).collect())
+        };
+        let taps: Vec<(_, Vec<f64>)> = ((to - u64::from(kept)) / 2..).take(kept as usize).map(taps_of).collect();
+        let weight_max = taps.iter().flat_map(|(_, weights)| weights).copied().fold(0.0, f64::max);
+        let fraction_bits = filter.fraction_bits(weight_max);
+        let fixed = |weight: &f64| (weight * f64::from(1 << fraction_bits)).round() as i32;
+        let taps = taps.into_iter().map(|(span, weights)| (span, weights.iter().map(fixed).collect())).collect();
+        Self { taps, fraction_bits }
+    }
+
+    /// Rounds to the nearest level. No sum overflows: the weights' magnitudes add up to less than two.
+    fn level(&self, sum: i32) -> u8 {
+        ((sum + (1 << (self.fraction_bits - 1))) >> self.fraction_bits).clamp(0, 255) as u8
+    }
+
+    fn across(&self, rgb: &[u8], width: usize) -> Vec<u8> {
+        let rows = rgb.as_chunks::<3>().0.chunks_exact(width);
+        let mut scaled = Vec::with_capacity(rows.len() * self.taps.len());
+        for row in rows {
+            scaled.extend(self.taps.iter().map(|(span, weights)| {
+                let mut sums = [0; 3];
+                for (pixel, &weight) in row[span.clone()].iter().zip(weights) {
+                    accumulate(&mut sums, pixel, weight);
+                }
+                sums.map(|sum| self.level(sum))
+            }));
+        }
+        scaled.into_flattened()
+    }
+
+    /// `rgb` begins at `first_row`.
+    fn down(&self, rgb: &[u8], width: usize, first_row: usize) -> Vec<u8> {
+        let mut scaled = Vec::with_capacity(self.taps.len() * width * 3);
+        for (span, weights) in &self.taps {
+            let mut sums = vec![0; width * 3];
+            for (row, &weight) in rgb.chunks_exact(width * 3).skip(span.start - first_row).zip(weights) {
+                accumulate(&mut sums, row, weight);
+            }
+            scaled.extend(sums.iter().map(|&sum| self.level(sum)));
+        }
+        scaled
+    }
+}
+
+/// Overflow checks would keep this loop from being vectorised.
+fn accumulate(sums: &mut [i32], levels: &[u8], weight: i32) {
+    for (sum, &level) in sums.iter_mut().zip(levels) {
+        *sum = sum.wrapping_add(weight.wrapping_mul(level.into()));
+    }
+}
+
+impl Picture {
+    pub fn resized(&self, size: [u32; 2], filter: Filter) -> Self {
+        self.scaled_and_cropped(size.map(u64::from), size, filter)
+    }
+
+    /// Scales with Lanczos until `size` is covered, and keeps the middle.
+    pub fn covering(&self, size: [u32; 2]) -> Self {
+        let [x, y] = [0, 1].map(|axis| f64::from(size[axis]) / f64::from(self.size[axis]));
+        let length = |axis: usize| (f64::from(self.size[axis]) * x.max(y)).round_ties_even() as u64;
+        self.scaled_and_cropped([0, 1].map(|axis| length(axis).max(size[axis].into())), size, Filter::Lanczos)
+    }
+
+    /// What the crop removes is never computed, so a thin strip cannot swell beyond memory.
+    fn scaled_and_cropped(&self, scaled: [u64; 2], size: [u32; 2], filter: Filter) -> Self {
+        if size == self.size {
+            return self.clone();
+        }
+        let [columns, rows] = [0, 1].map(|axis| Kernel::new(filter, self.size[axis], scaled[axis], size[axis]));
+        let (width, new_width) = (self.size[0] as usize, size[0] as usize);
+        let (Some((top, _)), Some((bottom, _))) = (rows.taps.first(), rows.taps.last()) else {
+            return Self { size, rgb: Vec::new() };
+        };
+        let used = &self.rgb[top.start * width * 3..bottom.end * width * 3];
+        // Each pass rounds and clamps, so their order shows. This is how Pillow 13 chooses it.
+        let [lost_columns, lost_rows] = [0, 1].map(|axis| u64::from(self.size[axis]).saturating_sub(scaled[axis]));
+        let rgb = if used.is_empty() || new_width == 0 {
+            vec![0; new_width * size[1] as usize * 3]
+        } else if filter == Filter::Lanczos && lost_rows > 2 * lost_columns {
+            columns.across(&rows.down(used, width, top.start), width)
+        } else {
+            rows.down(&columns.across(used, width), new_width, top.start)
+        };
+        Self { size, rgb }
+    }
+}
