@@ -7,7 +7,8 @@ fn planning(criterion: &mut Criterion) {
     let (model, target) = (Model::official(), Target::new(Device::Cuda));
     for frames in [124, 362] {
         let schedule = Schedule::even(49, [12.0, 3.0]).unwrap();
-        let request = Request { width: 1344, height: 768, frames, tokens: 512, schedule };
+        let request =
+            Request { width: 1344, height: 768, frames, tokens: 512, schedule, conditions: Default::default() };
         let program = trace(&model, &request, target);
         let layout = Demand::of(&program).place();
         let bound = bind(&program, &layout).unwrap();

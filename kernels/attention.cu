@@ -13,24 +13,29 @@ constexpr u32 BANDS = QUERIES / (THREADS / WARP) / 16;
 
 #define UNROLLED(i, count) _Pragma("unroll") for (u32 i = 0; i < (count); i++)
 
+// A head's size as the products see it, and the room that it gets in shared memory. The vision tower's is 72.
+__device__ constexpr u32 padded(u32 head) { return (head + 15) / 16 * 16; }
+__device__ constexpr u32 pitch(u32 head) { return (head + 63) / 64 * 64; }
+
 // Rows of one head in shared memory. A row's vectors are permuted by its low bits, so that the eight rows of an
 // ldmatrix fall in different banks.
 template <u32 ROWS, u32 HEAD> struct Tile {
-    static constexpr u32 VECTORS = HEAD / VECTOR;
+    static constexpr u32 VECTORS = pitch(HEAD) / VECTOR;
     uint4 vectors[ROWS * VECTORS];
 
     __device__ uint4* at(u32 row, u32 vector) { return &vectors[row * VECTORS + (vector ^ (row % 8))]; }
     __device__ u32 address(u32 row, u32 vector) { return (u32)__cvta_generic_to_shared(at(row, vector)); }
 
-    // Starts copying rows from `first` on. Those from `end` on become zeros: stale bytes could be NaN, which a
-    // probability of zero would not cancel.
+    // Starts copying rows from `first` on. Those from `end` on, and the padding, become zeros: stale bytes could be
+    // NaN, which a probability of zero would not cancel.
     __device__ void fetch(const unsigned short* head, u32 stride, u32 first, u32 end) {
-        const u32 vector = threadIdx.x % VECTORS;
+        const u32 vector = threadIdx.x % VECTORS, col = min(vector * VECTOR, HEAD - VECTOR);
+        const bool is_padding = vector * VECTOR >= HEAD;
         UNROLLED(i, ROWS * VECTORS / THREADS) {
             const u32 row = i * (THREADS / VECTORS) + threadIdx.x / VECTORS;
-            const unsigned short* source = head + (u64)min(first + row, end - 1) * stride + vector * VECTOR;
+            const unsigned short* source = head + (u64)min(first + row, end - 1) * stride + col;
             asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(row, vector)),
-                         "l"(__cvta_generic_to_global(source)), "r"(first + row < end ? 16 : 0)
+                         "l"(__cvta_generic_to_global(source)), "r"(first + row < end && !is_padding ? 16 : 0)
                          : "memory");
         }
     }
@@ -80,7 +85,7 @@ __device__ inline float minus_infinity() { return __uint_as_float(0xff800000u); 
 template <DType TYPE, u32 HEAD, u32 KEYS> struct Warp {
     const u32 lane = threadIdx.x % WARP, first_row = threadIdx.x / WARP * BANDS * 16;
     float scores[BANDS][KEYS / 8][4];
-    float output[BANDS][HEAD / 8][4] = {};
+    float output[BANDS][padded(HEAD) / 8][4] = {};
     float peak[BANDS][2];
     // This lane's share of each row's sum of weights.
     float total[BANDS][2] = {};
@@ -91,7 +96,7 @@ template <DType TYPE, u32 HEAD, u32 KEYS> struct Warp {
 
     __device__ void score(Tile<QUERIES, HEAD>& queries, Tile<KEYS, HEAD>& keys) {
         UNROLLED(band, BANDS) UNROLLED(n, KEYS / 8) UNROLLED(i, 4) scores[band][n][i] = 0;
-        UNROLLED(depth, HEAD / 16) {
+        UNROLLED(depth, padded(HEAD) / 16) {
             u32 q[BANDS][4], k[4];
             UNROLLED(band, BANDS) {
                 load_fragments(q[band], queries.address(first_row + band * 16 + lane % 16, 2 * depth + lane / 16));
@@ -144,7 +149,7 @@ template <DType TYPE, u32 HEAD, u32 KEYS> struct Warp {
                 const float(&pairs)[4] = scores[band][2 * depth + i / 2];
                 weights[band][i] = pack<TYPE>(pairs[i % 2 * 2], pairs[i % 2 * 2 + 1]);
             }
-            UNROLLED(n, HEAD / 16) {
+            UNROLLED(n, padded(HEAD) / 16) {
                 load_fragments_transposed(v, values.address(depth * 16 + lane % 16, 2 * n + lane / 16));
                 UNROLLED(band, BANDS) {
                     mma<TYPE>(output[band][2 * n], weights[band], v[0], v[1]);
@@ -169,7 +174,7 @@ template <DType TYPE, u32 HEAD, u32 KEYS> struct Warp {
 
 // The grid is (blocks of queries, query heads, sequences).
 template <DType TYPE, u32 HEAD> __device__ inline void attend(Matrix qkv, u32 key_value_heads, u32 length, bool causal) {
-    constexpr u32 KEYS = 4096 / HEAD;
+    constexpr u32 KEYS = 4096 / pitch(HEAD);
     __shared__ __align__(128) Tile<QUERIES, HEAD> queries;
     __shared__ __align__(128) Tile<KEYS, HEAD> keys, values;
 
@@ -215,6 +220,35 @@ template <DType TYPE, u32 HEAD> __device__ inline void attend(Matrix qkv, u32 ke
     }
 
 ATTENTION(attention_bf16_64, BF16, 64)
+ATTENTION(attention_bf16_72, BF16, 72)
 ATTENTION(attention_bf16_128, BF16, 128)
 ATTENTION(attention_f16_64, F16, 64)
 ATTENTION(attention_f16_128, F16, 128)
+
+// The audio encoder's one layer is short, in f32, and has heads of up to 256. The grid is (rows, heads), a warp each.
+extern "C" __global__ void attention_f32(Matrix qkv, u32 key_value_heads, u32 length, u32 causal) {
+    const u32 size = qkv.cols / (gridDim.y + 2 * key_value_heads), first = blockIdx.x / length * length;
+    const u32 key_col = (gridDim.y + blockIdx.y / (gridDim.y / key_value_heads)) * size;
+    auto fetch = [&](u32 row, u32 col) {
+        Vector v;
+        EACH(i) v.e[i] = i * WARP + threadIdx.x < size ? *qkv.at<float>(row, col + i * WARP + threadIdx.x) : 0;
+        return v;
+    };
+    const Vector q = fetch(blockIdx.x, blockIdx.y * size);
+    Vector output = {};
+    float peak = flash::minus_infinity(), total = 0;
+    for (u32 key = first; key < (causal ? blockIdx.x + 1 : first + length); key++) {
+        const Vector k = fetch(key, key_col), v = fetch(key, key_col + key_value_heads * size);
+        float score = 0;
+        EACH(i) score += q.e[i] * k.e[i];
+        score = sum_over_lanes(score, WARP) * rsqrtf((float)size);
+        const float top = fmaxf(peak, score), shrink = expf(peak - top), weight = expf(score - top);
+        EACH(i) output.e[i] = output.e[i] * shrink + weight * v.e[i];
+        total = total * shrink + weight;
+        peak = top;
+    }
+    EACH(i) {
+        const u32 col = i * WARP + threadIdx.x;
+        if (col < size) *qkv.at<float>(blockIdx.x, blockIdx.y * size + col) = output.e[i] / total;
+    }
+}

@@ -1,10 +1,10 @@
-// BigVGAN's steps around its products, in f32. Their twins are in src/cpu/audio.rs.
+// The audio VAE's steps around its products. Their twins are in src/cpu/audio.rs.
 
 // As in plan/src/kernel.rs.
 struct Window {
     u32 taps;
     int first, step;
-    u32 upsample;
+    u32 upsample, stride;
 };
 
 // A block for each row of `direction`. `transpose_taps` is zero for no transposition.
@@ -15,7 +15,7 @@ extern "C" __global__ void weight_norm(Matrix direction, Matrix gain, Matrix y, 
     for (u32 col = threadIdx.x; col < direction.cols; col += blockDim.x) squares += values[col] * values[col];
     const float factor = *gain.at<float>(row, 0) / sqrtf(sum_over_block(squares));
     for (u32 col = threadIdx.x; col < direction.cols; col += blockDim.x) {
-        *(taps ? y.at<float>(col / taps, row * taps + col % taps) : y.at<float>(row, col)) = values[col] * factor;
+        store(y, taps ? col / taps : row, taps ? row * taps + col % taps : col, values[col] * factor);
     }
 }
 
@@ -23,12 +23,12 @@ extern "C" __global__ void weight_norm(Matrix direction, Matrix gain, Matrix y, 
 extern "C" __global__ void unfold(Matrix x, Matrix y, u32 length, Window window) {
     const Cell cell = thread_cell(y.cols);
     if (cell.row >= y.rows) return;
-    const u32 stuffed_length = length * window.upsample;
+    const u32 stuffed_length = length * window.upsample, time = cell.row * window.stride;
     // A position before the start wraps around, and so is past the end.
-    const u32 position = cell.row % stuffed_length + window.first + cell.col % window.taps * window.step;
+    const u32 position = time % stuffed_length + window.first + cell.col % window.taps * window.step;
     const bool is_sample = position < stuffed_length && position % window.upsample == 0;
-    const u32 row = cell.row / stuffed_length * length + position / window.upsample;
-    *y.at<float>(cell.row, cell.col) = is_sample ? *x.at<float>(row, cell.col / window.taps) : 0;
+    const u32 row = time / stuffed_length * length + position / window.upsample;
+    store(y, cell.row, cell.col, is_sample ? *x.at<float>(row, cell.col / window.taps) : 0);
 }
 
 __device__ inline float replicated(const Matrix& x, u32 first_row, u32 length, int position, u32 col) {

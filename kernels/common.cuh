@@ -38,6 +38,7 @@ template <DType TYPE> __device__ inline float widen(u32 bits) {
 
 __device__ inline float load(const Matrix& m, u32 row, u32 col) {
     if (m.dtype == F32) return *m.at<float>(row, col);
+    if (m.dtype == U8) return *m.at<unsigned char>(row, col);
     u32 bits = *m.at<unsigned short>(row, col);
     return m.dtype == BF16 ? widen<BF16>(bits) : widen<F16>(bits);
 }

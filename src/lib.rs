@@ -7,10 +7,12 @@
 mod backend;
 mod checkpoint;
 mod cli;
+mod conditions;
 mod cpu;
 mod cuda;
 mod error;
 mod executor;
+mod footage;
 mod hub;
 mod inputs;
 mod media;

@@ -1,7 +1,7 @@
 //! The model's dimensions. Fields are named as in the checkpoint's `config.json` files.
 
 use crate::request::{AUDIO_HOP_SAMPLES, CHUNK_FRAMES, LATENT_FRAMES, LATENT_PIXELS, SAMPLE_RATE_HZ};
-use crate::{Component, Heads};
+use crate::{AudioEncoderDims, Component, Heads, VideoEncoderDims, VisionDims};
 use serde::{Deserialize, Serialize};
 
 /// H3 is conditioned on the output of this many layers of Qwen3-VL, before any final norm.
@@ -10,6 +10,7 @@ pub const TEXT_LAYERS: u32 = 50;
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Model {
     pub text_encoder: TextDims,
+    pub vision: VisionDims,
     pub transformer: DitDims,
     pub vae: VideoDims,
     pub audio_vae: AudioDims,
@@ -26,6 +27,8 @@ pub struct TextDims {
     pub head_dim: u32,
     pub rms_norm_eps: f32,
     pub rope_theta: f32,
+    /// How many rotated pairs follow time, height and width.
+    pub mrope_section: [u32; 3],
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -65,6 +68,8 @@ pub struct VideoDims {
     pub decoder_rope_theta: f32,
     pub decoder_rope_dim_ratio: f32,
     pub decoder_norm_eps: f32,
+    #[serde(flatten)]
+    pub encoder: VideoEncoderDims,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -77,6 +82,8 @@ pub struct AudioDims {
     pub resblock_kernel_sizes: Vec<u32>,
     pub resblock_dilation_sizes: Vec<Vec<u32>>,
     pub sampling_rate: u32,
+    #[serde(flatten)]
+    pub encoder: AudioEncoderDims,
 }
 
 impl Model {
@@ -100,18 +107,18 @@ impl Model {
     }
 }
 
-type Checked = Result<(), String>;
+pub(crate) type Checked = Result<(), String>;
 
-fn require(holds: bool, field: &str, rule: &str) -> Checked {
+pub(crate) fn require(holds: bool, field: &str, rule: &str) -> Checked {
     if holds { Ok(()) } else { Err(format!("`{field}` must {rule}")) }
 }
 
-fn count(field: &str, value: u32, max: u32) -> Checked {
+pub(crate) fn count(field: &str, value: u32, max: u32) -> Checked {
     require((1..=max).contains(&value), field, &format!("be from 1 to {max}, not {value}"))
 }
 
 /// The kernels move eight elements at a time.
-fn width(field: &str, value: u32) -> Checked {
+pub(crate) fn width(field: &str, value: u32) -> Checked {
     count(field, value, 1 << 16)?;
     require(value.is_multiple_of(8), field, &format!("be a multiple of 8, not {value}"))
 }
@@ -125,11 +132,11 @@ fn rotated_pairs(field: &str, pairs: u32, head_size: u32) -> Checked {
     require(fits, field, "rotate a multiple of 8 pairs for each of three axes, within one head")
 }
 
-fn positive(fields: &[(&str, f32)]) -> Checked {
+pub(crate) fn positive(fields: &[(&str, f32)]) -> Checked {
     fields.iter().try_for_each(|&(field, value)| require(value > 0.0 && value.is_finite(), field, "be positive"))
 }
 
-fn product(field: &str, factors: &[u32], expected: u32) -> Checked {
+pub(crate) fn product(field: &str, factors: &[u32], expected: u32) -> Checked {
     let product = factors.iter().try_fold(1u32, |product, &factor| product.checked_mul(factor));
     require(product == Some(expected), field, &format!("multiply to {expected}"))
 }

@@ -1,14 +1,15 @@
 //! An envelope is the set of requests that one plan serves, and the budget that the plan must meet.
 
 use crate::{
-    BindError, Bytes, Demand, Device, EDGE_PIXELS_MAX, FRAMES_MAX, Layout, Model, PATCH_PIXELS, Request, Schedule,
-    Target, Tiling, bind, default_canvases, round_frames, trace,
+    BindError, Bytes, Condition, Conditions, Demand, Device, EDGE_PIXELS_MAX, FRAMES_MAX, Footage, Layout, Model,
+    PATCH_PIXELS, Request, Role, Schedule, Target, Tiling, bind, default_canvases, round_frames, trace,
 };
 
 /// The envelopes that are baked for the official weights, by name.
-pub const ENVELOPES: [(&str, &str); 3] = [
+pub const ENVELOPES: [(&str, &str); 4] = [
     ("480p-5s", include_str!("../envelopes/480p-5s.toml")),
     ("768p-5s", include_str!("../envelopes/768p-5s.toml")),
+    ("768p-5s-keyframes", include_str!("../envelopes/768p-5s-keyframes.toml")),
     ("768p-15s", include_str!("../envelopes/768p-15s.toml")),
 ];
 
@@ -33,6 +34,7 @@ pub struct Envelope {
     pub device: Device,
     /// For the arena alone, with no resident layers.
     pub arena_max: Bytes,
+    /// Of the prompt alone.
     pub tokens_max: u32,
     pub steps_max: u32,
     pub frames_max: u32,
@@ -41,6 +43,23 @@ pub struct Envelope {
     /// Further canvases, as `[width, height]`.
     #[serde(default)]
     pub canvases: Vec<[u32; 2]>,
+    /// Room for a first and a last frame.
+    #[serde(default)]
+    pub keyframes: bool,
+    #[serde(default)]
+    pub references: Vec<Reference>,
+}
+
+/// Room for one reference. A sound lasts as long as the video.
+#[derive(Clone, Copy, Debug, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Reference {
+    /// As resized. Absent for a sound alone.
+    pub size: Option<[u32; 2]>,
+    /// Absent for a picture.
+    pub frames: Option<u32>,
+    #[serde(default)]
+    pub sound: bool,
 }
 
 impl Envelope {
@@ -57,6 +76,11 @@ impl Envelope {
 
     /// One layout for every request of the envelope, verified against each witness.
     pub fn plan(&self, model: &Model) -> Result<Layout, EnvelopeError> {
+        if self.keyframes || !self.references.is_empty() {
+            model
+                .check_encoders()
+                .map_err(|(_, problem)| EnvelopeError::Invalid(format!("the model takes no inputs: {problem}")))?;
+        }
         let target = Target::new(self.device);
         let witnesses = self.witnesses(model, target).map_err(EnvelopeError::Invalid)?;
         let programs = || witnesses.iter().map(|request| trace(model, request, target));
@@ -83,11 +107,30 @@ impl Envelope {
         }
         let schedule = Schedule::even(self.steps_max.saturating_sub(1), [1.0; 2]);
         let schedule = schedule.map_err(|problem| format!("`steps_max`: {problem}"))?;
-        let (frames, tokens) = (round_frames(self.frames_max), self.tokens_max);
         let canvases = self.short_edge.into_iter().flat_map(default_canvases).chain(self.canvases.iter().copied());
-        let requests =
-            canvases.map(|[width, height]| Request { width, height, frames, tokens, schedule: schedule.clone() });
-        requests.map(|request| request.check().map(|()| request)).collect()
+        canvases.map(|canvas| self.largest_on(canvas, &schedule)).collect()
+    }
+
+    fn largest_on(&self, size @ [width, height]: [u32; 2], schedule: &Schedule) -> Result<Request, String> {
+        let (frames, tokens) = (round_frames(self.frames_max), self.tokens_max);
+        let plain =
+            Request { width, height, frames, tokens, schedule: schedule.clone(), conditions: Conditions::default() };
+        plain.check()?;
+        if self.references.len() > 12 || (self.keyframes && !self.references.is_empty()) {
+            return Err("an envelope has `keyframes` or up to 12 `references`, but not both".into());
+        }
+        let keyframe = |role| Condition { role, footage: Some(Footage { size, frames: 1 }), sound_latents: 0 };
+        let keyframes = [Role::FirstFrame, Role::LastFrame].map(keyframe).into_iter().filter(|_| self.keyframes);
+        let references = self.references.iter().map(|reference| Condition {
+            role: Role::Reference,
+            footage: reference.size.map(|size| Footage { size, frames: reference.frames.unwrap_or(1) }),
+            sound_latents: if reference.sound { plain.audio_latents() + 1 } else { 0 },
+        });
+        let items = Vec::from_iter(keyframes.chain(references));
+        crate::conditions::check(&items)?;
+        let (conditions, label_tokens) = Conditions::with_assumed_labels(items);
+        let request = Request { tokens: tokens.saturating_add(label_tokens), conditions, ..plain };
+        request.check().map(|()| request)
     }
 
     /// The requests that maximise something. No one canvas does: tiles, for one, are not monotonic in area.
@@ -99,6 +142,7 @@ impl Envelope {
             let (tile_rows, rows_at_once) = (tiling.rows_per_tile(), tiling.rows_at_once(target).min(batch_rows));
             [
                 request.rows(),
+                request.tokens,
                 request.width + request.height,
                 tile_rows,
                 rows_at_once,
@@ -110,7 +154,7 @@ impl Envelope {
             return Err("the envelope has no canvas; give `short_edge` or `canvases`".into());
         };
         // On a small canvas the decoder takes several chunks at once, which keeps other buffers alive together.
-        let mut witnesses = vec![Request { width: PATCH_PIXELS, height: PATCH_PIXELS, ..first.clone() }];
+        let mut witnesses = vec![self.largest_on([PATCH_PIXELS; 2], &first.schedule)?];
         for measure in 0..measures(first).len() {
             let largest = requests.iter().max_by_key(|request| measures(request)[measure]).unwrap_or(first);
             if !witnesses.contains(largest) {

@@ -26,6 +26,12 @@ pub enum Kernel<T> {
     Unfold(Unfold<T>),
     UpsampleSnake(UpsampleSnake<T>),
     Downsample(Downsample<T>),
+    Snake(Snake<T>),
+    Rope(Rope<T>),
+    Interpolate(Interpolate<T>),
+    Transpose(Transpose<T>),
+    GroupNorm(GroupNorm<T>),
+    UnfoldFrames(UnfoldFrames<T>),
 }
 
 /// `y = x weightᵀ`. The consumer adds any bias: fused into the product, it slows cuBLASLt sixfold on GB10.
@@ -106,9 +112,16 @@ pub enum Activation {
     Silu = 1,
     /// To between -1 and 1.
     Clamp = 2,
+    Gelu = 3,
+    GeluTanh = 4,
+    /// The standard deviation that a log-variance stands for, which is first clamped to between -30 and 20.
+    Deviation = 5,
+    RoundToF16 = 6,
 }
 
-/// `y = factor * activation(x * scale + bias)`, for any width and between any float types. Without `x` it is zero.
+/// `y = factor * activation(x * scale + bias)`, for any width, from bytes or floats. Without `x` it is zero.
+///
+/// `scale` and `bias` have one row, or as many as `y`.
 #[derive(Clone, Debug)]
 pub struct Elementwise<T> {
     pub x: Option<T>,
@@ -178,9 +191,11 @@ pub struct Window {
     pub step: i32,
     /// The input is read as if each sample were followed by `upsample - 1` zeros.
     pub upsample: u32,
+    pub stride: u32,
 }
 
-/// Turns a convolution into a product: `y[t, channel * taps + tap] = x[t + first + tap * step, channel]`, or zero.
+/// Turns a convolution into a product: `y[t, channel * taps + tap] = x[t * stride + first + tap * step, channel]`.
+/// Outside the sequence, `x` is zero.
 #[derive(Clone, Debug)]
 pub struct Unfold<T> {
     pub x: T,
@@ -207,6 +222,72 @@ pub struct Downsample<T> {
     pub filter: T,
     pub y: T,
     pub sequences: u32,
+}
+
+/// `y = x + sin²(alpha x) / alpha`.
+#[derive(Clone, Debug)]
+pub struct Snake<T> {
+    pub x: T,
+    pub alpha: T,
+    pub y: T,
+}
+
+/// Like [`QkNormRope`], but with no norm and for heads of any even size, which it rotates whole.
+#[derive(Clone, Debug)]
+pub struct Rope<T> {
+    pub qkv: T,
+    pub bias: Option<T>,
+    pub rope: T,
+}
+
+/// Each row of `y` is a weighted sum of the rows of `table` that its row of `indices` names.
+#[derive(Clone, Debug)]
+pub struct Interpolate<T> {
+    pub table: T,
+    pub indices: T,
+    pub shares: T,
+    pub y: T,
+}
+
+/// Transposes each row, taken as a matrix with `run` columns. Where `y` is wider, its new rows end in zeros.
+#[derive(Clone, Debug)]
+pub struct Transpose<T> {
+    pub x: T,
+    pub y: T,
+    pub run: u32,
+}
+
+/// `y = silu(norm(x) * weight + bias)`, normalised over each group of channels in each frame.
+#[derive(Clone, Debug)]
+pub struct GroupNorm<T> {
+    pub x: T,
+    /// Two rows: the weight and the bias.
+    pub affine: T,
+    pub y: T,
+    pub frames: u32,
+    pub groups: u32,
+    pub eps: f32,
+}
+
+/// Laid out as in `kernels/encoders.cu`.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct FrameWindow {
+    pub height: u32,
+    pub width: u32,
+    /// Along each side.
+    pub taps: u32,
+    pub stride: u32,
+    /// Above and to the left. All edges reflect.
+    pub padding: u32,
+}
+
+/// Turns one output frame of a convolution into a product: a row for each pixel, of `[frame, y, x, channel]`.
+#[derive(Clone, Debug)]
+pub struct UnfoldFrames<T> {
+    pub x: T,
+    pub y: T,
+    pub window: FrameWindow,
 }
 
 impl<T> Kernel<T> {
@@ -241,6 +322,12 @@ impl<T> Kernel<T> {
             Self::UpsampleSnake(k) => {
                 map!(UpsampleSnake, k: x: Read, filter: Read, alpha: Read, beta: Read, y: Write;; sequences)
             }
+            Self::Snake(k) => map!(Snake, k: x: Read, alpha: Read, y: Write;;),
+            Self::Rope(k) => map!(Rope, k: qkv: Update, rope: Read; bias?;),
+            Self::Interpolate(k) => map!(Interpolate, k: table: Read, indices: Read, shares: Read, y: Write;;),
+            Self::Transpose(k) => map!(Transpose, k: x: Read, y: Write;; run),
+            Self::GroupNorm(k) => map!(GroupNorm, k: x: Read, affine: Read, y: Write;; frames, groups, eps),
+            Self::UnfoldFrames(k) => map!(UnfoldFrames, k: x: Read, y: Write;; window),
             Self::Downsample(k) => map!(Downsample, k: x: Read, filter: Read, y: Write;; sequences),
         }
     }

@@ -10,7 +10,9 @@
 #![forbid(unsafe_code)]
 
 mod bytes;
+mod conditions;
 mod dims;
+mod encoder_dims;
 mod envelope;
 mod kernel;
 mod layout;
@@ -28,12 +30,14 @@ mod verify;
 mod weights;
 
 pub use bytes::Bytes;
+pub use conditions::*;
 pub use dims::{AudioDims, DitDims, Model, TEXT_LAYERS, TextDims, VideoDims};
+pub use encoder_dims::{AudioEncoderDims, VideoEncoderDims, VisionDims};
 pub use envelope::{ENVELOPES, Envelope, EnvelopeError};
 pub use kernel::*;
 pub use layout::{ALIGNMENT_BYTES, Buffer, Layout, StagePeak};
 pub use liveness::{Demand, poison_dead_memory};
-pub use model::{RowClass, trace};
+pub use model::{PIXEL_MEAN, PIXEL_STD, RowClass, trace};
 pub use program::{Input, Op, Output, Program, Stage};
 pub use request::*;
 pub use residency::{Load, Residency, StageLoads};

@@ -56,10 +56,11 @@ impl<'a> Placer<'a> {
 
     /// Moves one buffer at a time to either end of the order, for as long as that helps. The workspace stays first.
     fn improve(&self, mut order: Vec<usize>) -> Vec<usize> {
+        let places = [1, order.len() - 1];
         let mut waste = self.waste(&order);
         loop {
             let waste_before = waste;
-            for (from, to) in (1..order.len()).flat_map(|from| [(from, 1), (from, self.stages.len() - 1)]) {
+            for (from, to) in (1..order.len()).flat_map(|from| places.map(|to| (from, to))) {
                 let mut candidate = order.clone();
                 let buffer = candidate.remove(from);
                 candidate.insert(to, buffer);

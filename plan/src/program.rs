@@ -2,11 +2,11 @@
 
 use crate::{Access, Group, Kernel, Tensor};
 
-/// Small tables that the host computes before the first op.
+/// Tables that the host computes before the first op. A number is an index into the conditions of the request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Input {
     TextRope,
-    /// Sinusoids of each pass's video timestep, then of each pass's audio timestep.
+    /// Sinusoids of each pass's timestep, clock after clock.
     TimeFeatures,
     RowClasses,
     SequenceRope,
@@ -19,6 +19,28 @@ pub enum Input {
     TileIndices,
     TileRope,
     TileAxes,
+    /// Bytes, a row for each of the vision tower's patches.
+    Patches(u32),
+    VisionRope,
+    /// For each patch, four learned positions and their shares.
+    VisionSources,
+    VisionShares,
+    /// Like the statistics, these are a row of offsets and a row of factors.
+    VisionLevels,
+    PixelLevels,
+    VideoNormalisation,
+    AudioNormalisation,
+    /// Bytes, `[frames * height, width * 3]`.
+    Pixels(u32),
+    /// For each latent of a frame, in the order of patches: up to four latents of tiles, and their shares.
+    BlendSources(u32),
+    BlendShares(u32),
+    PosteriorNoise(u32),
+    /// For the rows of all the footage, already scaled to its share.
+    ConditionNoise,
+    Sound(u32),
+    /// The matrix that averages over heads, and then down to the latent channels.
+    AudioPooling,
 }
 
 /// Results that leave the arena, in f32 but for the frames. The latents do so after every pass, and the frames a chunk at a time.
@@ -41,6 +63,8 @@ pub enum Op {
     /// Lets the reader reuse a group's slot.
     Release(u32),
     EndPass,
+    /// A point of progress in a stage whose weights do not stream.
+    EndTile,
     /// Fills a buffer with NaN. Only tests ask for this.
     Poison(u32),
 }
@@ -51,7 +75,7 @@ impl Op {
             Self::Compute(kernel) => drop(kernel.map(visit)),
             Self::Upload(_, tensor) => visit(tensor, Access::Write),
             Self::Download(_, tensor) => visit(tensor, Access::Read),
-            Self::Acquire(_) | Self::Release(_) | Self::EndPass | Self::Poison(_) => {}
+            Self::Acquire(_) | Self::Release(_) | Self::EndPass | Self::EndTile | Self::Poison(_) => {}
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The size of a request, and the geometry that follows from it.
 
-use crate::Schedule;
+use crate::{Component, Conditions, Schedule};
 
 pub const FRAMES_PER_SECOND: u32 = 24;
 pub const SAMPLE_RATE_HZ: u32 = 32_000;
@@ -22,7 +22,8 @@ pub const TAIL_LATENTS: u32 = 2;
 // The limits keep every count within 32 bits, and the list of ops within a few hundred MiB.
 pub const EDGE_PIXELS_MAX: u32 = 3840;
 pub const FRAMES_MAX: u32 = 3609;
-pub const TOKENS_MAX: u32 = 32_768;
+/// The prompt with its pictures: all the positions that the text encoder has.
+pub const TOKENS_MAX: u32 = 262_144;
 pub const PASSES_MAX: u32 = 500;
 pub const ROWS_MAX: u32 = 1 << 21;
 pub const ROW_PASSES_MAX: u64 = 1 << 26;
@@ -32,8 +33,10 @@ pub struct Request {
     pub width: u32,
     pub height: u32,
     pub frames: u32,
+    /// Of the prompt, with the labels and vision blocks that come before it.
     pub tokens: u32,
     pub schedule: Schedule,
+    pub conditions: Conditions,
 }
 
 impl Request {
@@ -62,9 +65,17 @@ impl Request {
         AUDIO_CHANNELS * self.audio_latents()
     }
 
-    /// The packed sequence: text, then audio, then video.
+    /// The packed sequence: text, then each condition, then audio, then video.
     pub fn rows(&self) -> u32 {
-        self.tokens + self.audio_rows() + self.video_rows()
+        self.tokens
+            + self.conditions.sound_rows()
+            + self.conditions.footage_rows()
+            + self.audio_rows()
+            + self.video_rows()
+    }
+
+    pub fn transformer(&self) -> Component {
+        Component::transformer_for(&self.conditions.items)
     }
 
     /// Refuses a request that is malformed or past a limit. Tracing cannot fail afterwards.
@@ -80,8 +91,11 @@ impl Request {
             return Err(format!("{frames} frames is not 17n + 5, from 22 to {FRAMES_MAX}"));
         }
         if !(1..=TOKENS_MAX).contains(&tokens) {
-            return Err(format!("the prompt has {tokens} tokens, and must have from 1 to {TOKENS_MAX}"));
+            return Err(format!(
+                "the prompt, with any pictures and clips, has {tokens} tokens, and must have from 1 to {TOKENS_MAX}"
+            ));
         }
+        crate::conditions::check(&self.conditions.items)?;
         let (rows, passes) = (self.rows(), self.schedule.passes());
         if rows > ROWS_MAX || u64::from(rows) * u64::from(passes) > ROW_PASSES_MAX {
             return Err(format!(
@@ -128,7 +142,8 @@ mod tests {
     #[test]
     fn geometry_matches_the_reference() {
         let schedule = Schedule::even(7, [12.0, 3.0]).unwrap();
-        let short = Request { width: 832, height: 480, frames: 39, tokens: 10, schedule };
+        let short =
+            Request { width: 832, height: 480, frames: 39, tokens: 10, schedule, conditions: Default::default() };
         assert_eq!((short.latent_frames(), short.video_rows(), short.audio_latents()), (12, 4680, 65));
         let long = Request { frames: 124, ..short };
         assert_eq!((long.video_rows(), long.audio_rows()), (14_430, 414));

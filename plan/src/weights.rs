@@ -7,6 +7,7 @@ use crate::{Base, DType, Shape, Tensor};
 pub enum Component {
     TextEncoder,
     Transformer,
+    TransformerRef,
     VideoVae,
     AudioVae,
 }
@@ -57,7 +58,7 @@ pub(crate) struct GroupBuilder {
 impl GroupBuilder {
     pub fn new(index: u32, component: Component, prefix: String) -> Self {
         let published = match component {
-            Component::TextEncoder | Component::Transformer => DType::Bf16,
+            Component::TextEncoder | Component::Transformer | Component::TransformerRef => DType::Bf16,
             Component::VideoVae | Component::AudioVae => DType::F32,
         };
         Self { index, prefix, group: Group { component, parts: Vec::new(), bytes: 0 }, published }

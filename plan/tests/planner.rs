@@ -18,18 +18,35 @@ impl Dice {
             frames: round_frames(self.roll(1, frames_max)),
             tokens: self.roll(1, 3000),
             schedule: Schedule::even(self.roll(1, 4), [12.0, 3.0]).unwrap(),
+            conditions: Default::default(),
         }
     }
 
     fn program(&mut self) -> Program {
         let device = [Device::Cpu, Device::Cuda][self.roll(0, 1) as usize];
-        trace(&Model::official(), &self.request([1920, 1088], 200), Target::new(device))
+        let mut request = self.request([1920, 1088], 200);
+        let items = Vec::from_iter((0..self.roll(0, 4).saturating_sub(1)).map(|_| self.reference()));
+        let (conditions, label_tokens) = Conditions::with_assumed_labels(items);
+        (request.conditions, request.tokens) = (conditions, request.tokens + label_tokens);
+        trace(&Model::official(), &request, Target::new(device))
+    }
+
+    fn reference(&mut self) -> Condition {
+        let frames = [1, self.roll(CLIP_FRAMES_MIN, 60)][self.roll(0, 1) as usize];
+        let footage = Some(Footage { size: [32 * self.roll(1, 15), 32 * self.roll(1, 15)], frames });
+        Condition { role: Role::Reference, footage, sound_latents: self.roll(0, 1) * self.roll(1, 200) }
     }
 }
 
 fn small_program() -> Program {
-    let request =
-        Request { width: 512, height: 288, frames: 39, tokens: 9, schedule: Schedule::even(2, [1.0; 2]).unwrap() };
+    let request = Request {
+        width: 512,
+        height: 288,
+        frames: 39,
+        tokens: 9,
+        schedule: Schedule::even(2, [1.0; 2]).unwrap(),
+        conditions: Default::default(),
+    };
     trace(&Model::official(), &request, Target::new(Device::Cuda))
 }
 
@@ -192,8 +209,29 @@ fn what_a_text_request_does_not_use_is_not_named() {
     for unused in ["layers.50.", "lm_head", "language_model.norm", "visual", "encoder.", "pre_block"] {
         assert!(!names.iter().any(|name| name.contains(unused)), "{unused}");
     }
-    let text = program.groups.iter().filter(|group| group.component == Component::TextEncoder);
-    assert!(text.map(Group::published_bytes).sum::<u64>() < 49_000_000_000);
+
+    // To the byte, so that no other mode's weights creep in.
+    let read_bytes = |component| {
+        program.groups.iter().filter(|group| group.component == component).map(Group::published_bytes).sum::<u64>()
+    };
+    let components = [
+        Component::TextEncoder,
+        Component::Transformer,
+        Component::TransformerRef,
+        Component::VideoVae,
+        Component::AudioVae,
+    ];
+    assert_eq!(components.map(read_bytes), [48_759_925_760, 66_280_430_080, 0, 9_694_124_384, 259_757_412]);
+}
+
+#[test]
+fn an_envelope_can_have_room_for_references() {
+    let room =
+        "short_edge = 256\nreferences = [{ size = [512, 512] }, { size = [448, 256], frames = 39, sound = true }]";
+    let envelope = Envelope::parse(&ENVELOPES[0].1.replace("short_edge = 480", room)).unwrap();
+    let layout = envelope.plan(&Model::official()).unwrap();
+    let stages = Vec::from_iter(layout.stages.iter().map(|stage| stage.name));
+    assert_eq!(stages[..4], ["vision", "text", "video_encode", "audio_encode"]);
 }
 
 #[test]

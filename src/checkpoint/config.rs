@@ -2,10 +2,10 @@
 
 use super::{Store, folder_of};
 use crate::error::{Error, Result};
-use h3run_plan::{Component, Model};
+use h3run_plan::{Component, Condition, Model, TextDims, VisionDims};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::Value;
+
+use serde_json::{Map, Value};
 
 /// For each channel of a VAE's latents.
 #[derive(Clone, Debug, Deserialize)]
@@ -38,14 +38,17 @@ impl Config {
     /// The shifts of the official release.
     pub const OFFICIAL_SHIFTS: [f64; 2] = [12.0, 3.0];
 
-    pub fn read(store: &Store) -> Result<Self> {
-        let model = Model {
-            transformer: store.json(&file_of(Component::Transformer))?,
-            text_encoder: text_dims(store)?,
-            vae: store.json(&file_of(Component::VideoVae))?,
-            audio_vae: store.json(&file_of(Component::AudioVae))?,
-        };
-        model.check().map_err(|(component, problem)| store.damaged(&file_of(component), problem))?;
+    /// Of the parts that a request with these conditions uses.
+    pub fn read(store: &Store, conditions: &[Condition]) -> Result<Self> {
+        let dit = Component::transformer_for(conditions);
+        let transformer = store.json(&file_of(dit))?;
+        let (text_encoder, vision) = qwen_dims(store)?;
+        let (vae, audio_vae) = (store.json(&file_of(Component::VideoVae))?, store.json(&file_of(Component::AudioVae))?);
+        let model = Model { transformer, text_encoder, vision, vae, audio_vae };
+        let checked = model.check().and_then(|()| if conditions.is_empty() { Ok(()) } else { model.check_encoders() });
+        checked.map_err(|(part, problem)| {
+            store.damaged(&file_of(if part == Component::Transformer { dit } else { part }), problem)
+        })?;
         Ok(Self {
             video_statistics: statistics(store, Component::VideoVae, model.vae.latent_channels)?,
             audio_statistics: statistics(store, Component::AudioVae, model.audio_vae.latent_channels)?,
@@ -55,21 +58,25 @@ impl Config {
     }
 }
 
-fn text_dims<T: DeserializeOwned>(store: &Store) -> Result<T> {
+fn qwen_dims(store: &Store) -> Result<(TextDims, VisionDims)> {
     #[derive(Deserialize)]
     struct Outer {
-        text_config: serde_json::Map<String, Value>,
+        text_config: Map<String, Value>,
+        #[serde(default)]
+        vision_config: VisionDims,
     }
     let file = file_of(Component::TextEncoder);
-    let mut fields = store.json::<Outer>(&file)?.text_config;
-    // Where transformers 5 saves it.
-    if let Some(theta) = fields.get("rope_parameters").and_then(|rope| rope.get("rope_theta")) {
-        fields.insert("rope_theta".into(), theta.clone());
+    let Outer { text_config: mut fields, vision_config } = store.json(&file)?;
+    // Where transformers 4 and 5 keep the rotary settings.
+    for key in ["rope_scaling", "rope_parameters"] {
+        if let Some(Value::Object(nested)) = fields.remove(key) {
+            fields.extend(nested);
+        }
     }
     if fields.get("attention_bias") == Some(&Value::Bool(true)) {
         return Err(store.damaged(&file, "`attention_bias` must be false"));
     }
-    serde_json::from_value(fields.into()).map_err(|error| store.damaged(&file, error))
+    Ok((serde_json::from_value(fields.into()).map_err(|error| store.damaged(&file, error))?, vision_config))
 }
 
 fn statistics(store: &Store, component: Component, channels: u32) -> Result<Statistics> {

@@ -10,20 +10,26 @@ mod weights;
 pub use config::{Config, Statistics};
 pub use header::Header;
 pub use store::{Store, read_text};
-pub use tokenizer::tokenize;
+pub use tokenizer::Tokenizer;
 pub use weights::{Piece, Weights, stored_bytes};
 
 use h3run_plan::Component;
 
 pub const OFFICIAL_ID: &str = "MiniMaxAI/MiniMax-H3";
 
-pub const COMPONENTS: [Component; 4] =
-    [Component::TextEncoder, Component::Transformer, Component::VideoVae, Component::AudioVae];
+pub const COMPONENTS: [Component; 5] = [
+    Component::TextEncoder,
+    Component::Transformer,
+    Component::TransformerRef,
+    Component::VideoVae,
+    Component::AudioVae,
+];
 
 pub fn folder_of(component: Component) -> &'static str {
     match component {
         Component::TextEncoder => "text_encoder",
         Component::Transformer => "transformer",
+        Component::TransformerRef => "transformer_ref",
         Component::VideoVae => "vae",
         Component::AudioVae => "audio_vae",
     }

@@ -6,9 +6,13 @@ use super::tokenizer::{SETTINGS_FILE, TOKENIZER_FILE};
 use super::{COMPONENTS, Config, folder_of, single_file_of};
 use crate::inputs::Generator;
 use crate::reader::Conversion;
-use h3run_plan::{Component, DType, Device, Model, Part, Request, Schedule, Target, trace};
+use h3run_plan::{
+    Component, Condition, Conditions, DType, Device, Footage, Group, Model, Part, Request, Role, Schedule, Target,
+    trace,
+};
 use safetensors::tensor::{Dtype, TensorView};
 use serde_json::{Map, Value, json};
+use std::collections::BTreeMap;
 use std::io;
 use std::path::Path;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
@@ -29,10 +33,18 @@ pub fn write(folder: &Path) -> io::Result<()> {
     }
 
     let schedule = Schedule::even(1, Config::OFFICIAL_SHIFTS).map_err(io::Error::other)?;
-    let request = Request { width: 32, height: 32, frames: 22, tokens: 1, schedule };
-    let groups = trace(&model, &request, Target::new(Device::Cpu)).groups;
+    // Between them, these two requests name every tensor.
+    let mut parts = BTreeMap::new();
+    for role in [Role::FirstFrame, Role::Reference] {
+        let item = Condition { role, footage: Some(Footage { size: [32, 32], frames: 1 }), sound_latents: 1 };
+        let (conditions, tokens) = Conditions::with_assumed_labels(vec![item]);
+        let request = Request { width: 32, height: 32, frames: 22, tokens, schedule: schedule.clone(), conditions };
+        for Group { component, parts: of_group, .. } in trace(&model, &request, Target::new(Device::Cpu)).groups {
+            parts.extend(of_group.into_iter().map(|part| ((component, part.name.clone()), part)));
+        }
+    }
     for component in COMPONENTS {
-        let parts = groups.iter().filter(|group| group.component == component).flat_map(|group| &group.parts);
+        let parts = parts.iter().filter(|((owner, _), _)| *owner == component).map(|(_, part)| part);
         let tensors: Vec<(&Part, Vec<u8>)> = parts.map(|part| (part, random_bytes(component, part))).collect();
         let single = single_file_of(component);
         if component == Component::AudioVae {
@@ -51,7 +63,7 @@ pub fn write(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn descriptions(model: &Model) -> [(String, Value); 8] {
+fn descriptions(model: &Model) -> [(String, Value); 9] {
     let with_statistics = |mut config: Value, channels: u32| {
         let mut generator = Generator::new(channels.into());
         for (key, centre) in [("latents_mean", 0.0), ("latents_std", 1.5)] {
@@ -70,9 +82,11 @@ fn descriptions(model: &Model) -> [(String, Value); 8] {
         "pre_tokenizer": { "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false },
         "model": { "type": "BPE", "vocab": vocab, "merges": [] },
     });
-    let special = "<|endoftext|> <d> </d> <|cutoff|> <|lyrics_start|> <|lyrics_end|> <|caption_start|> <|caption_end|>";
+    let special = "<|endoftext|> <d> </d> <|cutoff|> <|lyrics_start|> <|lyrics_end|> <|caption_start|> <|caption_end|> \
+                   <|vision_start|> <|vision_end|> <|image_pad|> <|video_pad|>";
     [
-        ("text_encoder/config.json", json!({ "text_config": model.text_encoder })),
+        ("text_encoder/config.json", json!({ "text_config": model.text_encoder, "vision_config": model.vision })),
+        ("transformer_ref/config.json", json!(model.transformer)),
         ("transformer/config.json", json!(model.transformer)),
         ("vae/config.json", with_statistics(json!(model.vae), model.vae.latent_channels)),
         ("audio_vae/config.json", with_statistics(json!(model.audio_vae), model.audio_vae.latent_channels)),
@@ -92,15 +106,17 @@ fn random_bytes(component: Component, Part { name, shape, published, .. }: &Part
         _ if has("filter") => (1.0 / 12.0, 0.04),
         _ if has("conv_post.weight_g") => (0.1, 0.0),
         _ if has("weight_g") => (0.7, 0.2),
+        3 if has("alpha") => (1.0, 0.3),
         _ if has("bias") || has("alpha") || has("beta") => (0.0, 0.2),
-        _ if has("embed_tokens") || has("register_tokens") => (0.0, 1.7),
+        _ if has("embed_tokens") || has("pos_embed") || has("register_tokens") => (0.0, 1.7),
         _ if has("norm_q") || has("norm_k") => (1.5, 0.3),
         1 => (1.0, 0.3),
         _ if has("o_proj") || has("down_proj") => (0.0, 0.4 / (fan_in as f32).sqrt()),
         _ => (0.0, 1.7 / (fan_in as f32).sqrt()),
     };
-    let writes_residual =
-        component == Component::Transformer && !has("refiner_blocks") && RESIDUAL_WRITERS.into_iter().any(has);
+    let writes_residual = matches!(component, Component::Transformer | Component::TransformerRef)
+        && !has("refiner_blocks")
+        && RESIDUAL_WRITERS.into_iter().any(has);
     let gain = if writes_residual { RESIDUAL_GAIN } else { 1.0 };
     let seed = name.bytes().fold(component as u64, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
     let mut generator = Generator::new(seed);

@@ -4,7 +4,7 @@ use super::Store;
 use crate::error::{Error, Result};
 use serde::Deserialize;
 use std::collections::BTreeMap;
-use tokenizers::{AddedToken, Tokenizer};
+use tokenizers::AddedToken;
 
 pub const TOKENIZER_FILE: &str = "tokenizer/tokenizer.json";
 pub const SETTINGS_FILE: &str = "tokenizer/tokenizer_config.json";
@@ -19,29 +19,47 @@ struct Settings {
     extra_special_tokens: serde_json::Value,
 }
 
-pub fn tokenize(store: &Store, prompt: &str, vocab_size: u32) -> Result<Vec<u32>> {
-    let damaged = |error| store.damaged(TOKENIZER_FILE, error);
-    let mut tokenizer: Tokenizer = store.text(TOKENIZER_FILE)?.parse().map_err(damaged)?;
-    tokenizer.with_padding(None).with_truncation(None).map_err(damaged)?;
+pub struct Tokenizer<'a> {
+    inner: tokenizers::Tokenizer,
+    store: &'a Store,
+    vocab_size: u32,
+}
 
-    // `<d>`, which marks dialogue, and six more are only in this list. They take the next free ids, in its order.
-    let settings: Settings = store.json(SETTINGS_FILE)?;
-    let extra = settings.extra_special_tokens.as_array().into_iter().flatten().filter_map(|token| token.as_str());
-    let special = settings.additional_special_tokens.iter().flatten().map(String::as_str).chain(extra);
-    let listed = settings.added_tokens_decoder.into_values().chain(special.map(|token| AddedToken::from(token, true)));
-    let missing: Vec<_> = listed.filter(|token| tokenizer.token_to_id(&token.content).is_none()).collect();
-    tokenizer.add_tokens(missing).map_err(damaged)?;
+impl<'a> Tokenizer<'a> {
+    pub fn read(store: &'a Store, vocab_size: u32) -> Result<Self> {
+        let damaged = |error| store.damaged(TOKENIZER_FILE, error);
+        let mut tokenizer: tokenizers::Tokenizer = store.text(TOKENIZER_FILE)?.parse().map_err(damaged)?;
+        tokenizer.with_padding(None).with_truncation(None).map_err(damaged)?;
 
-    let encoding = tokenizer.encode_fast(prompt, false);
-    let ids = encoding
-        .map_err(|error| Error::BadInput(format!("the prompt cannot be tokenized: {error}")))?
-        .get_ids()
-        .to_vec();
-    match ids.iter().find(|&&id| id >= vocab_size) {
-        Some(id) => {
-            Err(store.damaged(TOKENIZER_FILE, format!("it gives token {id}, and the text encoder has {vocab_size}")))
+        // `<d>`, which marks dialogue, and six more are only in this list. They take the next free ids, in its order.
+        let settings: Settings = store.json(SETTINGS_FILE)?;
+        let extra = settings.extra_special_tokens.as_array().into_iter().flatten().filter_map(|token| token.as_str());
+        let special = settings.additional_special_tokens.iter().flatten().map(String::as_str).chain(extra);
+        let listed =
+            settings.added_tokens_decoder.into_values().chain(special.map(|token| AddedToken::from(token, true)));
+        let missing: Vec<_> = listed.filter(|token| tokenizer.token_to_id(&token.content).is_none()).collect();
+        tokenizer.add_tokens(missing).map_err(damaged)?;
+
+        Ok(Self { inner: tokenizer, store, vocab_size })
+    }
+
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        let encoding = self.inner.encode_fast(text, false);
+        let encoding = encoding.map_err(|error| Error::BadInput(format!("the prompt cannot be tokenized: {error}")))?;
+        match encoding.get_ids().iter().find(|&&id| id >= self.vocab_size) {
+            Some(id) => Err(self
+                .store
+                .damaged(TOKENIZER_FILE, format!("it gives token {id}, and the text encoder has {}", self.vocab_size))),
+            None => Ok(encoding.get_ids().into()),
         }
-        None => Ok(ids),
+    }
+
+    /// A special token's id.
+    pub fn marker(&self, token: &str) -> Result<u32> {
+        match self.encode(token)?[..] {
+            [id] => Ok(id),
+            _ => Err(self.store.damaged(TOKENIZER_FILE, format!("it has no token {token}"))),
+        }
     }
 }
 
@@ -49,6 +67,10 @@ pub fn tokenize(store: &Store, prompt: &str, vocab_size: u32) -> Result<Vec<u32>
 mod tests {
     use super::*;
     use crate::testing::tiny_store;
+
+    fn tokenize(store: &Store, text: &str, vocab_size: u32) -> Result<Vec<u32>> {
+        Tokenizer::read(store, vocab_size)?.encode(text)
+    }
 
     #[test]
     fn tokens_that_only_the_settings_list_stay_whole_and_take_ids_in_order() {

@@ -1,7 +1,11 @@
 //! The flags.
 
-use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
-use h3run_plan::{Bytes, EDGE_PIXELS_MAX, FRAMES_MAX, FRAMES_PER_SECOND, PASSES_MAX, PATCH_PIXELS};
+use crate::conditions::{Fit, Kind};
+use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
+use h3run_plan::{
+    Bytes, CONDITION_EDGE_PIXELS_MAX, EDGE_PIXELS_MAX, FRAMES_MAX, FRAMES_PER_SECOND, PASSES_MAX, PATCH_PIXELS,
+};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 /// Makes a video with sound from a prompt, with MiniMax H3, inside one planned arena.
@@ -38,11 +42,68 @@ pub struct GenerateArgs {
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
     #[command(flatten)]
+    pub inputs: InputArgs,
+    #[command(flatten)]
     pub size: SizeArgs,
     #[command(flatten)]
     pub schedule: ScheduleArgs,
     #[command(flatten)]
     pub run: RunArgs,
+}
+
+#[derive(Args, Default)]
+#[command(next_help_heading = "Pictures, clips and sounds")]
+pub struct InputArgs {
+    /// The first frame: PNG, JPEG or WebP. With no size, the canvas follows it
+    #[arg(long, value_name = "FILE", allow_hyphen_values = true)]
+    pub image: Option<PathBuf>,
+    /// The last frame
+    #[arg(long, value_name = "FILE", allow_hyphen_values = true)]
+    pub last_image: Option<PathBuf>,
+    /// How the first keyframe meets a canvas of another shape. A second one is always cropped
+    #[arg(long, value_enum, default_value_t)]
+    pub fit: Fit,
+    #[command(flatten)]
+    pub references: References,
+    /// Reference images are scaled to this. Smaller is faster [default: 2048]
+    #[arg(long, value_name = "PIXELS", value_parser = value_parser!(u32).range(i64::from(PATCH_PIXELS)..=(CONDITION_EDGE_PIXELS_MAX / 4).into()))]
+    pub reference_image_short_edge: Option<u32>,
+}
+
+/// Three flags that make one list, since their order counts.
+#[derive(Default)]
+pub struct References(pub Vec<(Kind, PathBuf)>);
+
+impl Args for References {
+    fn augment_args(command: clap::Command) -> clap::Command {
+        let helps = [
+            "A picture to refer to, as <Picture 1> and so on. Repeatable; the order of all references counts",
+            "A clip to refer to, as <Video 1>, with its soundtrack as <Audio 1>. Needs ffmpeg",
+            "A sound to refer to, as <Audio 1>. Needs ffmpeg",
+        ];
+        command.args(Kind::ALL.into_iter().zip(helps).map(|(kind, help)| {
+            let arg = Arg::new(kind.flag()).long(kind.flag()).value_name("FILE").help(help);
+            arg.action(ArgAction::Append).allow_hyphen_values(true).value_parser(value_parser!(PathBuf))
+        }))
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for References {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = Kind::ALL.into_iter().flat_map(|kind| {
+            let paths = matches.get_many::<PathBuf>(kind.flag()).into_iter().flatten();
+            matches.indices_of(kind.flag()).into_iter().flatten().zip(paths.map(move |path| (kind, path.clone())))
+        });
+        Ok(Self(BTreeMap::from_iter(given).into_values().collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|references| *self = references)
+    }
 }
 
 #[derive(Args, Default)]
@@ -54,7 +115,7 @@ pub struct SizeArgs {
     /// A multiple of 32 [default: 1344, from --short-edge]
     #[arg(long, value_name = "PIXELS")]
     pub width: Option<u32>,
-    /// Of the 16:9 canvas that gives --height and --width their defaults [default: 768]
+    /// Of any canvas that is taken from a ratio: 16:9, a keyframe's or a clip's [default: 768]
     #[arg(long, value_name = "PIXELS", value_parser = value_parser!(u32).range(i64::from(PATCH_PIXELS)..=EDGE_PIXELS_MAX.into()))]
     pub short_edge: Option<u32>,
     /// At 24 a second, rounded up to 17n + 5 [default: 124]

@@ -5,11 +5,12 @@ use super::progress::Progress;
 use super::report::{PeakMeter, Report};
 use super::setup::{self, Defaults, EnvelopeFile, Machine, Shape};
 use super::{print, say};
-use crate::checkpoint::{Config, OFFICIAL_ID, Store, Weights, tiny, tokenize};
+use crate::checkpoint::{Config, OFFICIAL_ID, Store, Tokenizer, Weights, tiny};
+use crate::conditions::present;
 use crate::cuda::Gpu;
 use crate::error::{Error, Result};
 use crate::executor::{Job, execute};
-use crate::inputs::Inputs;
+use crate::inputs::{Inputs, Tables};
 use crate::output::{Outputs, PendingFile};
 use crate::planning::system::HostMemory;
 use crate::planning::{Budget, Plan, Planner};
@@ -49,7 +50,7 @@ pub fn generate(args: &GenerateArgs) -> Result {
     let shape = Shape::new(args, Defaults::USUAL)?;
     let envelope = run.plan.as_deref().map(EnvelopeFile::read).transpose()?;
     let store = Store::open(args.model_path.as_deref().unwrap_or(Path::new(OFFICIAL_ID)))?;
-    let config = Config::read(&store)?;
+    let config = Config::read(&store, &shape.conditions())?;
     let model = &config.model;
 
     let mut meter = PeakMeter::start()?;
@@ -58,8 +59,9 @@ pub fn generate(args: &GenerateArgs) -> Result {
         let remedy = "install the driver, or give --device cpu, where a pass of the full model takes hours";
         return Err(Error::BadInput(format!("--device: there is no usable GPU, since {reason}; {remedy}")));
     }
-    let token_ids = tokenize(&store, &prompt, model.text_encoder.vocab_size)?;
-    let request = shape.request(token_ids.len(), config.shifts)?;
+    let (token_ids, conditions) =
+        present(&Tokenizer::read(&store, model.text_encoder.vocab_size)?, &prompt, shape.conditions())?;
+    let request = shape.request(token_ids.len(), conditions, config.shifts)?;
 
     let layout = envelope.as_ref().map(|file| file.place(model)).transpose()?;
     let budget = Budget::available(machine.gpu())?.capped(run.memory);
@@ -77,6 +79,8 @@ pub fn generate(args: &GenerateArgs) -> Result {
     let optional = |flag, path: &Option<_>| path.as_deref().map(|path| PendingFile::replacing(flag, path)).transpose();
     let (dump, report) = (optional("--dump", &run.dump)?, optional("--report", &run.report)?);
     refuse_collisions(&Vec::from_iter([&video].into_iter().chain(&dump).chain(&report)))?;
+    let mut tables = Tables::new();
+    (0..).zip(shape.sources).try_for_each(|(item, source)| source.load(item, &mut tables, &stop))?;
     let weights = Weights::locate(&store, &program.groups, &token_ids, &stop)?;
     // A download can take hours, so the memory is looked at again.
     Budget::confirm_available(machine.gpu(), plan.forecast.total_bytes())?;
@@ -86,7 +90,7 @@ pub fn generate(args: &GenerateArgs) -> Result {
     let job = Job {
         bound: &plan.bound,
         residency: &plan.residency,
-        inputs: &Inputs::new(&program, &config, &request, args.seed),
+        inputs: &Inputs::new(&program, &config, &request, args.seed, tables),
         source: &Files::open(&weights.files, choose_io(run.io, machine.gpu(), &plan, &weights)?)?,
         weights: &weights,
         gpu: machine.gpu(),

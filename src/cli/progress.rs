@@ -13,16 +13,16 @@ use std::time::{Duration, Instant};
 const TICK: Duration = Duration::from_millis(100);
 const PLAIN_LINE_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Progress is counted in layers: the `Release` ops of each stage.
+/// Progress is counted in steps: the `Release` and `EndTile` ops of each stage.
 pub struct Progress {
     stages: Vec<StageProgress>,
 }
 
 struct StageProgress {
     name: &'static str,
-    layers: usize,
+    steps: usize,
     passes: usize,
-    layers_done: AtomicUsize,
+    steps_done: AtomicUsize,
     /// Set by the executor, so that a stage shorter than a tick is timed right.
     began: OnceLock<Instant>,
     ended: OnceLock<Instant>,
@@ -32,9 +32,9 @@ impl Progress {
     pub fn new(program: &Program) -> Self {
         let stages = program.stages.iter().map(|stage| StageProgress {
             name: stage.name,
-            layers: stage.ops.iter().filter(|op| matches!(op, Op::Release(_))).count(),
+            steps: stage.ops.iter().filter(|op| matches!(op, Op::Release(_) | Op::EndTile)).count(),
             passes: stage.ops.iter().filter(|op| matches!(op, Op::EndPass)).count(),
-            layers_done: AtomicUsize::new(0),
+            steps_done: AtomicUsize::new(0),
             began: Default::default(),
             ended: Default::default(),
         });
@@ -68,11 +68,11 @@ impl StageProgress {
     fn show(&self, wait: &mut dyn FnMut() -> bool) {
         let style = ProgressStyle::with_template("{prefix:<12} [{bar:28}] {msg}")
             .unwrap_or_else(|_| ProgressStyle::default_bar());
-        let bar = ProgressBar::new(self.layers as u64).with_style(style.progress_chars("=> ")).with_prefix(self.name);
+        let bar = ProgressBar::new(self.steps as u64).with_style(style.progress_chars("=> ")).with_prefix(self.name);
         let mut last_line = Instant::now();
         while self.ended.get().is_none() && wait() {
             let Some(began) = self.began.get() else { continue };
-            let done = self.layers_done.load(Relaxed);
+            let done = self.steps_done.load(Relaxed);
             let status = self.status(done, began.elapsed());
             if bar.is_hidden() && last_line.elapsed() >= PLAIN_LINE_INTERVAL {
                 say(format_args!("{:<12} {status}", self.name));
@@ -88,25 +88,25 @@ impl StageProgress {
     }
 
     fn status(&self, done: usize, elapsed: Duration) -> String {
-        let mut status = format!("{:>3} %", 100 * done / self.layers);
+        let mut status = format!("{:>3} %", 100 * done / self.steps);
         if self.passes > 0 {
-            status += &format!(", pass {} of {}", self.passes.min(done * self.passes / self.layers + 1), self.passes);
+            status += &format!(", pass {} of {}", self.passes.min(done * self.passes / self.steps + 1), self.passes);
         }
         if done > 0 {
             status +=
-                &format!(", {} left", FormattedDuration(elapsed.mul_f64((self.layers - done) as f64 / done as f64)));
+                &format!(", {} left", FormattedDuration(elapsed.mul_f64((self.steps - done) as f64 / done as f64)));
         }
         status
     }
 }
 
 impl Observer for Progress {
-    fn advanced(&self, stage: usize, releases: usize) {
+    fn advanced(&self, stage: usize, steps: usize) {
         if let Some(previous) = self.stages[..stage].last() {
             previous.ended.get_or_init(Instant::now);
         }
         self.stages[stage].began.get_or_init(Instant::now);
-        self.stages[stage].layers_done.store(releases, Relaxed);
+        self.stages[stage].steps_done.store(steps, Relaxed);
     }
 
     fn finished(&self) {

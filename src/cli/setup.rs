@@ -3,15 +3,20 @@
 use super::args::{DeviceChoice, GenerateArgs, ScheduleArgs, SizeArgs};
 use super::say;
 use crate::checkpoint::read_text;
+use crate::conditions::{self, Fit, Sizing, Source};
 use crate::cuda::Gpu;
 use crate::error::{Error, Result};
+use crate::footage::Picture;
 use crate::output::format_of;
 use h3run_plan::{
-    Device, Envelope, EnvelopeError, FRAMES_PER_SECOND, Layout, Model, Request, Schedule, canvas_for, round_frames,
+    Condition, Conditions, Device, Envelope, EnvelopeError, FRAMES_PER_SECOND, Layout, Model, Request, Role, Schedule,
+    canvas_for, round_frames,
 };
 use std::ops::RangeInclusive;
 use std::path::Path;
 
+const DEFAULT_SHORT_EDGE: u32 = 768;
+const DEFAULT_REFERENCE_SHORT_EDGE: u32 = 2048;
 /// 4 to 15 seconds, rounded as requests are.
 const TRAINED_FRAMES: RangeInclusive<u32> = 107..=362;
 const TEXT_FILE_BYTES_MAX: u64 = 1 << 20;
@@ -48,31 +53,56 @@ impl Defaults {
     pub const USUAL: Self = Self { canvas: [1344, 768], frames: 124, steps: 50, tokens: 512 };
 }
 
-/// The request, but for its tokens. Whatever the flags alone can get wrong is refused here, before any file is read.
+/// The request, but for its tokens. Whatever the flags and the inputs can get wrong is refused here.
 pub struct Shape<'a> {
     width: u32,
     height: u32,
     frames: u32,
     default_steps: u32,
     schedule: &'a ScheduleArgs,
+    pub sources: Vec<Source>,
 }
 
 impl<'a> Shape<'a> {
     pub fn new(args: &'a GenerateArgs, defaults: Defaults) -> Result<Self> {
         let SizeArgs { height, width, short_edge, num_frames, seconds } = args.size;
-        let default = short_edge.map_or(defaults.canvas, |edge| canvas_for(16.0 / 9.0, edge));
+        let keyframes = [(Role::FirstFrame, &args.inputs.image), (Role::LastFrame, &args.inputs.last_image)];
+        let keyframes = Vec::from_iter(keyframes.into_iter().filter_map(|(role, path)| Some((role, path.as_deref()?))));
+        conditions::check_counts(!keyframes.is_empty(), &args.inputs.references.0)?;
+        let default = match keyframes.first().filter(|_| width.is_none() || height.is_none()) {
+            Some((_, path)) => {
+                let ratio =
+                    conditions::aspect_ratio(path, Picture::size_of(path)?, "crop it, or give --height and --width")?;
+                canvas_for(ratio, short_edge.unwrap_or(DEFAULT_SHORT_EDGE))
+            }
+            None => short_edge.map_or(defaults.canvas, |edge| canvas_for(16.0 / 9.0, edge)),
+        };
         let (width, height) = (width.unwrap_or(default[0]), height.unwrap_or(default[1]));
         format_of(width, height).check()?;
         let timed = seconds.map(|seconds| (seconds * f64::from(FRAMES_PER_SECOND)).round() as u32);
         let asked = num_frames.or(timed).unwrap_or(defaults.frames);
-        let shape = Self {
+        let mut shape = Self {
+            sources: Vec::new(),
             width,
             height,
             frames: round_frames(asked),
             default_steps: defaults.steps,
             schedule: &args.schedule,
         };
-        shape.request(1, [1.0; 2])?;
+        shape.request(1, Conditions::default(), [1.0; 2])?;
+
+        // As in the reference, a second keyframe is cropped to follow the first.
+        for ((role, path), fit) in keyframes.into_iter().zip([args.inputs.fit, Fit::Crop]) {
+            shape.sources.push(Source::keyframe(path, role, [width, height], fit)?);
+        }
+        let sizing = Sizing {
+            image_short_edge: args.inputs.reference_image_short_edge.unwrap_or(DEFAULT_REFERENCE_SHORT_EDGE),
+            clip_short_edge: short_edge.unwrap_or(DEFAULT_SHORT_EDGE),
+            frames_max: shape.frames,
+        };
+        for (kind, path) in &args.inputs.references.0 {
+            shape.sources.push(Source::reference(*kind, path, &sizing)?);
+        }
 
         if shape.frames != asked {
             say(format_args!(
@@ -89,8 +119,12 @@ impl<'a> Shape<'a> {
         Ok(shape)
     }
 
+    pub fn conditions(&self) -> Vec<Condition> {
+        self.sources.iter().map(|source| source.condition).collect()
+    }
+
     /// `shifts` are the checkpoint's, which flags override.
-    pub fn request(&self, tokens: usize, shifts: [f64; 2]) -> Result<Request> {
+    pub fn request(&self, tokens: usize, conditions: Conditions, shifts: [f64; 2]) -> Result<Request> {
         let ScheduleArgs { steps, passes, ref timesteps, video_shift, audio_shift } = *self.schedule;
         let shifts = [video_shift.unwrap_or(shifts[0]), audio_shift.unwrap_or(shifts[1])];
         let (schedule, flag) = if timesteps.is_empty() {
@@ -100,7 +134,8 @@ impl<'a> Shape<'a> {
         };
         let schedule = schedule.map_err(|problem| Error::BadInput(format!("{flag}: {problem}")))?;
         let Self { width, height, frames, .. } = *self;
-        let request = Request { width, height, frames, tokens: tokens.try_into().unwrap_or(u32::MAX), schedule };
+        let request =
+            Request { width, height, frames, tokens: tokens.try_into().unwrap_or(u32::MAX), schedule, conditions };
         request.check().map_err(Error::BadInput)?;
         Ok(request)
     }
@@ -175,7 +210,7 @@ impl<'a> EnvelopeFile<'a> {
             canvas: [request.width, request.height],
             frames: request.frames,
             steps: request.schedule.passes() + 1,
-            tokens: request.tokens,
+            tokens: self.envelope.tokens_max,
         }))
     }
 
@@ -188,7 +223,7 @@ impl<'a> EnvelopeFile<'a> {
 }
 
 pub fn describe(request: &Request, machine: &Machine) -> String {
-    let Request { width, height, frames, tokens, schedule } = request;
+    let Request { width, height, frames, tokens, schedule, .. } = request;
     let (seconds, passes) = (f64::from(*frames) / f64::from(FRAMES_PER_SECOND), schedule.passes());
     let counted = |count: u32, one: &str, many: &str| format!("{count} {}", if count == 1 { one } else { many });
     format!(

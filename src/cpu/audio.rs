@@ -1,4 +1,4 @@
-//! BigVGAN's steps around its products: the twins of `kernels/audio.cu`.
+//! The audio VAE's steps around its products: the twins of `kernels/audio.cu`.
 
 use super::memory::Matrix;
 use super::simd::exp;
@@ -22,8 +22,9 @@ pub fn weight_norm(WeightNorm { direction, gain, y, transpose_taps }: WeightNorm
 
 pub fn unfold(Unfold { x, y, sequences, window }: Unfold<Matrix>) {
     let (taps, upsample) = (window.taps as usize, window.upsample as usize);
-    let stuffed_length = y.rows() / sequences as usize;
+    let stuffed_length = x.rows() / sequences as usize * upsample;
     y.for_each_row(|row, y: &mut [f32]| {
+        let row = row * window.stride as usize;
         let time = row % stuffed_length;
         for tap in 0..taps {
             let position = time.checked_add_signed(window.first as isize + tap as isize * window.step as isize);

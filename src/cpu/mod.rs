@@ -5,6 +5,7 @@
 mod attention;
 mod audio;
 mod elementwise;
+mod encoders;
 mod linear;
 #[allow(unsafe_code)]
 mod memory;
@@ -67,6 +68,12 @@ impl Backend for Cpu {
             Kernel::WeightNorm(k) => audio::weight_norm(k),
             Kernel::Unfold(k) => audio::unfold(k),
             Kernel::UpsampleSnake(k) => audio::upsample_snake(k),
+            Kernel::Snake(k) => encoders::snake(k),
+            Kernel::Rope(k) => encoders::rope(k),
+            Kernel::Interpolate(k) => encoders::interpolate(k),
+            Kernel::Transpose(k) => encoders::transpose(k),
+            Kernel::GroupNorm(k) => encoders::group_norm(k),
+            Kernel::UnfoldFrames(k) => encoders::unfold_frames(k),
             Kernel::Downsample(k) => audio::downsample(k),
         }
         Ok(())

@@ -23,14 +23,19 @@ pub fn qk_norm_rope(QkNormRope { qkv, bias, weights, rope, heads, eps }: QkNormR
             head.iter_mut().for_each(|x| *x *= inverse);
             combine(head, &weights, usize::from(index >= heads.query), |x, weight| x * weight);
             if let Some(rope) = &rope {
-                let (cos, sin) = rope.row(row % rope.rows()).split_at(rope.cols() / 2);
-                let (firsts, seconds) = head.split_at_mut(cos.len());
-                for ((a, b), (cos, sin)) in firsts.iter_mut().zip(seconds).zip(cos.iter().zip(sin)) {
-                    (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
-                }
+                rotate(head, rope.row(row % rope.rows()));
             }
         }
     });
+}
+
+/// `angles` is a row of `[cos; sin]`.
+pub fn rotate(head: &mut [f32], angles: &[f32]) {
+    let (cos, sin) = angles.split_at(angles.len() / 2);
+    let (firsts, seconds) = head.split_at_mut(cos.len());
+    for ((a, b), (cos, sin)) in firsts.iter_mut().zip(seconds).zip(cos.iter().zip(sin)) {
+        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+    }
 }
 
 pub fn swiglu(SwiGlu { x, bias, y }: SwiGlu<Matrix>) {
@@ -63,7 +68,7 @@ fn class_of(classes: &Option<Matrix>, row: usize) -> usize {
 }
 
 /// Applies a row of an optional operand.
-fn combine(values: &mut [f32], operand: &Option<Matrix>, row: usize, apply: impl Fn(f32, f32) -> f32) {
+pub fn combine(values: &mut [f32], operand: &Option<Matrix>, row: usize, apply: impl Fn(f32, f32) -> f32) {
     if let Some(operand) = operand {
         values.iter_mut().zip(operand.row(row)).for_each(|(value, &other)| *value = apply(*value, other));
     }

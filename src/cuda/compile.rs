@@ -17,7 +17,8 @@ macro_rules! sources {
     };
 }
 
-const SOURCE: &str = sources!("common.cuh", "attention.cu", "transformer.cu", "elementwise.cu", "video.cu", "audio.cu");
+const SOURCE: &str =
+    sources!("common.cuh", "attention.cu", "transformer.cu", "elementwise.cu", "video.cu", "audio.cu", "encoders.cu");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Image {

@@ -8,7 +8,7 @@ use h3run_plan::{Attention, DType, Kernel, Linear, Shape};
 use std::ffi::CStr;
 use std::sync::Arc;
 
-pub const KERNEL_NAMES: [&CStr; 15] = [
+pub const KERNEL_NAMES: [&CStr; 23] = [
     c"attention_bf16_64",
     c"attention_bf16_128",
     c"attention_f16_64",
@@ -24,6 +24,14 @@ pub const KERNEL_NAMES: [&CStr; 15] = [
     c"unfold",
     c"upsample_snake",
     c"downsample",
+    c"attention_bf16_72",
+    c"attention_f32",
+    c"rope_whole_heads",
+    c"interpolate",
+    c"transpose_rows",
+    c"snake",
+    c"group_norm_silu",
+    c"unfold_frames",
 ];
 
 /// As in `kernels/common.cuh` and `kernels/attention.cu`.
@@ -31,7 +39,9 @@ const VECTOR: u32 = 8;
 const ATTENTION_THREADS: u32 = 128;
 const ATTENTION_QUERIES: u32 = 128;
 
+const WARP_THREADS: u32 = 32;
 const CELL_THREADS: u32 = 256;
+const GROUP_THREADS: u32 = 512;
 const ROW_THREADS_MAX: u32 = 128;
 
 #[derive(Clone, Copy, Debug)]
@@ -148,6 +158,17 @@ impl Launcher {
                     &[&m(k.x), &m(k.filter), &m(k.alpha), &m(k.beta), &m(k.y), &length],
                 )
             }
+            Kernel::Snake(k) => self.by_cell(c"snake", k.y, 1, &[&m(k.x), &m(k.alpha), &m(k.y)]),
+            Kernel::Rope(k) => self.by_cell(c"rope_whole_heads", k.qkv, 2, &[&m(k.qkv), &m(k.bias), &m(k.rope)]),
+            Kernel::Interpolate(k) => {
+                self.by_cell(c"interpolate", k.y, 1, &[&m(k.table), &m(k.indices), &m(k.shares), &m(k.y)])
+            }
+            Kernel::Transpose(k) => self.by_cell(c"transpose_rows", k.y, 1, &[&m(k.x), &m(k.y), &k.run]),
+            Kernel::GroupNorm(k) => {
+                let arguments: [&dyn Argument; _] = [&m(k.x), &m(k.affine), &m(k.y), &k.eps];
+                self.module.launch(&self.stream, c"group_norm_silu", [k.groups, k.frames, 1], GROUP_THREADS, &arguments)
+            }
+            Kernel::UnfoldFrames(k) => self.by_cell(c"unfold_frames", k.y, VECTOR, &[&m(k.x), &m(k.y), &k.window]),
             Kernel::Downsample(k) => {
                 self.by_cell(c"downsample", k.y, 1, &[&m(k.x), &m(k.filter), &m(k.y), &(k.x.shape.rows / k.sequences)])
             }
@@ -155,23 +176,19 @@ impl Launcher {
     }
 
     fn attention(&self, &Attention { qkv, heads, sequences, causal }: &Attention<Operand>) -> Result {
-        let name = match (qkv.shape.dtype, heads.size) {
-            (DType::Bf16, 64) => c"attention_bf16_64",
-            (DType::Bf16, 128) => c"attention_bf16_128",
-            (DType::F16, 64) => c"attention_f16_64",
-            (DType::F16, 128) => c"attention_f16_128",
-            (dtype, size) => return Err(Error::Failed(format!("no attention kernel takes {dtype:?} heads of {size}"))),
-        };
         let length = qkv.shape.rows / sequences;
         // Blocks of one head are neighbours, so its keys and values are shared through the L2 cache.
-        let grid = [length.div_ceil(ATTENTION_QUERIES), heads.query, sequences];
-        self.module.launch(
-            &self.stream,
-            name,
-            grid,
-            ATTENTION_THREADS,
-            &[&m(qkv), &heads.key_value, &length, &u32::from(causal)],
-        )
+        let flash = |name| (name, [length.div_ceil(ATTENTION_QUERIES), heads.query, sequences], ATTENTION_THREADS);
+        let (name, grid, threads) = match (qkv.shape.dtype, heads.size) {
+            (DType::Bf16, 64) => flash(c"attention_bf16_64"),
+            (DType::Bf16, 72) => flash(c"attention_bf16_72"),
+            (DType::Bf16, 128) => flash(c"attention_bf16_128"),
+            (DType::F16, 64) => flash(c"attention_f16_64"),
+            (DType::F16, 128) => flash(c"attention_f16_128"),
+            (DType::F32, ..=256) => (c"attention_f32", [qkv.shape.rows, heads.query, 1], WARP_THREADS),
+            (dtype, size) => return Err(Error::Failed(format!("no attention kernel takes {dtype:?} heads of {size}"))),
+        };
+        self.module.launch(&self.stream, name, grid, threads, &[&m(qkv), &heads.key_value, &length, &u32::from(causal)])
     }
 
     /// A thread for each run of `elements` of `operand`.
@@ -183,7 +200,7 @@ impl Launcher {
 
     /// A block of whole warps for each row of `operand`.
     fn by_row(&self, name: &CStr, operand: Operand, arguments: &[&dyn Argument]) -> Result {
-        let threads = operand.shape.cols.div_ceil(VECTOR).next_multiple_of(32).min(ROW_THREADS_MAX);
+        let threads = operand.shape.cols.div_ceil(VECTOR).next_multiple_of(WARP_THREADS).min(ROW_THREADS_MAX);
         self.module.launch(&self.stream, name, [operand.shape.rows, 1, 1], threads, arguments)
     }
 }

@@ -104,6 +104,9 @@ fn cuda_attention() {
         (F16, 197, 3, [2, 2, 64], false),
         (F16, 130, 1, [1, 1, 64], true),
         (F16, 31, 1, [1, 1, 128], false),
+        (Bf16, 139, 2, [3, 3, 72], false),
+        (F32, 19, 2, [2, 2, 256], true),
+        (F32, 7, 1, [4, 2, 40], false),
     ] {
         let qkv = t.random(dtype, [length * sequences, (query + 2 * key_value) * size]);
         t.check(Kernel::Attention(Attention { qkv, heads: Heads { query, key_value, size }, sequences, causal }));
@@ -190,9 +193,13 @@ fn cuda_elementwise_and_gather() {
         (F32, Bf16, Activation::Silu, false),
         (Bf16, F32, Activation::Identity, true),
         (F16, F16, Activation::Clamp, false),
+        (F32, F32, Activation::Gelu, false),
+        (F32, F32, Activation::GeluTanh, false),
+        (F32, F32, Activation::Deviation, false),
+        (U8, F16, Activation::RoundToF16, false),
     ] {
         let (x, y) = (Some(t.random(input, [43, 7])), t.random(output, [43, 7]).strided(9));
-        let (scale, bias) = (Some(t.random(F32, [1, 7])), Some(t.random(F32, [1, 7])));
+        let (scale, bias) = (Some(t.random(F32, [if accumulate { 43 } else { 1 }, 7])), Some(t.random(F32, [1, 7])));
         t.check(Kernel::Elementwise(Elementwise { x, scale, bias, y, activation, factor: 0.3, accumulate }));
     }
     t.check(Kernel::Elementwise(Elementwise::zero(Data::blank(F32, [3, 5]))));
@@ -233,10 +240,18 @@ fn cuda_audio_kernels() {
         let (direction, gain) = (t.random(F32, [5, 1101]), t.random(F32, [5, 1]));
         t.check(Kernel::WeightNorm(WeightNorm { direction, gain, y: Data::blank(F32, size), transpose_taps }));
     }
-    for window in
-        [Window { taps: 11, first: -25, step: 5, upsample: 1 }, Window { taps: 9, first: 2, step: -1, upsample: 5 }]
-    {
-        let (x, y) = (t.random(F32, [2 * 19, 3]), Data::blank(F32, [2 * 19 * window.upsample, 3 * window.taps]));
+    for window in [
+        Window { taps: 11, first: -25, step: 5, upsample: 1, stride: 1 },
+        Window { taps: 10, first: -3, step: 1, upsample: 1, stride: 5 },
+        Window { taps: 9, first: 2, step: -1, upsample: 5, stride: 1 },
+    ] {
+        let (x, y) = (
+            t.random(F32, [2 * 35, 3]),
+            Data::blank(
+                if window.stride > 1 { F16 } else { F32 },
+                [2 * 35 * window.upsample / window.stride, 3 * window.taps],
+            ),
+        );
         t.check(Kernel::Unfold(Unfold { x, y, sequences: 2, window }));
     }
     for length in [1, 37] {
@@ -245,6 +260,37 @@ fn cuda_audio_kernels() {
         t.check(Kernel::UpsampleSnake(UpsampleSnake { x, filter: filter.clone(), alpha, beta, y, sequences: 2 }));
         let (x, y) = (t.random(F32, [4 * length, 5]), Data::blank(F32, [2 * length, 5]));
         t.check(Kernel::Downsample(Downsample { x, filter, y, sequences: 2 }));
+    }
+}
+
+#[test]
+fn cuda_encoder_kernels() {
+    let Some(mut t) = Twins::new() else { return };
+    let (qkv, bias, rope) = (t.random(Bf16, [13, 6 * 72]), Some(t.random(F32, [1, 6 * 72])), t.random(F32, [13, 72]));
+    t.check(Kernel::Rope(Rope { qkv, bias, rope }));
+    let (table, indices, shares) = (t.random(F32, [9, 50]), t.indices([21, 4], 9), t.random(F32, [21, 4]));
+    t.check(Kernel::Interpolate(Interpolate { table, indices, shares, y: Data::blank(F32, [21, 50]) }));
+    for padded in [3, 8] {
+        let x = t.random(F16, [5, 3 * 27]);
+        t.check(Kernel::Transpose(Transpose { x, y: Data::blank(F16, [5, 27 * padded]), run: 27 }));
+    }
+    let (x, alpha) = (t.random(F32, [77, 3]), t.random(F32, [1, 3]));
+    t.check(Kernel::Snake(Snake { x, alpha, y: Data::blank(F32, [77, 3]) }));
+    for (pixels, frames, groups) in [(4, 1, 8), (301, 3, 4)] {
+        let (x, affine, y) =
+            (t.random(F32, [pixels * frames, 24]), t.random(F32, [2, 24]), Data::blank(F16, [pixels * frames, 24]));
+        t.check(Kernel::GroupNorm(GroupNorm { x, affine, y, frames, groups, eps: 1e-6 }));
+    }
+    for (input, frames, [height, width], [taps, stride, padding]) in
+        [(F16, 3, [2, 6], [3, 1, 1]), (F32, 2, [6, 10], [3, 2, 0]), (F32, 1, [4, 2], [1, 1, 0])]
+    {
+        let x = t.random(input, [frames * height * width, 24]);
+        let y = Data::blank(F16, [height * width / (stride * stride), frames * taps * taps * 24]);
+        t.check(Kernel::UnfoldFrames(UnfoldFrames {
+            x,
+            y,
+            window: FrameWindow { height, width, taps, stride, padding },
+        }));
     }
 }
 

@@ -32,8 +32,8 @@ pub struct Job<'a> {
 
 /// Called on the executor's thread, so it must neither allocate nor block.
 pub trait Observer: Sync {
-    /// `releases` of the stage's `Release` ops have finished. The first call comes before the first op.
-    fn advanced(&self, stage: usize, releases: usize);
+    /// `steps` of the stage's `Release` and `EndTile` ops have finished. The first call comes before the first op.
+    fn advanced(&self, stage: usize, steps: usize);
 
     /// The last op has finished.
     fn finished(&self);

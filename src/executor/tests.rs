@@ -1,11 +1,15 @@
 //! Whole runs of the tiny model: memory layout and residency change no byte, and nothing is allocated.
 
 use super::*;
-use crate::checkpoint::{Config, tokenize};
+use crate::checkpoint::{Config, Tokenizer};
+use crate::conditions::present;
 use crate::reader::{Files, Io};
 use crate::testing::allocations::{COUNT, IS_COUNTING, own_hot_threads, share_hot_threads};
 use crate::testing::{gpu, tiny_store};
-use h3run_plan::{Demand, Device, Layout, Output, Program, Request, Schedule, Target, bind, poison_dead_memory, trace};
+use h3run_plan::{
+    Condition, Demand, Device, Footage, Input, Layout, Output, Program, Request, Role, Schedule, Target, bind,
+    poison_dead_memory, trace,
+};
 use std::sync::atomic::Ordering::SeqCst;
 use tempfile::TempDir;
 
@@ -35,7 +39,7 @@ struct Fixture {
 }
 
 impl Fixture {
-    /// Small chunks and batches take a small request through every loop more than once.
+    /// Small chunks and batches take a small request, which has every stage, through every loop more than once.
     fn new(gpu: Option<Gpu>) -> Self {
         let device = if gpu.is_some() { Device::Cuda } else { Device::Cpu };
         Self::for_target(gpu, Target { device, chunk_rows: 48, batch_tiles: 2 })
@@ -43,13 +47,23 @@ impl Fixture {
 
     fn for_target(gpu: Option<Gpu>, target: Target) -> Self {
         let (store, _folder) = tiny_store();
-        let config = Config::read(&store).unwrap();
-        let token_ids = tokenize(&store, "A fox.", config.model.text_encoder.vocab_size).unwrap();
+        let clip = Footage { size: [32, 64], frames: 22 };
+        let items = vec![Condition { role: Role::Reference, footage: Some(clip), sound_latents: 3 }];
+        let config = Config::read(&store, &items).unwrap();
+        let tokenizer = Tokenizer::read(&store, config.model.text_encoder.vocab_size).unwrap();
+        let (token_ids, conditions) = present(&tokenizer, "A fox.", items).unwrap();
         let schedule = Schedule::even(2, config.shifts).unwrap();
-        let request = Request { width: 64, height: 32, frames: 56, tokens: token_ids.len() as u32, schedule };
+        let request =
+            Request { width: 64, height: 32, frames: 56, tokens: token_ids.len() as u32, schedule, conditions };
         let program = trace(&config.model, &request, target);
         let weights = Weights::locate(&store, &program.groups, &token_ids, &AtomicBool::new(false)).unwrap();
-        Self { gpu, inputs: Inputs::new(&program, &config, &request, 5), program, weights, _folder }
+        // Bytes below 60 also make floats that are small enough to be samples.
+        let given = program
+            .inputs()
+            .filter(|(input, _)| matches!(input, Input::Pixels(_) | Input::Patches(_) | Input::Sound(_)));
+        let tables = given
+            .map(|(input, tensor)| (input, (0..tensor.shape.extent_bytes()).map(|i| (i * i % 59) as u8).collect()));
+        Self { gpu, inputs: Inputs::new(&program, &config, &request, 5, tables.collect()), program, weights, _folder }
     }
 
     fn planned(&self) -> Layout {
@@ -87,12 +101,15 @@ impl Fixture {
     }
 }
 
+const DENOISE: usize = 5;
+const VIDEO_DECODE: usize = 6;
+
 fn resident(bound: &Bound) -> Residency {
     Residency::new(bound, u64::MAX)
 }
 
 fn one_resident_layer(bound: &Bound) -> Residency {
-    Residency::new(bound, bound.stage(2).peak_bytes + bound.program().stages[2].slot_bytes)
+    Residency::new(bound, bound.stage(DENOISE).peak_bytes + bound.program().stages[DENOISE].slot_bytes)
 }
 
 fn memory_changes_no_byte(fixture: &Fixture) {
@@ -108,7 +125,10 @@ fn memory_changes_no_byte(fixture: &Fixture) {
 
     let (streamed, read_often) = fixture.run(&planned, Residency::streamed, Io::Direct);
     assert!(streamed == expected);
-    assert!(read_often[2] > read_once[2] && read_often[3] > read_once[3], "both looping stages must stream");
+    assert!(
+        [DENOISE, VIDEO_DECODE].iter().all(|&stage| read_often[stage] > read_once[stage]),
+        "both looping stages must stream"
+    );
     assert!(fixture.run(&planned, resident, Io::Direct).0 == expected);
     assert!(fixture.run(&unshared, one_resident_layer, Io::Direct).0 == expected);
 }
@@ -185,7 +205,8 @@ fn a_failure_to_write_ends_the_run_with_that_failure() {
 #[test]
 fn a_shard_that_shrinks_ends_the_run_and_is_named() {
     let (fixture, _threads) = (Fixture::new(None), share_hot_threads());
-    let shard = fixture.weights.files.iter().find(|file| file.ends_with("transformer/shard-1.safetensors")).unwrap();
+    let shard =
+        fixture.weights.files.iter().find(|file| file.ends_with("transformer_ref/shard-1.safetensors")).unwrap();
     std::fs::File::options().write(true).open(shard).unwrap().set_len(10_001).unwrap();
     for io in [Io::Direct, Io::Mapped] {
         let error =

@@ -39,8 +39,8 @@ impl<'a> Walk<'a> {
     fn run_stage(&mut self, index: usize, stage: &Stage) -> Result {
         let (began, loads) = (Instant::now(), &self.job.residency.stages[index]);
         let (mut pass_began, mut read_wait) = (began, Duration::ZERO);
-        let (mut acquires, mut releases) = (0, 0);
-        self.advance(index, 0);
+        let (mut acquires, mut releases, mut tiles) = (0, 0, 0);
+        self.advance(index, 0, 0);
         for op in &stage.ops {
             if self.job.stop.load(Relaxed) {
                 return Err(Error::Interrupted);
@@ -56,7 +56,7 @@ impl<'a> Walk<'a> {
                     if !self.reader.has_arrived(index, load) {
                         // The load may be waiting for a slot that queued work still uses.
                         self.backend.drain()?;
-                        self.advance(index, releases);
+                        self.advance(index, releases, tiles);
                         let idle_since = Instant::now();
                         self.reader.wait_for(index, load, self.job.stop)?;
                         read_wait += idle_since.elapsed();
@@ -67,7 +67,12 @@ impl<'a> Walk<'a> {
                 Op::Release(_) => {
                     releases += 1;
                     let pending = self.backend.fence()?;
-                    self.advance(index, releases - pending);
+                    self.advance(index, releases - pending, tiles);
+                }
+                Op::EndTile => {
+                    tiles += 1;
+                    self.backend.fence()?;
+                    self.advance(index, releases, tiles);
                 }
                 Op::EndPass => {
                     self.timings.pass_seconds.push(pass_began.elapsed().as_secs_f64());
@@ -90,8 +95,8 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    fn advance(&self, stage: usize, releases: usize) {
-        self.job.observer.advanced(stage, releases);
+    fn advance(&self, stage: usize, releases: usize, tiles: usize) {
+        self.job.observer.advanced(stage, releases + tiles);
         self.reader.advance((stage, releases));
     }
 

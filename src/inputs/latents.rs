@@ -10,7 +10,11 @@ pub struct LatentLayout {
 
 impl LatentLayout {
     pub fn new(channels: u32, request: &Request) -> Self {
-        let shape = [channels, request.latent_frames(), request.height / LATENT_PIXELS, request.width / LATENT_PIXELS];
+        Self::of_size(channels, request.latent_frames(), [request.width, request.height])
+    }
+
+    pub fn of_size(channels: u32, latent_frames: u32, [width, height]: [u32; 2]) -> Self {
+        let shape = [channels, latent_frames, height / LATENT_PIXELS, width / LATENT_PIXELS];
         Self { shape: shape.map(|size| size as usize) }
     }
 

@@ -1,64 +1,119 @@
-//! The small tables that the host computes before the first op, and that `Upload` ops bring into the arena.
+//! The tables that the host computes before the first op, and that `Upload` ops bring into the arena.
 
+mod encoders;
 mod latents;
 mod noise;
 mod positions;
 
+pub use encoders::by_patch;
 pub use latents::LatentLayout;
 pub use noise::Generator;
 
 use crate::checkpoint::{Config, Statistics};
-use h3run_plan::{Input, Program, Request, RowClass, Tiling};
+use encoders::{Blend, latent_normalisation, normalisation, position_blends, tile_blends};
+use h3run_plan::{
+    CONDITION_TIMESTEP, Input, PIXEL_MEAN, PIXEL_STD, Program, Request, RowClass, Tiling, VISION_PATCH_VALUES,
+};
 use std::collections::BTreeMap;
 use std::iter::repeat_n;
 
-/// Every table has 32-bit elements.
-pub struct Inputs(BTreeMap<Input, Vec<u32>>);
+/// The bytes of each table.
+pub type Tables = BTreeMap<Input, Vec<u8>>;
+
+pub struct Inputs(Tables);
+
+pub fn bytes_of<T: bytemuck::Pod>(values: impl AsRef<[T]>) -> Vec<u8> {
+    bytemuck::cast_slice(values.as_ref()).into()
+}
 
 impl Inputs {
-    pub fn new(program: &Program, config: &Config, request: &Request, seed: u64) -> Self {
-        let (model, dit) = (&config.model, &config.model.transformer);
-        let (layout, tiling) = (LatentLayout::new(dit.in_channels, request), Tiling::new(&model.vae, request));
-        // One stream of noise, drawn in the order and the shapes of the reference.
-        let mut generator = Generator::new(seed);
-        let mut video_noise = layout.to_rows(&generator.normal(layout.elements()));
-        let mut audio_noise = generator.normal((request.audio_rows() * dit.audio_in_channels) as usize);
-
-        let floats = bytemuck::cast_vec::<f32, u32>;
-        let statistics = |s: &Statistics| floats([&s.latents_mean[..], &s.latents_std[..]].concat());
-        let tables = program.inputs().map(|(input, tensor)| {
-            let table = match input {
-                Input::TextRope => floats(positions::text_rope(&model.text_encoder, request.tokens)),
-                Input::TimeFeatures => floats(positions::time_features(dit, &request.schedule)),
-                Input::RowClasses => row_classes(request),
-                Input::SequenceRope => floats(positions::sequence_rope(dit, request)),
-                Input::VideoNoise => floats(std::mem::take(&mut video_noise)),
-                Input::AudioNoise => floats(std::mem::take(&mut audio_noise)),
-                Input::VideoStatistics => statistics(&config.video_statistics),
-                Input::AudioStatistics => statistics(&config.audio_statistics),
-                Input::TileIndices => layout.tile_indices(&tiling),
-                Input::TileRope => floats(positions::tile_rope(&model.vae, &tiling)),
-                Input::TileAxes => {
-                    let down = (0..request.height).map(|pixel| tiling.down.locate(pixel));
-                    down.chain((0..request.width).map(|pixel| tiling.across.locate(pixel))).flatten().collect()
-                }
-            };
-            assert_eq!(size_of_val(&table[..]) as u64, tensor.shape.extent_bytes(), "{input:?}");
-            (input, table)
-        });
-        Self(tables.collect())
+    /// `tables` already holds the user's pixels and samples.
+    pub fn new(program: &Program, config: &Config, request: &Request, seed: u64, mut tables: Tables) -> Self {
+        tables.extend(noise(config, request, seed));
+        for (input, tensor) in program.inputs() {
+            let table = tables.entry(input).or_insert_with(|| compute(input, config, request));
+            assert_eq!(table.len() as u64, tensor.shape.extent_bytes(), "{input:?}");
+        }
+        Self(tables)
     }
 
     pub fn bytes(&self, input: Input) -> &[u8] {
-        bytemuck::cast_slice(&self.0[&input])
+        &self.0[&input]
+    }
+}
+
+/// One stream, drawn in the order and the shapes of the reference.
+fn noise(config: &Config, request: &Request, seed: u64) -> [(Input, Vec<u8>); 3] {
+    let (dit, mut generator) = (&config.model.transformer, Generator::new(seed));
+    let mut rows = |layout: LatentLayout| layout.to_rows(&generator.normal(layout.elements()));
+    let footage =
+        request.conditions.footage().map(|(_, f)| LatentLayout::of_size(dit.in_channels, f.latent_frames(), f.size));
+    let conditions = Vec::from_iter(footage.flat_map(&mut rows).map(|noise| (1.0 - CONDITION_TIMESTEP) * noise));
+    let video = rows(LatentLayout::new(dit.in_channels, request));
+    let audio = generator.normal((request.audio_rows() * dit.audio_in_channels) as usize);
+    [(Input::ConditionNoise, conditions), (Input::VideoNoise, video), (Input::AudioNoise, audio)]
+        .map(|(input, noise)| (input, bytes_of(noise)))
+}
+
+fn compute(input: Input, config: &Config, request: &Request) -> Vec<u8> {
+    let (model, conditions) = (&config.model, &request.conditions);
+    let tiling = Tiling::new(&model.vae, request);
+    let footage = |item: u32| conditions.items[item as usize].footage.expect("only footage has these tables");
+    let statistics = |s: &Statistics| bytes_of([&s.latents_mean[..], &s.latents_std[..]].concat());
+    let sources =
+        |blends: &mut dyn Iterator<Item = Blend>| blends.flatten().flat_map(|tap| tap.0.to_ne_bytes()).collect();
+    let shares =
+        |blends: &mut dyn Iterator<Item = Blend>| blends.flatten().flat_map(|tap| tap.1.to_ne_bytes()).collect();
+    match input {
+        Input::TextRope => bytes_of(positions::text_rope(&model.text_encoder, request)),
+        Input::TimeFeatures => bytes_of(positions::time_features(&model.transformer, request)),
+        Input::RowClasses => bytes_of(row_classes(request)),
+        Input::SequenceRope => bytes_of(positions::sequence_rope(&model.transformer, request)),
+        Input::VideoStatistics => statistics(&config.video_statistics),
+        Input::AudioStatistics => statistics(&config.audio_statistics),
+        Input::TileIndices => bytes_of(LatentLayout::new(model.vae.latent_channels, request).tile_indices(&tiling)),
+        Input::TileRope => bytes_of(positions::tile_rope(&model.vae, &tiling)),
+        Input::TileAxes => {
+            let down = (0..request.height).map(|pixel| tiling.down.locate(pixel));
+            bytes_of(Vec::from_iter(down.chain((0..request.width).map(|pixel| tiling.across.locate(pixel)))))
+        }
+        Input::VisionRope => bytes_of(positions::vision_rope(&model.vision, conditions)),
+        Input::VisionSources => sources(&mut position_blends(&model.vision, conditions)),
+        Input::VisionShares => shares(&mut position_blends(&model.vision, conditions)),
+        Input::VisionLevels => bytes_of(normalisation(
+            &[0.5; VISION_PATCH_VALUES as usize],
+            &[0.5; VISION_PATCH_VALUES as usize],
+            1.0 / 255.0,
+        )),
+        Input::PixelLevels => bytes_of(normalisation(&PIXEL_MEAN, &PIXEL_STD, 1.0 / 255.0)),
+        Input::VideoNormalisation => bytes_of(latent_normalisation(&config.video_statistics)),
+        Input::AudioNormalisation => bytes_of(latent_normalisation(&config.audio_statistics)),
+        Input::BlendSources(item) => sources(&mut tile_blends(footage(item))),
+        Input::BlendShares(item) => shares(&mut tile_blends(footage(item))),
+        Input::PosteriorNoise(item) => bytes_of(encoders::posterior_noise(footage(item), model.vae.latent_channels)),
+        Input::AudioPooling => bytes_of(encoders::audio_pooling(&model.audio_vae)),
+        Input::VideoNoise
+        | Input::AudioNoise
+        | Input::ConditionNoise
+        | Input::Patches(_)
+        | Input::Pixels(_)
+        | Input::Sound(_) => {
+            unreachable!("{input:?} is made before the others")
+        }
     }
 }
 
 fn row_classes(request: &Request) -> Vec<u32> {
-    let runs = [
-        (RowClass::Text, request.tokens),
-        (RowClass::Audio, request.audio_rows()),
-        (RowClass::Video, request.video_rows()),
-    ];
-    runs.into_iter().flat_map(|(class, rows)| repeat_n(class as u32, rows as usize)).collect()
+    let conditions = &request.conditions;
+    let of_conditions = (conditions.items.iter()).flat_map(|item| {
+        [(RowClass::ConditionSound, item.sound_rows()), (RowClass::ConditionFootage, item.footage_rows())]
+    });
+    let generated = [(RowClass::Audio, request.audio_rows()), (RowClass::Video, request.video_rows())];
+    let runs = [(RowClass::Text, request.tokens)].into_iter().chain(of_conditions).chain(generated);
+    let mut classes = Vec::from_iter(runs.flat_map(|(class, rows)| repeat_n(class as u32, rows as usize)));
+    // A vision block counts as video, with the markers on either side of it.
+    for (footage, &start) in conditions.blocks().zip(&conditions.block_starts) {
+        classes[start as usize - 1..=(start + footage.tokens_per_block()) as usize].fill(RowClass::Video as u32);
+    }
+    classes
 }

@@ -2,7 +2,11 @@
 //!
 //! Angles are f32, as in the reference, so that they round as they did in training.
 
-use h3run_plan::{AUDIO_CHANNELS, DitDims, LATENT_PIXELS, Request, Schedule, TextDims, Tiling, VideoDims};
+use super::encoders::vision_patches;
+use h3run_plan::{
+    Condition, Conditions, DitDims, LATENT_PIXELS, PATCH_PIXELS, Request, Role, RowClass, TextDims, Tiling, VideoDims,
+    VisionDims,
+};
 use std::f32::consts::TAU;
 use std::iter::repeat_n;
 
@@ -20,47 +24,106 @@ fn frequencies(theta: f32, count: u32) -> Vec<f32> {
 fn table<const AXES: usize>(positions: impl Iterator<Item = [f32; AXES]>, frequencies: &[f32]) -> Vec<f32> {
     let mut table = Vec::new();
     for position in positions {
-        let angles = || position.iter().flat_map(|axis| frequencies.iter().map(move |frequency| axis * frequency));
-        table.extend(angles().map(f32::cos).chain(angles().map(f32::sin)));
+        push_row(
+            &mut table,
+            position.iter().flat_map(|axis| frequencies.iter().map(move |frequency| axis * frequency)),
+        );
     }
-    table.shrink_to_fit();
     table
 }
 
-/// For text, the three axes of Qwen3-VL's rotary embedding are equal.
-pub fn text_rope(dims: &TextDims, tokens: u32) -> Vec<f32> {
-    table((0..tokens).map(|position| [position as f32]), &frequencies(dims.rope_theta, dims.head_dim / 2))
+fn push_row(table: &mut Vec<f32>, angles: impl Iterator<Item = f32> + Clone) {
+    table.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
 }
 
-/// The model's timestep is `1 - sigma`.
-pub fn time_features(dims: &DitDims, schedule: &Schedule) -> Vec<f32> {
-    let passes = schedule.passes() as usize;
-    let sigmas = schedule.video_sigmas()[..passes].iter().chain(&schedule.audio_sigmas()[..passes]);
-    table(sigmas.map(|sigma| [1.0 - sigma]), &frequencies(1e4, dims.freq_dim / 2))
+/// Qwen3-VL's interleaved rotary embedding. Text advances all three axes together, and a vision block spreads over two.
+pub fn text_rope(dims: &TextDims, request: &Request) -> Vec<f32> {
+    let (mut positions, mut next) = (Vec::<[u32; 3]>::new(), 0);
+    let text_until = |positions: &mut Vec<[u32; 3]>, next: u32, end: u32| {
+        let count = end - positions.len() as u32;
+        positions.extend((next..next + count).map(|position| [position; 3]));
+        next + count
+    };
+    for (footage, &start) in request.conditions.blocks().zip(&request.conditions.block_starts) {
+        let [width, height] = footage.vision_size().map(|side| side / PATCH_PIXELS);
+        next = text_until(&mut positions, next, start);
+        positions.extend((0..width * height).map(|token| [next, next + token / width, next + token % width]));
+        next += width.max(height);
+    }
+    text_until(&mut positions, next, request.tokens);
+
+    let axis_of = |pair: usize| if pair / 3 < dims.mrope_section[pair % 3] as usize { pair % 3 } else { 0 };
+    let (frequencies, mut table) = (frequencies(dims.rope_theta, dims.head_dim / 2), Vec::new());
+    for position in positions {
+        push_row(
+            &mut table,
+            frequencies.iter().enumerate().map(|(pair, frequency)| position[axis_of(pair)] as f32 * frequency),
+        );
+    }
+    table
+}
+
+pub fn vision_rope(dims: &VisionDims, conditions: &Conditions) -> Vec<f32> {
+    let places = vision_patches(conditions).map(|(place, _)| place.map(|axis| axis as f32));
+    table(places, &frequencies(1e4, dims.heads().size / 4))
+}
+
+pub fn time_features(dims: &DitDims, request: &Request) -> Vec<f32> {
+    table(RowClass::timesteps(request).map(|timestep| [timestep]), &frequencies(1e4, dims.freq_dim / 2))
 }
 
 /// Time, height and width for each row of the packed sequence.
-pub fn sequence_rope(dims: &DitDims, request: &Request) -> Vec<f32> {
-    let latents = [request.height, request.width].map(|pixels| pixels / LATENT_PIXELS);
-    let [down, across] = latents.map(|count| {
-        let extent = f64::from(count) / f64::from(latents[0] * latents[1]).sqrt();
+struct Sequence(Vec<[f64; 3]>);
+
+/// The positions of a canvas's rows and columns of patches. Every canvas has the same area.
+fn grid(size: [u32; 2]) -> [Vec<f64>; 2] {
+    let [width, height] = size.map(|pixels| pixels / LATENT_PIXELS);
+    [height, width].map(|count| {
+        let extent = f64::from(count) / f64::from(width * height).sqrt();
         let step = extent / f64::from(count / 2);
         Vec::from_iter((0..count / 2).map(|patch| (f64::from(patch) * step + (1.0 - extent) / 2.0) * SPACE_SCALE))
-    });
-    let origin = f64::from(request.tokens);
+    })
+}
 
-    let text = (0..request.tokens).map(|token| [token.into(), 0.0, 0.0]);
-    // The left channel lies on the picture's left edge, and the right on its right.
-    let edges: [f64; AUDIO_CHANNELS as usize] = [across[0], across[across.len() - 1]];
-    let audio =
-        edges.into_iter().flat_map(|x| (0..request.audio_latents()).map(move |t| [origin + f64::from(t), 0.0, x]));
-    let spans = FRAMES_PER_LATENT.iter().cycle().take(request.latent_frames() as usize);
-    let times = spans
-        .scan(0.0, |elapsed, frames| Some(origin + std::mem::replace(elapsed, *elapsed + frames * TIME_PER_FRAME)));
-    let frame: Vec<[f64; 2]> = down.iter().flat_map(|&y| across.iter().map(move |&x| [y, x])).collect();
-    let video = times.flat_map(|t| frame.iter().map(move |&[y, x]| [t, y, x]));
+fn duration(latent_frames: u32) -> f64 {
+    FRAMES_PER_LATENT.iter().cycle().take(latent_frames as usize).map(|frames| frames * TIME_PER_FRAME).sum()
+}
 
-    let positions = text.chain(audio).chain(video).map(|position| position.map(|axis| axis as f32));
+impl Sequence {
+    /// The left channel lies on the picture's left edge, and the right on its right.
+    fn sound(&mut self, origin: f64, latents: u32, size: [u32; 2]) {
+        let [_, across] = grid(size);
+        for x in [across[0], across[across.len() - 1]] {
+            self.0.extend((0..latents).map(|t| [origin + f64::from(t), 0.0, x]));
+        }
+    }
+
+    fn frames(&mut self, origin: f64, latent_frames: u32, size: [u32; 2]) {
+        let [down, across] = grid(size);
+        for t in (0..latent_frames).map(|frame| origin + duration(frame)) {
+            self.0.extend(down.iter().flat_map(|&y| across.iter().map(move |&x| [t, y, x])));
+        }
+    }
+}
+
+/// Keyframes lie at the times of the frames that they stand for. References come one after another, before the video.
+pub fn sequence_rope(dims: &DitDims, request: &Request) -> Vec<f32> {
+    let (canvas, mut now) = ([request.width, request.height], f64::from(request.tokens));
+    let mut sequence = Sequence((0..request.tokens).map(|token| [token.into(), 0.0, 0.0]).collect());
+    for &Condition { role, footage, sound_latents } in &request.conditions.items {
+        sequence.sound(now, sound_latents, footage.map_or(canvas, |footage| footage.size));
+        let mut span = f64::from(sound_latents);
+        if let Some(footage) = footage {
+            let start =
+                if role == Role::LastFrame { now + duration(request.latent_frames()) - TIME_PER_FRAME } else { now };
+            sequence.frames(start, footage.latent_frames(), footage.size);
+            span = span.max(if footage.is_still() { 1.0 } else { duration(footage.latent_frames()) });
+        }
+        now += if role == Role::Reference { span } else { 0.0 };
+    }
+    sequence.sound(now, request.audio_latents(), canvas);
+    sequence.frames(now, request.latent_frames(), canvas);
+    let positions = sequence.0.into_iter().map(|position| position.map(|axis| axis as f32));
     table(positions, &frequencies(dims.rope_theta, dims.rope_freq_dim))
 }
 

@@ -157,7 +157,7 @@ impl Planner<'_> {
 }
 
 fn outside(envelope: &Path, request: &Request, error: &BindError) -> Error {
-    let Request { width, height, frames, tokens, schedule } = request;
+    let Request { width, height, frames, tokens, schedule, .. } = request;
     Error::DoesNotFit(format!(
         "--plan {}: {width}x{height} with {frames} frames, {tokens} tokens and {} steps is outside this envelope \
          ({error}); widen the envelope, or leave --plan out",

@@ -1,13 +1,31 @@
 //! The baked plans, and the choice among them.
 
 use super::*;
-use h3run_plan::{Buffer, ENVELOPES, Envelope, Schedule, default_canvases};
+use h3run_plan::{Buffer, Condition, Conditions, ENVELOPES, Envelope, Footage, Role, Schedule, default_canvases};
 use std::fmt::Write;
 
 const GIB: u64 = 1 << 30;
 
 fn request([width, height]: [u32; 2], frames: u32, tokens: u32, passes: u32) -> Request {
-    Request { width, height, frames, tokens, schedule: Schedule::even(passes, [12.0, 3.0]).unwrap() }
+    Request {
+        width,
+        height,
+        frames,
+        tokens,
+        schedule: Schedule::even(passes, [12.0, 3.0]).unwrap(),
+        conditions: Default::default(),
+    }
+}
+
+const KEYFRAMES: [Role; 2] = [Role::FirstFrame, Role::LastFrame];
+
+fn input(role: Role, size: [u32; 2], frames: u32, sound_latents: u32) -> Condition {
+    Condition { role, footage: Some(Footage { size, frames }), sound_latents }
+}
+
+fn with(request: Request, items: impl IntoIterator<Item = Condition>) -> Request {
+    let (conditions, label_tokens) = Conditions::with_assumed_labels(items.into_iter().collect());
+    Request { tokens: request.tokens + label_tokens, conditions, ..request }
 }
 
 fn plan<R>(request: &Request, budget_bytes: u64, inspect: impl FnOnce(Plan) -> R) -> Result<R> {
@@ -53,10 +71,13 @@ fn the_committed_dumps_are_the_baked_plans() {
 }
 
 #[test]
-fn every_baked_stage_is_within_two_percent_of_its_bound() {
+fn every_baked_stage_is_near_its_bound() {
     for baked in &BAKED {
         for stage in baked.layout.stages.iter() {
-            let allowed = stage.lower_bound_bytes..=stage.lower_bound_bytes * 102 / 100;
+            // A convolution's input, its unfolding and its output are alive in pairs. So they need three places, though
+            // the bound counts two.
+            let percent = if stage.name == "video_encode" { 103 } else { 102 };
+            let allowed = stage.lower_bound_bytes..=stage.lower_bound_bytes * percent / 100;
             assert!(allowed.contains(&stage.peak_bytes), "{}: {stage:?}", baked.name);
         }
     }
@@ -67,10 +88,12 @@ fn every_baked_stage_is_within_two_percent_of_its_bound() {
 fn every_canvas_of_an_envelope_binds_at_the_least_and_the_greatest_length() {
     let model = Model::official();
     for (baked, (_, text)) in BAKED.iter().zip(ENVELOPES) {
-        let Envelope { short_edge, frames_max, tokens_max, .. } = Envelope::parse(text).unwrap();
+        let Envelope { short_edge, frames_max, tokens_max, keyframes, .. } = Envelope::parse(text).unwrap();
         for canvas in default_canvases(short_edge.unwrap()) {
-            for (frames, tokens) in [(22, 1), (frames_max, tokens_max)] {
-                let program = trace(&model, &request(canvas, frames, tokens, 2), Target::new(baked.device));
+            for (frames, tokens, roles) in [(22, 1, &KEYFRAMES[1..]), (frames_max, tokens_max, &KEYFRAMES)] {
+                let items = roles.iter().filter(|_| keyframes).map(|&role| input(role, canvas, 1, 0));
+                let program =
+                    trace(&model, &with(request(canvas, frames, tokens, 2), items), Target::new(baked.device));
                 assert_eq!(bind(&program, &baked.layout).map(drop), Ok(()), "{} at {canvas:?}x{frames}", baked.name);
             }
         }
@@ -131,4 +154,13 @@ fn both_remedies_of_a_refusal_work_and_are_tight() {
     let frames: u32 = after("--num-frames ").parse().unwrap();
     let fits = |frames| plan(&Request { frames, ..long.clone() }, 6 * GIB, |_| ()).is_ok();
     assert!(fits(frames) && !fits(frames + CHUNK_FRAMES));
+}
+
+#[test]
+fn keyframes_and_references_fit_their_budgets() {
+    let plain = request([1344, 768], 124, 2048, 49);
+    let keyframes = with(plain.clone(), KEYFRAMES.map(|role| input(role, [1344, 768], 1, 0)));
+    assert_eq!(plan(&keyframes, 7 * GIB, |plan| plan.origin).unwrap(), Origin::Baked("768p-5s-keyframes"));
+    let references = [input(Role::Reference, [3648, 2048], 1, 0), input(Role::Reference, [1344, 768], 124, 207)];
+    assert!(plan(&with(plain, references), 14 * GIB, |plan| plan.forecast.total_bytes()).unwrap() <= 14 * GIB);
 }

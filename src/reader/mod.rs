@@ -157,7 +157,7 @@ impl<'a> Reader<'a> {
                     continue;
                 }
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-                Err(error) => format!("reading failed: {error}; check the disk"),
+                Err(error) => format!("reading failed: {error}; check the disk, or try another --io"),
             };
             return Err(Error::bad_file(&self.weights.files[piece.file], problem));
         }

@@ -1,7 +1,7 @@
 //! Every stage against diffusers. Both back ends share one description of the model, so only this shows that it is
 //! right. `tests/golden/make.py` makes the files.
 
-use super::checks::assert_close;
+use super::checks::{assert_close, has_ffmpeg};
 use super::{Run, Sandbox, tensor};
 use std::collections::BTreeMap;
 
@@ -22,9 +22,15 @@ fn check(name: &str, device: &str) {
     if device == "cuda" && !sandbox.has_gpu() {
         return;
     }
+    if name == "references" && !has_ffmpeg() {
+        return;
+    }
+    std::os::unix::fs::symlink(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/golden/inputs"), sandbox.path("inputs"))
+        .unwrap();
     let golden = std::fs::read(format!("{}/tests/golden/{name}.safetensors", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let (_, header) = safetensors::SafeTensors::read_metadata(&golden).unwrap();
     let case: Case = serde_json::from_str(&header.metadata().as_ref().unwrap()["case"]).unwrap();
+    let has_inputs = case.flags.iter().any(|flag| flag.contains("inputs/"));
     Run::of(sandbox.command(&format!("--model-path model --device {device} --dump dump")).args(case.flags)).succeeds();
 
     let dump = sandbox.read("dump");
@@ -37,7 +43,8 @@ fn check(name: &str, device: &str) {
             ("token_ids", _) => (0.0, 0.0),
             ("video", "cpu") => (127.5, 1e-3),
             ("video", _) => (127.5, 2e-2),
-            (_, "cpu") => (0.0, 2e-5),
+            // The latents of pictures are rounded to f16, where a last bit can tip one over.
+            (_, "cpu") => (0.0, if has_inputs { 1e-4 } else { 2e-5 }),
             _ => (0.0, 2e-2),
         };
         let actual = Vec::from_iter(actual.iter().step_by(step).map(|value| value - origin));
@@ -69,4 +76,24 @@ fn cuda_dialogue_matches_diffusers() {
 #[test]
 fn cuda_tiles_match_diffusers() {
     check("tiles", "cuda");
+}
+
+#[test]
+fn keyframes_match_diffusers() {
+    check("keyframes", "cpu");
+}
+
+#[test]
+fn references_match_diffusers() {
+    check("references", "cpu");
+}
+
+#[test]
+fn cuda_keyframes_match_diffusers() {
+    check("keyframes", "cuda");
+}
+
+#[test]
+fn cuda_references_match_diffusers() {
+    check("references", "cuda");
 }

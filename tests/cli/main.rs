@@ -8,6 +8,7 @@ mod golden;
 mod hub;
 #[path = "../common/hub_server.rs"]
 mod hub_server;
+mod inputs;
 mod planning;
 
 use std::path::{Path, PathBuf};

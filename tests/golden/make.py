@@ -1,4 +1,4 @@
-"""Makes the golden files by running diffusers on the tiny model of `h3run demo`.
+"""Makes the golden files by running diffusers on the tiny model of `h3run demo`. It needs ffmpeg.
 
 pip install -r tests/golden/requirements.txt
 python tests/golden/make.py target/release/h3run
@@ -17,14 +17,19 @@ from typing import Any
 import diffusers
 import torch
 import transformers
+from diffusers.modular_pipelines.minimax_h3 import references
+from diffusers.utils import load_image
 from safetensors.torch import load_file, save_file
 
 HERE = Path(__file__).parent
 SAMPLES_MAX = 3000
 # The tiny model holds only what h3run reads. Anything else that the reference misses is an error.
-UNREAD = re.compile(
-    r"lm_head|visual|language_model\.(norm|layers\.50)|^(encoder|quant_conv|pre_block|mean_proj|logs_proj)\."
-)
+UNREAD = re.compile(r"lm_head|language_model\.(norm|layers\.50)|^logs_proj\.")
+REFERENCE_KINDS = {
+    "reference-image": references.MiniMaxH3ImageReference,
+    "reference-video": references.MiniMaxH3VideoReference,
+    "reference-audio": references.MiniMaxH3AudioReference,
+}
 CASES: dict[str, dict[str, Any]] = {
     "dialogue": {
         "prompt": "Un café 🙂\nShe says <d>[English] Go!</d><|cutoff|>",
@@ -52,7 +57,45 @@ CASES: dict[str, dict[str, Any]] = {
         "video-shift": 6,
         "audio-shift": 2.5,
     },
+    "keyframes": {
+        "prompt": "It turns.",
+        "image": "inputs/wide.png",
+        "last-image": "inputs/tall.png",
+        "height": 288,
+        "width": 288,
+        "num-frames": 22,
+        "steps": 3,
+        "seed": 1,
+    },
+    "references": {
+        "prompt": "<Picture 1> speaks like <Audio 1>.",
+        "reference-audio": "inputs/voice.wav",
+        "reference-video": "inputs/clip.mov",
+        "reference-image": "inputs/tall.png",
+        "reference-image-short-edge": 64,
+        "short-edge": 64,
+        "height": 32,
+        "width": 64,
+        "num-frames": 39,
+        "steps": 3,
+        "seed": 2,
+    },
 }
+
+
+def write_inputs(folder: Path) -> None:
+    """ffmpeg's test patterns, stored without loss. The clip's frame rate and both sample rates need converting."""
+    folder.mkdir(exist_ok=True)
+    sweep = "aevalsrc=0.4*sin(2*PI*300*t*(1+t))"
+    recipes = {
+        "wide.png": "-f lavfi -i testsrc2=size=48x32 -frames:v 1",
+        "tall.png": "-f lavfi -i mandelbrot=size=24x40 -frames:v 1 -pix_fmt rgb24",
+        "voice.wav": f"-f lavfi -i {sweep}:s=11025:d=0.33",
+        "clip.mov": f"-f lavfi -i testsrc=size=24x16:rate=30:d=1.1 -f lavfi -i {sweep}|0.3*sin(2*PI*200*t):s=8000:d=0.5 "
+        "-c:v png -c:a pcm_s16le",
+    }
+    for name, recipe in recipes.items():
+        subprocess.run(["ffmpeg", "-v", "error", "-y", *recipe.split(), "-bitexact", folder / name], check=True)
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -69,20 +112,23 @@ def with_weights(module: Any, folder: Path) -> Any:
 
 
 def load_pipeline(model: Path) -> Any:
-    text = read_config(model / "text_encoder")["text_config"]
-    text["rope_scaling"] = {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [12, 10, 10]}
-    vision = {"depth": 1, "hidden_size": 32, "num_heads": 2, "intermediate_size": 32, "deepstack_visual_indexes": []}
-    encoder_config = transformers.Qwen3VLConfig(text_config=text, vision_config=vision)
-    modules = {
-        "text_encoder": transformers.Qwen3VLForConditionalGeneration(encoder_config),
-        "transformer": diffusers.MiniMaxH3Transformer3DModel(**read_config(model / "transformer")),
-        "vae": diffusers.AutoencoderKLMiniMaxH3(block_out_channels=[32] * 6, **read_config(model / "vae")),
-        "audio_vae": diffusers.AutoencoderKLMiniMaxH3Audio(encoder_dim=8, **read_config(model / "audio_vae")),
-    }
+    qwen = read_config(model / "text_encoder")
+    sections = qwen["text_config"].pop("mrope_section")
+    qwen["text_config"]["rope_scaling"] = {"rope_type": "default", "mrope_section": sections}
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(model / "tokenizer")
-    processor = transformers.Qwen3VLProcessor(
-        transformers.Qwen2VLImageProcessor(), tokenizer, transformers.Qwen3VLVideoProcessor()
-    )
+    pads = {f"{kind}_token_id": tokenizer.convert_tokens_to_ids(f"<|{kind}_pad|>") for kind in ("image", "video")}
+    modules = {
+        "text_encoder": transformers.Qwen3VLForConditionalGeneration(transformers.Qwen3VLConfig(**qwen, **pads)),
+        "transformer": diffusers.MiniMaxH3Transformer3DModel(**read_config(model / "transformer")),
+        "transformer_ref": diffusers.MiniMaxH3Transformer3DModel(**read_config(model / "transformer_ref")),
+        "vae": diffusers.AutoencoderKLMiniMaxH3(**read_config(model / "vae")),
+        "audio_vae": diffusers.AutoencoderKLMiniMaxH3Audio(**read_config(model / "audio_vae")),
+    }
+    # The settings of the official release's two processors.
+    shared = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    pictures = transformers.Qwen2VLImageProcessor(size={"shortest_edge": 2**16, "longest_edge": 2**24}, **shared)
+    clips = transformers.Qwen3VLVideoProcessor(size={"shortest_edge": 2**12, "longest_edge": 3 * 2**23}, **shared)
+    processor = transformers.Qwen3VLProcessor(pictures, tokenizer, clips)
     # The reference refuses short clips as a matter of quality, not of arithmetic.
     diffusers.MiniMaxH3ModularPipeline.min_duration = 0.0
     pipeline = diffusers.MiniMaxH3Blocks().init_pipeline()
@@ -104,8 +150,18 @@ def run_case(pipeline: Any, case: dict[str, Any]) -> dict[str, torch.Tensor]:
     pipeline.update_components(
         scheduler=make_scheduler(case.get("video-shift", 12), case.get("timesteps")),
         audio_scheduler=make_scheduler(case.get("audio-shift", 3), case.get("timesteps")),
+        canvas_short_edge=case.get("short-edge", 768),
+        canvas_max_pixels=case.get("short-edge", 768) ** 2 * 7 // 4,
+        reference_image_short_edge=case.get("reference-image-short-edge", 2048),
     )
+    keyframes = [flag for flag in ("image", "last-image") if flag in case]
+    inputs = {flag.replace("-", "_"): load_image(str(HERE / case[flag])) for flag in keyframes}
+    if given := [REFERENCE_KINDS[flag].from_file(HERE / case[flag]) for flag in case if flag in REFERENCE_KINDS]:
+        inputs["references"] = given
+    seen: dict[str, Any] = {}
+    hook = pipeline.text_encoder.model.register_forward_pre_hook(lambda _m, _a, kw: seen.update(kw), with_kwargs=True)
     state = pipeline(
+        **inputs,
         prompt=case["prompt"],
         height=case["height"],
         width=case["width"],
@@ -114,8 +170,9 @@ def run_case(pipeline: Any, case: dict[str, Any]) -> dict[str, torch.Tensor]:
         generator=torch.Generator().manual_seed(case["seed"]),
         output_type="pt",
     )
+    hook.remove()
     return {
-        "token_ids": torch.tensor(pipeline.tokenizer.encode(case["prompt"], add_special_tokens=False)),
+        "token_ids": seen["input_ids"][0],
         "prompt_embeds": state.get("prompt_embeds")[0],
         "latents": state.get("latents")[0],
         "audio_latents": state.get("audio_latents"),
@@ -147,6 +204,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("h3run", type=Path)
     h3run = parser.parse_args().h3run
+    write_inputs(HERE / "inputs")
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch) / "model"
         subprocess.run([h3run, "demo", "--device=cpu", "--keep-model", model, "--output", scratch], check=True)

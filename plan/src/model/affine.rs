@@ -1,8 +1,8 @@
-//! The small biased products at the ends of each network.
+//! The small affine layers at the ends of each network.
 
 use crate::trace::Tracer;
 use crate::weights::GroupBuilder;
-use crate::{Activation, DType, Elementwise, Tensor};
+use crate::{Activation, DType, Elementwise, Kernel, Norm, Tensor};
 
 pub struct Affine {
     pub weight: Tensor,
@@ -30,12 +30,40 @@ impl Affine {
     }
 }
 
-/// Undoes the normalisation of latents. `statistics` is a row of means and a row of standard deviations.
+pub struct LayerNorm {
+    pub weight: Tensor,
+    pub bias: Tensor,
+    eps: f32,
+}
+
+impl LayerNorm {
+    pub fn new(w: &mut GroupBuilder, name: &str, width: u32, eps: f32) -> Self {
+        Self { weight: w.vector(&format!("{name}.weight"), width), bias: w.vector(&format!("{name}.bias"), width), eps }
+    }
+
+    pub fn apply(&self, p: &mut Tracer, name: &'static str, dtype: DType, x: Tensor) -> Tensor {
+        let (Self { weight, bias, eps }, y) = (self, p.buffer_like(name, dtype, x));
+        p.run(Kernel::Norm(Norm {
+            x,
+            weight: *weight,
+            scale: None,
+            shift: Some(*bias),
+            classes: None,
+            y,
+            centred: true,
+            eps: *eps,
+        }));
+        y
+    }
+}
+
+/// `y = x * factors + offsets`, where `by` is a row of offsets and a row of factors.
+pub fn rescale(p: &mut Tracer, y: Tensor, x: Tensor, by: Tensor) -> Tensor {
+    p.elementwise(Elementwise { scale: Some(by.row(1)), bias: Some(by.row(0)), ..Elementwise::copy(x, y) })
+}
+
+/// Undoes the normalisation of latents.
 pub fn denormalise(p: &mut Tracer, x: Tensor, statistics: Tensor) -> Tensor {
     let y = p.buffer_like("denormalised", DType::F32, x);
-    p.elementwise(Elementwise {
-        scale: Some(statistics.row(1)),
-        bias: Some(statistics.row(0)),
-        ..Elementwise::copy(x, y)
-    })
+    rescale(p, y, x, statistics)
 }

@@ -1,17 +1,21 @@
-//! The pre-norm transformer layer. The text encoder, the refiner, the DiT and the video decoder all use it, and
-//! differ only in which of its optional parts they have.
+//! The pre-norm transformer layer. The vision tower, the text encoder, the refiner, the DiT and the video decoder all
+//! use it, and differ only in which of its optional parts they have.
 
 use crate::trace::Tracer;
 use crate::weights::GroupBuilder;
-use crate::{Attention, DType, DitDims, Heads, Kernel, Norm, QkNormRope, Residual, SwiGlu, Tensor};
+use crate::{
+    Activation, Attention, DType, DitDims, Elementwise, Heads, Kernel, Norm, QkNormRope, Residual, Rope, SwiGlu, Tensor,
+};
 use std::ops::Range;
 
 /// What all the layers of one stack have in common.
+#[derive(Clone, Copy)]
 pub struct Stack {
     pub dtype: DType,
     pub heads: Heads,
     pub norm_eps: f32,
-    pub qk_norm_eps: f32,
+    /// `None` where q and k are rotated but not normalised.
+    pub qk_norm_eps: Option<f32>,
     pub rope: Option<Tensor>,
     pub causal: bool,
     /// Attention stays within runs of this many rows.
@@ -21,6 +25,8 @@ pub struct Stack {
 /// One half of a layer: a norm, a product that widens and a product that narrows.
 pub struct Branch {
     pub norm: Tensor,
+    /// With one, the norm is a layer norm.
+    pub norm_bias: Option<Tensor>,
     pub widen: Tensor,
     pub widen_bias: Option<Tensor>,
     pub narrow: Tensor,
@@ -65,10 +71,20 @@ pub fn block(p: &mut Tracer, stack: &Stack, w: &Layer, x: Tensor, modulation: [M
     for rows in p.chunks(x) {
         let normed = stack.norm(p, x.rows(&rows), branch, m.rows(&rows));
         let wide = p.linear("wide", normed, branch.widen);
-        let gated = p.buffer("gated", stack.dtype, wide.shape.rows, wide.shape.cols / 2);
-        p.run(Kernel::SwiGlu(SwiGlu { x: wide, bias: branch.widen_bias, y: gated }));
+        let gated = activate(p, wide, branch);
         add_branch(p, x.rows(&rows), gated, branch, m.rows(&rows));
     }
+}
+
+/// SwiGLU where the first product is twice as wide as the second takes, and otherwise GELU.
+fn activate(p: &mut Tracer, x: Tensor, w: &Branch) -> Tensor {
+    let (y, bias) = (p.buffer("gated", x.shape.dtype, x.shape.rows, w.narrow.shape.cols), w.widen_bias);
+    p.run(if x.shape.cols == 2 * y.shape.cols {
+        Kernel::SwiGlu(SwiGlu { x, bias, y })
+    } else {
+        Kernel::Elementwise(Elementwise { bias, activation: Activation::GeluTanh, ..Elementwise::copy(x, y) })
+    });
+    y
 }
 
 fn add_branch(p: &mut Tracer, x: Tensor, inner: Tensor, w: &Branch, m: Modulation) {
@@ -87,7 +103,7 @@ impl Stack {
             dtype: x.shape.dtype,
             heads: dims.heads(),
             norm_eps: dims.norm_eps,
-            qk_norm_eps: dims.qk_norm_eps,
+            qk_norm_eps: Some(dims.qk_norm_eps),
             rope,
             causal: false,
             sequence_rows: x.shape.rows,
@@ -96,20 +112,18 @@ impl Stack {
 
     fn norm(&self, p: &mut Tracer, x: Tensor, w: &Branch, m: Modulation) -> Tensor {
         let normed = p.buffer_like("normed", self.dtype, x);
-        p.run(Kernel::Norm(rms_norm(x, w.norm, normed, self.norm_eps, m)));
+        let norm = rms_norm(x, w.norm, normed, self.norm_eps, m);
+        p.run(Kernel::Norm(Norm { shift: w.norm_bias.or(m.shift), centred: w.norm_bias.is_some(), ..norm }));
         normed
     }
 
     fn attend(&self, p: &mut Tracer, qkv: Tensor, w: &Layer) -> Tensor {
-        let Self { heads, rope, causal, qk_norm_eps: eps, .. } = *self;
-        p.run(Kernel::QkNormRope(QkNormRope {
-            qkv,
-            bias: w.attention.widen_bias,
-            weights: w.qk_norm,
-            rope,
-            heads,
-            eps,
-        }));
+        let (Self { heads, rope, causal, .. }, bias) = (*self, w.attention.widen_bias);
+        if let Some(eps) = self.qk_norm_eps {
+            p.run(Kernel::QkNormRope(QkNormRope { qkv, bias, weights: w.qk_norm, rope, heads, eps }));
+        } else if let Some(rope) = rope {
+            p.run(Kernel::Rope(Rope { qkv, bias, rope }));
+        }
         p.run(Kernel::Attention(Attention { qkv, heads, sequences: qkv.shape.rows / self.sequence_rows, causal }));
         qkv.cols(&(0..heads.query * heads.size))
     }
@@ -117,7 +131,7 @@ impl Stack {
 
 impl Branch {
     pub fn new(norm: Tensor, widen: Tensor, narrow: Tensor) -> Self {
-        Self { norm, widen, widen_bias: None, narrow, narrow_bias: None }
+        Self { norm, norm_bias: None, widen, widen_bias: None, narrow, narrow_bias: None }
     }
 }
 

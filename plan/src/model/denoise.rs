@@ -2,12 +2,17 @@
 
 use super::affine::Affine;
 use super::block::{Layer, Stack, block, rms_norm};
-use super::modulation::{Conditions, RowClass};
-use crate::Component::Transformer;
+use super::modulation::{Prepared, RowClass};
 use crate::DType::{Bf16, F32, I32};
 use crate::trace::Tracer;
 use crate::{Activation, DitDims, Elementwise, Input, Kernel, Op, Output, Request, Tensor};
 use std::ops::Range;
+
+/// The rows of the conditions, which no pass changes.
+pub struct Encoded {
+    pub footage: Option<Tensor>,
+    pub sound: Option<Tensor>,
+}
 
 pub struct Latents {
     pub video: Tensor,
@@ -24,7 +29,7 @@ struct Stream<'a> {
     project: Affine,
 }
 
-pub fn sample(p: &mut Tracer, dims: &DitDims, request: &Request, conditions: &Conditions) -> Latents {
+pub fn sample(p: &mut Tracer, dims: &DitDims, request: &Request, prepared: &Prepared, encoded: &Encoded) -> Latents {
     let (rows, width) = (request.rows(), dims.hidden_size);
     let classes = p.upload("row_classes", Input::RowClasses, I32, rows, 1);
     let rope = p.upload("rope", Input::SequenceRope, F32, rows, 6 * dims.rope_freq_dim);
@@ -32,7 +37,8 @@ pub fn sample(p: &mut Tracer, dims: &DitDims, request: &Request, conditions: &Co
     let audio = p.upload("audio_latents", Input::AudioNoise, F32, request.audio_rows(), dims.audio_in_channels);
 
     let (schedule, video_start) = (&request.schedule, rows - request.video_rows());
-    let ends = p.declare(Transformer, "", |w| {
+    let audio_start = video_start - request.audio_rows();
+    let ends = p.declare(request.transformer(), "", |w| {
         let output_norm = w.vector("norm_out.norm.weight", width);
         w.published = F32;
         let mut stream = |prefix: &str, class, latents: Tensor, rows, sigmas| {
@@ -40,31 +46,28 @@ pub fn sample(p: &mut Tracer, dims: &DitDims, request: &Request, conditions: &Co
             let project = Affine::new(w, F32, &format!("{prefix}proj_out"), &[latents.shape.cols, width]);
             Stream { class, latents, rows, sigmas, embed, project }
         };
-        let audio = stream("audio_", RowClass::Audio, audio, request.tokens..video_start, schedule.audio_sigmas());
+        let audio = stream("audio_", RowClass::Audio, audio, audio_start..video_start, schedule.audio_sigmas());
         (output_norm, [audio, stream("", RowClass::Video, video, video_start..rows, schedule.video_sigmas())])
     });
     let (output_norm, streams) = p.keep(ends);
     let layers: Vec<_> = (0..dims.num_layers)
-        .map(|index| p.declare(Transformer, format!("transformer_blocks.{index}."), |w| Layer::dit(w, dims)))
+        .map(|index| p.declare(request.transformer(), format!("transformer_blocks.{index}."), |w| Layer::dit(w, dims)))
         .collect();
 
     for pass in 0..schedule.passes() {
         // The residual stream passes 1e6, so it can be bf16 but never f16.
         let hidden = p.buffer("hidden", p.target.float(Bf16), rows, width);
-        p.elementwise(Elementwise::copy(conditions.text, hidden.rows(&(0..request.tokens))));
-        for Stream { latents, rows, embed, .. } in &streams {
-            for chunk in p.chunks(*latents) {
-                embed.apply_into(p, hidden.rows(rows).rows(&chunk), latents.rows(&chunk), Activation::Identity);
-            }
-        }
+        p.elementwise(Elementwise::copy(prepared.text, hidden.rows(&(0..request.tokens))));
+        embed_conditions(p, request, &streams, encoded, hidden);
+        streams.iter().for_each(|stream| stream.embed(p, hidden.rows(&stream.rows), stream.latents));
 
         let stack = Stack::dit(dims, hidden, Some(rope));
         for (index, layer) in (0..).zip(&layers) {
-            p.with(layer, |p, w| block(p, &stack, w, hidden, conditions.block(index, pass, classes)));
+            p.with(layer, |p, w| block(p, &stack, w, hidden, prepared.block(index, pass, classes)));
         }
 
         for stream in &streams {
-            let modulation = conditions.output(stream.class, pass);
+            let modulation = prepared.output(stream.class, pass);
             for chunk in p.chunks(stream.latents) {
                 let x = hidden.rows(&stream.rows).rows(&chunk);
                 let normed = p.buffer_like("output_normed", F32, x);
@@ -79,7 +82,26 @@ pub fn sample(p: &mut Tracer, dims: &DitDims, request: &Request, conditions: &Co
     Latents { video, audio }
 }
 
+fn embed_conditions(p: &mut Tracer, request: &Request, streams: &[Stream; 2], encoded: &Encoded, hidden: Tensor) {
+    let (mut row, mut taken) = (request.tokens, [0, 0]);
+    for item in &request.conditions.items {
+        let parts = [(encoded.sound, item.sound_rows()), (encoded.footage, item.footage_rows())];
+        for (((all, count), stream), taken) in parts.into_iter().zip(streams).zip(&mut taken) {
+            if let Some(all) = all.filter(|_| count > 0) {
+                stream.embed(p, hidden.rows(&(row..row + count)), all.rows(&(*taken..*taken + count)));
+                (row, *taken) = (row + count, *taken + count);
+            }
+        }
+    }
+}
+
 impl Stream<'_> {
+    fn embed(&self, p: &mut Tracer, hidden: Tensor, latents: Tensor) {
+        for chunk in p.chunks(latents) {
+            self.embed.apply_into(p, hidden.rows(&chunk), latents.rows(&chunk), Activation::Identity);
+        }
+    }
+
     /// Moves some rows along their velocity, over this stream's own interval of sigma.
     fn step(&self, p: &mut Tracer, pass: u32, normed: Tensor, rows: &Range<u32>) {
         let velocity = p.linear("velocity", normed, self.project.weight);

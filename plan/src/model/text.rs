@@ -1,14 +1,15 @@
 //! Qwen3-VL's language model, up to the layer that H3 reads.
 
 use super::block::{Branch, Layer, Stack, block};
+use super::vision::Features;
 use crate::DType::{Bf16, F32};
 use crate::trace::Tracer;
 use crate::weights::GroupBuilder;
-use crate::{Component, Input, Op, Output, Request, TEXT_LAYERS, Tensor, TextDims};
+use crate::{Component, Elementwise, Input, Op, Output, Request, TEXT_LAYERS, Tensor, TextDims};
 
 const PREFIX: &str = "model.language_model.";
 
-pub fn encode(p: &mut Tracer, dims: &TextDims, request: &Request) -> Tensor {
+pub fn encode(p: &mut Tracer, dims: &TextDims, request: &Request, features: Option<&Features>) -> Tensor {
     let (dtype, tokens) = (p.target.float(Bf16), request.tokens);
     let embeddings = p.declare(Component::TextEncoder, PREFIX, |w| {
         w.token_rows(dtype, "embed_tokens.weight", [dims.vocab_size, dims.hidden_size], tokens)
@@ -16,11 +17,15 @@ pub fn encode(p: &mut Tracer, dims: &TextDims, request: &Request) -> Tensor {
     // A prompt is short, so its residual stream can stay f32 through fifty layers.
     let hidden = p.with(&embeddings, |p, &rows| p.copy("hidden", F32, rows));
 
+    if let Some(features) = features {
+        into_blocks(p, request, features.embeddings, hidden, Elementwise::copy);
+    }
+
     let stack = Stack {
         dtype,
         heads: dims.heads(),
         norm_eps: dims.rms_norm_eps,
-        qk_norm_eps: dims.rms_norm_eps,
+        qk_norm_eps: Some(dims.rms_norm_eps),
         rope: Some(p.upload("rope", Input::TextRope, F32, tokens, dims.head_dim)),
         causal: true,
         sequence_rows: tokens,
@@ -28,9 +33,28 @@ pub fn encode(p: &mut Tracer, dims: &TextDims, request: &Request) -> Tensor {
     for index in 0..TEXT_LAYERS {
         let weights = p.declare(Component::TextEncoder, format!("{PREFIX}layers.{index}."), |w| layer(w, dims));
         p.with(&weights, |p, w| block(p, &stack, w, hidden, Default::default()));
+        if let Some(&deepstack) = features.and_then(|features| features.deepstack.get(index as usize)) {
+            into_blocks(p, request, deepstack, hidden, Elementwise::add);
+        }
     }
     p.push(Op::Download(Output::PromptEmbeds, hidden));
     p.copy("prompt_embeds", dtype, hidden)
+}
+
+/// Applies `how` from the rows of each vision block to that block's place in the prompt.
+fn into_blocks(
+    p: &mut Tracer,
+    request: &Request,
+    from: Tensor,
+    hidden: Tensor,
+    how: fn(Tensor, Tensor) -> Elementwise<Tensor>,
+) {
+    let mut first = 0;
+    for (footage, &start) in request.conditions.blocks().zip(&request.conditions.block_starts) {
+        let count = footage.tokens_per_block();
+        p.elementwise(how(from.rows(&(first..first + count)), hidden.rows(&(start..start + count))));
+        first += count;
+    }
 }
 
 fn layer(w: &mut GroupBuilder, dims: &TextDims) -> Layer {

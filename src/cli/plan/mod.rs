@@ -7,10 +7,11 @@ mod text;
 use super::args::{PlanArgs, PlanFormat};
 use super::setup::{self, Defaults, EnvelopeFile, Machine, Shape};
 use super::{print, say};
-use crate::checkpoint::{Config, Store, stored_bytes, tokenize};
+use crate::checkpoint::{Config, Store, Tokenizer, stored_bytes};
+use crate::conditions::present;
 use crate::error::{Error, Result};
 use crate::planning::{Budget, Planner};
-use h3run_plan::{Component, Model};
+use h3run_plan::{Component, Conditions, Model};
 use summary::Summary;
 
 pub fn plan(PlanArgs { format, generate: args }: &PlanArgs) -> Result {
@@ -19,23 +20,31 @@ pub fn plan(PlanArgs { format, generate: args }: &PlanArgs) -> Result {
     let defaults = envelope.as_ref().map_or(Ok(Defaults::USUAL), EnvelopeFile::largest)?;
     let shape = Shape::new(args, defaults)?;
     let store = args.model_path.as_deref().map(Store::open).transpose()?;
-    let (model, shifts) = match store.as_ref().map(Config::read).transpose()? {
+    let (model, shifts) = match store.as_ref().map(|store| Config::read(store, &shape.conditions())).transpose()? {
         Some(config) => (config.model, config.shifts),
         None => (Model::official(), Config::OFFICIAL_SHIFTS),
     };
-    let tokens = match (&prompt, &store) {
-        (Some(prompt), Some(store)) => tokenize(store, prompt, model.text_encoder.vocab_size)?.len(),
+    let assumed = |prompt_tokens: usize| {
+        let (conditions, label_tokens) = Conditions::with_assumed_labels(shape.conditions());
+        (prompt_tokens + label_tokens as usize, conditions)
+    };
+    let (tokens, conditions) = match (&prompt, &store) {
+        (Some(prompt), Some(store)) => {
+            let (ids, conditions) =
+                present(&Tokenizer::read(store, model.text_encoder.vocab_size)?, prompt, shape.conditions())?;
+            (ids.len(), conditions)
+        }
         (Some(prompt), None) => {
             let tokens = prompt.len().div_ceil(3);
             say(format_args!(
                 "note: without --model-path there is no tokenizer, so the prompt is taken as {tokens} tokens"
             ));
-            tokens
+            assumed(tokens)
         }
-        (None, _) => defaults.tokens as usize,
+        (None, _) => assumed(defaults.tokens as usize),
     };
     let layout = envelope.as_ref().map(|file| file.place(&model)).transpose()?;
-    let request = shape.request(tokens, shifts)?;
+    let request = shape.request(tokens, conditions, shifts)?;
 
     let machine = Machine::find(EnvelopeFile::device_choice(envelope.as_ref(), run.device)?, &model);
     // The plan may be meant for another machine, so --memory is taken at its word.
@@ -63,7 +72,7 @@ pub fn plan(PlanArgs { format, generate: args }: &PlanArgs) -> Result {
 fn official_bytes(component: Component) -> u64 {
     match component {
         Component::TextEncoder => 66_714_780_128,
-        Component::Transformer => 66_280_430_080,
+        Component::Transformer | Component::TransformerRef => 66_280_430_080,
         Component::VideoVae => 10_415_475_936,
         Component::AudioVae => 605_306_340,
     }

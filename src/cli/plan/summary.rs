@@ -61,13 +61,18 @@ pub struct Unread {
 impl Summary {
     pub fn new(plan: &Plan, request: String, budget: &Budget, stored_bytes: impl Fn(Component) -> Option<u64>) -> Self {
         let (groups, demand) = (&plan.bound.program().groups, Demand::of(plan.bound.program()));
+        let runs = |stage: &str| demand.stages.iter().any(|(name, _)| *name == stage);
         let never_read = COMPONENTS.into_iter().filter_map(|component| {
             let what = match component {
+                Component::TextEncoder if runs("vision") => {
+                    "layers 50 and up, the final norm, lm_head, other tokens' rows"
+                }
                 Component::TextEncoder => {
                     "layers 50 and up, the final norm, lm_head, the vision tower, other tokens' rows"
                 }
-                Component::VideoVae | Component::AudioVae => "the encoder",
-                Component::Transformer => return None,
+                Component::VideoVae if !runs("video_encode") => "the encoder",
+                Component::AudioVae if !runs("audio_encode") => "the encoder",
+                _ => return None,
             };
             let used = groups.iter().filter(|group| group.component == component).map(|group| group.published_bytes());
             let bytes = stored_bytes(component).map(|stored_bytes| stored_bytes.saturating_sub(used.sum()));

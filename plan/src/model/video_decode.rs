@@ -1,32 +1,30 @@
 //! The video decoder: a ViT over overlapping tiles, whose pixels are blended in space and in time.
 
-use super::affine::{Affine, denormalise};
-use super::block::{Layer, Modulation, Stack, block, rms_norm};
+use super::affine::{Affine, LayerNorm, denormalise};
+use super::block::{Layer, Modulation, Stack, block};
 use crate::Component::VideoVae;
 use crate::DType::{self, F16, F32, I32, U8};
 use crate::request::*;
 use crate::tensor::chunks;
 use crate::trace::Tracer;
 use crate::weights::GroupBuilder;
-use crate::{Elementwise, Gather, Input, Kernel, Norm, Op, Output, Stitch, StitchGeometry, Tensor, Tiling, VideoDims};
+use crate::{Elementwise, Gather, Input, Kernel, Op, Output, Stitch, StitchGeometry, Tensor, Tiling, VideoDims};
 
 /// The first latent of a chunk stands for one frame, so the other three that it decodes to are dropped.
 const PADDING_FRAMES: u32 = LATENT_FRAMES - 1;
-/// The decoder's pixels are normalised as ImageNet's are.
-const PIXEL_MEAN: [f32; 3] = [0.485, 0.456, 0.406];
-const PIXEL_STD: [f32; 3] = [0.229, 0.224, 0.225];
+/// The VAE's pixels are normalised as ImageNet's are.
+pub const PIXEL_MEAN: [f32; 3] = [0.485, 0.456, 0.406];
+pub const PIXEL_STD: [f32; 3] = [0.229, 0.224, 0.225];
 
 struct Ends {
     post_quant: Affine,
     embed: Affine,
     registers: Tensor,
-    norm_weight: Tensor,
-    norm_bias: Tensor,
+    norm: LayerNorm,
     project: Affine,
 }
 
 struct Decoder<'a> {
-    dims: &'a VideoDims,
     request: &'a Request,
     tiling: Tiling,
     dtype: DType,
@@ -46,7 +44,6 @@ pub fn decode(p: &mut Tracer, dims: &VideoDims, request: &Request, latents: Tens
         statistics: p.upload("statistics", Input::VideoStatistics, F32, 2, dims.latent_channels),
         indices: p.upload("tile_indices", Input::TileIndices, I32, chunk_rows, dims.latent_channels),
         axes: p.upload("tile_axes", Input::TileAxes, I32, request.height + request.width, 4),
-        dims,
         request,
         tiling,
         dtype,
@@ -55,7 +52,7 @@ pub fn decode(p: &mut Tracer, dims: &VideoDims, request: &Request, latents: Tens
         dtype,
         heads: dims.heads(),
         norm_eps: dims.decoder_norm_eps,
-        qk_norm_eps: dims.decoder_norm_eps,
+        qk_norm_eps: Some(dims.decoder_norm_eps),
         rope: Some(p.upload("rope", Input::TileRope, F32, tile_rows, 2 * dims.rotated_pairs())),
         causal: false,
         sequence_rows: tile_rows,
@@ -109,10 +106,7 @@ impl Decoder<'_> {
         let w = &self.ends;
         let tiles = p.buffer("tiles", self.dtype, hidden.shape.rows, w.project.weight.shape.rows);
         for rows in p.chunks(hidden) {
-            let normed = p.buffer_like("output_normed", self.dtype, hidden.rows(&rows));
-            let bias = Modulation { shift: Some(w.norm_bias), ..Modulation::default() };
-            let norm = rms_norm(hidden.rows(&rows), w.norm_weight, normed, self.dims.decoder_norm_eps, bias);
-            p.run(Kernel::Norm(Norm { centred: true, ..norm }));
+            let normed = w.norm.apply(p, "output_normed", self.dtype, hidden.rows(&rows));
             p.linear_into(tiles.rows(&rows), normed, w.project.weight);
         }
         tiles
@@ -162,8 +156,7 @@ impl Ends {
             post_quant: Affine::new(w, F32, "post_quant_conv", &[channels, channels, 1, 1, 1]),
             embed: Affine::new(w, F32, "decoder.proj_in", &[width, channels]),
             registers: w.matrix(F32, "decoder.register_tokens", &[1, dims.decoder_num_register_tokens, width]),
-            norm_weight: w.vector("decoder.norm_out.weight", width),
-            norm_bias: w.vector("decoder.norm_out.bias", width),
+            norm: LayerNorm::new(w, "decoder.norm_out", width, dims.decoder_norm_eps),
             project: Affine::new(w, dtype, "decoder.proj_out", &[patch_values, width]),
         }
     }

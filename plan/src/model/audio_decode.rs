@@ -1,13 +1,13 @@
 //! The audio decoder: BigVGAN in f32. Rows are samples, the left channel's and then the right's.
 
 use super::affine::{Affine, denormalise};
+use super::conv1d::Conv;
 use crate::Component::AudioVae;
 use crate::DType::F32;
 use crate::trace::Tracer;
 use crate::weights::GroupBuilder;
 use crate::{
-    AUDIO_CHANNELS, Activation, AudioDims, Downsample, Elementwise, Input, Kernel, Op, Output, Tensor, Unfold,
-    UpsampleSnake, WeightNorm, Window,
+    AUDIO_CHANNELS, Activation, AudioDims, Downsample, Elementwise, Input, Kernel, Op, Output, Tensor, UpsampleSnake,
 };
 
 /// BigVGAN fixes these in code and not in its configuration.
@@ -23,7 +23,7 @@ pub fn decode(p: &mut Tracer, dims: &AudioDims, latents: Tensor) {
     });
     let mut x = p.with(&first, |p, (widen, conv)| {
         let widened = widen.apply(p, "signal", denormalised);
-        conv.apply(p, "mean", widened)
+        conv.apply(p, "mean", widened, F32)
     });
 
     for level in 0..dims.decoder_rates.len() {
@@ -31,12 +31,12 @@ pub fn decode(p: &mut Tracer, dims: &AudioDims, latents: Tensor) {
     }
 
     let last = p.declare(AudioVae, "decoder.", |w| {
-        let conv = Conv::unbiased(w, "conv_post", [1, x.shape.cols, END_TAPS], Conv::centred(END_TAPS, 1));
-        (Snake::new(w, "activation_post", x.shape.cols), conv)
+        let conv = Conv::unbiased(w, "conv_post", [1, x.shape.cols, END_TAPS], 1);
+        (SmoothSnake::new(w, "activation_post", x.shape.cols), conv)
     });
     let raw = p.with(&last, |p, (snake, conv)| {
         let activated = snake.apply(p, x);
-        conv.apply(p, "inner", activated)
+        conv.apply(p, "inner", activated, F32)
     });
     let audio = p.buffer_like("signal", F32, raw);
     p.elementwise(Elementwise { activation: Activation::Clamp, ..Elementwise::copy(raw, audio) });
@@ -49,7 +49,7 @@ fn upsample(p: &mut Tracer, dims: &AudioDims, level: usize, x: Tensor) -> Tensor
     let conv = p.declare(AudioVae, format!("decoder.ups.{level}."), |w| {
         Conv::transposed(w, "0", [x.shape.cols, channels, dims.decoder_kernel_sizes[level]], dims.decoder_rates[level])
     });
-    let signal = p.with(&conv, |p, conv| conv.apply(p, "signal", x));
+    let signal = p.with(&conv, |p, conv| conv.apply(p, "signal", x, F32));
 
     let mean = p.buffer_like("mean", F32, signal);
     for (stack, &taps) in dims.resblock_kernel_sizes.iter().enumerate() {
@@ -57,14 +57,14 @@ fn upsample(p: &mut Tracer, dims: &AudioDims, level: usize, x: Tensor) -> Tensor
         for (unit, &dilation) in dims.resblock_dilation_sizes[stack].iter().enumerate() {
             let halves = p.declare(AudioVae, format!("decoder.resblocks.{}.", level * stacks + stack), |w| {
                 [(0, dilation), (1, 1)].map(|(half, dilation)| {
-                    let snake = Snake::new(w, &format!("activations.{}", 2 * unit + half), channels);
+                    let snake = SmoothSnake::new(w, &format!("activations.{}", 2 * unit + half), channels);
                     (snake, Conv::new(w, &format!("convs{}.{unit}", half + 1), [channels, channels, taps], dilation))
                 })
             });
             p.with(&halves, |p, halves| {
                 let branch = halves.iter().fold(state, |x, (snake, conv)| {
                     let activated = snake.apply(p, x);
-                    conv.apply(p, "inner", activated)
+                    conv.apply(p, "inner", activated, F32)
                 });
                 p.elementwise(Elementwise::add(branch, state));
             });
@@ -75,62 +75,15 @@ fn upsample(p: &mut Tracer, dims: &AudioDims, level: usize, x: Tensor) -> Tensor
     mean
 }
 
-/// A weight-normalised convolution, computed as a product with its unfolded input.
-struct Conv {
-    direction: Tensor,
-    gain: Tensor,
-    bias: Option<Tensor>,
-    window: Window,
-    transposed: bool,
-}
-
-impl Conv {
-    fn centred(taps: u32, dilation: u32) -> Window {
-        Window { taps, first: -((taps / 2 * dilation) as i32), step: dilation as i32, upsample: 1 }
-    }
-
-    fn unbiased(w: &mut GroupBuilder, name: &str, shape: [u32; 3], window: Window) -> Self {
-        let direction = w.matrix(F32, &format!("{name}.weight_v"), &shape);
-        let gain = w.matrix(F32, &format!("{name}.weight_g"), &[shape[0], 1, 1]);
-        Self { direction, gain, bias: None, window, transposed: false }
-    }
-
-    fn new(w: &mut GroupBuilder, name: &str, shape @ [outputs, _, taps]: [u32; 3], dilation: u32) -> Self {
-        let bias = Some(w.vector(&format!("{name}.bias"), outputs));
-        Self { bias, ..Self::unbiased(w, name, shape, Self::centred(taps, dilation)) }
-    }
-
-    /// The same as a convolution that walks backwards over an input with zeros between its samples.
-    fn transposed(w: &mut GroupBuilder, name: &str, shape @ [_, outputs, taps]: [u32; 3], rate: u32) -> Self {
-        let window = Window { taps, first: ((taps - rate) / 2) as i32, step: -1, upsample: rate };
-        let bias = Some(w.vector(&format!("{name}.bias"), outputs));
-        Self { bias, transposed: true, ..Self::unbiased(w, name, shape, window) }
-    }
-
-    fn apply(&self, p: &mut Tracer, name: &'static str, x: Tensor) -> Tensor {
-        let Self { direction, gain, window, .. } = *self;
-        let unfolded = p.buffer("unfolded", F32, x.shape.rows * window.upsample, x.shape.cols * window.taps);
-        p.run(Kernel::Unfold(Unfold { x, y: unfolded, sequences: AUDIO_CHANNELS, window }));
-
-        let outputs = (direction.shape.elements() / u64::from(unfolded.shape.cols)) as u32;
-        let weight = p.buffer("weight", F32, outputs, unfolded.shape.cols);
-        let transpose_taps = self.transposed.then_some(window.taps);
-        p.run(Kernel::WeightNorm(WeightNorm { direction, gain, y: weight, transpose_taps }));
-
-        let y = p.linear(name, unfolded, weight);
-        self.bias.map_or(y, |bias| p.add_bias(y, bias))
-    }
-}
-
 /// A periodic activation, applied at twice the sample rate so that it does not alias.
-struct Snake {
+struct SmoothSnake {
     up_filter: Tensor,
     alpha: Tensor,
     beta: Tensor,
     down_filter: Tensor,
 }
 
-impl Snake {
+impl SmoothSnake {
     fn new(w: &mut GroupBuilder, name: &str, channels: u32) -> Self {
         Self {
             up_filter: w.matrix(F32, &format!("{name}.upsample.filter"), &[1, 1, FILTER_TAPS]),

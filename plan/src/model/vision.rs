@@ -1,0 +1,129 @@
+//! Qwen3-VL's vision tower, which turns pictures and pairs of frames into tokens for the language model.
+
+use super::affine::{Affine, LayerNorm, rescale};
+use super::block::{Branch, Layer, Stack, block};
+use crate::Activation::{Gelu, Identity};
+use crate::Component::TextEncoder;
+use crate::DType::{Bf16, F32, I32, U8};
+use crate::trace::Tracer;
+use crate::weights::GroupBuilder;
+use crate::{
+    Conditions, Elementwise, Input, Interpolate, Kernel, Tensor, VISION_PATCH_VALUES, VISION_PATCHES_PER_TOKEN,
+    VisionDims,
+};
+use std::ops::Range;
+
+const PREFIX: &str = "model.visual.";
+const NORM_EPS: f32 = 1e-6;
+
+/// Each has a row for every token of every vision block.
+pub struct Features {
+    pub embeddings: Tensor,
+    /// One for each of the language model's first layers.
+    pub deepstack: Vec<Tensor>,
+}
+
+/// One input's rows of patches.
+struct Span {
+    item: u32,
+    rows: Range<u32>,
+    block_rows: u32,
+}
+
+pub fn encode(p: &mut Tracer, dims: &VisionDims, conditions: &Conditions) -> Features {
+    let (dtype, mut patches) = (p.target.float(Bf16), 0);
+    let spans = Vec::from_iter(conditions.footage().map(|(item, footage)| {
+        patches += footage.vision_patches();
+        let block_rows = footage.tokens_per_block() * VISION_PATCHES_PER_TOKEN;
+        Span { item, rows: patches - footage.vision_patches()..patches, block_rows }
+    }));
+    let (tokens, taps) = (patches / VISION_PATCHES_PER_TOKEN, &dims.deepstack_visual_indexes);
+    let features = p.buffer("features", dtype, (1 + taps.len() as u32) * tokens, dims.out_hidden_size);
+    let deepstack = Vec::from_iter((1..=taps.len() as u32).map(|index| features.row_block(index, tokens)));
+
+    let hidden = p.buffer("hidden", F32, patches, dims.hidden_size);
+    embed(p, dims, &spans, hidden);
+    let rope = p.upload("rope", Input::VisionRope, F32, patches, dims.heads().size);
+    for index in 0..dims.depth {
+        let weights = p.declare(TextEncoder, format!("{PREFIX}blocks.{index}."), |w| layer(w, dims));
+        p.with(&weights, |p, w| {
+            for Span { rows, block_rows, .. } in &spans {
+                let (heads, rope, sequence_rows) = (dims.heads(), Some(rope.rows(rows)), *block_rows);
+                let stack =
+                    Stack { dtype, heads, norm_eps: NORM_EPS, qk_norm_eps: None, rope, causal: false, sequence_rows };
+                block(p, &stack, w, hidden.rows(rows), Default::default());
+            }
+        });
+        if let Some(tap) = taps.iter().position(|&layer| layer == index) {
+            merge(p, &format!("deepstack_merger_list.{tap}"), hidden.reshape(tokens), deepstack[tap]);
+        }
+    }
+    let embeddings = features.row_block(0, tokens);
+    merge(p, "merger", hidden, embeddings);
+    Features { embeddings, deepstack }
+}
+
+/// A learned grid of positions, stretched over each block, plus a projection of each patch's pixels.
+fn embed(p: &mut Tracer, dims: &VisionDims, spans: &[Span], hidden: Tensor) {
+    let weights = p.declare(TextEncoder, PREFIX, |w| {
+        let positions = w.matrix(F32, "pos_embed.weight", &[dims.num_position_embeddings, dims.hidden_size]);
+        let shape = [dims.hidden_size, 3, dims.temporal_patch_size, dims.patch_size, dims.patch_size];
+        (positions, Affine::new(w, Bf16, "patch_embed.proj", &shape))
+    });
+    let indices = p.upload("position_sources", Input::VisionSources, I32, hidden.shape.rows, 4);
+    let shares = p.upload("position_shares", Input::VisionShares, F32, hidden.shape.rows, 4);
+    let levels = p.upload("levels", Input::VisionLevels, F32, 2, VISION_PATCH_VALUES);
+    p.with(&weights, |p, (table, projection)| {
+        p.run(Kernel::Interpolate(Interpolate { table: *table, indices, shares, y: hidden }));
+        for Span { item, rows, .. } in spans {
+            let pixels = p.upload("pixels", Input::Patches(*item), U8, rows.len() as u32, VISION_PATCH_VALUES);
+            for chunk in p.chunks(pixels) {
+                let patches = p.buffer_like("patches", p.target.float(Bf16), pixels.rows(&chunk));
+                rescale(p, patches, pixels.rows(&chunk), levels);
+                let x = hidden.rows(rows).rows(&chunk);
+                let product = p.buffer_like("product", F32, x);
+                p.linear_into(product, patches, projection.weight);
+                p.elementwise(Elementwise { bias: Some(projection.bias), ..Elementwise::add(product, x) });
+            }
+        }
+    });
+}
+
+/// From four patches to one token. The norm is over a row of `x`, which is either one patch or all four.
+fn merge(p: &mut Tracer, name: &str, x: Tensor, y: Tensor) {
+    let (dtype, rows_per_token) = (y.shape.dtype, x.shape.rows / y.shape.rows);
+    let width = rows_per_token * x.shape.cols;
+    let weights = p.declare(TextEncoder, format!("{PREFIX}{name}."), |w| {
+        let widen = Affine::new(w, Bf16, "linear_fc1", &[width, width]);
+        (
+            LayerNorm::new(w, "norm", x.shape.cols, NORM_EPS),
+            widen,
+            Affine::new(w, Bf16, "linear_fc2", &[y.shape.cols, width]),
+        )
+    });
+    p.with(&weights, |p, (norm, widen, narrow)| {
+        for tokens in p.chunks(y) {
+            let rows = x.rows(&(tokens.start * rows_per_token..tokens.end * rows_per_token));
+            let merged = norm.apply(p, "merged", dtype, rows).reshape(tokens.len() as u32);
+            let inner = p.buffer_like("merged_inner", dtype, merged);
+            widen.apply_into(p, inner, merged, Gelu);
+            narrow.apply_into(p, y.rows(&tokens), inner, Identity);
+        }
+    });
+}
+
+fn layer(w: &mut GroupBuilder, dims: &VisionDims) -> Layer {
+    let width = dims.hidden_size;
+    let mut branch = |norm: &str, [widen, narrow]: [&str; 2], [wide, inner]: [u32; 2]| {
+        let norm = LayerNorm::new(w, norm, width, NORM_EPS);
+        let (widen, narrow) =
+            (Affine::new(w, Bf16, widen, &[wide, width]), Affine::new(w, Bf16, narrow, &[width, inner]));
+        let (norm_bias, widen_bias, narrow_bias) = (Some(norm.bias), Some(widen.bias), Some(narrow.bias));
+        Branch { norm_bias, widen_bias, narrow_bias, ..Branch::new(norm.weight, widen.weight, narrow.weight) }
+    };
+    Layer {
+        attention: branch("norm1", ["attn.qkv", "attn.proj"], [3 * width, width]),
+        qk_norm: None,
+        feed_forward: branch("norm2", ["mlp.linear_fc1", "mlp.linear_fc2"], [dims.intermediate_size; 2]),
+    }
+}
