@@ -47,9 +47,15 @@ pub enum Input {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Output {
     PromptEmbeds,
-    Latents { pass: u32 },
-    AudioLatents { pass: u32 },
+    Latents {
+        pass: u32,
+    },
+    AudioLatents {
+        pass: u32,
+    },
     Frames,
+    /// One row of each decoded tile. Attention spreads a NaN to every row, and in the frames it would be only black.
+    TileProbes,
     Audio,
 }
 

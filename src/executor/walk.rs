@@ -125,6 +125,7 @@ fn check_finite(output: Output, bytes: &[u8]) -> Result {
         Output::AudioLatents { pass } if !is_finite() => {
             format!("the audio latents are not finite after pass {}", pass + 1)
         }
+        Output::TileProbes if !is_finite() => "the decoded picture is not finite".into(),
         Output::Audio if !is_finite() => "the decoded sound is not finite".into(),
         _ => return Ok(()),
     };

@@ -101,7 +101,7 @@ impl Sink for Dump {
             Output::PromptEmbeds => self.append(Section::PromptEmbeds, bytes)?,
             Output::Latents { pass } if pass == self.last_pass => self.latent_rows.extend_from_slice(bytes),
             Output::AudioLatents { pass } if pass == self.last_pass => self.audio_rows.extend_from_slice(bytes),
-            Output::Latents { .. } | Output::AudioLatents { .. } => {}
+            Output::Latents { .. } | Output::AudioLatents { .. } | Output::TileProbes => {}
             Output::Frames => self.append(Section::Video, bytes)?,
             Output::Audio => self.append(Section::Audio, bytes)?,
         }

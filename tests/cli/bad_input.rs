@@ -130,18 +130,22 @@ fn bad_configs_are_named() {
 }
 
 #[test]
-fn a_latent_that_is_not_finite_stops_the_run_and_replaces_nothing() {
-    let sandbox = Sandbox::new();
-    let mut shard = sandbox.read(SHARD);
-    let end = shard.len();
-    shard[end - 2..].fill(0xff);
-    sandbox.write(SHARD, shard);
-    sandbox.write("clip.mp4", "kept");
-    sandbox.generate("--output clip.mp4 --dump dump").fails(1, &["latents are not finite after pass 1"]);
-    assert_eq!(
-        (sandbox.read("clip.mp4"), sandbox.list("")),
-        (b"kept".to_vec(), vec!["clip.mp4".into(), "model".into()])
-    );
+fn a_result_that_is_not_finite_stops_the_run_and_replaces_nothing() {
+    for (file, cause) in [
+        (SHARD, "latents are not finite after pass 1"),
+        ("model/vae/shard-0.safetensors", "decoded picture is not finite"),
+        ("model/audio_vae/diffusion_pytorch_model.safetensors", "decoded sound is not finite"),
+    ] {
+        let sandbox = Sandbox::new();
+        let mut shard = sandbox.read(file);
+        let data_start = 8 + u64::from_le_bytes(*shard.first_chunk().unwrap()) as usize;
+        shard[data_start..].fill(0xff);
+        sandbox.write(file, shard);
+        sandbox.write("clip.mp4", "kept");
+        sandbox.generate("--output clip.mp4 --dump dump").fails(1, &[cause]);
+        assert_eq!(sandbox.read("clip.mp4"), b"kept");
+        assert_eq!(sandbox.list(""), ["clip.mp4", "model"]);
+    }
 }
 
 #[test]

@@ -103,7 +103,10 @@ impl Decoder<'_> {
     }
 
     fn project(&self, p: &mut Tracer, hidden: Tensor) -> Tensor {
-        let w = &self.ends;
+        let (w, by_tile) = (&self.ends, hidden.reshape(self.tiling.tiles()));
+        let probes = p.copy("probes", F32, by_tile.col_block(0, hidden.shape.cols));
+        p.push(Op::Download(Output::TileProbes, probes));
+
         let tiles = p.buffer("tiles", self.dtype, hidden.shape.rows, w.project.weight.shape.rows);
         for rows in p.chunks(hidden) {
             let normed = w.norm.apply(p, "output_normed", self.dtype, hidden.rows(&rows));
