@@ -4,10 +4,16 @@ use super::Store;
 use crate::error::{Error, Result};
 use serde::Deserialize;
 use std::collections::BTreeMap;
-use tokenizers::AddedToken;
+use tokenizers::models::bpe::BPE;
+use tokenizers::{
+    AddedToken, DecoderWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper, TokenizerImpl,
+};
 
 pub const TOKENIZER_FILE: &str = "tokenizer/tokenizer.json";
 pub const SETTINGS_FILE: &str = "tokenizer/tokenizer_config.json";
+
+/// Naming the model spares the library a generic copy of the whole vocabulary, which is slow to make.
+type Inner = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 
 #[derive(Deserialize)]
 struct Settings {
@@ -20,7 +26,7 @@ struct Settings {
 }
 
 pub struct Tokenizer<'a> {
-    inner: tokenizers::Tokenizer,
+    inner: Inner,
     store: &'a Store,
     vocab_size: u32,
 }
@@ -28,7 +34,7 @@ pub struct Tokenizer<'a> {
 impl<'a> Tokenizer<'a> {
     pub fn read(store: &'a Store, vocab_size: u32) -> Result<Self> {
         let damaged = |error| store.damaged(TOKENIZER_FILE, error);
-        let mut tokenizer: tokenizers::Tokenizer = store.text(TOKENIZER_FILE)?.parse().map_err(damaged)?;
+        let mut tokenizer: Inner = store.json(TOKENIZER_FILE)?;
         tokenizer.with_padding(None).with_truncation(None).map_err(damaged)?;
 
         // `<d>`, which marks dialogue, and six more are only in this list. They take the next free ids, in its order.

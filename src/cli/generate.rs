@@ -83,7 +83,7 @@ pub fn generate(args: &GenerateArgs) -> Result {
     (0..).zip(shape.sources).try_for_each(|(item, source)| source.load(item, &mut tables, &stop))?;
     let weights = Weights::locate(&store, &program.groups, &token_ids, &stop)?;
     // A download can take hours, so the memory is looked at again.
-    Budget::confirm_available(machine.gpu(), plan.forecast.total_bytes())?;
+    Budget::confirm_available(machine.gpu(), plan.forecast.arena_bytes + plan.forecast.staging_bytes)?;
 
     meter.sample(machine.gpu());
     let progress = Progress::new(&program);

@@ -47,13 +47,13 @@ impl Budget {
         }
     }
 
-    /// Refuses if less is available than was planned for. Small changes are what the reserve is for.
-    pub fn confirm_available(gpu: Option<&Gpu>, planned_bytes: u64) -> Result {
+    /// Refuses if what is about to be allocated is no longer there. Small changes are what the reserve is for.
+    pub fn confirm_available(gpu: Option<&Gpu>, needed_bytes: u64) -> Result {
         let now = Self::available(gpu)?;
-        if planned_bytes > now.bytes + now.reserve_bytes / 2 {
-            let planned = Bytes(planned_bytes);
+        if needed_bytes > now.bytes + now.reserve_bytes / 2 {
+            let needed = Bytes(needed_bytes);
             return Err(Error::DoesNotFit(format!(
-                "the plan needs {planned}, and there is now only {now}; run the command again"
+                "the arena needs {needed}, and there is now only {now}; run the command again"
             )));
         }
         Ok(())

@@ -89,7 +89,8 @@ impl Planner<'_> {
 
     /// The user's plan; or the smallest baked plan that serves and fits; or a plan for this request alone.
     pub fn plan<'p>(&self, program: &'p Program, request: &Request) -> Result<Plan<'p>> {
-        let forecast_for = |layout: &Layout| self.forecast(program, request, layout);
+        let overhead = self.overhead(program, request);
+        let forecast_for = |layout: &Layout| Forecast { arena_bytes: layout.arena_bytes(), ..overhead };
         let fits = |layout: &Layout| forecast_for(layout).total_bytes() <= self.budget.bytes;
         let (bound, origin) = if let Some((path, layout)) = self.envelope {
             (bind(program, layout).map_err(|error| outside(path, request, &error))?, Origin::Envelope(path.into()))
@@ -115,12 +116,12 @@ impl Planner<'_> {
         candidates.into_iter().find_map(|baked| Some((bind(program, &baked.layout).ok()?, Origin::Baked(baked.name))))
     }
 
-    /// With no layer resident beyond what the layout has room for.
-    fn forecast(&self, program: &Program, request: &Request, layout: &Layout) -> Forecast {
+    /// Everything but the arena.
+    fn overhead(&self, program: &Program, request: &Request) -> Forecast {
         let device_bytes = if self.device == Device::Cuda { CUDA_BYTES } else { 0 };
         let output_bytes = executor::OUTBOX_BYTES + output::host_bytes(self.model, request);
         Forecast {
-            arena_bytes: layout.arena_bytes(),
+            arena_bytes: 0,
             staging_bytes: (reader::THREADS * reader::THREAD_STAGING_BYTES) as u64,
             allowance_bytes: PROCESS_BYTES + device_bytes + program.host_bytes() + output_bytes,
         }
@@ -150,7 +151,8 @@ impl Planner<'_> {
         let fitting = lengths.partition_point(|&frames| {
             let shorter = Request { frames, ..request.clone() };
             let program = self.trace(&shorter);
-            self.forecast(&program, &shorter, &Demand::of(&program).place()).total_bytes() <= self.budget.bytes
+            Demand::of(&program).place().arena_bytes() + self.overhead(&program, &shorter).total_bytes()
+                <= self.budget.bytes
         });
         lengths[..fitting].last().copied()
     }
