@@ -114,7 +114,8 @@ template <DType TYPE, u32 HEAD, u32 KEYS> struct Warp {
     __device__ void mask(u32 first_query, u32 first_key, u32 length, bool causal) {
         UNROLLED(band, BANDS) UNROLLED(n, KEYS / 8) UNROLLED(i, 4) {
             const u32 key = first_key + n * 8 + lane % 4 * 2 + i % 2;
-            if (key >= length || (causal && key > first_query + row(band, i / 2))) scores[band][n][i] = minus_infinity();
+            const bool is_later = causal && key > first_query + row(band, i / 2);
+            if (key >= length || is_later) scores[band][n][i] = minus_infinity();
         }
     }
 
@@ -173,7 +174,8 @@ template <DType TYPE, u32 HEAD, u32 KEYS> struct Warp {
 };
 
 // The grid is (blocks of queries, query heads, sequences).
-template <DType TYPE, u32 HEAD> __device__ inline void attend(Matrix qkv, u32 key_value_heads, u32 length, bool causal) {
+template <DType TYPE, u32 HEAD>
+__device__ inline void attend(Matrix qkv, u32 key_value_heads, u32 length, bool causal) {
     constexpr u32 KEYS = 4096 / pitch(HEAD);
     __shared__ __align__(128) Tile<QUERIES, HEAD> queries;
     __shared__ __align__(128) Tile<KEYS, HEAD> keys, values;
@@ -207,7 +209,8 @@ template <DType TYPE, u32 HEAD> __device__ inline void attend(Matrix qkv, u32 ke
     __syncthreads();
     for (u32 i = threadIdx.x; i < QUERIES * HEAD / VECTOR; i += THREADS) {
         const u32 row = i / (HEAD / VECTOR), vector = i % (HEAD / VECTOR);
-        if (first_query + row < length) ((uint4*)(q + (u64)(first_query + row) * qkv.stride))[vector] = *queries.at(row, vector);
+        uint4* vectors = (uint4*)(q + (u64)(first_query + row) * qkv.stride);
+        if (first_query + row < length) vectors[vector] = *queries.at(row, vector);
     }
 }
 

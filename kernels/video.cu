@@ -36,12 +36,13 @@ extern "C" __global__ void stitch(Matrix tiles, Matrix bias, Matrix axes, Matrix
         };
         float v = sample(down.tile, down.pixel, across.tile, across.pixel);
         if (down.pixel < down.overlap) {
-            v = fade(sample(down.tile - 1, down.previous_pixel, across.tile, across.pixel), v, down.pixel, down.overlap);
+            const float above = sample(down.tile - 1, down.previous_pixel, across.tile, across.pixel);
+            v = fade(above, v, down.pixel, down.overlap);
         }
         // As in the reference, the tile to the left is taken as decoded, not as blended with the one above it.
         if (across.pixel < across.overlap) {
-            v = fade(sample(down.tile, down.pixel, across.tile - 1, across.previous_pixel), v, across.pixel,
-                     across.overlap);
+            const float left = sample(down.tile, down.pixel, across.tile - 1, across.previous_pixel);
+            v = fade(left, v, across.pixel, across.overlap);
         }
         const u32 col = 3 * cell.col + channel;
         if (cell.row < carry.rows) v = fade(load(carry, cell.row, col), v, frame, carry.rows / g.height);

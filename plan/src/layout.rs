@@ -46,7 +46,8 @@ impl Layout {
     /// A Rust expression for this layout, for `build.rs`.
     pub fn to_rust(&self) -> String {
         let buffers = self.buffers.iter().map(|Buffer { name, offset_bytes, capacity_bytes }| {
-            format!("Buffer {{ name: Borrowed({name:?}), offset_bytes: {offset_bytes}, capacity_bytes: {capacity_bytes} }},\n")
+            let place = format!("offset_bytes: {offset_bytes}, capacity_bytes: {capacity_bytes}");
+            format!("Buffer {{ name: Borrowed({name:?}), {place} }},\n")
         });
         format!(
             "Layout {{ buffers: Borrowed(&[\n{}]), stages: Borrowed(&{:?}) }}",

@@ -42,8 +42,8 @@ impl<'a> Placer<'a> {
         }
     }
 
-    /// What crosses stages goes to the bottom, the longest-lived first, so that a small stage stays low and has the rest
-    /// of the arena in one piece for resident layers. The others go largest first.
+    /// What crosses stages goes to the bottom, the longest-lived first, so that a small stage stays low and has the
+    /// rest of the arena in one piece for resident layers. The others go largest first.
     fn first_order(&self) -> Vec<usize> {
         let mut order: Vec<usize> = (0..self.stages.len()).collect();
         order.sort_by_key(|&buffer| {

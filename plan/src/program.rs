@@ -43,7 +43,8 @@ pub enum Input {
     AudioPooling,
 }
 
-/// Results that leave the arena, in f32 but for the frames. The latents do so after every pass, and the frames a chunk at a time.
+/// Results that leave the arena, in f32 but for the frames. The latents do so after every pass, and the
+/// frames a chunk at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Output {
     PromptEmbeds,

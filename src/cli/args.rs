@@ -1,6 +1,7 @@
 //! The flags.
 
 use crate::conditions::{Fit, Kind};
+use clap::builder::RangedI64ValueParser;
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
 use h3run_plan::{
     Bytes, CONDITION_EDGE_PIXELS_MAX, EDGE_PIXELS_MAX, FRAMES_MAX, FRAMES_PER_SECOND, PASSES_MAX, PATCH_PIXELS,
@@ -66,7 +67,7 @@ pub struct InputArgs {
     #[command(flatten)]
     pub references: References,
     /// Reference images are scaled to this. Smaller is faster [default: 2048]
-    #[arg(long, value_name = "PIXELS", value_parser = value_parser!(u32).range(i64::from(PATCH_PIXELS)..=(CONDITION_EDGE_PIXELS_MAX / 4).into()))]
+    #[arg(long, value_name = "PIXELS", value_parser = whole(PATCH_PIXELS, CONDITION_EDGE_PIXELS_MAX / 4))]
     pub reference_image_short_edge: Option<u32>,
 }
 
@@ -116,13 +117,13 @@ pub struct SizeArgs {
     #[arg(long, value_name = "PIXELS")]
     pub width: Option<u32>,
     /// Of any canvas that is taken from a ratio: 16:9, a keyframe's or a clip's [default: 768]
-    #[arg(long, value_name = "PIXELS", value_parser = value_parser!(u32).range(i64::from(PATCH_PIXELS)..=EDGE_PIXELS_MAX.into()))]
+    #[arg(long, value_name = "PIXELS", value_parser = whole(PATCH_PIXELS, EDGE_PIXELS_MAX))]
     pub short_edge: Option<u32>,
     /// At 24 a second, rounded up to 17n + 5 [default: 124]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=FRAMES_MAX.into()))]
+    #[arg(long, value_name = "N", value_parser = whole(1, FRAMES_MAX))]
     pub num_frames: Option<u32>,
     /// The length, in place of --num-frames
-    #[arg(long, conflicts_with = "num_frames", value_parser = |text: &str| number(text, 0.01, (FRAMES_MAX / FRAMES_PER_SECOND).into()))]
+    #[arg(long, conflicts_with = "num_frames", value_parser = seconds)]
     pub seconds: Option<f64>,
 }
 
@@ -130,13 +131,13 @@ pub struct SizeArgs {
 #[command(next_help_heading = "Schedule")]
 pub struct ScheduleArgs {
     /// Sigma points, as FastVideo and diffusers count: one more than the DiT passes [default: 50]
-    #[arg(long, value_name = "N", group = "length", value_parser = value_parser!(u32).range(2..=i64::from(PASSES_MAX) + 1))]
+    #[arg(long, value_name = "N", group = "length", value_parser = whole(2, PASSES_MAX + 1))]
     pub steps: Option<u32>,
     /// DiT passes, as ComfyUI and the Turbo LoRAs count
-    #[arg(long, value_name = "N", group = "length", value_parser = value_parser!(u32).range(1..=PASSES_MAX.into()))]
+    #[arg(long, value_name = "N", group = "length", value_parser = whole(1, PASSES_MAX))]
     pub passes: Option<u32>,
     /// One pass at each position out of 1000, before the shift: 999,749,500,250
-    #[arg(long, value_name = "LIST", group = "length", value_delimiter = ',', value_parser = |text: &str| number(text, 1.0, 1000.0))]
+    #[arg(long, value_name = "LIST", group = "length", value_delimiter = ',', value_parser = timestep)]
     pub timesteps: Vec<f64>,
     /// Moves the video's passes towards high noise [default: the checkpoint's]
     #[arg(long, value_name = "SHIFT", value_parser = shift)]
@@ -217,9 +218,21 @@ pub enum PlanFormat {
     Svg,
 }
 
+fn whole(min: u32, max: u32) -> RangedI64ValueParser<u32> {
+    value_parser!(u32).range(i64::from(min)..=i64::from(max))
+}
+
 fn number(text: &str, min: f64, max: f64) -> Result<f64, String> {
     let number = text.trim().parse().ok().filter(|number| (min..=max).contains(number));
     number.ok_or_else(|| format!("give a number from {min} to {max}"))
+}
+
+fn seconds(text: &str) -> Result<f64, String> {
+    number(text, 0.01, (FRAMES_MAX / FRAMES_PER_SECOND).into())
+}
+
+fn timestep(text: &str) -> Result<f64, String> {
+    number(text, 1.0, 1000.0)
 }
 
 fn shift(text: &str) -> Result<f64, String> {

@@ -158,8 +158,8 @@ impl Source {
                 let (picture, is_transparent) = Picture::read(&self.path)?;
                 if is_transparent {
                     say(format_args!(
-                        "warning: {} has transparent pixels, which show whatever colour is stored under them; flatten it \
-                         onto a background to choose",
+                        "warning: {} has transparent pixels, which show whatever colour is stored under them; \
+                         flatten it onto a background to choose",
                         self.path.display()
                     ));
                 }

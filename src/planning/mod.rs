@@ -130,8 +130,8 @@ impl Planner<'_> {
     fn refusal(&self, request: &Request, layout: &Layout, floor: Forecast) -> Error {
         let (stage, needed) = (layout.largest_stage().name, Bytes(floor.total_bytes()).rounded_up());
         let mut message = format!(
-            "not enough memory: the {stage} stage needs {needed} in all ({} of arena, {} of staging and allowance), and \
-             there is {}.\nThe smallest budget that works is --memory {}.",
+            "not enough memory: the {stage} stage needs {needed} in all ({} of arena, {} of staging and allowance), \
+             and there is {}.\nThe smallest budget that works is --memory {}.",
             Bytes(floor.arena_bytes),
             Bytes(floor.staging_bytes + floor.allowance_bytes),
             self.budget,

@@ -85,12 +85,14 @@ fn the_mp4_has_every_frame_and_its_sound_in_step() {
         return;
     }
     let sandbox = Sandbox::new();
-    sandbox.run("--model-path model --prompt fox --device cpu --short-edge 64 --num-frames 25 --steps 2 --output v.mp4 --dump dump").succeeds();
+    let request = "--model-path model --prompt fox --device cpu --short-edge 64 --num-frames 25 --steps 2";
+    sandbox.run(&format!("{request} --output v.mp4 --dump dump")).succeeds();
     let output = |program: &str, words: &str| {
         Command::new(program).current_dir(sandbox.path("")).args(words.split(' ')).output().unwrap().stdout
     };
     let streams = String::from_utf8(output("ffprobe", "-v error -count_frames -show_streams v.mp4")).unwrap();
-    let expected = "codec_name=h264 nb_read_frames=39 avg_frame_rate=24/1 color_space=bt709 codec_name=aac channels=2 sample_rate=32000";
+    let expected = "codec_name=h264 nb_read_frames=39 avg_frame_rate=24/1 color_space=bt709 \
+                    codec_name=aac channels=2 sample_rate=32000";
     expected.split(' ').for_each(|field| assert!(streams.lines().any(|line| line == field), "no {field} in {streams}"));
 
     let heard: Vec<f32> = bytemuck::pod_collect_to_vec(&output("ffmpeg", "-v error -i v.mp4 -f f32le -"));

@@ -3,8 +3,8 @@
 use super::Sandbox;
 use serde_json::Value;
 
-const ENVELOPE: &str = "\u{feff}version = 1\r\ndevice = \"cpu\"\r\narena_max = \"1GiB\"\r\ntokens_max = 64\r\nsteps_max = 3\r\n\
-                        frames_max = 39\r\ncanvases = [[64, 32], [32, 64]]\r\n";
+const ENVELOPE: &str = "\u{feff}version = 1\r\ndevice = \"cpu\"\r\narena_max = \"1GiB\"\r\ntokens_max = 64\r\n\
+                        steps_max = 3\r\nframes_max = 39\r\ncanvases = [[64, 32], [32, 64]]\r\n";
 
 #[test]
 fn the_official_release_is_planned_offline_with_no_prompt() {
