@@ -1,6 +1,6 @@
 //! Bakes a plan for each envelope in `plan/envelopes/`. A plan over its budget fails the build.
 
-use h3run_plan::{ENVELOPES, Envelope, Model};
+use h3run_plan::{ENVELOPES, Envelope};
 use std::error::Error;
 use std::fmt::Write;
 use std::path::PathBuf;
@@ -8,13 +8,15 @@ use std::path::PathBuf;
 fn main() -> Result<(), Box<dyn Error>> {
     // The envelopes are compiled into the planner, and cargo runs this again whenever that changes.
     println!("cargo::rerun-if-changed=build.rs");
-    let (model, mut plans, mut checks) = (Model::official(), String::new(), String::new());
-    for (index, (name, text)) in ENVELOPES.into_iter().enumerate() {
-        match Envelope::parse(text).and_then(|envelope| Ok((envelope.plan(&model)?, envelope))) {
+    let (mut plans, mut checks) = (String::new(), String::new());
+    for (index, (name, text, weights)) in ENVELOPES.into_iter().enumerate() {
+        let plan =
+            |envelope: Envelope| Ok((envelope.plan(&weights.model(), &weights.targets(envelope.device))?, envelope));
+        match Envelope::parse(text).and_then(plan) {
             Ok((layout, Envelope { device, arena_max, .. })) => {
                 writeln!(
                     plans,
-                    "Baked {{ name: {name:?}, device: Device::{device:?}, layout: {} }},",
+                    "Baked {{ name: {name:?}, weights: BakedFor::{weights:?}, device: Device::{device:?}, layout: {} }},",
                     layout.to_rust()
                 )?;
                 writeln!(checks, "const_assert!(is_within(&BAKED[{index}].layout, {}));", arena_max.0)?;

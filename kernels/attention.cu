@@ -11,8 +11,6 @@ constexpr u32 THREADS = 128, QUERIES = 128;
 // Products of 16 rows that each warp does side by side.
 constexpr u32 BANDS = QUERIES / (THREADS / WARP) / 16;
 
-#define UNROLLED(i, count) _Pragma("unroll") for (u32 i = 0; i < (count); i++)
-
 // A head's size as the products see it, and the room that it gets in shared memory. The vision tower's is 72.
 __device__ constexpr u32 padded(u32 head) { return (head + 15) / 16 * 16; }
 __device__ constexpr u32 pitch(u32 head) { return (head + 63) / 64 * 64; }

@@ -13,7 +13,7 @@ extern "C" __global__ void weight_norm(Matrix direction, Matrix gain, Matrix y, 
     const float* values = direction.at<float>(row, 0);
     float squares = 0;
     for (u32 col = threadIdx.x; col < direction.cols; col += blockDim.x) squares += values[col] * values[col];
-    const float factor = *gain.at<float>(row, 0) / sqrtf(sum_over_block(squares));
+    const float factor = gain.data ? *gain.at<float>(row, 0) / sqrtf(sum_over_block(squares)) : 1;
     for (u32 col = threadIdx.x; col < direction.cols; col += blockDim.x) {
         store(y, taps ? col / taps : row, taps ? row * taps + col % taps : col, values[col] * factor);
     }

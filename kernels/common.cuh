@@ -4,7 +4,7 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 // As in plan/src/tensor.rs.
-enum DType : u32 { F32, BF16, F16, I32, U8 };
+enum DType : u32 { F32, BF16, F16, I32, U8, I8, F8 };
 
 // An absent operand has no data. Kernels that wait on memory branch on the type at run time: every thread takes the
 // same branch, and one kernel then serves every mixture of types.
@@ -52,7 +52,8 @@ struct Vector {
     float e[VECTOR];
 };
 
-#define EACH(i) _Pragma("unroll") for (u32 i = 0; i < VECTOR; i++)
+#define UNROLLED(i, count) _Pragma("unroll") for (u32 i = 0; i < (count); i++)
+#define EACH(i) UNROLLED(i, VECTOR)
 
 template <DType TYPE> __device__ inline Vector widen_vector(uint4 b) {
     return {widen<TYPE>(b.x), widen<TYPE>(b.x >> 16), widen<TYPE>(b.y), widen<TYPE>(b.y >> 16),

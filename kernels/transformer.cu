@@ -2,11 +2,24 @@
 
 __device__ inline u32 class_of(const Matrix& classes, u32 row) { return classes.data ? *classes.at<u32>(row, 0) : 0; }
 
-// A block for each row, so that the row is still in cache when it is read again.
-extern "C" __global__ void norm_modulate(Matrix x, Matrix weight, Matrix scale, Matrix shift, Matrix classes, Matrix y,
-                                         u32 centred, float eps) {
+__device__ inline void add_branch(const Matrix& x, const Product& branch, const Matrix& gate, u32 row, u32 row_class,
+                                  u32 col) {
+    Vector v = load_product(branch, row, col);
+    multiply_vector(v, gate, row_class, col);
+    add_vector(v, x, row, col);
+    store_vector(x, row, col, v);
+}
+
+// A block for each row, so that the row is still in cache when it is read again. A thread reads only what it wrote.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS_MAX, 2)
+    add_norm(Matrix x, Product branch, Matrix gate, Matrix weight, Matrix scale, Matrix shift, Matrix classes, Feed y,
+             u32 centred, float eps) {
     const u32 row = blockIdx.x, first = threadIdx.x * VECTOR, step = blockDim.x * VECTOR;
-    float mean = 0, squares = 0;
+    const u32 row_class = class_of(classes, row);
+    if (branch.values.data) {
+        for (u32 col = first; col < x.cols; col += step) add_branch(x, branch, gate, row, row_class, col);
+    }
+    float mean = 0, inverse = 1;
     if (centred) {
         for (u32 col = first; col < x.cols; col += step) {
             Vector v = load_vector(x, row, col);
@@ -14,32 +27,35 @@ extern "C" __global__ void norm_modulate(Matrix x, Matrix weight, Matrix scale, 
         }
         mean = sum_over_block(mean) / x.cols;
     }
-    for (u32 col = first; col < x.cols; col += step) {
-        Vector v = load_vector(x, row, col);
-        EACH(i) squares += (v.e[i] - mean) * (v.e[i] - mean);
+    if (weight.data) {
+        float squares = 0;
+        for (u32 col = first; col < x.cols; col += step) {
+            Vector v = load_vector(x, row, col);
+            EACH(i) squares += (v.e[i] - mean) * (v.e[i] - mean);
+        }
+        inverse = rsqrtf(sum_over_block(squares) / x.cols + eps);
     }
-    const float inverse = rsqrtf(sum_over_block(squares) / x.cols + eps);
-    const u32 row_class = class_of(classes, row);
-    for (u32 col = first; col < x.cols; col += step) {
+    feed_row(y, x.cols, [&](u32 col) {
         Vector v = load_vector(x, row, col);
         EACH(i) v.e[i] = (v.e[i] - mean) * inverse;
         multiply_vector(v, weight, 0, col);
         multiply_vector(v, scale, row_class, col, 1);
         add_vector(v, shift, row_class, col);
-        store_vector(y, row, col, v);
-    }
+        return v;
+    });
 }
 
-// A thread for each vector of the first `cols` columns: q and k, and v too if it has a bias. A head lies within one
-// warp, so its sum and its rotation are shuffles.
-extern "C" __global__ void qk_norm_rope(Matrix qkv, Matrix bias, Matrix weights, Matrix rope, u32 cols, u32 query_cols,
-                                        u32 query_key_cols, u32 head_size, float eps) {
+// A thread for each vector of the first `cols` columns: q and k, and v too if it changes. A head lies within one warp,
+// so its sum and its rotation are shuffles.
+extern "C" __global__ void qk_norm_rope(Matrix qkv, Product source, Matrix bias, Matrix weights, Matrix rope,
+                                        u32 first_position, u32 cols, u32 query_cols, u32 query_key_cols,
+                                        u32 head_size, float eps) {
     const Cell cell = thread_cell(cols / VECTOR);
     const u32 col = cell.col * VECTOR, in_head = col % head_size;
     // Threads past the end still take part in the shuffles.
     const bool inside = cell.row < qkv.rows;
     Vector raw = {};
-    if (inside) raw = load_vector(qkv, cell.row, col);
+    if (inside) raw = load_product(source, cell.row, col);
     add_vector(raw, bias, 0, col);
 
     float squares = 0;
@@ -56,7 +72,8 @@ extern "C" __global__ void qk_norm_rope(Matrix qkv, Matrix bias, Matrix weights,
         Vector partner;
         EACH(i) partner.e[i] = __shfl_sync(ALL_LANES, v.e[i], partner_lane % WARP);
         if (in_head < 2 * pairs) {
-            const u32 position = cell.row % rope.rows, pair = is_first ? in_head : in_head - pairs;
+            const u32 position = (first_position + cell.row) % rope.rows;
+            const u32 pair = is_first ? in_head : in_head - pairs;
             const Vector cos = load_vector(rope, position, pair), sin = load_vector(rope, position, pairs + pair);
             EACH(i) v.e[i] = v.e[i] * cos.e[i] + (is_first ? -partner.e[i] : partner.e[i]) * sin.e[i];
         }
@@ -65,26 +82,18 @@ extern "C" __global__ void qk_norm_rope(Matrix qkv, Matrix bias, Matrix weights,
     if (inside) store_vector(qkv, cell.row, col, v);
 }
 
-// A thread for each vector of `y`.
-extern "C" __global__ void swiglu(Matrix x, Matrix bias, Matrix y) {
-    const Cell cell = thread_cell(y.cols / VECTOR);
-    if (cell.row >= y.rows) return;
-    const u32 col = cell.col * VECTOR;
-    Vector value = load_vector(x, cell.row, col), gate = load_vector(x, cell.row, y.cols + col);
-    add_vector(value, bias, 0, col);
-    add_vector(gate, bias, 0, y.cols + col);
-    EACH(i) value.e[i] *= silu(gate.e[i]);
-    store_vector(y, cell.row, col, value);
+// A block for each row. Two fit one of GB10's SMs; before sm_120 that many would spill.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS_MAX, __CUDA_ARCH__ >= 1200 ? 2 : 1) swiglu(Product x, Feed y) {
+    const u32 cols = x.values.cols / 2;
+    feed_row(y, cols, [&](u32 col) {
+        Vector value = load_product(x, blockIdx.x, col), gate = load_product(x, blockIdx.x, cols + col);
+        EACH(i) value.e[i] *= silu(gate.e[i]);
+        return value;
+    });
 }
 
 // A thread for each vector of `x`.
-extern "C" __global__ void gated_residual(Matrix x, Matrix branch, Matrix bias, Matrix gate, Matrix classes) {
+extern "C" __global__ void gated_residual(Matrix x, Product branch, Matrix gate, Matrix classes) {
     const Cell cell = thread_cell(x.cols / VECTOR);
-    if (cell.row >= x.rows) return;
-    const u32 col = cell.col * VECTOR;
-    Vector v = load_vector(branch, cell.row, col);
-    add_vector(v, bias, 0, col);
-    multiply_vector(v, gate, class_of(classes, cell.row), col);
-    add_vector(v, x, cell.row, col);
-    store_vector(x, cell.row, col, v);
+    if (cell.row < x.rows) add_branch(x, branch, gate, cell.row, class_of(classes, cell.row), cell.col * VECTOR);
 }

@@ -7,6 +7,7 @@
 mod backend;
 mod checkpoint;
 mod cli;
+mod coding;
 mod conditions;
 mod cpu;
 mod cuda;

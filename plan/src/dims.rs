@@ -1,7 +1,7 @@
 //! The model's dimensions. Fields are named as in the checkpoint's `config.json` files.
 
 use crate::request::{AUDIO_HOP_SAMPLES, CHUNK_FRAMES, LATENT_FRAMES, LATENT_PIXELS, SAMPLE_RATE_HZ};
-use crate::{AudioEncoderDims, Component, Heads, VideoEncoderDims, VisionDims};
+use crate::{AudioEncoderDims, Component, Heads, Variant, VideoEncoderDims, VisionDims};
 use serde::{Deserialize, Serialize};
 
 /// H3 is conditioned on the output of this many layers of Qwen3-VL, before any final norm.
@@ -14,6 +14,8 @@ pub struct Model {
     pub transformer: DitDims,
     pub vae: VideoDims,
     pub audio_vae: AudioDims,
+    #[serde(skip)]
+    pub variant: Variant,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]

@@ -2,16 +2,42 @@
 
 use crate::{
     BindError, Bytes, Condition, Conditions, Demand, Device, EDGE_PIXELS_MAX, FRAMES_MAX, Footage, Layout, Model,
-    PATCH_PIXELS, Request, Role, Schedule, Target, Tiling, bind, default_canvases, round_frames, trace,
+    PATCH_PIXELS, Products, Request, Role, Schedule, Target, Tiling, bind, default_canvases, round_frames, trace,
 };
 
-/// The envelopes that are baked for the official weights, by name.
-pub const ENVELOPES: [(&str, &str); 4] = [
-    ("480p-5s", include_str!("../envelopes/480p-5s.toml")),
-    ("768p-5s", include_str!("../envelopes/768p-5s.toml")),
-    ("768p-5s-keyframes", include_str!("../envelopes/768p-5s-keyframes.toml")),
-    ("768p-15s", include_str!("../envelopes/768p-15s.toml")),
+/// The weights that a plan is baked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BakedFor {
+    Official,
+    Comfy,
+}
+
+macro_rules! envelopes {
+    ($($name:literal: $weights:ident),*) => {
+        [$(($name, include_str!(concat!("../envelopes/", $name, ".toml")), BakedFor::$weights)),*]
+    };
+}
+
+/// The name and the text of each envelope that is baked.
+pub const ENVELOPES: [(&str, &str, BakedFor); 8] = envelopes![
+    "480p-5s": Official, "768p-5s": Official, "768p-5s-keyframes": Official, "768p-15s": Official,
+    "comfy-480p-5s": Comfy, "comfy-768p-5s": Comfy, "comfy-768p-5s-keyframes": Comfy, "comfy-768p-15s": Comfy
 ];
+
+impl BakedFor {
+    pub fn model(self) -> Model {
+        match self {
+            Self::Official => Model::official(),
+            Self::Comfy => Model::comfy(),
+        }
+    }
+
+    /// One plan serves int8 files with int8 products and with exact ones.
+    pub fn targets(self, device: Device) -> Vec<Target> {
+        let products: &[_] = if self == Self::Comfy { &[Products::Auto, Products::Exact] } else { &[Products::Auto] };
+        products.iter().map(|&products| Target { products, ..Target::new(device) }).collect()
+    }
+}
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -74,16 +100,16 @@ impl Envelope {
         }
     }
 
-    /// One layout for every request of the envelope, verified against each witness.
-    pub fn plan(&self, model: &Model) -> Result<Layout, EnvelopeError> {
+    /// One layout for every request of the envelope on each of `targets`, verified against each witness.
+    pub fn plan(&self, model: &Model, targets: &[Target]) -> Result<Layout, EnvelopeError> {
         if self.keyframes || !self.references.is_empty() {
             model
                 .check_encoders()
                 .map_err(|(_, problem)| EnvelopeError::Invalid(format!("the model takes no inputs: {problem}")))?;
         }
-        let target = Target::new(self.device);
-        let witnesses = self.witnesses(model, target).map_err(EnvelopeError::Invalid)?;
-        let programs = || witnesses.iter().map(|request| trace(model, request, target));
+        let witnesses = self.witnesses(model, Target::new(self.device)).map_err(EnvelopeError::Invalid)?;
+        let programs =
+            || targets.iter().flat_map(|&target| witnesses.iter().map(move |request| trace(model, request, target)));
         let mut demand = Demand::default();
         programs().for_each(|program| demand.add(&program));
         let layout = demand.place();

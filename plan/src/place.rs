@@ -75,14 +75,15 @@ impl<'a> Placer<'a> {
         }
     }
 
-    /// The arena's size in MiB counts first, and then the squares of each stage's excess, in thousandths of its bound.
-    fn waste(&self, order: &[usize]) -> (u64, u64) {
-        let peaks_bytes = self.peaks_bytes(&self.offsets_bytes(order));
-        let excesses = peaks_bytes
-            .iter()
-            .zip(&self.lower_bounds_bytes)
-            .map(|(peak, bound)| peak.saturating_sub(*bound) * 1000 / bound);
-        (peaks_bytes.iter().copied().max().unwrap_or(0) >> 20, excesses.map(|excess| excess * excess).sum())
+    /// The sum of the squares of each stage's excess, in ten-thousandths of its bound. The stage that sets the arena's
+    /// size counts for more.
+    fn waste(&self, order: &[usize]) -> u64 {
+        let largest_bound = self.lower_bounds_bytes.iter().max();
+        let stages = self.peaks_bytes(&self.offsets_bytes(order)).into_iter().zip(&self.lower_bounds_bytes);
+        let excesses = stages.map(|(peak, bound)| {
+            peak.saturating_sub(*bound) * 10_000 / bound * if Some(bound) == largest_bound { 4 } else { 1 }
+        });
+        excesses.map(|excess| excess * excess).sum()
     }
 
     fn offsets_bytes(&self, order: &[usize]) -> Vec<u64> {

@@ -8,6 +8,9 @@ pub enum Input {
     TextRope,
     /// Sinusoids of each pass's timestep, clock after clock.
     TimeFeatures,
+    /// For the same timesteps, where the curve is a table: two of its rows, and their shares.
+    TimeSources,
+    TimeShares,
     RowClasses,
     SequenceRope,
     VideoNoise,

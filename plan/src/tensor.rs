@@ -10,6 +10,9 @@ pub enum DType {
     F16 = 2,
     I32 = 3,
     U8 = 4,
+    I8 = 5,
+    /// e4m3, which has no infinity.
+    F8 = 6,
 }
 
 impl DType {
@@ -17,7 +20,7 @@ impl DType {
         match self {
             Self::F32 | Self::I32 => 4,
             Self::Bf16 | Self::F16 => 2,
-            Self::U8 => 1,
+            Self::U8 | Self::I8 | Self::F8 => 1,
         }
     }
 }

@@ -5,7 +5,7 @@ use crate::program::Value;
 use crate::residency::RING_SLOTS;
 use crate::tensor::chunks;
 use crate::weights::{GroupBuilder, Weights};
-use crate::{Base, Component, DType, Elementwise, Input, Kernel, Linear, Op, Program, Shape, Stage, Tensor};
+use crate::{Base, Component, DType, Elementwise, Input, Kernel, Linear, Op, Program, Shape, Stage, Tensor, Variant};
 use std::ops::Range;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
@@ -15,10 +15,23 @@ pub enum Device {
     Cuda,
 }
 
+/// The arithmetic of the DiT's products on a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Products {
+    /// int8 for weights that are stored so, and otherwise exact.
+    Auto,
+    Exact,
+    Int8,
+    Fp8,
+}
+
 /// What a program depends on besides the model and the request. The budget is not here: it cannot change a result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Target {
     pub device: Device,
+    /// These two mean nothing on the CPU, which computes in f32.
+    pub products: Products,
+    pub is_attention_8bit: bool,
     /// Rows that go through a product at once.
     pub chunk_rows: u32,
     /// The video decoder takes as many whole chunks of frames as have this many tiles, and at least one.
@@ -29,7 +42,7 @@ impl Target {
     /// At 8,192 rows a product takes twenty times as long as fetching its weights from memory, and at 32 tiles the
     /// decoder computes for longer than it takes to stream.
     pub const fn new(device: Device) -> Self {
-        Self { device, chunk_rows: 8192, batch_tiles: 32 }
+        Self { device, products: Products::Auto, is_attention_8bit: false, chunk_rows: 8192, batch_tiles: 32 }
     }
 
     /// The type of a tensor that is `on_cuda` on a GPU.
@@ -46,21 +59,22 @@ impl Target {
     }
 }
 
-pub(crate) struct Tracer {
+pub(crate) struct Tracer<'a> {
     pub target: Target,
+    pub variant: &'a Variant,
     program: Program,
     stage: Stage,
     /// The buffers of this stage, by their short names.
     names: Vec<(&'static str, u32)>,
 }
 
-impl Tracer {
-    pub fn new(target: Target) -> Self {
+impl<'a> Tracer<'a> {
+    pub fn new(variant: &'a Variant, target: Target) -> Self {
         let workspace = Value { buffer: 0, bytes: target.workspace_bytes() };
         let program =
             Program { stages: vec![], buffers: vec!["workspace".into()], values: vec![], groups: vec![], workspace };
         let stage = Stage { name: "", ops: vec![], ring: workspace, slot_bytes: 0, kept: None };
-        Self { target, program, stage, names: vec![] }
+        Self { target, variant, program, stage, names: vec![] }
     }
 
     pub fn finish(self) -> Program {
@@ -83,7 +97,7 @@ impl Tracer {
         build: impl FnOnce(&mut GroupBuilder) -> T,
     ) -> Weights<T> {
         let group = self.program.groups.len() as u32;
-        let mut builder = GroupBuilder::new(group, component, prefix.into());
+        let mut builder = GroupBuilder::new(group, component, prefix.into(), self.variant, self.target);
         let tensors = build(&mut builder);
         self.program.groups.push(builder.finish());
         Weights { group, tensors }
@@ -156,7 +170,7 @@ impl Tracer {
 
     pub fn linear_into(&mut self, y: Tensor, x: Tensor, weight: Tensor) -> Tensor {
         assert_eq!([x.shape.rows, weight.shape.rows, x.shape.cols], [y.shape.rows, y.shape.cols, weight.shape.cols]);
-        self.run(Kernel::Linear(Linear { x, weight, y }));
+        self.run(Kernel::Linear(Linear::new(x, weight, y)));
         y
     }
 

@@ -1,7 +1,7 @@
 //! The weights that a program needs, in groups that arrive and leave together.
 
 use crate::layout::ALIGNMENT_BYTES;
-use crate::{Base, DType, Shape, Tensor};
+use crate::{Base, DType, Products, Shape, Target, Tensor, Variant};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Component {
@@ -12,19 +12,31 @@ pub enum Component {
     AudioVae,
 }
 
-/// One tensor of the checkpoint, and what it becomes in its group.
+/// One tensor of the checkpoint or of a LoRA, and what it becomes in its group.
 #[derive(Clone, Debug)]
 pub struct Part {
-    /// Its name in the diffusers layout.
+    /// Its name in the diffusers layout. A LoRA's end in `.down` and `.up`.
     pub name: String,
     pub shape: Vec<u32>,
-    /// Its type in the official release.
+    /// Its type in the release that first had it.
     pub published: DType,
     pub dtype: DType,
     pub offset_bytes: u64,
     pub elements: u64,
-    /// Only the rows that the prompt's tokens name are read, in the prompt's order.
-    pub by_token: bool,
+    /// An index into the run's LoRAs, if it comes from one.
+    pub lora: Option<u32>,
+    /// Only the rows that this prompt's tokens name are read, in the prompt's order.
+    pub rows_of_prompt: Option<u32>,
+    /// Its rows are quantised as they arrive.
+    pub quantising: Option<Quantising>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Quantising {
+    pub cols: u32,
+    pub rotation: u32,
+    /// Where the first row's scale goes, within the group.
+    pub scales_offset_bytes: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -35,7 +47,7 @@ pub struct Group {
 }
 
 impl Group {
-    /// What reading it takes from the official release.
+    /// What reading it takes, if its tensors have their published types.
     pub fn published_bytes(&self) -> u64 {
         self.parts.iter().map(|part| part.elements * part.published.bytes()).sum()
     }
@@ -48,39 +60,39 @@ pub(crate) struct Weights<T> {
 }
 
 /// Lays out one group. Names are relative to its prefix.
-pub(crate) struct GroupBuilder {
+pub(crate) struct GroupBuilder<'a> {
     index: u32,
     prefix: String,
     group: Group,
+    pub variant: &'a Variant,
+    pub target: Target,
+    /// These two apply to what is declared next.
     pub published: DType,
+    pub products: Products,
 }
 
-impl GroupBuilder {
-    pub fn new(index: u32, component: Component, prefix: String) -> Self {
+impl<'a> GroupBuilder<'a> {
+    pub fn new(index: u32, component: Component, prefix: String, variant: &'a Variant, target: Target) -> Self {
         let published = match component {
             Component::TextEncoder | Component::Transformer | Component::TransformerRef => DType::Bf16,
             Component::VideoVae | Component::AudioVae => DType::F32,
         };
-        Self { index, prefix, group: Group { component, parts: Vec::new(), bytes: 0 }, published }
+        let group = Group { component, parts: Vec::new(), bytes: 0 };
+        Self { index, prefix, group, variant, target, published, products: Products::Exact }
     }
 
     pub fn finish(self) -> Group {
         self.group
     }
 
-    /// A tensor of any rank, as a matrix with a row for each index of its first axis.
-    pub fn matrix(&mut self, dtype: DType, name: &str, shape: &[u32]) -> Tensor {
-        let tensor = self.start(Shape::dense(dtype, shape[0], shape[1..].iter().product()));
-        self.push(dtype, name, shape, tensor.shape.elements());
-        tensor
+    pub fn full_name(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
     }
 
-    /// Several matrices of `cols` columns, one below the other, so that one product serves them all.
-    pub fn stacked(&mut self, dtype: DType, parts: &[(&str, u32)], cols: u32) -> Tensor {
-        let tensor = self.start(Shape::dense(dtype, parts.iter().map(|part| part.1).sum(), cols));
-        for &(name, rows) in parts {
-            self.push(dtype, name, &[rows, cols], u64::from(rows) * u64::from(cols));
-        }
+    /// A tensor of any rank, as a matrix with a row for each index of its first axis.
+    pub fn matrix(&mut self, dtype: DType, name: &str, shape: &[u32]) -> Tensor {
+        let tensor = self.reserve(dtype, shape[0], shape[1..].iter().product());
+        self.fill(tensor, name, shape);
         tensor
     }
 
@@ -90,31 +102,37 @@ impl GroupBuilder {
     }
 
     /// A row for each name.
-    pub fn vectors(&mut self, names: &[&str], len: u32) -> Tensor {
-        let tensor = self.start(Shape::dense(DType::F32, names.len() as u32, len));
-        for name in names {
-            self.push(DType::F32, name, &[len], len.into());
+    pub fn vectors(&mut self, names: &[impl AsRef<str>], len: u32) -> Tensor {
+        let tensor = self.reserve(DType::F32, names.len() as u32, len);
+        for (row, name) in (0..).zip(names) {
+            self.fill(tensor.row(row), name.as_ref(), &[len]);
         }
         tensor
     }
 
-    /// The rows of an embedding table that a prompt of `tokens` uses.
-    pub fn token_rows(&mut self, dtype: DType, name: &str, shape: [u32; 2], tokens: u32) -> Tensor {
-        let tensor = self.start(Shape::dense(dtype, tokens, shape[1]));
-        self.push(dtype, name, &shape, tensor.shape.elements()).by_token = true;
-        tensor
+    /// Room for a matrix, which [`Self::fill`] must then cover.
+    pub fn reserve(&mut self, dtype: DType, rows: u32, cols: u32) -> Tensor {
+        let (offset_bytes, shape) =
+            (self.group.bytes.next_multiple_of(ALIGNMENT_BYTES), Shape::dense(dtype, rows, cols));
+        self.group.bytes = offset_bytes + shape.extent_bytes();
+        Tensor { base: Base::Group(self.index), offset_bytes, shape }
     }
 
-    fn start(&mut self, shape: Shape) -> Tensor {
-        self.group.bytes = self.group.bytes.next_multiple_of(ALIGNMENT_BYTES);
-        Tensor { base: Base::Group(self.index), offset_bytes: self.group.bytes, shape }
-    }
-
-    fn push(&mut self, dtype: DType, name: &str, shape: &[u32], elements: u64) -> &mut Part {
-        let (name, offset_bytes) = (format!("{}{name}", self.prefix), self.group.bytes);
-        let (shape, published, index) = (shape.to_vec(), self.published, self.group.parts.len());
-        self.group.bytes += elements * dtype.bytes();
-        self.group.parts.push(Part { name, shape, published, dtype, offset_bytes, elements, by_token: false });
+    /// Has the tensor `name`, which is stored in `shape`, read into `place`.
+    pub fn fill(&mut self, place: Tensor, name: &str, shape: &[u32]) -> &mut Part {
+        assert!(place.shape.is_dense());
+        let (dtype, index) = (place.shape.dtype, self.group.parts.len());
+        self.group.parts.push(Part {
+            name: self.full_name(name),
+            shape: shape.into(),
+            published: if dtype.bytes() == 1 { dtype } else { self.published },
+            dtype,
+            offset_bytes: place.offset_bytes,
+            elements: place.shape.elements(),
+            lora: None,
+            rows_of_prompt: None,
+            quantising: None,
+        });
         &mut self.group.parts[index]
     }
 }

@@ -47,7 +47,8 @@ fn small_program() -> Program {
         schedule: Schedule::even(2, [1.0; 2]).unwrap(),
         conditions: Default::default(),
     };
-    trace(&Model::official(), &request, Target::new(Device::Cuda))
+    // In one chunk, the normalised stream would be wholly rewritten, and so could be overwritten unharmed.
+    trace(&Model::official(), &request, Target { chunk_rows: 1024, ..Target::new(Device::Cuda) })
 }
 
 fn problem_of(program: &Program, layout: &Layout) -> String {
@@ -83,7 +84,7 @@ fn one_plan_serves_all_the_requests_it_was_made_for() {
 #[test]
 fn a_request_binds_to_an_envelope_or_is_too_large_but_is_never_unsound() {
     let (model, mut dice) = (Model::official(), Dice(3));
-    let layout = Envelope::parse(ENVELOPES[1].1).unwrap().plan(&model).unwrap();
+    let layout = Envelope::parse(ENVELOPES[1].1).unwrap().plan(&model, &[Target::new(Device::Cuda)]).unwrap();
     let mut served = 0;
     for _ in 0..100 {
         let program = trace(&model, &dice.request([1600, 1024], 160), Target::new(Device::Cuda));
@@ -229,7 +230,7 @@ fn an_envelope_can_have_room_for_references() {
     let room =
         "short_edge = 256\nreferences = [{ size = [512, 512] }, { size = [448, 256], frames = 39, sound = true }]";
     let envelope = Envelope::parse(&ENVELOPES[0].1.replace("short_edge = 480", room)).unwrap();
-    let layout = envelope.plan(&Model::official()).unwrap();
+    let layout = envelope.plan(&Model::official(), &[Target::new(Device::Cuda)]).unwrap();
     let stages = Vec::from_iter(layout.stages.iter().map(|stage| stage.name));
     assert_eq!(stages[..4], ["vision", "text", "video_encode", "audio_encode"]);
 }
@@ -238,7 +239,10 @@ fn an_envelope_can_have_room_for_references() {
 fn a_bad_envelope_is_explained() {
     let problem = |from: &str, to: &str| {
         let text = ENVELOPES[0].1.replace(from, to);
-        Envelope::parse(&text).and_then(|envelope| envelope.plan(&Model::official())).unwrap_err().to_string()
+        Envelope::parse(&text)
+            .and_then(|envelope| envelope.plan(&Model::official(), &[Target::new(Device::Cuda)]))
+            .unwrap_err()
+            .to_string()
     };
     let over_budget = problem("3.1GiB", "2.5GiB");
     assert!(

@@ -44,7 +44,7 @@ impl Config {
         let transformer = store.json(&file_of(dit))?;
         let (text_encoder, vision) = qwen_dims(store)?;
         let (vae, audio_vae) = (store.json(&file_of(Component::VideoVae))?, store.json(&file_of(Component::AudioVae))?);
-        let model = Model { transformer, text_encoder, vision, vae, audio_vae };
+        let model = Model { transformer, text_encoder, vision, vae, audio_vae, variant: Default::default() };
         let checked = model.check().and_then(|()| if conditions.is_empty() { Ok(()) } else { model.check_encoders() });
         checked.map_err(|(part, problem)| {
             store.damaged(&file_of(if part == Component::Transformer { dit } else { part }), problem)

@@ -78,7 +78,7 @@ impl Weights {
 }
 
 fn add_pieces(pieces: &mut Vec<Piece>, start: Piece, part: &Part, token_ids: &[u32]) {
-    if !part.by_token {
+    if part.rows_of_prompt.is_none() {
         return pieces.extend(start.split(part.elements));
     }
     let (width, Conversion { from, to }) = (u64::from(part.shape[1]), start.conversion);

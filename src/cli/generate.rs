@@ -66,7 +66,7 @@ pub fn generate(args: &GenerateArgs) -> Result {
     let layout = envelope.as_ref().map(|file| file.place(model)).transpose()?;
     let budget = Budget::available(machine.gpu())?.capped(run.memory);
     let envelope = run.plan.as_deref().zip(layout.as_ref());
-    let planner = Planner { model, device: machine.device(), budget: &budget, envelope };
+    let planner = Planner { model, target: h3run_plan::Target::new(machine.device()), budget: &budget, envelope };
     let program = planner.trace(&request);
     let plan = planner.plan(&program, &request)?;
     say(format_args!("Memory forecast: {}, of a budget of {budget}", plan.forecast));

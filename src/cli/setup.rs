@@ -215,7 +215,7 @@ impl<'a> EnvelopeFile<'a> {
     }
 
     pub fn place(&self, model: &Model) -> Result<Layout> {
-        self.envelope.plan(model).map_err(|error| match error {
+        self.envelope.plan(model, &[h3run_plan::Target::new(self.envelope.device)]).map_err(|error| match error {
             EnvelopeError::OverBudget { .. } => Error::DoesNotFit(format!("{}: {error}", self.path.display())),
             _ => Error::bad_file(self.path, error),
         })

@@ -4,7 +4,7 @@
 use super::linear::pack;
 use super::memory::{Matrix, Workspace};
 use super::simd::{LANES, Lanes, accumulate, exp};
-use h3run_plan::Attention;
+use h3run_plan::{Attention, AttentionKernel};
 use std::ops::Range;
 
 const TILE_QUERIES: usize = 128;
@@ -20,7 +20,13 @@ struct Head<'a> {
     first_query: Option<usize>,
 }
 
-pub fn attention(Attention { qkv, heads, sequences, causal }: Attention<Matrix>, workspace: &Workspace) {
+pub fn run(kernel: AttentionKernel<Matrix>, workspace: &Workspace) {
+    match kernel {
+        AttentionKernel::Exact(k) => attention(k, workspace),
+    }
+}
+
+fn attention(Attention { qkv, heads, sequences, causal }: Attention<Matrix>, workspace: &Workspace) {
     let (size, length) = (heads.size as usize, qkv.rows() / sequences as usize);
     let (queries, keys_and_values) = qkv.split_cols(heads.query as usize * size);
     queries.for_each_tile([length, size], |[first_row, query_col], queries| {

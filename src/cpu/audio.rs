@@ -8,7 +8,8 @@ use h3run_plan::{Downsample, Unfold, UpsampleSnake, WeightNorm};
 pub fn weight_norm(WeightNorm { direction, gain, y, transpose_taps }: WeightNorm<Matrix>) {
     let scaled = |row: usize| {
         let values = direction.row(row);
-        let factor = gain.row(row)[0] / (mean_of(values, |value| value * value) * values.len() as f32).sqrt();
+        let length = || (mean_of(values, |value| value * value) * values.len() as f32).sqrt();
+        let factor = gain.as_ref().map_or(1.0, |gain| gain.row(row)[0] / length());
         values.iter().map(move |value| value * factor)
     };
     let Some(taps) = transpose_taps.map(|taps| taps as usize) else {

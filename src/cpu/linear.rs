@@ -16,16 +16,24 @@ const STRIP_LANES: usize = STRIP_ROWS * DEPTH_MAX / LANES;
 /// As many as leave room for their sums.
 const TILE_COLS_MAX: usize = (SCRATCH_LANES - PACKED_LANES - STRIP_LANES) / (TILE_ROWS / LANES);
 
-pub fn linear(Linear { x, weight, y }: Linear<Matrix>, workspace: &Workspace) {
+pub fn linear(Linear { x, weight, y, factor, accumulate }: Linear<Matrix>, workspace: &Workspace) {
+    let finish = |y: &mut f32, sum: f32| *y = factor * sum + if accumulate { *y } else { 0.0 };
     let splits_min = (2 * rayon::current_num_threads()).div_ceil(y.rows().div_ceil(TILE_ROWS));
     let splits = y.cols().div_ceil(TILE_COLS_MAX).max(splits_min);
     let tile_cols = y.cols().div_ceil(splits).next_multiple_of(STRIP_ROWS).min(TILE_COLS_MAX);
     y.for_each_tile([TILE_ROWS, tile_cols], |corner, tile| {
-        workspace.with_scratch(|scratch| multiply_tile(&x, &weight, corner, tile, scratch));
+        workspace.with_scratch(|scratch| multiply_tile(&x, &weight, corner, tile, scratch, finish));
     });
 }
 
-fn multiply_tile(x: &Matrix, weight: &Matrix, [top, left]: [usize; 2], mut y: Matrix, scratch: &mut [Lanes]) {
+fn multiply_tile(
+    x: &Matrix,
+    weight: &Matrix,
+    [top, left]: [usize; 2],
+    mut y: Matrix,
+    scratch: &mut [Lanes],
+    finish: impl Fn(&mut f32, f32),
+) {
     let (rows, cols, panels) = (y.rows(), y.cols(), y.rows().div_ceil(LANES));
     let (packed, scratch) = scratch.split_at_mut(PACKED_LANES);
     let (strip, sums) = scratch.split_at_mut(STRIP_LANES);
@@ -42,7 +50,7 @@ fn multiply_tile(x: &Matrix, weight: &Matrix, [top, left]: [usize; 2], mut y: Ma
             let count = STRIP_ROWS.min(cols - first);
             let strip = &mut strip.as_flattened_mut()[..count * depths.len()];
             for (row, widened) in (left + first..).zip(strip.chunks_mut(depths.len())) {
-                widen(widened, weight, row, &depths);
+                widen_floats(widened, weight, row, &depths);
             }
             for (sums, panel) in sums.chunks_mut(STRIP_ROWS).zip(packed.chunks(depths.len())) {
                 accumulate(&mut sums[..count], strip, [depths.len(), 1], panel);
@@ -52,7 +60,7 @@ fn multiply_tile(x: &Matrix, weight: &Matrix, [top, left]: [usize; 2], mut y: Ma
 
     for row in 0..rows {
         for (outputs, sums) in y.row_mut::<f32>(row).chunks_mut(STRIP_ROWS).zip(sums.chunks(panels * STRIP_ROWS)) {
-            outputs.iter_mut().zip(&sums[row / LANES * STRIP_ROWS..]).for_each(|(y, sum)| *y = sum[row % LANES]);
+            outputs.iter_mut().zip(&sums[row / LANES * STRIP_ROWS..]).for_each(|(y, sum)| finish(y, sum[row % LANES]));
         }
     }
 }
@@ -68,7 +76,7 @@ pub fn pack(panels: &mut [Lanes], x: &Matrix, rows: Range<usize>, cols: &Range<u
     }
 }
 
-fn widen(widened: &mut [f32], weight: &Matrix, row: usize, cols: &Range<usize>) {
+pub fn widen_floats(widened: &mut [f32], weight: &Matrix, row: usize, cols: &Range<usize>) {
     if weight.dtype() == DType::Bf16 {
         let bits = &weight.row_of::<u16>(row)[cols.clone()];
         widened.iter_mut().zip(bits).for_each(|(value, &bits)| *value = f32::from_bits(u32::from(bits) << 16));

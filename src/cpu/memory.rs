@@ -16,7 +16,7 @@ use std::{io, slice};
 /// What each thread gets of the workspace.
 pub const SCRATCH_LANES: usize = (1 << 20) / size_of::<Lanes>();
 const SCRATCH_BYTES: u64 = (SCRATCH_LANES * size_of::<Lanes>()) as u64;
-const OPERANDS_MAX: usize = 8;
+const OPERANDS_MAX: usize = 16;
 
 pub struct Arena {
     map: Arc<MmapRaw>,
@@ -158,6 +158,10 @@ impl<'a> Matrix<'a> {
     fn row_start<T>(&self, row: usize) -> *mut T {
         assert!(row < self.rows && size_of::<T>() as u64 == self.dtype.bytes() && self.start.cast::<T>().is_aligned());
         self.start.cast::<T>().wrapping_add(row * self.stride)
+    }
+
+    pub fn reborrow(&mut self) -> Matrix<'_> {
+        Matrix { arena: PhantomData, ..*self }
     }
 
     fn split_rows(self, at: usize) -> (Self, Self) {

@@ -4,6 +4,7 @@
 
 mod attention;
 mod audio;
+mod coding;
 mod elementwise;
 mod encoders;
 mod linear;
@@ -56,11 +57,13 @@ impl Backend for Cpu {
     fn run(&mut self, kernel: &Kernel<View>) -> Result {
         let (kernel, workspace) = self.arena.lend(kernel);
         match kernel {
+            Kernel::Linear(k) if k.x.dtype().bytes() == 1 => coding::linear(k),
             Kernel::Linear(k) => linear::linear(k, &workspace),
-            Kernel::Norm(k) => transformer::norm(k),
+            Kernel::Widen(k) => coding::widen(k),
+            Kernel::AddNorm(k) => transformer::add_norm(k, &workspace),
             Kernel::QkNormRope(k) => transformer::qk_norm_rope(k),
-            Kernel::Attention(k) => attention::attention(k, &workspace),
-            Kernel::SwiGlu(k) => transformer::swiglu(k),
+            Kernel::Attention(k) => attention::run(k, &workspace),
+            Kernel::SwiGlu(k) => transformer::swiglu(k, &workspace),
             Kernel::Residual(k) => transformer::residual(k),
             Kernel::Elementwise(k) => elementwise::elementwise(k),
             Kernel::Gather(k) => elementwise::gather(k),

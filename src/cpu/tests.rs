@@ -12,7 +12,7 @@ fn dot(a: &[f32], b: &[f32]) -> f64 {
 
 fn assert_matches_on_any_threads(kernel: &Kernel<Data>, expected: &[f32]) {
     let actual = run_on_cpu(kernel, 1);
-    assert_close("one thread", &actual, expected, 2e-6);
+    assert_close("one thread", &actual[0], expected, 2e-6);
     assert_eq!(actual, run_on_cpu(kernel, 3));
 }
 
@@ -27,7 +27,7 @@ fn products_match_their_definition_across_every_edge_of_a_tile() {
         let cells = (0..rows as usize).flat_map(|row| (0..cols as usize).map(move |col| (row, col)));
         let expected = Vec::from_iter(cells.map(|(row, col)| dot(x.row(row), weight.row(col)) as f32));
         assert_matches_on_any_threads(
-            &Kernel::Linear(Linear { x, weight, y: Data::blank(F32, [rows, cols]) }),
+            &Kernel::Linear(Linear::new(x, weight, Data::blank(F32, [rows, cols]))),
             &expected,
         );
     }
@@ -58,6 +58,6 @@ fn attention_matches_its_definition() {
             expected.extend(&qkv.row(row as usize)[(query * size) as usize..]);
         }
         let heads = Heads { query, key_value, size };
-        assert_matches_on_any_threads(&Kernel::Attention(Attention { qkv, heads, sequences, causal }), &expected);
+        assert_matches_on_any_threads(&Attention { qkv, heads, sequences, causal }.into(), &expected);
     }
 }

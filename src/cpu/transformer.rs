@@ -1,29 +1,41 @@
 //! The steps between a transformer layer's products: the twins of `kernels/transformer.cu`.
 
-use super::memory::Matrix;
+use super::coding::{feed, read_product};
+use super::memory::{Matrix, Workspace};
 use super::simd::{LANES, silu};
-use h3run_plan::{Norm, QkNormRope, Residual, SwiGlu};
+use h3run_plan::{AddNorm, Gated, Norm, QkNormRope, Residual, SwiGlu};
 
-pub fn norm(Norm { x, weight, scale, shift, classes, y, centred, eps }: Norm<Matrix>) {
-    y.for_each_row(|row, y: &mut [f32]| {
+/// The columns of a product that are on the stack at once.
+const RUN: usize = 512;
+
+pub fn add_norm(AddNorm { mut x, branch, norm, classes, y }: AddNorm<Matrix>, workspace: &Workspace) {
+    if let Some(branch) = branch {
+        add_branch(x.reborrow(), &branch, &classes);
+    }
+    feed(y, workspace, |row, y| {
         let (x, class) = (x.row(row), class_of(&classes, row));
-        let mean = if centred { mean_of(x, |x| x) } else { 0.0 };
+        let Some(Norm { weight, scale, shift, centred, eps }) = &norm else { return y.copy_from_slice(x) };
+        let mean = if *centred { mean_of(x, |x| x) } else { 0.0 };
         let inverse = (mean_of(x, |x| (x - mean) * (x - mean)) + eps).sqrt().recip();
         y.iter_mut().zip(x).zip(weight.row(0)).for_each(|((y, x), weight)| *y = (x - mean) * inverse * weight);
-        combine(y, &scale, class, |y, scale| y * (1.0 + scale));
-        combine(y, &shift, class, |y, shift| y + shift);
+        combine(y, scale, class, |y, scale| y * (1.0 + scale));
+        combine(y, shift, class, |y, shift| y + shift);
     });
 }
 
-pub fn qk_norm_rope(QkNormRope { qkv, bias, weights, rope, heads, eps }: QkNormRope<Matrix>) {
+pub fn qk_norm_rope(kernel: QkNormRope<Matrix>) {
+    let QkNormRope { qkv, source, bias, weights, rope, first_position, heads, eps } = kernel;
     qkv.for_each_row(|row, qkv: &mut [f32]| {
+        if let Some(source) = &source {
+            read_product(source, row, 0, qkv);
+        }
         combine(qkv, &bias, 0, |x, bias| x + bias);
         for (index, head) in (0..heads.query + heads.key_value).zip(qkv.chunks_mut(heads.size as usize)) {
             let inverse = (mean_of(head, |x| x * x) + eps).sqrt().recip();
             head.iter_mut().for_each(|x| *x *= inverse);
             combine(head, &weights, usize::from(index >= heads.query), |x, weight| x * weight);
             if let Some(rope) = &rope {
-                rotate(head, rope.row(row % rope.rows()));
+                rotate(head, rope.row((first_position as usize + row) % rope.rows()));
             }
         }
     });
@@ -38,27 +50,29 @@ pub fn rotate(head: &mut [f32], angles: &[f32]) {
     }
 }
 
-pub fn swiglu(SwiGlu { x, bias, y }: SwiGlu<Matrix>) {
-    y.for_each_row(|row, y: &mut [f32]| {
-        let (values, gates) = x.row(row).split_at(y.len());
-        let inputs = values.iter().zip(gates);
-        match bias.as_ref().map(|bias| bias.row(0).split_at(y.len())) {
-            None => y.iter_mut().zip(inputs).for_each(|(y, (value, gate))| *y = value * silu(*gate)),
-            Some((of_values, of_gates)) => {
-                for ((y, (value, gate)), bias) in y.iter_mut().zip(inputs).zip(of_values.iter().zip(of_gates)) {
-                    *y = (value + bias.0) * silu(gate + bias.1);
-                }
-            }
+pub fn swiglu(SwiGlu { x, y }: SwiGlu<Matrix>, workspace: &Workspace) {
+    feed(y, workspace, |row, y| {
+        let mut gates = [0.0; RUN];
+        read_product(&x, row, 0, y);
+        for (first, y) in (y.len()..).step_by(RUN).zip(y.chunks_mut(RUN)) {
+            read_product(&x, row, first, &mut gates[..y.len()]);
+            y.iter_mut().zip(&gates).for_each(|(y, &gate)| *y *= silu(gate));
         }
     });
 }
 
-pub fn residual(Residual { x, branch, bias, gate, classes }: Residual<Matrix>) {
+pub fn residual(Residual { x, branch, classes }: Residual<Matrix>) {
+    add_branch(x, &branch, &classes);
+}
+
+fn add_branch(x: Matrix, Gated { product, gate }: &Gated<Matrix>, classes: &Option<Matrix>) {
     x.for_each_row(|row, x: &mut [f32]| {
-        let bias = bias.as_ref().map(|bias| bias.row(0));
-        let gate = gate.as_ref().map(|gate| gate.row(class_of(&classes, row)));
-        for (col, (x, branch)) in x.iter_mut().zip(branch.row(row)).enumerate() {
-            *x += gate.map_or(1.0, |gate| gate[col]) * (branch + bias.map_or(0.0, |bias| bias[col]));
+        let (gate, mut terms) = (gate.as_ref().map(|gate| gate.row(class_of(classes, row))), [0.0; RUN]);
+        for (first, x) in (0..).step_by(RUN).zip(x.chunks_mut(RUN)) {
+            read_product(product, row, first, &mut terms[..x.len()]);
+            for (col, (x, term)) in (first..).zip(x.iter_mut().zip(&terms)) {
+                *x += gate.map_or(1.0, |gate| gate[col]) * term;
+            }
         }
     });
 }

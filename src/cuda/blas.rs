@@ -40,7 +40,7 @@ impl From<result::CublasError> for Error {
     }
 }
 
-fn key(Linear { x, weight, y }: &Linear<Placed>) -> Key {
+fn key(Linear { x, weight, y, .. }: &Linear<Placed>) -> Key {
     [weight, x, y].map(|&(address, shape)| (shape, 1 << (address | 256).trailing_zeros()))
 }
 
@@ -68,7 +68,12 @@ impl Blas {
         let algorithm = sys::cublasLtMatmulAlgo_t { data: [0; 8] };
         let mut p = Product { operation: null_mut(), layouts: [null_mut(); 3], preference: null_mut(), algorithm };
         // Plain f32 accumulation: f32 operands are not rounded to tf32.
-        p.operation = result::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, data_type(DType::F32))?;
+        // For e4m3 the default scale mode is the scalar one, which alone both GB10 and Hopper have, with scales of 1.
+        p.operation = if key[0].0.dtype == DType::I8 {
+            result::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32I, data_type(DType::I32))?
+        } else {
+            result::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, data_type(DType::F32))?
+        };
         p.preference = result::create_matmul_pref()?;
         for (layout, (shape, _)) in p.layouts.iter_mut().zip(key) {
             *layout = result::create_matrix_layout(
@@ -116,6 +121,9 @@ impl Blas {
         let Product { operation, layouts: [weight, x, y], algorithm, .. } =
             self.products.get(&key(linear)).ok_or_else(unprepared)?;
         let pointer = |operand: Placed| operand.0 as *mut c_void;
+        // Both have the type of the sums.
+        let [alpha, beta] = [linear.factor, linear.accumulate.into()]
+            .map(|factor: f32| if linear.x.1.dtype == DType::I8 { factor as u32 } else { factor.to_bits() });
         stream.context().bind_to_thread()?;
         // SAFETY: the descriptors are live and describe these operands, which are device memory. With a beta of zero
         // the stale contents of `y` are not read.
@@ -123,8 +131,8 @@ impl Blas {
             result::matmul(
                 self.handle,
                 *operation,
-                untyped(&1f32),
-                untyped(&0f32),
+                untyped(&alpha),
+                untyped(&beta),
                 pointer(linear.weight),
                 *weight,
                 pointer(linear.x),
@@ -153,6 +161,8 @@ fn data_type(dtype: DType) -> sys::cudaDataType {
         DType::F16 => sys::cudaDataType::CUDA_R_16F,
         DType::I32 => sys::cudaDataType::CUDA_R_32I,
         DType::U8 => sys::cudaDataType::CUDA_R_8U,
+        DType::I8 => sys::cudaDataType::CUDA_R_8I,
+        DType::F8 => sys::cudaDataType::CUDA_R_8F_E4M3,
     }
 }
 

@@ -1,5 +1,14 @@
 //! The CUDA back end: one device allocation, one stream for ops, and one stream for each reader thread.
 
+/// The text of some files of `kernels/`, marked so that the compiler names them in its errors.
+macro_rules! sources {
+    ($($file:literal),*) => {
+        concat!($("#line 1 \"", $file, "\"\n", include_str!(concat!("../../kernels/", $file))),*)
+    };
+}
+
+mod arguments;
+mod attention;
 #[allow(unsafe_code)]
 mod blas;
 #[allow(unsafe_code)]
@@ -15,11 +24,12 @@ pub use driver::Gpu;
 use crate::backend::{Backend, Opened, Uplink, View};
 use crate::error::Result;
 use crate::reader;
+use arguments::Operand;
 use cudarc::driver::sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC;
 use cudarc::driver::{CudaEvent, CudaStream};
 use driver::{DeviceMemory, PinnedMemory, Span};
 use h3run_plan::{Bound, DType, Elementwise, Kernel, Linear, Op, Shape};
-use launch::{Launcher, Operand};
+use launch::Launcher;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -69,7 +79,7 @@ impl Cuda {
     fn warm_up(&mut self, offset_bytes: u64) -> Result {
         let view =
             |index: u64| View { offset_bytes: offset_bytes + 256 * index, shape: Shape::dense(DType::F32, 8, 8) };
-        let product = Kernel::Linear(Linear { x: view(0), weight: view(1), y: view(2) });
+        let product = Kernel::Linear(Linear::new(view(0), view(1), view(2)));
         self.launcher.prepare(&product.map(|view, _| (view.offset_bytes, view.shape)))?;
         self.poison(offset_bytes..offset_bytes + 256)?;
         self.upload(offset_bytes, &[0; 256])?;

@@ -42,7 +42,7 @@ impl Fixture {
     /// Small chunks and batches take a small request, which has every stage, through every loop more than once.
     fn new(gpu: Option<Gpu>) -> Self {
         let device = if gpu.is_some() { Device::Cuda } else { Device::Cpu };
-        Self::for_target(gpu, Target { device, chunk_rows: 48, batch_tiles: 2 })
+        Self::for_target(gpu, Target { chunk_rows: 48, batch_tiles: 2, ..Target::new(device) })
     }
 
     fn for_target(gpu: Option<Gpu>, target: Target) -> Self {

@@ -67,6 +67,10 @@ fn compute(input: Input, config: &Config, request: &Request) -> Vec<u8> {
     match input {
         Input::TextRope => bytes_of(positions::text_rope(&model.text_encoder, request)),
         Input::TimeFeatures => bytes_of(positions::time_features(&model.transformer, request)),
+        Input::TimeSources => positions::time_blends(model, request).flat_map(|(row, _)| row.to_ne_bytes()).collect(),
+        Input::TimeShares => {
+            positions::time_blends(model, request).flat_map(|(_, share)| share.to_ne_bytes()).collect()
+        }
         Input::RowClasses => bytes_of(row_classes(request)),
         Input::SequenceRope => bytes_of(positions::sequence_rope(&model.transformer, request)),
         Input::VideoStatistics => statistics(&config.video_statistics),

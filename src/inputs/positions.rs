@@ -4,8 +4,8 @@
 
 use super::encoders::vision_patches;
 use h3run_plan::{
-    Condition, Conditions, DitDims, LATENT_PIXELS, PATCH_PIXELS, Request, Role, RowClass, TextDims, Tiling, VideoDims,
-    VisionDims,
+    Condition, Conditions, DitDims, LATENT_PIXELS, Model, PATCH_PIXELS, Request, Role, RowClass, TextDims, Tiling,
+    TimeCurve, VideoDims, VisionDims,
 };
 use std::f32::consts::TAU;
 use std::iter::repeat_n;
@@ -70,6 +70,16 @@ pub fn vision_rope(dims: &VisionDims, conditions: &Conditions) -> Vec<f32> {
 
 pub fn time_features(dims: &DitDims, request: &Request) -> Vec<f32> {
     table(RowClass::timesteps(request).map(|timestep| [timestep]), &frequencies(1e4, dims.freq_dim / 2))
+}
+
+/// For each timestep, the two rows of a pruned model's table that it lies between, each with its share.
+pub fn time_blends(model: &Model, request: &Request) -> impl Iterator<Item = (u32, f32)> {
+    let TimeCurve::Table { rows, .. } = model.variant.time_curve else { unreachable!("only a table has these inputs") };
+    RowClass::timesteps(request).flat_map(move |timestep| {
+        let place = timestep.clamp(0.0, 1.0) * (rows - 1) as f32;
+        let below = (place as u32).min(rows - 2);
+        [(below, 1.0 - (place - below as f32)), (below + 1, place - below as f32)]
+    })
 }
 
 /// Time, height and width for each row of the packed sequence.

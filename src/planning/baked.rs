@@ -1,11 +1,12 @@
-//! The plans that `build.rs` made for the official weights.
+//! The plans that `build.rs` made.
 
-use h3run_plan::{ALIGNMENT_BYTES, Buffer, Device, Layout, StagePeak};
+use h3run_plan::{ALIGNMENT_BYTES, BakedFor, Buffer, Device, Layout, StagePeak};
 use static_assertions::const_assert;
 use std::borrow::Cow::Borrowed;
 
 pub struct Baked {
     pub name: &'static str,
+    pub weights: BakedFor,
     pub device: Device,
     pub layout: Layout,
 }

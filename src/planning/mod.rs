@@ -6,14 +6,14 @@ pub mod system;
 #[cfg(test)]
 mod tests;
 
-pub use baked::BAKED;
+use baked::{BAKED, Baked};
 pub use budget::Budget;
 
 use crate::error::{Error, Result};
 use crate::{executor, output, reader};
 use h3run_plan::{
-    BindError, Bound, Bytes, CHUNK_FRAMES, Demand, Device, Layout, Model, Program, Request, Residency, TAIL_FRAMES,
-    Target, bind, trace,
+    BakedFor, BindError, Bound, Bytes, CHUNK_FRAMES, Demand, Device, Layout, Model, Program, Request, Residency,
+    TAIL_FRAMES, Target, bind, trace,
 };
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -76,7 +76,7 @@ pub struct Plan<'a> {
 
 pub struct Planner<'a> {
     pub model: &'a Model,
-    pub device: Device,
+    pub target: Target,
     pub budget: &'a Budget,
     /// The user's envelope, already placed.
     pub envelope: Option<(&'a Path, &'a Layout)>,
@@ -84,7 +84,7 @@ pub struct Planner<'a> {
 
 impl Planner<'_> {
     pub fn trace(&self, request: &Request) -> Program {
-        trace(self.model, request, Target::new(self.device))
+        trace(self.model, request, self.target)
     }
 
     /// The user's plan; or the smallest baked plan that serves and fits; or a plan for this request alone.
@@ -109,16 +109,17 @@ impl Planner<'_> {
     }
 
     fn bind_baked<'p>(&self, program: &'p Program, fits: impl Fn(&Layout) -> bool) -> Option<(Bound<'p>, Origin)> {
-        let mut candidates =
-            Vec::from_iter(BAKED.iter().filter(|baked| baked.device == self.device && fits(&baked.layout)));
-        candidates.retain(|_| *self.model == Model::official());
+        let weights =
+            [BakedFor::Official, BakedFor::Comfy].into_iter().find(|weights| weights.model() == *self.model)?;
+        let serves = |baked: &&Baked| (baked.weights, baked.device) == (weights, self.target.device);
+        let mut candidates = Vec::from_iter(BAKED.iter().filter(serves).filter(|baked| fits(&baked.layout)));
         candidates.sort_by_key(|baked| baked.layout.arena_bytes());
         candidates.into_iter().find_map(|baked| Some((bind(program, &baked.layout).ok()?, Origin::Baked(baked.name))))
     }
 
     /// Everything but the arena.
     fn overhead(&self, program: &Program, request: &Request) -> Forecast {
-        let device_bytes = if self.device == Device::Cuda { CUDA_BYTES } else { 0 };
+        let device_bytes = if self.target.device == Device::Cuda { CUDA_BYTES } else { 0 };
         let output_bytes = executor::OUTBOX_BYTES + output::host_bytes(self.model, request);
         Forecast {
             arena_bytes: 0,

@@ -30,7 +30,7 @@ fn with(request: Request, items: impl IntoIterator<Item = Condition>) -> Request
 
 fn plan<R>(request: &Request, budget_bytes: u64, inspect: impl FnOnce(Plan) -> R) -> Result<R> {
     let (model, budget) = (Model::official(), Budget::given(Bytes(budget_bytes)));
-    let planner = Planner { model: &model, device: Device::Cuda, budget: &budget, envelope: None };
+    let planner = Planner { model: &model, target: Target::new(Device::Cuda), budget: &budget, envelope: None };
     planner.plan(&planner.trace(request), request).map(inspect)
 }
 
@@ -76,7 +76,14 @@ fn every_baked_stage_is_near_its_bound() {
         for stage in baked.layout.stages.iter() {
             // A convolution's input, its unfolding and its output are alive in pairs. So they need three places, though
             // the bound counts two.
-            let percent = if stage.name == "video_encode" { 103 } else { 102 };
+            // ComfyUI's plans serve two programs with one set of places.
+            let percent = if baked.weights == BakedFor::Comfy {
+                104
+            } else if stage.name == "video_encode" {
+                103
+            } else {
+                102
+            };
             let allowed = stage.lower_bound_bytes..=stage.lower_bound_bytes * percent / 100;
             assert!(allowed.contains(&stage.peak_bytes), "{}: {stage:?}", baked.name);
         }
@@ -86,8 +93,8 @@ fn every_baked_stage_is_near_its_bound() {
 /// Passes repeat the same lifetimes, so two stand for them all. The next test has the full number.
 #[test]
 fn every_canvas_of_an_envelope_binds_at_the_least_and_the_greatest_length() {
-    let model = Model::official();
-    for (baked, (_, text)) in BAKED.iter().zip(ENVELOPES) {
+    for (baked, (_, text, weights)) in BAKED.iter().zip(ENVELOPES) {
+        let model = weights.model();
         let Envelope { short_edge, frames_max, tokens_max, keyframes, .. } = Envelope::parse(text).unwrap();
         for canvas in default_canvases(short_edge.unwrap()) {
             for (frames, tokens, roles) in [(22, 1, &KEYFRAMES[1..]), (frames_max, tokens_max, &KEYFRAMES)] {

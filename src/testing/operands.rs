@@ -1,6 +1,7 @@
 //! Operands with seeded contents, and a way to run one kernel over them on the CPU.
 
 use crate::backend::View;
+use crate::coding;
 use crate::inputs::Generator;
 use crate::reader::Conversion;
 use h3run_plan::{Access, DType, Kernel, Shape};
@@ -43,6 +44,8 @@ pub fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
     match dtype {
         DType::I32 => values.iter().flat_map(|&value| (value as i32).to_ne_bytes()).collect(),
         DType::U8 => values.iter().map(|&value| value as u8).collect(),
+        DType::I8 => values.iter().map(|&value| value as i8 as u8).collect(),
+        DType::F8 => values.iter().map(|&value| coding::to_e4m3(value)).collect(),
         to => Conversion { from: DType::F32, to }.to_vec(bytemuck::cast_slice(values)),
     }
 }
@@ -50,14 +53,16 @@ pub fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
 pub fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
     match dtype {
         DType::U8 => bytes.iter().map(|&byte| byte.into()).collect(),
+        DType::I8 | DType::F8 => bytes.iter().map(|&code| coding::decode(dtype, code)).collect(),
+        DType::I32 => bytes.as_chunks().0.iter().map(|&word| i32::from_ne_bytes(word) as f32).collect(),
         from => bytemuck::pod_collect_to_vec(&Conversion { from, to: DType::F32 }.to_vec(bytes)),
     }
 }
 
-/// The kernel's one output. Operands are dense and f32, except for integers and for a product's bf16 weights.
-pub fn run_on_cpu(kernel: &Kernel<Data>, threads: usize) -> Vec<f32> {
+/// Each of the kernel's outputs. Operands are dense and f32, except for integers and for a product's bf16 weights.
+pub fn run_on_cpu(kernel: &Kernel<Data>, threads: usize) -> Vec<Vec<f32>> {
     const WORKSPACE_BYTES: u64 = 4 << 20;
-    let (mut end_bytes, mut uploads, mut output) = (WORKSPACE_BYTES, Vec::new(), None);
+    let (mut end_bytes, mut uploads, mut outputs) = (WORKSPACE_BYTES, Vec::new(), Vec::new());
     let placed = kernel.map(|data, access| {
         let is_weight = matches!(kernel, Kernel::Linear(k) if std::ptr::eq(&k.weight, data));
         let dtype = match data.shape.dtype {
@@ -68,7 +73,7 @@ pub fn run_on_cpu(kernel: &Kernel<Data>, threads: usize) -> Vec<f32> {
         let view = View { offset_bytes: end_bytes, shape: Shape::dense(dtype, data.shape.rows, data.shape.cols) };
         end_bytes += view.shape.extent_bytes().next_multiple_of(256);
         uploads.push((view.offset_bytes, encode(dtype, &data.values)));
-        output = output.or((access != Access::Read).then_some(view));
+        outputs.extend((access != Access::Read).then_some(view));
         view
     });
 
@@ -76,8 +81,9 @@ pub fn run_on_cpu(kernel: &Kernel<Data>, threads: usize) -> Vec<f32> {
     backend.poison(0..end_bytes).unwrap();
     uploads.iter().for_each(|(offset_bytes, bytes)| backend.upload(*offset_bytes, bytes).unwrap());
     rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(|| backend.run(&placed)).unwrap();
-    let View { offset_bytes, shape } = output.unwrap();
-    let mut bytes = vec![0; shape.extent_bytes() as usize];
-    backend.download(offset_bytes, &mut bytes).unwrap();
-    decode(shape.dtype, &bytes)
+    Vec::from_iter(outputs.into_iter().map(|View { offset_bytes, shape }| {
+        let mut bytes = vec![0; shape.extent_bytes() as usize];
+        backend.download(offset_bytes, &mut bytes).unwrap();
+        decode(shape.dtype, &bytes)
+    }))
 }

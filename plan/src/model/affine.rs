@@ -1,31 +1,30 @@
 //! The small affine layers at the ends of each network.
 
+use super::stored::Projection;
 use crate::trace::Tracer;
 use crate::weights::GroupBuilder;
-use crate::{Activation, DType, Elementwise, Kernel, Norm, Tensor};
+use crate::{Activation, AddNorm, DType, Elementwise, Feed, Kernel, Norm, Tensor};
 
 pub struct Affine {
-    pub weight: Tensor,
+    pub weight: Projection,
     pub bias: Tensor,
 }
 
 impl Affine {
     pub fn new(w: &mut GroupBuilder, dtype: DType, name: &str, shape: &[u32]) -> Self {
-        Self {
-            weight: w.matrix(dtype, &format!("{name}.weight"), shape),
-            bias: w.vector(&format!("{name}.bias"), shape[0]),
-        }
+        Self { weight: Projection::new(w, dtype, name, shape), bias: w.vector(&format!("{name}.bias"), shape[0]) }
     }
 
     pub fn apply(&self, p: &mut Tracer, name: &'static str, x: Tensor) -> Tensor {
-        let y = p.linear(name, x, self.weight);
+        let y = p.buffer(name, x.shape.dtype, x.shape.rows, self.weight.outputs);
+        self.weight.multiply(p, y, x);
         p.add_bias(y, self.bias)
     }
 
     /// Computes in f32, and rounds to the type of `y` once the bias is in.
     pub fn apply_into(&self, p: &mut Tracer, y: Tensor, x: Tensor, activation: Activation) -> Tensor {
         let product = p.buffer_like("product", DType::F32, y);
-        p.linear_into(product, x, self.weight);
+        self.weight.multiply(p, product, x);
         p.elementwise(Elementwise { bias: Some(self.bias), activation, ..Elementwise::copy(product, y) })
     }
 }
@@ -42,17 +41,9 @@ impl LayerNorm {
     }
 
     pub fn apply(&self, p: &mut Tracer, name: &'static str, dtype: DType, x: Tensor) -> Tensor {
-        let (Self { weight, bias, eps }, y) = (self, p.buffer_like(name, dtype, x));
-        p.run(Kernel::Norm(Norm {
-            x,
-            weight: *weight,
-            scale: None,
-            shift: Some(*bias),
-            classes: None,
-            y,
-            centred: true,
-            eps: *eps,
-        }));
+        let (&Self { weight, bias, eps }, y) = (self, p.buffer_like(name, dtype, x));
+        let norm = Some(Norm { weight, scale: None, shift: Some(bias), centred: true, eps });
+        p.run(Kernel::AddNorm(AddNorm { norm, ..AddNorm::feed(x, Feed::plain(y)) }));
         y
     }
 }

@@ -2,6 +2,7 @@
 
 use super::affine::{Affine, LayerNorm, rescale};
 use super::conv1d::Conv;
+use super::stored::Projection;
 use crate::Component::AudioVae;
 use crate::DType::{F16, F32};
 use crate::trace::Tracer;
@@ -125,7 +126,7 @@ impl Head {
         ];
         let biases = ["pre_block.attn.q_bias", "pre_block.attn.zero_k_bias", "pre_block.attn.v_bias"];
         let qkv = Affine {
-            weight: w.matrix(F32, "pre_block.attn.qkv.weight", &[3 * wide, wide]),
+            weight: Projection::new(w, F32, "pre_block.attn.qkv", &[3 * wide, wide]),
             bias: w.vectors(&biases, wide).reshape(1),
         };
         let norms = [("norm3", wide), ("norm1", wide), ("norm2", narrow), ("mlp.norm", narrow)]
@@ -141,7 +142,7 @@ impl Head {
         let normed = attention_norm.apply(p, "normed", F32, x);
         let (qkv, count) = (self.qkv.apply(p, "qkv", normed), dims.encoder.num_attention_heads);
         let heads = Heads { query: count, key_value: count, size: dims.latent_dim / count };
-        p.run(Kernel::Attention(Attention { qkv, heads, sequences: AUDIO_CHANNELS, causal: true }));
+        p.run(Attention { qkv, heads, sequences: AUDIO_CHANNELS, causal: true }.into());
         let pooled = p.linear("pooled", qkv.col_block(0, dims.latent_dim), pooling);
         let branch = self.attended.apply(p, "branch", pooled);
         p.elementwise(Elementwise::add(branch, hidden));

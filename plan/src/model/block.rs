@@ -1,12 +1,22 @@
 //! The pre-norm transformer layer. The vision tower, the text encoder, the refiner, the DiT and the video decoder all
 //! use it, and differ only in which of its optional parts they have.
 
+use super::attention::{Coarse, Method};
+use super::layer::{Branch, Layer};
+use super::product::{Names, Ready, WEIGHT};
+use super::stored::Projection;
 use crate::trace::Tracer;
-use crate::weights::GroupBuilder;
 use crate::{
-    Activation, Attention, DType, DitDims, Elementwise, Heads, Kernel, Norm, QkNormRope, Residual, Rope, SwiGlu, Tensor,
+    Activation, AddNorm, DType, DitDims, Elementwise, Feed, Gated, Heads, Kernel, Norm, Product, QkNormRope, Residual,
+    Rope, SwiGlu, Tensor,
 };
 use std::ops::Range;
+
+const NORMED: Names = ["normed", "normed_codes", "normed_scales"];
+const HEADS_WEIGHT: Names = ["heads_weight", "heads_weight_codes", "heads_weight_scales"];
+const WIDEN_WEIGHT: Names = ["widen_weight", "widen_weight_codes", "widen_weight_scales"];
+const NARROW_WEIGHT: Names = ["narrow_weight", "narrow_weight_codes", "narrow_weight_scales"];
+const INNER: Names = ["gated", "inner_codes", "inner_scales"];
 
 /// What all the layers of one stack have in common.
 #[derive(Clone, Copy)]
@@ -17,26 +27,7 @@ pub struct Stack {
     /// `None` where q and k are rotated but not normalised.
     pub qk_norm_eps: Option<f32>,
     pub rope: Option<Tensor>,
-    pub causal: bool,
-    /// Attention stays within runs of this many rows.
-    pub sequence_rows: u32,
-}
-
-/// One half of a layer: a norm, a product that widens and a product that narrows.
-pub struct Branch {
-    pub norm: Tensor,
-    /// With one, the norm is a layer norm.
-    pub norm_bias: Option<Tensor>,
-    pub widen: Tensor,
-    pub widen_bias: Option<Tensor>,
-    pub narrow: Tensor,
-    pub narrow_bias: Option<Tensor>,
-}
-
-pub struct Layer {
-    pub attention: Branch,
-    pub qk_norm: Option<Tensor>,
-    pub feed_forward: Branch,
+    pub attention: Method,
 }
 
 /// AdaLN for one branch, with a row for each class of the rows that it acts on.
@@ -45,118 +36,156 @@ pub struct Modulation {
     pub shift: Option<Tensor>,
     pub scale: Option<Tensor>,
     pub gate: Option<Tensor>,
-    pub classes: Option<Tensor>,
 }
 
-impl Modulation {
-    fn rows(self, rows: &Range<u32>) -> Self {
-        Self { classes: self.classes.map(|classes| classes.rows(rows)), ..self }
+/// The residual stream. The step that adds a branch to it also normalises it for the next branch.
+#[derive(Clone, Copy)]
+pub struct Hidden {
+    pub x: Tensor,
+    normed: Feed<Tensor>,
+    classes: Option<Tensor>,
+}
+
+/// A branch, and its AdaLN.
+pub type Modulated<'a> = (&'a Branch, Modulation);
+
+/// Takes `hidden` normalised for this layer, and leaves it so for `next`.
+pub fn block(p: &mut Tracer, stack: &Stack, w: &Layer, hidden: Hidden, m: [Modulation; 2], next: Option<Modulated>) {
+    let qkv = stack.project(p, w, hidden);
+    let coarse = stack.attention.attend(p, qkv, stack.heads);
+    let attended = qkv.col_block(0, w.attention.narrow.inputs);
+    let (narrow, gate) =
+        (w.attention.narrow.ready(p, HEADS_WEIGHT), w.attention.gate.as_ref().map(|gate| gate.ready(p, WEIGHT)));
+    for rows in narrow.chunks(p, hidden.x) {
+        let (hidden, coarse) = (hidden.rows(&rows), gate.as_ref().zip(coarse));
+        let inner = gather_heads(p, attended, &rows, hidden, coarse, &w.attention.narrow);
+        let product = narrow.product(p, "branch", inner, w.attention.narrow_bias);
+        stack.add_norm(p, hidden, Some(Gated { product, gate: m[0].gate }), Some((&w.feed_forward, m[1])));
+    }
+
+    let (widen, narrow) = (w.feed_forward.widen.ready(p, WIDEN_WEIGHT), w.feed_forward.narrow.ready(p, NARROW_WEIGHT));
+    for rows in widen.chunks(p, hidden.x) {
+        let hidden = hidden.rows(&rows);
+        let wide = widen.product(p, "wide", hidden.normed, w.feed_forward.widen_bias);
+        let inner = activate(p, wide, &w.feed_forward.narrow);
+        let product = narrow.product(p, "branch", inner, w.feed_forward.narrow_bias);
+        stack.add_norm(p, hidden, Some(Gated { product, gate: m[1].gate }), next);
     }
 }
 
-/// Updates the residual stream `x` in place.
-pub fn block(p: &mut Tracer, stack: &Stack, w: &Layer, x: Tensor, modulation: [Modulation; 2]) {
-    let (branch, m) = (&w.attention, modulation[0]);
-    let qkv = p.buffer("qkv", stack.dtype, x.shape.rows, branch.widen.shape.rows);
-    for rows in p.chunks(x) {
-        let normed = stack.norm(p, x.rows(&rows), branch, m.rows(&rows));
-        p.linear_into(qkv.rows(&rows), normed, branch.widen);
-    }
-    let attended = stack.attend(p, qkv, w);
-    for rows in p.chunks(x) {
-        add_branch(p, x.rows(&rows), attended.rows(&rows), branch, m.rows(&rows));
-    }
+/// A layer with no AdaLN, which shares no step with its neighbours.
+pub fn plain_block(p: &mut Tracer, stack: &Stack, w: &Layer, x: Tensor) {
+    let hidden = stack.begin(p, x, None, [w], Modulation::default());
+    block(p, stack, w, hidden, Default::default(), None);
+}
 
-    let (branch, m) = (&w.feed_forward, modulation[1]);
-    for rows in p.chunks(x) {
-        let normed = stack.norm(p, x.rows(&rows), branch, m.rows(&rows));
-        let wide = p.linear("wide", normed, branch.widen);
-        let gated = activate(p, wide, branch);
-        add_branch(p, x.rows(&rows), gated, branch, m.rows(&rows));
+/// Some rows of the result of attention, with any coarse part added, in the form that `narrow` takes.
+fn gather_heads(
+    p: &mut Tracer,
+    attended: Tensor,
+    rows: &Range<u32>,
+    hidden: Hidden,
+    coarse: Option<(&Ready, Coarse)>,
+    narrow: &Projection,
+) -> Feed<Tensor> {
+    let (x, classes) = (attended.rows(rows), coarse.map(|(_, coarse)| coarse.tile_of_row.rows(rows)));
+    let branch = coarse.map(|(gate, coarse)| Gated {
+        product: gate.product(p, "coarse_gate", hidden.normed, None),
+        gate: Some(coarse.values),
+    });
+    if narrow.coding.is_none() {
+        branch.inspect(|&branch| p.run(Kernel::Residual(Residual { x, branch, classes })));
+        return Feed::plain(x);
     }
+    let y = Feed::code_buffers(p, INNER, x.shape.rows, narrow);
+    p.run(Kernel::AddNorm(AddNorm { branch, classes, ..AddNorm::feed(x, y) }));
+    Feed { values: Some(x), ..y }
 }
 
 /// SwiGLU where the first product is twice as wide as the second takes, and otherwise GELU.
-fn activate(p: &mut Tracer, x: Tensor, w: &Branch) -> Tensor {
-    let (y, bias) = (p.buffer("gated", x.shape.dtype, x.shape.rows, w.narrow.shape.cols), w.widen_bias);
-    p.run(if x.shape.cols == 2 * y.shape.cols {
-        Kernel::SwiGlu(SwiGlu { x, bias, y })
-    } else {
-        Kernel::Elementwise(Elementwise { bias, activation: Activation::GeluTanh, ..Elementwise::copy(x, y) })
+fn activate(p: &mut Tracer, x: Product<Tensor>, narrow: &Projection) -> Feed<Tensor> {
+    let y = Feed::buffers(p, INNER, x.values.shape.rows, [narrow]);
+    p.run(match y.values.filter(|_| x.values.shape.cols == narrow.inputs) {
+        Some(y) => Kernel::Elementwise(Elementwise {
+            bias: x.bias,
+            activation: Activation::GeluTanh,
+            ..Elementwise::copy(x.values, y)
+        }),
+        None => Kernel::SwiGlu(SwiGlu { x, y }),
     });
     y
 }
 
-fn add_branch(p: &mut Tracer, x: Tensor, inner: Tensor, w: &Branch, m: Modulation) {
-    let branch = p.linear("branch", inner, w.narrow);
-    p.run(Kernel::Residual(Residual { x, branch, bias: w.narrow_bias, gate: m.gate, classes: m.classes }));
+pub fn rms_norm(p: &mut Tracer, y: Tensor, x: Tensor, weight: Tensor, eps: f32, m: Modulation) -> Tensor {
+    let norm = Some(Norm { weight, scale: m.scale, shift: m.shift, centred: false, eps });
+    p.run(Kernel::AddNorm(AddNorm { norm, ..AddNorm::feed(x, Feed::plain(y)) }));
+    y
 }
 
-pub fn rms_norm(x: Tensor, weight: Tensor, y: Tensor, eps: f32, m: Modulation) -> Norm<Tensor> {
-    Norm { x, weight, scale: m.scale, shift: m.shift, classes: m.classes, y, centred: false, eps }
+impl Hidden {
+    pub fn rows(self, rows: &Range<u32>) -> Self {
+        Self { x: self.x.rows(rows), normed: self.normed.rows(rows), classes: self.classes.map(|all| all.rows(rows)) }
+    }
 }
 
 impl Stack {
     /// The DiT's blocks, and with no `rope` those of its refiner.
-    pub fn dit(dims: &DitDims, x: Tensor, rope: Option<Tensor>) -> Self {
+    pub fn dit(dims: &DitDims, dtype: DType, rope: Option<Tensor>, attention: Method) -> Self {
         Self {
-            dtype: x.shape.dtype,
+            dtype,
             heads: dims.heads(),
             norm_eps: dims.norm_eps,
             qk_norm_eps: Some(dims.qk_norm_eps),
             rope,
-            causal: false,
-            sequence_rows: x.shape.rows,
+            attention,
         }
     }
 
-    fn norm(&self, p: &mut Tracer, x: Tensor, w: &Branch, m: Modulation) -> Tensor {
-        let normed = p.buffer_like("normed", self.dtype, x);
-        let norm = rms_norm(x, w.norm, normed, self.norm_eps, m);
-        p.run(Kernel::Norm(Norm { shift: w.norm_bias.or(m.shift), centred: w.norm_bias.is_some(), ..norm }));
-        normed
+    /// Normalises `x` for the first of `layers`, whose AdaLN is `m`.
+    pub fn begin<'a>(
+        &self,
+        p: &mut Tracer,
+        x: Tensor,
+        classes: Option<Tensor>,
+        layers: impl IntoIterator<Item = &'a Layer>,
+        m: Modulation,
+    ) -> Hidden {
+        let branches = Vec::from_iter(layers.into_iter().flat_map(|layer| [&layer.attention, &layer.feed_forward]));
+        let normed = Feed::buffers(p, NORMED, x.shape.rows, branches.iter().flat_map(|branch| branch.takers()));
+        let hidden = Hidden { x, normed, classes };
+        self.add_norm(p, hidden, None, Some((branches[0], m)));
+        hidden
     }
 
-    fn attend(&self, p: &mut Tracer, qkv: Tensor, w: &Layer) -> Tensor {
-        let (Self { heads, rope, causal, .. }, bias) = (*self, w.attention.widen_bias);
-        if let Some(eps) = self.qk_norm_eps {
-            p.run(Kernel::QkNormRope(QkNormRope { qkv, bias, weights: w.qk_norm, rope, heads, eps }));
-        } else if let Some(rope) = rope {
-            p.run(Kernel::Rope(Rope { qkv, bias, rope }));
-        }
-        p.run(Kernel::Attention(Attention { qkv, heads, sequences: qkv.shape.rows / self.sequence_rows, causal }));
-        qkv.cols(&(0..heads.query * heads.size))
-    }
-}
-
-impl Branch {
-    pub fn new(norm: Tensor, widen: Tensor, narrow: Tensor) -> Self {
-        Self { norm, norm_bias: None, widen, widen_bias: None, narrow, narrow_bias: None }
-    }
-}
-
-impl Layer {
-    /// The matrices and norms of a layer as diffusers names them.
-    pub fn diffusers(w: &mut GroupBuilder, dtype: DType, width: u32, heads: Heads, ffn_width: u32) -> Self {
-        let inner = heads.query * heads.size;
-        let qkv = [("attn.to_q.weight", inner), ("attn.to_k.weight", inner), ("attn.to_v.weight", inner)];
-        Self {
-            attention: Branch::new(
-                w.vector("norm1.weight", width),
-                w.stacked(dtype, &qkv, width),
-                w.matrix(dtype, "attn.to_out.0.weight", &[width, inner]),
-            ),
-            qk_norm: None,
-            feed_forward: Branch::new(
-                w.vector("norm2.weight", width),
-                w.matrix(dtype, "ff.net.0.proj.weight", &[2 * ffn_width, width]),
-                w.matrix(dtype, "ff.net.2.weight", &[width, ffn_width]),
-            ),
+    fn add_norm(&self, p: &mut Tracer, hidden: Hidden, branch: Option<Gated<Tensor>>, next: Option<Modulated>) {
+        let Hidden { x, normed, classes } = hidden;
+        if let Some((w, m)) = next {
+            let (shift, centred) = (w.norm_bias.or(m.shift), w.norm_bias.is_some());
+            let norm = Some(Norm { weight: w.norm, scale: m.scale, shift, centred, eps: self.norm_eps });
+            p.run(Kernel::AddNorm(AddNorm { x, branch, norm, classes, y: normed.for_only(w.takers()) }));
+        } else if let Some(branch) = branch {
+            p.run(Kernel::Residual(Residual { x, branch, classes }));
         }
     }
 
-    pub fn dit(w: &mut GroupBuilder, dims: &DitDims) -> Self {
-        let qk_norm = Some(w.vectors(&["attn.norm_q.weight", "attn.norm_k.weight"], dims.attention_head_dim));
-        Self { qk_norm, ..Self::diffusers(w, DType::Bf16, dims.hidden_size, dims.heads(), dims.ffn_dim) }
+    /// Rows of `[q; k; v]` from one product, normalised and rotated.
+    fn project(&self, p: &mut Tracer, w: &Layer, hidden: Hidden) -> Tensor {
+        let (Self { heads, rope, .. }, bias) = (*self, w.attention.widen_bias);
+        let widen = w.attention.widen.ready(p, WEIGHT);
+        let all = p.buffer("qkv", self.dtype, hidden.x.shape.rows, w.attention.widen.outputs);
+        for rows in widen.chunks(p, all) {
+            let (qkv, x) = (all.rows(&rows), hidden.normed.rows(&rows));
+            let source = (!widen.is_exact()).then(|| widen.product(p, "qkv_sums", x, None));
+            if source.is_none() {
+                widen.multiply(p, qkv, x.values.as_slice());
+            }
+            if let Some(eps) = self.qk_norm_eps {
+                let (weights, first_position) = (w.qk_norm, rows.start);
+                p.run(Kernel::QkNormRope(QkNormRope { qkv, source, bias, weights, rope, first_position, heads, eps }));
+            } else if let Some(rope) = rope {
+                p.run(Kernel::Rope(Rope { qkv, bias, rope: rope.rows(&rows) }));
+            }
+        }
+        all
     }
 }

@@ -7,7 +7,9 @@ use crate::Component::VideoVae;
 use crate::DType::{self, F16, F32};
 use crate::trace::Tracer;
 use crate::weights::{GroupBuilder, Weights};
-use crate::{Elementwise, FrameWindow, GroupNorm, Kernel, Residual, Tensor, Transpose, UnfoldFrames, VideoDims};
+use crate::{
+    Elementwise, FrameWindow, Gated, GroupNorm, Kernel, Product, Residual, Tensor, Transpose, UnfoldFrames, VideoDims,
+};
 
 /// Red, green and blue are padded to a whole vector.
 pub const INPUT_CHANNELS: u32 = 8;
@@ -139,13 +141,8 @@ impl Network {
                 let activated = self.activate(p, inner, second_norm);
                 let branch = self.product(p, "inner", self.convs[second], activated).values;
                 x = shortcut.map_or(x, |shortcut| self.replace_state(p, shortcut, x));
-                p.run(Kernel::Residual(Residual {
-                    x: x.values,
-                    branch,
-                    bias: Some(self.convs[second].bias),
-                    gate: None,
-                    classes: None,
-                }));
+                let branch = Gated { product: Product::plain(branch, Some(self.convs[second].bias)), gate: None };
+                p.run(Kernel::Residual(Residual { x: x.values, branch, classes: None }));
             }
             x = downsample.map_or(x, |downsample| self.replace_state(p, downsample, x));
         }

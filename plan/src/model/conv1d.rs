@@ -9,7 +9,7 @@ use crate::{AUDIO_CHANNELS, Kernel, Tensor, Unfold, WeightNorm, Window};
 
 pub struct Conv {
     direction: Tensor,
-    gain: Tensor,
+    gain: Option<Tensor>,
     bias: Option<Tensor>,
     window: Window,
     transposed: bool,
@@ -18,8 +18,9 @@ pub struct Conv {
 impl Conv {
     /// `shape` is `[outputs, inputs, taps]`. The output is as long as the input.
     pub fn unbiased(w: &mut GroupBuilder, name: &str, shape @ [_, _, taps]: [u32; 3], dilation: u32) -> Self {
-        let direction = w.matrix(F32, &format!("{name}.weight_v"), &shape);
-        let gain = w.matrix(F32, &format!("{name}.weight_g"), &[shape[0], 1, 1]);
+        let is_folded = w.variant.is_audio_norm_folded;
+        let direction = w.matrix(F32, &format!("{name}.{}", if is_folded { "weight" } else { "weight_v" }), &shape);
+        let gain = (!is_folded).then(|| w.matrix(F32, &format!("{name}.weight_g"), &[shape[0], 1, 1]));
         let window =
             Window { taps, first: -((taps / 2 * dilation) as i32), step: dilation as i32, upsample: 1, stride: 1 };
         Self { direction, gain, bias: None, window, transposed: false }

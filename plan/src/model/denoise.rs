@@ -1,11 +1,13 @@
 //! The DiT over the packed sequence, and an Euler step of the video and the audio after each pass.
 
 use super::affine::Affine;
-use super::block::{Layer, Stack, block, rms_norm};
+use super::attention::Method;
+use super::block::{Stack, block, rms_norm};
+use super::layer::Layer;
 use super::modulation::{Prepared, RowClass};
 use crate::DType::{Bf16, F32, I32};
 use crate::trace::Tracer;
-use crate::{Activation, DitDims, Elementwise, Input, Kernel, Op, Output, Request, Tensor};
+use crate::{Activation, DitDims, Elementwise, Input, Op, Output, Request, Tensor};
 use std::ops::Range;
 
 /// The rows of the conditions, which no pass changes.
@@ -40,6 +42,7 @@ pub fn sample(p: &mut Tracer, dims: &DitDims, request: &Request, prepared: &Prep
     let audio_start = video_start - request.audio_rows();
     let ends = p.declare(request.transformer(), "", |w| {
         let output_norm = w.vector("norm_out.norm.weight", width);
+        let first_norms = Layer::first_norms(w, "transformer_blocks", dims.num_layers, width);
         w.published = F32;
         let mut stream = |prefix: &str, class, latents: Tensor, rows, sigmas| {
             let embed = Affine::new(w, F32, &format!("{prefix}proj_in"), &[width, latents.shape.cols]);
@@ -47,23 +50,35 @@ pub fn sample(p: &mut Tracer, dims: &DitDims, request: &Request, prepared: &Prep
             Stream { class, latents, rows, sigmas, embed, project }
         };
         let audio = stream("audio_", RowClass::Audio, audio, audio_start..video_start, schedule.audio_sigmas());
-        (output_norm, [audio, stream("", RowClass::Video, video, video_start..rows, schedule.video_sigmas())])
+        (
+            first_norms,
+            output_norm,
+            [audio, stream("", RowClass::Video, video, video_start..rows, schedule.video_sigmas())],
+        )
     });
-    let (output_norm, streams) = p.keep(ends);
+    let (first_norms, output_norm, streams) = p.keep(ends);
     let layers: Vec<_> = (0..dims.num_layers)
-        .map(|index| p.declare(request.transformer(), format!("transformer_blocks.{index}."), |w| Layer::dit(w, dims)))
+        .map(|index| {
+            p.declare(request.transformer(), format!("transformer_blocks.{index}."), |w| {
+                Layer::dit(w, dims, first_norms.row(index))
+            })
+        })
         .collect();
+    let stack = Stack::dit(dims, p.target.float(Bf16), Some(rope), Method::for_dit(p, request));
 
     for pass in 0..schedule.passes() {
         // The residual stream passes 1e6, so it can be bf16 but never f16.
-        let hidden = p.buffer("hidden", p.target.float(Bf16), rows, width);
+        let hidden = p.buffer("hidden", stack.dtype, rows, width);
         p.elementwise(Elementwise::copy(prepared.text, hidden.rows(&(0..request.tokens))));
         embed_conditions(p, request, &streams, encoded, hidden);
         streams.iter().for_each(|stream| stream.embed(p, hidden.rows(&stream.rows), stream.latents));
 
-        let stack = Stack::dit(dims, hidden, Some(rope));
+        let all = layers.iter().map(|layer| &layer.tensors);
+        let sequence = stack.begin(p, hidden, Some(classes), all, prepared.block(0, pass)[0]);
         for (index, layer) in (0..).zip(&layers) {
-            p.with(layer, |p, w| block(p, &stack, w, hidden, prepared.block(index, pass, classes)));
+            let next = layers.get(index as usize + 1);
+            let next = next.map(|next| (&next.tensors.attention, prepared.block(index + 1, pass)[0]));
+            p.with(layer, |p, w| block(p, &stack, w, sequence, prepared.block(index, pass), next));
         }
 
         for stream in &streams {
@@ -71,7 +86,7 @@ pub fn sample(p: &mut Tracer, dims: &DitDims, request: &Request, prepared: &Prep
             for chunk in p.chunks(stream.latents) {
                 let x = hidden.rows(&stream.rows).rows(&chunk);
                 let normed = p.buffer_like("output_normed", F32, x);
-                p.run(Kernel::Norm(rms_norm(x, output_norm, normed, dims.final_norm_eps, modulation)));
+                rms_norm(p, normed, x, output_norm, dims.final_norm_eps, modulation);
                 stream.step(p, pass, normed, &chunk);
             }
         }
@@ -104,7 +119,8 @@ impl Stream<'_> {
 
     /// Moves some rows along their velocity, over this stream's own interval of sigma.
     fn step(&self, p: &mut Tracer, pass: u32, normed: Tensor, rows: &Range<u32>) {
-        let velocity = p.linear("velocity", normed, self.project.weight);
+        let velocity = p.buffer_like("velocity", F32, self.latents.rows(rows));
+        self.project.weight.multiply(p, velocity, normed);
         let factor = self.sigmas[pass as usize] - self.sigmas[pass as usize + 1];
         let step = Elementwise::add(velocity, self.latents.rows(rows));
         p.elementwise(Elementwise { bias: Some(self.project.bias), factor, ..step });

@@ -1,19 +1,24 @@
 //! MiniMax H3, written once. A file named after a stage records that stage; the others hold the layers.
 
 mod affine;
+mod attention;
 mod audio_decode;
 mod audio_encode;
 mod block;
 mod causal_cnn;
 mod conv1d;
 mod denoise;
+mod layer;
 mod modulation;
+mod product;
+mod stored;
 mod text;
 mod video_decode;
 mod video_encode;
 mod vision;
 
 pub use modulation::RowClass;
+pub use stored::NVFP4_BLOCK_COLS;
 pub use video_decode::{PIXEL_MEAN, PIXEL_STD};
 
 use crate::trace::Tracer;
@@ -22,7 +27,7 @@ use denoise::Encoded;
 
 /// The ops of one request. The model and the request have passed their checks.
 pub fn trace(model: &Model, request: &Request, target: Target) -> Program {
-    let (mut p, conditions) = (Tracer::new(target), &request.conditions);
+    let (mut p, conditions) = (Tracer::new(&model.variant, target), &request.conditions);
     let (has_footage, has_sound) = (conditions.footage_rows() > 0, conditions.sound_rows() > 0);
     let features = has_footage.then(|| p.stage("vision", |p| vision::encode(p, &model.vision, conditions)));
     let prompt = p.stage("text", |p| text::encode(p, &model.text_encoder, request, features.as_ref()));

@@ -1,11 +1,18 @@
 //! The parts of the DiT that do not depend on the latents, run once: the text refiner, and AdaLN for every pass.
 
 use super::affine::Affine;
-use super::block::{Layer, Modulation, Stack, block, rms_norm};
+use super::attention::Method;
+use super::block::{Modulation, Stack, plain_block, rms_norm};
+use super::layer::Layer;
+use super::product::{Ready, WEIGHT};
+use super::stored::Projection;
 use crate::Activation::{Identity, Silu};
-use crate::DType::{Bf16, F32};
+use crate::DType::{Bf16, F16, F32, I32};
 use crate::trace::Tracer;
-use crate::{CONDITION_TIMESTEP, Component, DitDims, Input, Kernel, Request, Tensor};
+use crate::weights::Weights;
+use crate::{
+    CONDITION_TIMESTEP, Component, DitDims, Elementwise, Input, Interpolate, Kernel, Request, Tensor, TimeCurve,
+};
 
 /// Rows of the packed sequence that share a modality and a timestep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,17 +74,17 @@ pub struct Prepared {
 }
 
 impl Prepared {
-    pub fn block(&self, layer: u32, pass: u32, classes: Tensor) -> [Modulation; 2] {
+    pub fn block(&self, layer: u32, pass: u32) -> [Modulation; 2] {
         let of_pass = self.blocks.row_block(layer, self.classes).col_block(pass, self.blocks.shape.cols / self.passes);
         of_pass.split_cols().map(|of_branch| {
             let [shift, scale, gate] = of_branch.split_cols().map(Some);
-            Modulation { shift, scale, gate, classes: Some(classes) }
+            Modulation { shift, scale, gate }
         })
     }
 
     pub fn output(&self, class: RowClass, pass: u32) -> Modulation {
         let [shift, scale] = self.output.row(class.clock() * self.passes + pass).split_cols().map(Some);
-        Modulation { shift, scale, ..Modulation::default() }
+        Modulation { shift, scale, gate: None }
     }
 }
 
@@ -85,29 +92,50 @@ pub fn prepare(p: &mut Tracer, dims: &DitDims, request: &Request, prompt: Tensor
     let (dtype, passes, width) = (p.target.float(Bf16), request.schedule.passes(), dims.hidden_size);
     let (dit, classes) = (request.transformer(), RowClass::of(request).len() as u32);
     let text = refine(p, dit, dims, prompt);
-    let curve = embed_timesteps(p, dit, dims, RowClass::timesteps(request).count() as u32);
+    let curves = time_curves(p, dit, dims, RowClass::timesteps(request).count() as u32);
+    let of_clock = |clock, count| Vec::from_iter(curves.iter().map(|curve| curve.row_block(clock, count)));
 
     // Each modality's third of a projection meets only that modality's timesteps.
     let blocks = p.buffer("block_table", dtype, dims.num_layers * classes, passes * 6 * width);
     for layer in 0..dims.num_layers {
-        let projection = p.declare(dit, format!("transformer_blocks.{layer}."), |w| {
-            Affine::new(w, Bf16, "adaln_proj.linear", &[MODALITIES * 6 * width, dims.time_embed_dim])
-        });
+        let name = format!("transformer_blocks.{layer}.adaln_proj.linear");
+        let projection = declare_adaln(p, dit, dims, &name, MODALITIES * 6 * width);
         p.with(&projection, |p, w| {
+            let weight = w.weight.ready(p, WEIGHT);
             for &class in RowClass::of(request) {
-                let tag = class.modality();
-                let third =
-                    Affine { weight: w.weight.row_block(tag, 6 * width), bias: w.bias.col_block(tag, 6 * width) };
+                let (third, bias) =
+                    (weight.row_block(class.modality(), 6 * width), w.bias.col_block(class.modality(), 6 * width));
                 let rows = blocks.row(layer * classes + class as u32).reshape(passes);
-                third.apply_into(p, rows, curve.row_block(class.clock(), passes), Identity);
+                tabulate(p, rows, &of_clock(class.clock(), passes), &third, bias);
             }
         });
     }
 
     let output = p.buffer("output_table", dtype, 2 * passes, 2 * width);
-    let projection = p.declare(dit, "", |w| Affine::new(w, Bf16, "norm_out.linear", &[2 * width, dims.time_embed_dim]));
-    p.with(&projection, |p, w| w.apply_into(p, output, curve.row_block(0, 2 * passes), Identity));
+    let projection = declare_adaln(p, dit, dims, "norm_out.linear", 2 * width);
+    p.with(&projection, |p, w| {
+        let weight = w.weight.ready(p, WEIGHT);
+        tabulate(p, output, &of_clock(0, 2 * passes), &weight, w.bias);
+    });
     Prepared { text, blocks, output, passes, classes }
+}
+
+fn declare_adaln(p: &mut Tracer, dit: Component, dims: &DitDims, name: &str, outputs: u32) -> Weights<Affine> {
+    p.declare(dit, "", |w| match w.variant.time_curve {
+        TimeCurve::Embedded => Affine::new(w, Bf16, name, &[outputs, dims.time_embed_dim]),
+        // So few terms would not average out bf16's rounding.
+        TimeCurve::Reduced { rank } | TimeCurve::Table { rank, .. } => {
+            w.published = F16;
+            Affine::new(w, F32, name, &[outputs, rank])
+        }
+    })
+}
+
+/// Computes in f32, LoRAs included, and rounds once.
+fn tabulate(p: &mut Tracer, table: Tensor, curves: &[Tensor], weight: &Ready, bias: Tensor) {
+    let product = p.buffer_like("product", F32, table);
+    weight.multiply(p, product, curves);
+    p.elementwise(Elementwise { bias: Some(bias), ..Elementwise::copy(product, table) });
 }
 
 fn refine(p: &mut Tracer, dit: Component, dims: &DitDims, prompt: Tensor) -> Tensor {
@@ -116,29 +144,55 @@ fn refine(p: &mut Tracer, dit: Component, dims: &DitDims, prompt: Tensor) -> Ten
     let embedder = p.declare(dit, "", |w| Affine::new(w, Bf16, "context_embedder", &[width, dims.text_dim]));
     p.with(&embedder, |p, w| w.apply_into(p, hidden, prompt, Identity));
 
-    let stack = Stack::dit(dims, hidden, None);
+    let stack = Stack::dit(dims, dtype, None, Method::Exact { causal: false, sequence_rows: hidden.shape.rows });
     for index in 0..dims.num_refiner_layers {
-        let layer = p.declare(dit, format!("token_refiner.refiner_blocks.{index}."), |w| Layer::dit(w, dims));
-        p.with(&layer, |p, w| block(p, &stack, w, hidden, Default::default()));
+        let layer = p.declare(dit, format!("token_refiner.refiner_blocks.{index}."), |w| {
+            let first_norm = w.vector("norm1.weight", width);
+            Layer::refiner(w, dims, first_norm)
+        });
+        p.with(&layer, |p, w| plain_block(p, &stack, w, hidden));
     }
 
     let text = p.buffer_like("refined_text", dtype, hidden);
     let norm = p.declare(dit, "", |w| w.vector("token_refiner.final_norm.weight", width));
-    p.with(&norm, |p, &w| p.run(Kernel::Norm(rms_norm(hidden, w, text, dims.final_norm_eps, Modulation::default()))));
-    text
+    p.with(&norm, |p, &w| rms_norm(p, text, hidden, w, dims.final_norm_eps, Modulation::default()))
 }
 
-/// `silu(time_embedder(t))`, which is all that any AdaLN projection sees of a timestep.
-fn embed_timesteps(p: &mut Tracer, dit: Component, dims: &DitDims, count: u32) -> Tensor {
-    let (inner_width, width) = (dims.time_embed_hidden_dim, dims.time_embed_dim);
+/// What the AdaLN projections see of each timestep. Under a reduced curve comes the whole one, for LoRAs.
+fn time_curves(p: &mut Tracer, dit: Component, dims: &DitDims, count: u32) -> Vec<Tensor> {
+    match p.variant.time_curve {
+        TimeCurve::Embedded => {
+            let curve = p.buffer("time_curve", p.target.float(Bf16), count, dims.time_embed_dim);
+            vec![embed_timesteps(p, dit, dims, curve)]
+        }
+        TimeCurve::Reduced { rank } => {
+            let whole = p.buffer("time_curve", F32, count, dims.time_embed_dim);
+            embed_timesteps(p, dit, dims, whole);
+            let basis = p.declare(dit, "", |w| Projection::new(w, F32, "adaln_basis", &[rank, dims.time_embed_dim]));
+            let curve = p.buffer("reduced_curve", F32, count, rank);
+            vec![p.with(&basis, |p, w| w.multiply(p, curve, whole)), whole]
+        }
+        TimeCurve::Table { rows, rank } => {
+            let table = p.declare(dit, "", |w| w.matrix(F32, "adaln_t_table", &[rows, rank]));
+            let indices = p.upload("time_sources", Input::TimeSources, I32, count, 2);
+            let shares = p.upload("time_shares", Input::TimeShares, F32, count, 2);
+            let y = p.buffer("reduced_curve", F32, count, rank);
+            p.with(&table, |p, &table| p.run(Kernel::Interpolate(Interpolate { table, indices, shares, y })));
+            vec![y]
+        }
+    }
+}
+
+/// `silu(time_embedder(t))`.
+fn embed_timesteps(p: &mut Tracer, dit: Component, dims: &DitDims, curve: Tensor) -> Tensor {
+    let (inner_width, count) = (dims.time_embed_hidden_dim, curve.shape.rows);
     let embedder = p.declare(dit, "time_embedder.", |w| {
         w.published = F32;
         let first = Affine::new(w, F32, "linear_1", &[inner_width, dims.freq_dim]);
-        (first, Affine::new(w, F32, "linear_2", &[width, inner_width]))
+        (first, Affine::new(w, F32, "linear_2", &[dims.time_embed_dim, inner_width]))
     });
     let features = p.upload("time_features", Input::TimeFeatures, F32, count, dims.freq_dim);
     let inner = p.buffer("time_inner", F32, count, inner_width);
-    let curve = p.buffer("time_curve", p.target.float(Bf16), count, width);
     p.with(&embedder, |p, (first, second)| {
         first.apply_into(p, inner, features, Silu);
         second.apply_into(p, curve, inner, Silu)

@@ -1,14 +1,18 @@
 //! The video decoder: a ViT over overlapping tiles, whose pixels are blended in space and in time.
 
 use super::affine::{Affine, LayerNorm, denormalise};
-use super::block::{Layer, Modulation, Stack, block};
+use super::attention::Method;
+use super::block::{Modulation, Stack, block};
+use super::layer::Layer;
 use crate::Component::VideoVae;
 use crate::DType::{self, F16, F32, I32, U8};
 use crate::request::*;
 use crate::tensor::chunks;
 use crate::trace::Tracer;
 use crate::weights::GroupBuilder;
-use crate::{Elementwise, Gather, Input, Kernel, Op, Output, Stitch, StitchGeometry, Tensor, Tiling, VideoDims};
+use crate::{
+    Elementwise, Gather, Input, Kernel, Op, Output, Products, Stitch, StitchGeometry, Tensor, Tiling, VideoDims,
+};
 
 /// The first latent of a chunk stands for one frame, so the other three that it decodes to are dropped.
 const PADDING_FRAMES: u32 = LATENT_FRAMES - 1;
@@ -16,10 +20,13 @@ const PADDING_FRAMES: u32 = LATENT_FRAMES - 1;
 pub const PIXEL_MEAN: [f32; 3] = [0.485, 0.456, 0.406];
 pub const PIXEL_STD: [f32; 3] = [0.229, 0.224, 0.225];
 
+const BLOCKS: &str = "decoder.transformer_blocks";
+
 struct Ends {
     post_quant: Affine,
     embed: Affine,
     registers: Tensor,
+    first_norms: Tensor,
     norm: LayerNorm,
     project: Affine,
 }
@@ -54,11 +61,13 @@ pub fn decode(p: &mut Tracer, dims: &VideoDims, request: &Request, latents: Tens
         norm_eps: dims.decoder_norm_eps,
         qk_norm_eps: Some(dims.decoder_norm_eps),
         rope: Some(p.upload("rope", Input::TileRope, F32, tile_rows, 2 * dims.rotated_pairs())),
-        causal: false,
-        sequence_rows: tile_rows,
+        attention: Method::Exact { causal: false, sequence_rows: tile_rows },
     };
     let layers: Vec<_> = (0..dims.decoder_num_layers)
-        .map(|index| p.declare(VideoVae, format!("decoder.transformer_blocks.{index}."), |w| layer(w, dims, dtype)))
+        .map(|index| {
+            let first_norm = decoder.ends.first_norms.row(index);
+            p.declare(VideoVae, format!("{BLOCKS}.{index}."), |w| layer(w, dims, dtype, first_norm))
+        })
         .collect();
 
     let mut carry = None;
@@ -68,10 +77,12 @@ pub fn decode(p: &mut Tracer, dims: &VideoDims, request: &Request, latents: Tens
         for (index, chunk) in (0..).zip(batch.clone()) {
             decoder.embed(p, hidden.row_block(index, chunk_rows), latents, chunk);
         }
-        for layer in &layers {
+        let stream = stack.begin(p, hidden, None, layers.iter().map(|layer| &layer.tensors.0), Modulation::default());
+        for (index, layer) in layers.iter().enumerate() {
+            let next = layers.get(index + 1).map(|next| (&next.tensors.0.attention, Modulation::default()));
             p.with(layer, |p, (w, scales)| {
                 chunks(hidden.shape.rows, rows_at_once)
-                    .for_each(|rows| block(p, &stack, w, hidden.rows(&rows), *scales));
+                    .for_each(|rows| block(p, &stack, w, stream.rows(&rows), *scales, next));
             });
         }
         for (index, chunk) in (0..).zip(batch) {
@@ -91,7 +102,7 @@ impl Decoder<'_> {
         p.run(Kernel::Gather(Gather { x, indices: self.indices, y: cut }));
         let denormalised = denormalise(p, cut, self.statistics);
         let mixed = w.post_quant.apply(p, "mixed", denormalised);
-        p.linear_into(hidden, mixed, w.embed.weight);
+        w.embed.weight.multiply(p, hidden, mixed);
         p.add_bias(hidden, w.embed.bias);
 
         let by_tile = hidden.reshape(self.tiling.tiles());
@@ -107,10 +118,10 @@ impl Decoder<'_> {
         let probes = p.copy("probes", F32, by_tile.col_block(0, hidden.shape.cols));
         p.push(Op::Download(Output::TileProbes, probes));
 
-        let tiles = p.buffer("tiles", self.dtype, hidden.shape.rows, w.project.weight.shape.rows);
+        let tiles = p.buffer("tiles", self.dtype, hidden.shape.rows, w.project.weight.outputs);
         for rows in p.chunks(hidden) {
             let normed = w.norm.apply(p, "output_normed", self.dtype, hidden.rows(&rows));
-            p.linear_into(tiles.rows(&rows), normed, w.project.weight);
+            w.project.weight.multiply(p, tiles.rows(&rows), normed);
         }
         tiles
     }
@@ -159,6 +170,7 @@ impl Ends {
             post_quant: Affine::new(w, F32, "post_quant_conv", &[channels, channels, 1, 1, 1]),
             embed: Affine::new(w, F32, "decoder.proj_in", &[width, channels]),
             registers: w.matrix(F32, "decoder.register_tokens", &[1, dims.decoder_num_register_tokens, width]),
+            first_norms: Layer::first_norms(w, BLOCKS, dims.decoder_num_layers, width),
             norm: LayerNorm::new(w, "decoder.norm_out", width, dims.decoder_norm_eps),
             project: Affine::new(w, dtype, "decoder.proj_out", &[patch_values, width]),
         }
@@ -166,9 +178,11 @@ impl Ends {
 }
 
 /// A layer with biases, and the learned scale of each branch.
-fn layer(w: &mut GroupBuilder, dims: &VideoDims, dtype: DType) -> (Layer, [Modulation; 2]) {
+fn layer(w: &mut GroupBuilder, dims: &VideoDims, dtype: DType, first_norm: Tensor) -> (Layer, [Modulation; 2]) {
+    // The decoder is in int8 only if its file is.
+    w.products = if w.target.products == Products::Exact { Products::Exact } else { Products::Auto };
     let (width, ffn_width) = (dims.width(), dims.width() * dims.decoder_ffn_mult);
-    let mut layer = Layer::diffusers(w, dtype, width, dims.heads(), ffn_width);
+    let mut layer = Layer::diffusers(w, dtype, first_norm, dims.heads(), ffn_width);
     let qkv_bias = w.vectors(&["attn.to_q.bias", "attn.to_k.bias", "attn.to_v.bias"], width);
     layer.attention.widen_bias = Some(qkv_bias.reshape(1));
     layer.attention.narrow_bias = Some(w.vector("attn.to_out.0.bias", width));

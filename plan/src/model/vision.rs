@@ -1,7 +1,9 @@
 //! Qwen3-VL's vision tower, which turns pictures and pairs of frames into tokens for the language model.
 
 use super::affine::{Affine, LayerNorm, rescale};
-use super::block::{Branch, Layer, Stack, block};
+use super::attention::Method;
+use super::block::{Stack, plain_block};
+use super::layer::{Branch, Layer};
 use crate::Activation::{Gelu, Identity};
 use crate::Component::TextEncoder;
 use crate::DType::{Bf16, F32, I32, U8};
@@ -48,10 +50,10 @@ pub fn encode(p: &mut Tracer, dims: &VisionDims, conditions: &Conditions) -> Fea
         let weights = p.declare(TextEncoder, format!("{PREFIX}blocks.{index}."), |w| layer(w, dims));
         p.with(&weights, |p, w| {
             for Span { rows, block_rows, .. } in &spans {
-                let (heads, rope, sequence_rows) = (dims.heads(), Some(rope.rows(rows)), *block_rows);
-                let stack =
-                    Stack { dtype, heads, norm_eps: NORM_EPS, qk_norm_eps: None, rope, causal: false, sequence_rows };
-                block(p, &stack, w, hidden.rows(rows), Default::default());
+                let (heads, rope) = (dims.heads(), Some(rope.rows(rows)));
+                let attention = Method::Exact { causal: false, sequence_rows: *block_rows };
+                let stack = Stack { dtype, heads, norm_eps: NORM_EPS, qk_norm_eps: None, rope, attention };
+                plain_block(p, &stack, w, hidden.rows(rows));
             }
         });
         if let Some(tap) = taps.iter().position(|&layer| layer == index) {
@@ -82,7 +84,7 @@ fn embed(p: &mut Tracer, dims: &VisionDims, spans: &[Span], hidden: Tensor) {
                 rescale(p, patches, pixels.rows(&chunk), levels);
                 let x = hidden.rows(rows).rows(&chunk);
                 let product = p.buffer_like("product", F32, x);
-                p.linear_into(product, patches, projection.weight);
+                projection.weight.multiply(p, product, patches);
                 p.elementwise(Elementwise { bias: Some(projection.bias), ..Elementwise::add(product, x) });
             }
         }

@@ -54,7 +54,8 @@ pub fn plan(PlanArgs { format, generate: args }: &PlanArgs) -> Result {
         (None, _) => Budget::available(machine.gpu())?,
     };
     let envelope = run.plan.as_deref().zip(layout.as_ref());
-    let planner = Planner { model: &model, device: machine.device(), budget: &budget, envelope };
+    let planner =
+        Planner { model: &model, target: h3run_plan::Target::new(machine.device()), budget: &budget, envelope };
     let program = planner.trace(&request);
     let plan = planner.plan(&program, &request)?;
 

@@ -3,6 +3,26 @@
 //! `T` is the operand: a [`Tensor`](crate::Tensor) in a program, and an address in a back end. The only way from one
 //! to the other is [`Kernel::map`], from which lifetimes are derived too, so a kernel can touch nothing unplanned.
 
+/// One kernel over other operands: those that it must have, those that it may read, its plain fields, and the rest.
+/// A field that is left out does not compile.
+macro_rules! mapped {
+    ($convert:ident, $kind:ident, $k:ident: $($operand:ident: $access:expr),*; $($optional:ident?),*; $($plain:ident),*
+        $(; $($other:ident: $value:expr),*)?) => {
+        $kind {
+            $($operand: $convert(&$k.$operand, $access),)*
+            $($optional: $k.$optional.as_ref().map(|operand| $convert(operand, Access::Read)),)*
+            $($plain: $k.$plain,)*
+            $($($other: $value,)*)?
+        }
+    };
+}
+
+mod attention;
+mod layer;
+
+pub use attention::*;
+pub use layer::*;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Read,
@@ -14,9 +34,10 @@ pub enum Access {
 #[derive(Clone, Debug)]
 pub enum Kernel<T> {
     Linear(Linear<T>),
-    Norm(Norm<T>),
+    Widen(Widen<T>),
+    AddNorm(AddNorm<T>),
     QkNormRope(QkNormRope<T>),
-    Attention(Attention<T>),
+    Attention(AttentionKernel<T>),
     SwiGlu(SwiGlu<T>),
     Residual(Residual<T>),
     Elementwise(Elementwise<T>),
@@ -32,77 +53,6 @@ pub enum Kernel<T> {
     Transpose(Transpose<T>),
     GroupNorm(GroupNorm<T>),
     UnfoldFrames(UnfoldFrames<T>),
-}
-
-/// `y = x weightᵀ`. The consumer adds any bias: fused into the product, it slows cuBLASLt sixfold on GB10.
-#[derive(Clone, Debug)]
-pub struct Linear<T> {
-    pub x: T,
-    pub weight: T,
-    pub y: T,
-}
-
-/// `y = norm(x) * weight * (1 + scale) + shift`, row by row.
-#[derive(Clone, Debug)]
-pub struct Norm<T> {
-    pub x: T,
-    pub weight: T,
-    pub scale: Option<T>,
-    pub shift: Option<T>,
-    /// For each row of `x`, its row of `scale` and `shift`; otherwise the first.
-    pub classes: Option<T>,
-    pub y: T,
-    /// A layer norm subtracts the mean; an RMS norm does not.
-    pub centred: bool,
-    pub eps: f32,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Heads {
-    pub query: u32,
-    pub key_value: u32,
-    pub size: u32,
-}
-
-/// In place on rows of `[q; k; v]`: adds the bias, then RMS-normalises and rotates each head of q and k.
-#[derive(Clone, Debug)]
-pub struct QkNormRope<T> {
-    pub qkv: T,
-    pub bias: Option<T>,
-    /// Two rows: for q, and for k.
-    pub weights: Option<T>,
-    /// Rows of `[cos; sin]`, repeated down `qkv`. With n of each, element i of a head pairs with element i + n.
-    pub rope: Option<T>,
-    pub heads: Heads,
-    pub eps: f32,
-}
-
-/// Softmax attention within each of `sequences` equal runs of rows of `[q; k; v]`. The result replaces q.
-#[derive(Clone, Debug)]
-pub struct Attention<T> {
-    pub qkv: T,
-    pub heads: Heads,
-    pub sequences: u32,
-    pub causal: bool,
-}
-
-/// `y = value * silu(gate)`, where `[value; gate] = x + bias`.
-#[derive(Clone, Debug)]
-pub struct SwiGlu<T> {
-    pub x: T,
-    pub bias: Option<T>,
-    pub y: T,
-}
-
-/// `x += gate * (branch + bias)`.
-#[derive(Clone, Debug)]
-pub struct Residual<T> {
-    pub x: T,
-    pub branch: T,
-    pub bias: Option<T>,
-    pub gate: Option<T>,
-    /// For each row of `x`, its row of `gate`; otherwise the first.
-    pub classes: Option<T>,
 }
 
 /// The numbers are shared with `kernels/elementwise.cu`.
@@ -176,7 +126,8 @@ pub struct StitchGeometry {
 #[derive(Clone, Debug)]
 pub struct WeightNorm<T> {
     pub direction: T,
-    pub gain: T,
+    /// Without it, `direction` is the weight already.
+    pub gain: Option<T>,
     pub y: T,
     /// Rows hold runs of this many taps. If set, `[in, out, tap]` is written as `[out, in, tap]`.
     pub transpose_taps: Option<u32>,
@@ -294,30 +245,37 @@ impl<T> Kernel<T> {
     /// The same kernel over other operands.
     pub fn map<U>(&self, mut convert: impl FnMut(&T, Access) -> U) -> Kernel<U> {
         use Access::{Read, Update, Write};
-        // A field that is left out does not compile.
+        let convert = &mut convert;
         macro_rules! map {
-            ($kind:ident, $k:ident: $($operand:ident: $access:expr),*; $($optional:ident?),*; $($plain:ident),*) => {
-                Kernel::$kind($kind {
-                    $($operand: convert(&$k.$operand, $access),)*
-                    $($optional: $k.$optional.as_ref().map(|operand| convert(operand, Read)),)*
-                    $($plain: $k.$plain,)*
-                })
-            };
+            ($kind:ident, $($fields:tt)*) => { Kernel::$kind(mapped!(convert, $kind, $($fields)*)) };
         }
         match self {
-            Self::Linear(k) => map!(Linear, k: x: Read, weight: Read, y: Write;;),
-            Self::Norm(k) => map!(Norm, k: x: Read, weight: Read, y: Write; scale?, shift?, classes?; centred, eps),
-            Self::QkNormRope(k) => map!(QkNormRope, k: qkv: Update; bias?, weights?, rope?; heads, eps),
-            Self::Attention(k) => map!(Attention, k: qkv: Update;; heads, sequences, causal),
-            Self::SwiGlu(k) => map!(SwiGlu, k: x: Read, y: Write; bias?;),
-            Self::Residual(k) => map!(Residual, k: x: Update, branch: Read; bias?, gate?, classes?;),
+            Self::Linear(k) => {
+                let access = if k.accumulate { Update } else { Write };
+                map!(Linear, k: x: Read, weight: Read, y: access;; factor, accumulate)
+            }
+            Self::Widen(k) => map!(Widen, k: codes: Read, y: Write; block_scales?, row_scales?, col_scales?; rotation),
+            Self::AddNorm(k) => {
+                let access = if k.branch.is_some() { Update } else { Read };
+                let branch = k.branch.as_ref().map(|branch| branch.map(convert));
+                let norm = k.norm.as_ref().map(|norm| norm.map(convert));
+                map!(AddNorm, k: x: access; classes?;; branch: branch, norm: norm, y: k.y.map(convert))
+            }
+            Self::QkNormRope(k) => {
+                let access = if k.source.is_some() { Write } else { Update };
+                let source = k.source.as_ref().map(|source| source.map(convert));
+                map!(QkNormRope, k: qkv: access; bias?, weights?, rope?; first_position, heads, eps; source: source)
+            }
+            Self::Attention(k) => Kernel::Attention(k.map(convert)),
+            Self::SwiGlu(k) => Kernel::SwiGlu(SwiGlu { x: k.x.map(convert), y: k.y.map(convert) }),
+            Self::Residual(k) => map!(Residual, k: x: Update; classes?;; branch: k.branch.map(convert)),
             Self::Elementwise(k) => {
                 let access = if k.accumulate { Update } else { Write };
                 map!(Elementwise, k: y: access; x?, scale?, bias?; activation, factor, accumulate)
             }
             Self::Gather(k) => map!(Gather, k: x: Read, indices: Read, y: Write;;),
             Self::Stitch(k) => map!(Stitch, k: tiles: Read, bias: Read, axes: Read, y: Write; carry?; geometry),
-            Self::WeightNorm(k) => map!(WeightNorm, k: direction: Read, gain: Read, y: Write;; transpose_taps),
+            Self::WeightNorm(k) => map!(WeightNorm, k: direction: Read, y: Write; gain?; transpose_taps),
             Self::Unfold(k) => map!(Unfold, k: x: Read, y: Write;; sequences, window),
             Self::UpsampleSnake(k) => {
                 map!(UpsampleSnake, k: x: Read, filter: Read, alpha: Read, beta: Read, y: Write;; sequences)

@@ -1,15 +1,19 @@
 //! Each kernel against its CPU twin, at awkward sizes. Every tensor has an allocation of its own, so that the
 //! simulator and compute-sanitizer see an overrun.
 
+mod attention;
+mod layer;
+
+use super::arguments::Operand;
 use super::compile::{Image, compile, load_kernels, nvrtc_version};
 use super::driver::DeviceMemory;
-use super::launch::{KERNEL_NAMES, Launcher, Operand};
+use super::launch::{Launcher, kernel_names};
 use crate::inputs::Generator;
 use crate::testing::checks::{assert_close, skip};
 use crate::testing::operands::{Data, decode, encode, run_on_cpu};
 use crate::testing::{gpu, pick};
 use cudarc::driver::CudaStream;
-use h3run_plan::DType::{self, Bf16, F16, F32, U8};
+use h3run_plan::DType::{self, Bf16, F8, F16, F32, I8, U8};
 use h3run_plan::*;
 use std::sync::Arc;
 
@@ -37,7 +41,7 @@ impl Twins {
         Data::integers(cols, (0..rows * cols).map(|_| pick(&mut self.generator, 0..=count - 1)))
     }
 
-    fn run_on_gpu(&mut self, kernel: &Kernel<Data>) -> (Shape, Vec<f32>) {
+    fn run_on_gpu(&mut self, kernel: &Kernel<Data>) -> Vec<(Shape, Vec<f32>)> {
         let row_span = |memory: &DeviceMemory, shape: Shape, row: u32| {
             let start = u64::from(row) * u64::from(shape.stride) * shape.dtype.bytes();
             memory.span(start..start + u64::from(shape.cols) * shape.dtype.bytes())
@@ -57,132 +61,31 @@ impl Twins {
         self.launcher.prepare(&placed.map(|&(span, shape), _| (span.address, shape))).unwrap();
         self.launcher.launch(&placed.map(|&(span, shape), _| Operand::new(span, shape))).unwrap();
 
-        let (memory, shape, _) = tensors.iter().find(|(_, _, access)| *access != Access::Read).unwrap();
-        let mut bytes = vec![0; (shape.elements() * shape.dtype.bytes()) as usize];
-        for (row, bytes) in (0..).zip(bytes.chunks_mut(shape.cols as usize * shape.dtype.bytes() as usize)) {
-            row_span(memory, *shape, row).read(&self.stream, bytes).unwrap();
-        }
-        (*shape, decode(shape.dtype, &bytes))
+        let outputs = tensors.iter().filter(|(_, _, access)| *access != Access::Read);
+        Vec::from_iter(outputs.map(|(memory, shape, _)| {
+            let mut bytes = vec![0; (shape.elements() * shape.dtype.bytes()) as usize];
+            for (row, bytes) in (0..).zip(bytes.chunks_mut(shape.cols as usize * shape.dtype.bytes() as usize)) {
+                row_span(memory, *shape, row).read(&self.stream, bytes).unwrap();
+            }
+            (*shape, decode(shape.dtype, &bytes))
+        }))
     }
 
-    /// Row by row, so that one wrong row of many cannot hide. The limit is two roundings to the output's type.
+    /// Row by row, so that one wrong row of many cannot hide. The limit is two roundings to the output's type. For
+    /// codes it is a few that fall on the other side of a tie.
     #[track_caller]
     fn check(&mut self, kernel: Kernel<Data>) {
-        let ((shape, actual), expected) = (self.run_on_gpu(&kernel), run_on_cpu(&kernel, 2));
-        let limit = match shape.dtype {
-            Bf16 => 1.0 / 256.0,
-            F16 | U8 => 1.0 / 2048.0,
-            _ => 1e-5,
-        };
-        let run = (shape.cols as usize).max(64);
-        for (index, (actual, expected)) in actual.chunks(run).zip(expected.chunks(run)).enumerate() {
-            assert_close(&format!("row {index} of {shape:?}"), actual, expected, limit);
+        for ((shape, actual), expected) in self.run_on_gpu(&kernel).into_iter().zip(run_on_cpu(&kernel, 2)) {
+            let limit = match shape.dtype {
+                Bf16 | I8 | F8 => 1.0 / 256.0,
+                F16 | U8 => 1.0 / 2048.0,
+                _ => 1e-5,
+            };
+            let run = (shape.cols as usize).max(64);
+            for (index, (actual, expected)) in actual.chunks(run).zip(expected.chunks(run)).enumerate() {
+                assert_close(&format!("row {index} of {shape:?}"), actual, expected, limit);
+            }
         }
-    }
-}
-
-#[test]
-fn cuda_linear() {
-    let Some(mut t) = Twins::new() else { return };
-    for (input, output, [rows, cols, depth]) in
-        [(Bf16, Bf16, [37, 72, 40]), (Bf16, F32, [3, 24, 8]), (F16, F16, [131, 8, 64]), (F32, F32, [70, 1, 14])]
-    {
-        let (x, weight) = (t.random(input, [rows, depth]).strided(3 * depth), t.random(input, [cols, depth]));
-        t.check(Kernel::Linear(Linear { x, weight, y: Data::blank(output, [rows, cols]) }));
-    }
-}
-
-#[test]
-fn cuda_attention() {
-    let Some(mut t) = Twins::new() else { return };
-    for (dtype, length, sequences, [query, key_value, size], causal) in [
-        (Bf16, 1, 1, [1, 1, 128], false),
-        (Bf16, 128, 1, [1, 1, 128], false),
-        (Bf16, 161, 2, [2, 2, 128], false),
-        (Bf16, 290, 1, [4, 2, 128], true),
-        (Bf16, 33, 1, [3, 1, 64], true),
-        (F16, 197, 3, [2, 2, 64], false),
-        (F16, 130, 1, [1, 1, 64], true),
-        (F16, 31, 1, [1, 1, 128], false),
-        (Bf16, 139, 2, [3, 3, 72], false),
-        (F32, 19, 2, [2, 2, 256], true),
-        (F32, 7, 1, [4, 2, 40], false),
-    ] {
-        let qkv = t.random(dtype, [length * sequences, (query + 2 * key_value) * size]);
-        t.check(Kernel::Attention(Attention { qkv, heads: Heads { query, key_value, size }, sequences, causal }));
-    }
-}
-
-#[test]
-fn cuda_attention_with_scores_that_would_overflow_a_plain_softmax() {
-    let Some(mut t) = Twins::new() else { return };
-    let qkv = Data::random(&mut t.generator, Bf16, [150, 3 * 128], 16.0);
-    t.check(Kernel::Attention(Attention {
-        qkv,
-        heads: Heads { query: 1, key_value: 1, size: 128 },
-        sequences: 1,
-        causal: false,
-    }));
-}
-
-#[test]
-fn cuda_norm() {
-    let Some(mut t) = Twins::new() else { return };
-    for (input, output, cols, modulated) in
-        [(Bf16, Bf16, 5376, true), (F32, F16, 264, false), (Bf16, F32, 8, true), (F32, Bf16, 1032, false)]
-    {
-        let x = Data::random(&mut t.generator, input, [7, cols], 1e7);
-        let (weight, y) = (t.random(F32, [1, cols]), Data::blank(output, [7, cols]));
-        let shift = Some(t.random(input, [3, cols]).strided(6 * cols));
-        let (scale, classes) = modulated.then(|| (t.random(Bf16, [3, cols]), t.indices([7, 1], 3))).unzip();
-        t.check(Kernel::Norm(Norm { x, weight, scale, shift, classes, y, centred: !modulated, eps: 1e-5 }));
-    }
-}
-
-#[test]
-fn cuda_qk_norm_rope() {
-    let Some(mut t) = Twins::new() else { return };
-    for (dtype, [query, key_value, size], pairs, biased) in [
-        (Bf16, [3, 3, 128], Some(48), false),
-        (Bf16, [4, 1, 128], Some(64), false),
-        (Bf16, [2, 1, 64], None, false),
-        (F16, [3, 3, 64], Some(24), true),
-    ] {
-        let cols = (query + 2 * key_value) * size;
-        let (qkv, rope) = (t.random(dtype, [21, cols]), pairs.map(|pairs| t.random(F32, [7, 2 * pairs])));
-        let (bias, weights) = (biased.then(|| t.random(F32, [1, cols])), (!biased).then(|| t.random(F32, [2, size])));
-        t.check(Kernel::QkNormRope(QkNormRope {
-            qkv,
-            bias,
-            weights,
-            rope,
-            heads: Heads { query, key_value, size },
-            eps: 1e-5,
-        }));
-    }
-}
-
-#[test]
-fn cuda_swiglu() {
-    let Some(mut t) = Twins::new() else { return };
-    for (dtype, spread, biased) in [(Bf16, 300.0, false), (F16, 3.0, true)] {
-        let (x, bias) =
-            (Data::random(&mut t.generator, dtype, [23, 208], spread), biased.then(|| t.random(F32, [1, 208])));
-        t.check(Kernel::SwiGlu(SwiGlu { x, bias, y: Data::blank(dtype, [23, 104]) }));
-    }
-}
-
-#[test]
-fn cuda_residual() {
-    let Some(mut t) = Twins::new() else { return };
-    for (stream, dtype, biased, classes) in [(Bf16, Bf16, false, 3), (F32, F16, true, 1), (F32, Bf16, false, 0)] {
-        let (x, branch) = (t.random(stream, [29, 72]), t.random(dtype, [29, 72]));
-        let (bias, gate) = (
-            biased.then(|| t.random(F32, [1, 72])),
-            (classes > 0).then(|| t.random(stream, [classes, 72]).strided(144)),
-        );
-        let classes = (classes > 1).then(|| t.indices([29, 1], classes));
-        t.check(Kernel::Residual(Residual { x, branch, bias, gate, classes }));
     }
 }
 
@@ -238,7 +141,12 @@ fn cuda_audio_kernels() {
     let Some(mut t) = Twins::new() else { return };
     for (transpose_taps, size) in [(None, [5, 1101]), (Some(3), [367, 15])] {
         let (direction, gain) = (t.random(F32, [5, 1101]), t.random(F32, [5, 1]));
-        t.check(Kernel::WeightNorm(WeightNorm { direction, gain, y: Data::blank(F32, size), transpose_taps }));
+        t.check(Kernel::WeightNorm(WeightNorm {
+            direction,
+            gain: transpose_taps.is_none().then_some(gain),
+            y: Data::blank(F32, size),
+            transpose_taps,
+        }));
     }
     for window in [
         Window { taps: 11, first: -25, step: 5, upsample: 1, stride: 1 },
@@ -294,38 +202,6 @@ fn cuda_encoder_kernels() {
     }
 }
 
-/// The last rows lie more than 2^32 elements from the first, in an allocation of 9 GiB.
-#[test]
-fn cuda_offsets_do_not_wrap_at_32_bits() {
-    const STRIDE: u32 = 1 << 29;
-    let Some(mut t) = Twins::new() else { return };
-    let heads = Heads { query: 1, key_value: 1, size: 64 };
-    let (far, near) = (t.random(Bf16, [10, 192]).strided(STRIDE), t.random(Bf16, [10, 192]));
-    let weight = t.random(F32, [1, 192]);
-    t.check(Kernel::Attention(Attention { qkv: far.clone(), heads, sequences: 1, causal: false }));
-    t.check(Kernel::QkNormRope(QkNormRope {
-        qkv: far.clone(),
-        bias: None,
-        weights: None,
-        rope: None,
-        heads,
-        eps: 1e-5,
-    }));
-    t.check(Kernel::SwiGlu(SwiGlu { x: far.clone(), bias: None, y: Data::blank(Bf16, [10, 96]) }));
-    t.check(Kernel::Residual(Residual { x: far.clone(), branch: near.clone(), bias: None, gate: None, classes: None }));
-    t.check(Kernel::Elementwise(Elementwise::copy(near.clone(), far.clone())));
-    t.check(Kernel::Norm(Norm {
-        x: far,
-        weight,
-        scale: None,
-        shift: None,
-        classes: None,
-        y: near,
-        centred: false,
-        eps: 1e-5,
-    }));
-}
-
 /// Needs NVRTC, but no GPU. With `--nocapture` it prints each kernel's registers.
 #[test]
 fn kernels_compile_for_every_architecture_without_spills() {
@@ -336,7 +212,7 @@ fn kernels_compile_for_every_architecture_without_spills() {
         let (cubin, log) = compile(architecture, Image::Cubin).unwrap();
         println!("{log}");
         assert!(cubin.starts_with(b"\x7fELF") && !log.contains("warning"));
-        for name in KERNEL_NAMES.map(|name| name.to_str().unwrap()) {
+        for name in kernel_names().into_iter().map(|name| name.to_str().unwrap()) {
             let mut report = log.lines().skip_while(|line| !line.ends_with(&format!("Function properties for {name}")));
             let spills = report.nth(1).unwrap_or_default();
             assert!(

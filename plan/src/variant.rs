@@ -1,0 +1,91 @@
+//! How a set of weights differs from the official release, other than in its dimensions.
+//!
+//! Modules go by their diffusers names, whatever the files call them.
+
+use crate::{DType, Model, ROTATION_MAX, TEXT_LAYERS};
+use std::collections::BTreeMap;
+
+/// The module of a LoRA that acts on q, k and v together.
+pub const FUSED_QKV: &str = "attn.to_qkv";
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Variant {
+    /// The modules whose weights are quantised.
+    pub packings: BTreeMap<String, Packing>,
+    pub adapters: BTreeMap<String, Vec<Adapter>>,
+    pub time_curve: TimeCurve,
+    /// With FastH3's gates: the share of video tiles that a tile of video does not attend to.
+    pub sparsity: Option<f64>,
+    /// The audio VAE's convolutions have a plain `weight`, in place of a direction and a gain.
+    pub is_audio_norm_folded: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Packing {
+    /// `I8`, `F8`, or `U8` for NVFP4.
+    pub codes: DType,
+    /// ConvRot's group of columns, or 1.
+    pub rotation: u32,
+    /// AWQ's factor for each input.
+    pub has_input_scales: bool,
+    /// The file asks that the product not be done in 8 bits.
+    pub wants_full_precision: bool,
+}
+
+/// One LoRA's change to one matrix.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Adapter {
+    /// An index into the run's LoRAs.
+    pub lora: u32,
+    /// `None` for a difference that is stored whole.
+    pub rank: Option<u32>,
+    pub inputs: u32,
+    /// The strength, times alpha over the rank.
+    pub scale: f32,
+}
+
+/// What the AdaLN projections see of a timestep.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum TimeCurve {
+    /// `silu(time_embedder(t))`.
+    #[default]
+    Embedded,
+    /// FastVideo's form: that, projected on a basis.
+    Reduced { rank: u32 },
+    /// ComfyUI's form: interpolated between the rows of a table.
+    Table { rows: u32, rank: u32 },
+}
+
+impl Packing {
+    pub const fn of(codes: DType, rotation: u32) -> Self {
+        Self { codes, rotation, has_input_scales: false, wants_full_precision: false }
+    }
+}
+
+impl Model {
+    /// The files that ComfyUI's templates load: a pruned int8 DiT, an NVFP4 text encoder and an int8 video decoder.
+    pub fn comfy() -> Self {
+        let (mut model, mut packings) = (Self::official(), BTreeMap::new());
+        let mut pack = |stack: &str, layers: u32, modules: &[&str], packing| {
+            for layer in 0..layers {
+                packings.extend(modules.iter().map(|module| (format!("{stack}.{layer}.{module}"), packing)));
+            }
+        };
+        let matrices = ["attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0", "ff.net.0.proj", "ff.net.2"];
+        let convrot = Packing::of(DType::I8, ROTATION_MAX);
+        pack("transformer_blocks", model.transformer.num_layers, &matrices, convrot);
+        pack("decoder.transformer_blocks", model.vae.decoder_num_layers, &matrices, convrot);
+
+        let (text, nvfp4) =
+            ("model.language_model.layers", Packing { wants_full_precision: true, ..Packing::of(DType::U8, 1) });
+        let widening = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.up_proj", "mlp.gate_proj"];
+        pack(text, TEXT_LAYERS, &widening, nvfp4);
+        pack(text, TEXT_LAYERS, &["self_attn.o_proj", "mlp.down_proj"], Packing { has_input_scales: true, ..nvfp4 });
+        packings.insert("model.language_model.embed_tokens".into(), Packing::of(DType::I8, 1));
+
+        model.text_encoder.num_hidden_layers = TEXT_LAYERS;
+        let time_curve = TimeCurve::Table { rows: 1025, rank: 8 };
+        model.variant = Variant { packings, time_curve, is_audio_norm_folded: true, ..Variant::default() };
+        model
+    }
+}

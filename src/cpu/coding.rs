@@ -1,0 +1,79 @@
+//! Between floats and 8-bit or 4-bit codes: the twins of `kernels/coding.cu`.
+//!
+//! A run on the CPU widens its weights and stays in f32. The rest is here only as the reference for the GPU.
+
+use super::linear::widen_floats;
+use super::memory::{Matrix, Workspace};
+use super::transformer::combine;
+use crate::coding::{decode, from_e2m1, from_e4m3, quantise, rotate};
+use h3run_plan::{DType, Feed, Linear, NVFP4_BLOCK_COLS, Product, Widen};
+
+pub fn widen(Widen { codes, block_scales, row_scales, col_scales, y, rotation }: Widen<Matrix>) {
+    y.for_each_row(|row, y: &mut [f32]| {
+        match codes.dtype() {
+            DType::U8 => y.as_chunks_mut().0.iter_mut().zip(codes.row_of::<u8>(row)).for_each(|(pair, byte)| {
+                *pair = [byte >> 4, byte & 0xf].map(from_e2m1);
+            }),
+            dtype @ (DType::I8 | DType::F8) => {
+                y.iter_mut().zip(codes.row_of(row)).for_each(|(y, &code)| *y = decode(dtype, code));
+            }
+            _ => widen_floats(y, &codes, row, &(0..codes.cols())),
+        }
+        let row_scale = row_scales.as_ref().map_or(1.0, |scales| scales.row(0)[row]);
+        for (block, y) in y.chunks_mut(NVFP4_BLOCK_COLS as usize).enumerate() {
+            let scale = row_scale * block_scales.as_ref().map_or(1.0, |scales| tiled_scale(scales, row, block));
+            y.iter_mut().for_each(|y| *y *= scale);
+        }
+        rotate(y, rotation);
+        combine(y, &col_scales, 0, |y, scale| y * scale);
+    });
+}
+
+/// The scales look like a plain matrix, but lie in tiles of 128 rows by 4 blocks.
+fn tiled_scale(scales: &Matrix, row: usize, block: usize) -> f32 {
+    let within_tiles = block / 4 * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4;
+    from_e4m3(scales.row_of(row / 128 * 128 + within_tiles / scales.cols())[within_tiles % scales.cols()])
+}
+
+pub fn linear(Linear { x, weight, y, .. }: Linear<Matrix>) {
+    let sum = |row: usize, col: usize| -> f64 {
+        let terms = x.row_of::<u8>(row).iter().zip(weight.row_of::<u8>(col));
+        terms.map(|(&a, &b)| f64::from(decode(x.dtype(), a) * decode(x.dtype(), b))).sum()
+    };
+    if y.dtype() == DType::I32 {
+        y.for_each_row(|row, y: &mut [i32]| y.iter_mut().enumerate().for_each(|(col, y)| *y = sum(row, col) as i32));
+    } else {
+        y.for_each_row(|row, y: &mut [f32]| y.iter_mut().enumerate().for_each(|(col, y)| *y = sum(row, col) as f32));
+    }
+}
+
+/// Some columns of one row of a product, from `first` on.
+pub fn read_product(product: &Product<Matrix>, row: usize, first: usize, y: &mut [f32]) {
+    let Product { values, row_scales, col_scales, side, bias } = product;
+    if values.dtype() == DType::I32 {
+        y.iter_mut().zip(&values.row_of::<i32>(row)[first..]).for_each(|(y, &sum)| *y = sum as f32);
+    } else {
+        y.copy_from_slice(&values.row(row)[first..first + y.len()]);
+    }
+    if let Some((of_rows, of_cols)) = row_scales.as_ref().zip(col_scales.as_ref()) {
+        y.iter_mut().zip(&of_cols.row(0)[first..]).for_each(|(y, scale)| *y *= of_rows.row(row)[0] * scale);
+    }
+    for terms in side.iter().map(|side| side.row(row)).chain(bias.iter().map(|bias| bias.row(0))) {
+        y.iter_mut().zip(&terms[first..]).for_each(|(y, term)| *y += term);
+    }
+}
+
+/// Writes every row in each form that `y` has. `produce` fills one row, and may be called for it again.
+pub fn feed(y: Feed<Matrix>, workspace: &Workspace, produce: impl Fn(usize, &mut [f32]) + Sync) {
+    if let Some(values) = y.values {
+        values.for_each_row(&produce);
+    }
+    let Some((mut codes, mut scales)) = y.codes.zip(y.scales) else { return };
+    workspace.with_scratch(|scratch| {
+        let (values, dtype) = (&mut scratch.as_flattened_mut()[..codes.cols()], codes.dtype());
+        for row in 0..codes.rows() {
+            produce(row, values);
+            scales.row_mut(row)[0] = quantise(values, y.rotation, dtype, codes.row_mut(row));
+        }
+    });
+}
