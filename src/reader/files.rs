@@ -2,7 +2,7 @@
 
 use super::ALIGNMENT_BYTES;
 use crate::error::{Error, Result};
-use memmap2::{MmapMut, MmapOptions};
+use memmap2::MmapMut;
 use rustix::fs::{Advice, OFlags, fadvise};
 use std::fs::File;
 use std::io;
@@ -28,7 +28,7 @@ enum Method {
     Direct,
     /// For a file system that refuses direct reads: through the page cache, and then out of it.
     Evicting,
-    Mapped,
+    Cached,
 }
 
 pub struct Files(Vec<(File, Method)>);
@@ -36,7 +36,7 @@ pub struct Files(Vec<(File, Method)>);
 impl Files {
     pub fn open(paths: &[PathBuf], io: Io) -> Result<Self> {
         let open = |path: &Path| match io {
-            Io::Mapped => Ok((File::open(path)?, Method::Mapped)),
+            Io::Mapped => Ok((File::open(path)?, Method::Cached)),
             Io::Direct => open_direct(path).or_else(|_| open_evicting(path)),
         };
         let files = paths.iter().map(|path| open(path).map_err(|error| Error::bad_file(path, error)));
@@ -66,27 +66,51 @@ fn open_evicting(path: &Path) -> io::Result<(File, Method)> {
 impl Source for Files {
     fn read_at(&self, file: usize, buffer: &mut [u8], offset_bytes: u64) -> io::Result<usize> {
         let (file, method) = &self.0[file];
-        let remaining_bytes = || io::Result::Ok(file.metadata()?.len().saturating_sub(offset_bytes) as usize);
         match method {
             // At the end of a file, an unaligned offset may be refused where a plain read would give nothing.
             Method::Direct => file
                 .read_at(buffer, offset_bytes)
-                .or_else(|error| if remaining_bytes()? == 0 { Ok(0) } else { Err(error) }),
+                .or_else(|error| if file.metadata()?.len() <= offset_bytes { Ok(0) } else { Err(error) }),
             Method::Evicting => {
                 let count = file.read_at(buffer, offset_bytes)?;
                 _ = fadvise(file, offset_bytes, NonZeroU64::new(buffer.len() as u64), Advice::DontNeed);
                 Ok(count)
             }
-            Method::Mapped => {
-                let count = buffer.len().min(remaining_bytes()?);
-                if count > 0 {
-                    // Only this piece is mapped, so neither its pages nor their page tables stay with the process.
-                    // SAFETY: the mapping is read once, as bytes, within the length that the file had a moment ago.
-                    let map = unsafe { MmapOptions::new().offset(offset_bytes).len(count).populate().map(file) }?;
-                    buffer[..count].copy_from_slice(&map);
-                }
-                Ok(count)
-            }
+            // Not a mapping, which raises SIGBUS if the file shrinks or the disk fails during the copy.
+            Method::Cached => file.read_at(buffer, offset_bytes),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::sync::Barrier;
+    use std::thread;
+
+    /// The reader turns a read of no bytes into its error for a file that has become shorter.
+    #[test]
+    fn a_file_that_shrinks_during_a_cached_read_just_ends() {
+        const FILE_BYTES: usize = 4 << 20;
+        let shard = tempfile::NamedTempFile::new().unwrap();
+        let files = Files::open(&[shard.path().into()], Io::Mapped).unwrap();
+        let mut buffer = vec![0; FILE_BYTES];
+        // Reads follow one another without a pause, so most rounds cut the file in the middle of one.
+        for round in 1..=50 {
+            shard.as_file().write_all_at(&vec![round; FILE_BYTES], 0).unwrap();
+            assert_eq!(files.read_at(0, &mut buffer, 0).unwrap(), FILE_BYTES);
+            assert!(buffer == vec![round; FILE_BYTES]);
+            let started = Barrier::new(2);
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    started.wait();
+                    while files.read_at(0, &mut buffer, 0).unwrap() > 0 {}
+                });
+                started.wait();
+                thread::sleep(std::time::Duration::from_micros(20 * u64::from(round)));
+                shard.as_file().set_len(0).unwrap();
+            });
+            assert_eq!(files.read_at(0, &mut buffer, ALIGNMENT_BYTES as u64).unwrap(), 0);
         }
     }
 }
