@@ -68,12 +68,24 @@ impl Format {
     }
 }
 
+/// What a clip says of its origin. Each text is stored whole, as UTF-8.
+#[derive(Clone, Debug)]
+pub struct Tags {
+    /// Shown by ffprobe as `description`.
+    pub prompt: String,
+    /// Shown as `comment`.
+    pub settings_json: String,
+    /// Shown as `encoder`.
+    pub encoder: String,
+}
+
 /// Writes one clip. The file is playable only once `finish` has succeeded; after a failed write, discard it.
 pub struct Mp4Writer<W: Write + Seek> {
     format: Format,
     picture: colour::Yuv420,
     encoder: h264::Encoder,
     muxer: mux::Muxer<W>,
+    tags: Option<Tags>,
 }
 
 impl<W: Write + Seek> Mp4Writer<W> {
@@ -85,7 +97,12 @@ impl<W: Write + Seek> Mp4Writer<W> {
             picture: colour::Yuv420::new(format.width as usize, format.height as usize),
             encoder: h264::Encoder::new(format.frames_per_second),
             muxer: mux::Muxer::new(file, format)?,
+            tags: None,
         })
+    }
+
+    pub fn with_tags(self, tags: Tags) -> Self {
+        Self { tags: Some(tags), ..self }
     }
 
     /// One frame of packed 8-bit RGB. It is encoded and written at once, so memory does not grow with the clip.
@@ -102,13 +119,13 @@ impl<W: Write + Seek> Mp4Writer<W> {
 
     /// Stereo in [-1, 1], given after the last frame. It is padded with silence or cut to the length of the picture.
     pub fn finish(self, left: &[f32], right: &[f32]) -> io::Result<W> {
-        let Self { format, picture, encoder, muxer } = self;
+        let Self { format, picture, encoder, muxer, tags } = self;
         drop((picture, encoder));
         if muxer.frames() == 0 {
             return Err(invalid_input("a clip needs at least one frame"));
         }
         let samples = format.samples_in(muxer.frames()) as usize;
-        muxer.finish(&aac::encode([left, right], samples, format.sample_rate_hz)?)
+        muxer.finish(&aac::encode([left, right], samples, format.sample_rate_hz)?, tags.as_ref())
     }
 }
 

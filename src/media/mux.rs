@@ -2,9 +2,9 @@
 
 use std::io::{self, Seek, SeekFrom, Write};
 
-use mp4_atom::{self as mp4, Encode, esds};
+use mp4_atom::{self as mp4, Atom, Encode, esds};
 
-use super::{Format, aac, h264};
+use super::{Format, Tags, aac, h264};
 
 /// Fine enough for an editor to cut and retime without rounding.
 const TICKS_PER_FRAME: u32 = 1000;
@@ -88,7 +88,7 @@ impl<W: Write + Seek> Muxer<W> {
         self.end_bytes = self.file.seek(SeekFrom::Current(bytes)).unwrap();
     }
 
-    pub fn finish(mut self, sound_packets: &[Vec<u8>]) -> io::Result<W> {
+    pub fn finish(mut self, sound_packets: &[Vec<u8>], tags: Option<&Tags>) -> io::Result<W> {
         let mut packets = Samples::default();
         for packet in sound_packets {
             packets.append(&mut self.file, &mut self.end_bytes, packet)?;
@@ -111,7 +111,10 @@ impl<W: Write + Seek> Muxer<W> {
             picture_track(self.format, clip_samples, self.frames, self.key_frame_numbers, self.parameter_sets),
             sound_track(self.format.sample_rate_hz, clip_samples, packets),
         ];
-        write_box(&mut self.file, &mp4::Moov { mvhd, trak, ..Default::default() })?;
+        let mut index = Vec::new();
+        mp4::Moov { mvhd, trak, ..Default::default() }.encode_body(&mut index).map_err(io::Error::other)?;
+        let user_data = tags.map(user_data).transpose()?.unwrap_or_default();
+        self.file.write_all(&raw_box(b"moov", &[&index, &user_data])?)?;
         self.file.flush()?;
         Ok(self.file)
     }
@@ -121,6 +124,28 @@ fn write_box(file: &mut impl Write, contents: &impl Encode) -> io::Result<()> {
     let mut bytes = Vec::new();
     contents.encode(&mut bytes).map_err(io::Error::other)?;
     file.write_all(&bytes)
+}
+
+fn raw_box(kind: &[u8; 4], parts: &[&[u8]]) -> io::Result<Vec<u8>> {
+    const HEADER_BYTES: usize = 8;
+    let box_bytes = HEADER_BYTES + parts.iter().map(|part| part.len()).sum::<usize>();
+    let size = u32::try_from(box_bytes).map_err(io::Error::other)?.to_be_bytes();
+    Ok([&[&size[..], kind], parts].concat().concat())
+}
+
+/// The tags as iTunes items. They are put together here because `mp4::Ilst` has no comment.
+fn user_data(tags: &Tags) -> io::Result<Vec<u8>> {
+    const VERSION_AND_FLAGS: [u8; 4] = [0; 4];
+    const UTF8_TYPE: [u8; 4] = 1_u32.to_be_bytes();
+    const ANY_LOCALE: [u8; 4] = [0; 4];
+    let item = |kind, text: &str| raw_box(kind, &[&raw_box(b"data", &[&UTF8_TYPE, &ANY_LOCALE, text.as_bytes()])?]);
+    let prompt = item(b"desc", &tags.prompt)?;
+    let settings = item(b"\xa9cmt", &tags.settings_json)?;
+    let encoder = item(b"\xa9too", &tags.encoder)?;
+    let items = raw_box(b"ilst", &[&prompt, &settings, &encoder])?;
+    let mut handler = Vec::new();
+    write_box(&mut handler, &mp4::Hdlr { handler: b"mdir".into(), ..Default::default() })?;
+    raw_box(b"udta", &[&raw_box(b"meta", &[&VERSION_AND_FLAGS, &handler, &items])?])
 }
 
 /// Always the 64-bit form, since room for the header is left before the size is known.

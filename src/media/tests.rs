@@ -139,6 +139,35 @@ fn the_container_and_the_stream_are_both_tagged_bt709() {
 }
 
 #[test]
+fn any_text_survives_as_a_tag_and_the_clip_is_unchanged() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let format = canvas(32, 32);
+    let sound = sweep(1334, 200.0);
+    let plain = write_clip(format, [waves(format, 0)], [&sound, &sound]);
+    let awkward = " <d>\"Grüß dich\"</d>\r\n\t你好 🎬 \\ =;#\n";
+    // In few lines, since ffmpeg's time grows with their number times the length.
+    let mebibyte = ("🎬é..".repeat(1 << 14) + "\n").repeat(8);
+    for texts in [["A cat.", r#"{"seed":7}"#, "h3run 1.2.3"], ["", "é", awkward], [awkward; 3], [&*mebibyte; 3]] {
+        let [prompt, settings_json, encoder] = texts.map(String::from);
+        let tags = Tags { prompt, settings_json, encoder };
+        let mut writer = Mp4Writer::new(NamedTempFile::new().unwrap(), format).unwrap().with_tags(tags);
+        writer.push_frame(&waves(format, 0)).unwrap();
+        let clip = writer.finish(&sound, &sound).unwrap();
+
+        let report = run("ffprobe", clip.path(), "-show_entries format_tags -of json");
+        let report: serde_json::Value = serde_json::from_slice(&report).unwrap();
+        for (name, expected) in ["description", "comment", "encoder"].into_iter().zip(texts) {
+            let shown = report["format"]["tags"][name].as_str().unwrap_or_default();
+            assert!(shown == expected, "{name}: {shown:.80} instead of {expected:.80}");
+        }
+        assert!(decoded_rgb(clip.path()) == decoded_rgb(plain.path()));
+        assert!(decoded_sound(clip.path()) == decoded_sound(plain.path()));
+    }
+}
+
+#[test]
 fn every_frame_is_faithful_and_key_frames_are_regular() {
     if !has_ffmpeg() {
         return;
