@@ -1,6 +1,6 @@
 //! A traced request: stages of ops over values, each of which lives in a named buffer.
 
-use crate::{Access, Group, Kernel, Tensor};
+use crate::{Access, Group, Kernel, SparseTable, Tensor};
 
 /// Tables that the host computes before the first op. A number is an index into the conditions of the request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -13,6 +13,7 @@ pub enum Input {
     TimeShares,
     RowClasses,
     SequenceRope,
+    Sparse(SparseTable),
     VideoNoise,
     AudioNoise,
     /// A row of means and a row of standard deviations.

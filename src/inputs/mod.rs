@@ -12,7 +12,8 @@ pub use noise::Generator;
 use crate::checkpoint::{Config, Statistics};
 use encoders::{Blend, latent_normalisation, normalisation, position_blends, tile_blends};
 use h3run_plan::{
-    CONDITION_TIMESTEP, Input, PIXEL_MEAN, PIXEL_STD, Program, Request, RowClass, Tiling, VISION_PATCH_VALUES,
+    CONDITION_TIMESTEP, Input, PIXEL_MEAN, PIXEL_STD, Program, Request, RowClass, SparseTiling, Tiling,
+    VISION_PATCH_VALUES,
 };
 use std::collections::BTreeMap;
 use std::iter::repeat_n;
@@ -73,6 +74,7 @@ fn compute(input: Input, config: &Config, request: &Request) -> Vec<u8> {
         }
         Input::RowClasses => bytes_of(row_classes(request)),
         Input::SequenceRope => bytes_of(positions::sequence_rope(&model.transformer, request)),
+        Input::Sparse(table) => bytes_of(SparseTiling::new(request).table(table)),
         Input::VideoStatistics => statistics(&config.video_statistics),
         Input::AudioStatistics => statistics(&config.audio_statistics),
         Input::TileIndices => bytes_of(LatentLayout::new(model.vae.latent_channels, request).tile_indices(&tiling)),
