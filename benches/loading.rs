@@ -30,10 +30,10 @@ fn buffer(bytes: u64) -> MmapMut {
 /// The product's reader, streaming the file through a ring of two slots.
 fn streamer(path: &Path, io: Io, conversion: Conversion) -> impl FnMut() {
     let groups = (0..TOTAL_BYTES / GROUP_BYTES).map(|group| {
-        let start = Piece { file: 0, offset_bytes: group * GROUP_BYTES, bytes: 0, conversion, target_offset_bytes: 0 };
+        let start = Piece::new(Some(0), group * GROUP_BYTES, conversion, 0);
         start.split(GROUP_BYTES / conversion.from.bytes()).collect()
     });
-    let weights = Weights { files: vec![path.into()], groups: groups.collect() };
+    let weights = Weights { files: vec![path.into()], groups: groups.collect(), tables: Vec::new() };
     let loads = (0..weights.groups.len()).map(|index| Load {
         group: index as u32,
         offset_bytes: WORKSPACE_BYTES + index as u64 % 2 * GROUP_BYTES,

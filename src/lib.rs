@@ -26,10 +26,10 @@ mod testing;
 
 pub use cli::main;
 
-/// For this package's benchmarks only. It may change in any release.
+/// For this package's benchmarks and tests only. It may change in any release.
 #[doc(hidden)]
 pub mod for_benchmarks {
-    pub use crate::checkpoint::{Header, Piece, Weights};
+    pub use crate::checkpoint::{Header, tiny::write as write_random_model};
     pub use crate::cpu::open as open_cpu;
-    pub use crate::reader::{Conversion, Files, Io, Reader};
+    pub use crate::reader::{Conversion, Files, Io, Piece, Reader, Weights};
 }

@@ -1,7 +1,7 @@
 //! The model's dimensions. Fields are named as in the checkpoint's `config.json` files.
 
 use crate::request::{AUDIO_HOP_SAMPLES, CHUNK_FRAMES, LATENT_FRAMES, LATENT_PIXELS, SAMPLE_RATE_HZ};
-use crate::{AudioEncoderDims, Component, Heads, Variant, VideoEncoderDims, VisionDims};
+use crate::{AudioEncoderDims, Component, Heads, TimeCurve, Variant, VideoEncoderDims, VisionDims};
 use serde::{Deserialize, Serialize};
 
 /// H3 is conditioned on the output of this many layers of Qwen3-VL, before any final norm.
@@ -186,6 +186,14 @@ impl DitDims {
         width("freq_dim", self.freq_dim)?;
         width("time_embed_hidden_dim", self.time_embed_hidden_dim)?;
         width("time_embed_dim", self.time_embed_dim)?;
+        match model.variant.time_curve {
+            TimeCurve::Embedded => {}
+            TimeCurve::Reduced { rank } => count("adaln_rank", rank, self.time_embed_dim)?,
+            TimeCurve::Table { rows, rank } => {
+                let is_table = (2..=1 << 16).contains(&rows) && (1..=4096).contains(&rank);
+                require(is_table, "adaln_t_table", "have from 2 to 65536 rows of at most 4096 numbers")?;
+            }
+        }
         rotated_pairs("rope_freq_dim", self.rope_freq_dim.saturating_mul(3), self.attention_head_dim)?;
         positive(&[
             ("rope_theta", self.rope_theta),

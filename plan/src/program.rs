@@ -65,6 +65,7 @@ pub enum Output {
 }
 
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "nearly every op is a kernel")]
 pub enum Op {
     Compute(Kernel<Tensor>),
     Upload(Input, Tensor),

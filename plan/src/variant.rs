@@ -2,7 +2,9 @@
 //!
 //! Modules go by their diffusers names, whatever the files call them.
 
-use crate::{DType, Model, ROTATION_MAX, TEXT_LAYERS};
+use crate::{
+    Component, DType, Device, Model, ROTATION_MAX, Request, Schedule, TEXT_LAYERS, Target, round_frames, trace,
+};
 use std::collections::BTreeMap;
 
 /// The module of a LoRA that acts on q, k and v together.
@@ -63,6 +65,17 @@ impl Packing {
 }
 
 impl Model {
+    /// The shape of each of the DiT's tensors, unpacked. The model has passed its check.
+    pub fn dit_shapes(&self) -> BTreeMap<String, Vec<u32>> {
+        let variant =
+            Variant { time_curve: self.variant.time_curve, sparsity: self.variant.sparsity, ..Variant::default() };
+        let (schedule, frames) = (Schedule::even(1, [1.0; 2]).expect("one pass is a schedule"), round_frames(1));
+        let request = Request { width: 32, height: 32, frames, tokens: 1, schedule, conditions: Default::default() };
+        let groups = trace(&Self { variant, ..self.clone() }, &request, Target::new(Device::Cpu)).groups;
+        let parts =
+            groups.into_iter().filter(|group| group.component == Component::Transformer).flat_map(|group| group.parts);
+        parts.map(|part| (part.name, part.shape)).collect()
+    }
     /// The files that ComfyUI's templates load: a pruned int8 DiT, an NVFP4 text encoder and an int8 video decoder.
     pub fn comfy() -> Self {
         let (mut model, mut packings) = (Self::official(), BTreeMap::new());

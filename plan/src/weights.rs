@@ -46,13 +46,6 @@ pub struct Group {
     pub bytes: u64,
 }
 
-impl Group {
-    /// What reading it takes, if its tensors have their published types.
-    pub fn published_bytes(&self) -> u64 {
-        self.parts.iter().map(|part| part.elements * part.published.bytes()).sum()
-    }
-}
-
 /// A declared group, and the model's view of it.
 pub(crate) struct Weights<T> {
     pub group: u32,

@@ -213,7 +213,13 @@ fn what_a_text_request_does_not_use_is_not_named() {
 
     // To the byte, so that no other mode's weights creep in.
     let read_bytes = |component| {
-        program.groups.iter().filter(|group| group.component == component).map(Group::published_bytes).sum::<u64>()
+        program
+            .groups
+            .iter()
+            .filter(|group| group.component == component)
+            .flat_map(|group| &group.parts)
+            .map(|part| part.elements * part.published.bytes())
+            .sum::<u64>()
     };
     let components = [
         Component::TextEncoder,

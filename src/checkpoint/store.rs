@@ -5,6 +5,7 @@ use crate::hub;
 use serde::de::DeserializeOwned;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
 
 /// The largest real one, the tokenizer, is about 10 MiB.
@@ -12,53 +13,85 @@ const TEXT_BYTES_MAX: u64 = 64 << 20;
 
 pub enum Store {
     Folder(PathBuf),
-    Hub(Box<hub::Repo>),
+    Hub { repo: Box<hub::Repo>, is_official: bool },
 }
 
 impl Store {
-    /// A folder that exists wins over a Hub id of the same spelling.
-    pub fn open(model_path: &Path) -> Result<Self> {
-        match model_path.to_str().filter(|id| !model_path.exists() && hub::is_id(id)) {
-            Some(id) => Ok(Self::Hub(Box::new(hub::Repo::open(id, hub::Settings::from_env()?)?))),
-            None if model_path.is_dir() => Ok(Self::Folder(model_path.into())),
-            None => Err(Error::BadInput(format!(
-                "--model-path {}: there is no such folder; give the one that holds transformer/ and text_encoder/, or \
-                 a Hub id such as {}",
-                model_path.display(),
-                super::OFFICIAL_ID
-            ))),
-        }
+    /// `path` is what `flag` was given.
+    pub fn open(flag: &str, path: &Path) -> Result<Self> {
+        let problem = match path.to_str().filter(|_| Self::is_hub_id(path)) {
+            Some(id) => {
+                let is_official = id.split('@').next() == Some(super::OFFICIAL_ID);
+                return Ok(Self::Hub { repo: Box::new(hub::Repo::open(id, hub::Settings::from_env()?)?), is_official });
+            }
+            None if path.is_dir() => return Ok(Self::Folder(path.into())),
+            None if path.exists() => {
+                "it is a file, which --transformer, --text-encoder, --vae or --audio-vae would take"
+            }
+            None => "there is no such folder",
+        };
+        Err(Error::BadInput(format!(
+            "{flag} {}: {problem}; give a checkpoint's folder, ComfyUI's models folder, or a Hub id such as {}",
+            path.display(),
+            super::OFFICIAL_ID
+        )))
+    }
+
+    /// What exists wins over a Hub id of the same spelling.
+    pub fn is_hub_id(path: &Path) -> bool {
+        path.symlink_metadata().is_err() && path.to_str().is_some_and(hub::is_id)
+    }
+
+    /// The folder that `path` is in, and its name there.
+    pub fn beside(path: &Path) -> Result<(Rc<Self>, String)> {
+        let name = path.file_name().and_then(|name| name.to_str());
+        let name = name.ok_or_else(|| Error::bad_file(path, "its name is not UTF-8 text; rename it"))?;
+        Ok((Rc::new(Self::Folder(path.parent().unwrap_or(path).into())), name.into()))
+    }
+
+    pub fn is_hub(&self) -> bool {
+        matches!(self, Self::Hub { .. })
+    }
+
+    pub fn is_official(&self) -> bool {
+        matches!(self, Self::Hub { is_official: true, .. })
     }
 
     pub fn path(&self, file: &str) -> PathBuf {
         match self {
             Self::Folder(folder) => folder.join(file),
-            Self::Hub(repo) => repo.folder().join(file),
+            Self::Hub { repo, .. } => repo.folder().join(file),
         }
     }
 
     /// Whether a small file exists. One that is on the Hub is fetched.
     pub fn has(&self, file: &str) -> Result<bool> {
         match self {
-            Self::Folder(_) => Ok(self.path(file).exists()),
-            Self::Hub(repo) => repo.fetch_if_exists(file),
+            Self::Folder(_) => Ok(self.path(file).symlink_metadata().is_ok()),
+            Self::Hub { repo, .. } => repo.fetch_if_exists(file),
         }
     }
 
     pub fn fetch(&self, large_files: &[String], stop: &AtomicBool) -> Result {
         match self {
             Self::Folder(_) => Ok(()),
-            Self::Hub(repo) => repo.fetch(large_files, stop),
+            Self::Hub { repo, .. } => repo.fetch(large_files, stop),
         }
     }
 
     pub fn text(&self, file: &str) -> Result<String> {
         let path = self.path(file);
-        if !self.has(file)? {
-            let remedy = "--model-path must hold a whole H3 checkpoint in the diffusers layout";
-            return Err(Error::bad_file(&path, format!("it is missing; {remedy}")));
+        if !self.has(file)? || !path.exists() {
+            return Err(Error::bad_file(&path, absence(&path)));
         }
-        read_text(&path, TEXT_BYTES_MAX)
+        let text = read_text(&path, TEXT_BYTES_MAX)?;
+        match text.trim_start() {
+            page if page.starts_with('<') => Err(Error::bad_file(&path, "it is a web page; download it again")),
+            pointer if pointer.starts_with("version https://git-lfs") => {
+                Err(Error::bad_file(&path, "it is a Git LFS pointer, which `git lfs pull` replaces with the file"))
+            }
+            _ => Ok(text),
+        }
     }
 
     pub fn json<T: DeserializeOwned>(&self, file: &str) -> Result<T> {
@@ -70,6 +103,14 @@ impl Store {
             &self.path(file),
             format!("{problem}; it is damaged or belongs to another model, so download it again"),
         )
+    }
+}
+
+/// Why a file cannot be found, and the remedy.
+pub fn absence(path: &Path) -> String {
+    match path.read_link() {
+        Ok(target) => format!("it is a link to {}, which is missing; download it again", target.display()),
+        Err(_) => "it is missing; check the name, or download it".into(),
     }
 }
 

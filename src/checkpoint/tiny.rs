@@ -2,8 +2,9 @@
 //!
 //! It holds only the tensors that h3run reads, and has the same bytes on every machine.
 
+use super::recipe::OFFICIAL_SHIFTS;
 use super::tokenizer::{SETTINGS_FILE, TOKENIZER_FILE};
-use super::{COMPONENTS, Config, folder_of, single_file_of};
+use super::{COMPONENTS, folder_of};
 use crate::inputs::Generator;
 use crate::reader::Conversion;
 use h3run_plan::{
@@ -21,32 +22,36 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 const RESIDUAL_WRITERS: [&str; 5] = ["proj_in.", "audio_proj_in.", "token_refiner.final_norm", "to_out.0", "ff.net.2"];
 const RESIDUAL_GAIN: f32 = (1 << 19) as f32;
 
-pub fn write(folder: &Path) -> io::Result<()> {
-    let model = Model::from_toml(include_str!("tiny.toml"));
+pub fn model() -> Model {
+    Model::from_toml(include_str!("tiny.toml"))
+}
+
+pub fn write(folder: &Path, model: &Model) -> io::Result<()> {
     let save = |file: &str, bytes: &[u8]| {
         let path = folder.join(file);
         std::fs::create_dir_all(path.parent().unwrap_or(folder))?;
         std::fs::write(path, bytes)
     };
-    for (file, value) in descriptions(&model) {
+    for (file, value) in descriptions(model) {
         save(&file, &serde_json::to_vec_pretty(&value)?)?;
     }
 
-    let schedule = Schedule::even(1, Config::OFFICIAL_SHIFTS).map_err(io::Error::other)?;
+    let schedule = Schedule::even(1, OFFICIAL_SHIFTS).map_err(io::Error::other)?;
     // Between them, these two requests name every tensor.
     let mut parts = BTreeMap::new();
     for role in [Role::FirstFrame, Role::Reference] {
         let item = Condition { role, footage: Some(Footage { size: [32, 32], frames: 1 }), sound_latents: 1 };
         let (conditions, tokens) = Conditions::with_assumed_labels(vec![item]);
         let request = Request { width: 32, height: 32, frames: 22, tokens, schedule: schedule.clone(), conditions };
-        for Group { component, parts: of_group, .. } in trace(&model, &request, Target::new(Device::Cpu)).groups {
+        for Group { component, parts: of_group, .. } in trace(model, &request, Target::new(Device::Cpu)).groups {
             parts.extend(of_group.into_iter().map(|part| ((component, part.name.clone()), part)));
         }
     }
     for component in COMPONENTS {
         let parts = parts.iter().filter(|((owner, _), _)| *owner == component).map(|(_, part)| part);
         let tensors: Vec<(&Part, Vec<u8>)> = parts.map(|part| (part, random_bytes(component, part))).collect();
-        let single = single_file_of(component);
+        let stem = if component == Component::TextEncoder { "model" } else { "diffusion_pytorch_model" };
+        let single = format!("{}/{stem}.safetensors", folder_of(component));
         if component == Component::AudioVae {
             save(&single, &serialize(&tensors)?)?;
             continue;
@@ -90,10 +95,13 @@ fn descriptions(model: &Model) -> [(String, Value); 9] {
         ("transformer/config.json", json!(model.transformer)),
         ("vae/config.json", with_statistics(json!(model.vae), model.vae.latent_channels)),
         ("audio_vae/config.json", with_statistics(json!(model.audio_vae), model.audio_vae.latent_channels)),
-        ("scheduler/scheduler_config.json", json!({ "shift": Config::OFFICIAL_SHIFTS[0] })),
-        ("audio_scheduler/scheduler_config.json", json!({ "shift": Config::OFFICIAL_SHIFTS[1] })),
-        (TOKENIZER_FILE, tokenizer),
-        (SETTINGS_FILE, json!({ "additional_special_tokens": Vec::from_iter(special.split(' ')) })),
+        ("scheduler/scheduler_config.json", json!({ "shift": OFFICIAL_SHIFTS[0] })),
+        ("audio_scheduler/scheduler_config.json", json!({ "shift": OFFICIAL_SHIFTS[1] })),
+        (&format!("tokenizer/{TOKENIZER_FILE}"), tokenizer),
+        (
+            &format!("tokenizer/{SETTINGS_FILE}"),
+            json!({ "additional_special_tokens": Vec::from_iter(special.split(' ')) }),
+        ),
     ]
     .map(|(file, value)| (file.into(), value))
 }

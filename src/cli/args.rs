@@ -1,5 +1,6 @@
 //! The flags.
 
+use crate::checkpoint::QkvLayout;
 use crate::conditions::{Fit, Kind};
 use clap::builder::RangedI64ValueParser;
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
@@ -30,9 +31,6 @@ pub enum Command {
 #[derive(Args, Default)]
 #[command(allow_negative_numbers = true)]
 pub struct GenerateArgs {
-    /// A folder in the diffusers layout, or a Hub id [default: MiniMaxAI/MiniMax-H3]
-    #[arg(long, value_name = "FOLDER|ID")]
-    pub model_path: Option<PathBuf>,
     /// What the video shows, and what is heard
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub prompt: Option<String>,
@@ -43,6 +41,8 @@ pub struct GenerateArgs {
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
     #[command(flatten)]
+    pub weights: WeightArgs,
+    #[command(flatten)]
     pub inputs: InputArgs,
     #[command(flatten)]
     pub size: SizeArgs,
@@ -50,6 +50,41 @@ pub struct GenerateArgs {
     pub schedule: ScheduleArgs,
     #[command(flatten)]
     pub run: RunArgs,
+}
+
+#[derive(Args, Clone, Default)]
+#[command(next_help_heading = "Weights")]
+pub struct WeightArgs {
+    /// A checkpoint in any known layout, ComfyUI's models folder, or a Hub id [default: MiniMaxAI/MiniMax-H3]
+    #[arg(long, value_name = "FOLDER|ID")]
+    pub model_path: Option<PathBuf>,
+    /// The DiT from elsewhere: a file, its folder, or another checkpoint
+    #[arg(long, value_name = "PATH")]
+    pub transformer: Option<PathBuf>,
+    /// The text encoder, likewise
+    #[arg(long, value_name = "PATH")]
+    pub text_encoder: Option<PathBuf>,
+    /// The video VAE, likewise
+    #[arg(long, value_name = "PATH")]
+    pub vae: Option<PathBuf>,
+    /// The audio VAE, likewise
+    #[arg(long, value_name = "PATH")]
+    pub audio_vae: Option<PathBuf>,
+    /// A tokenizer.json or its folder [default: the checkpoint's, or else fetched once from the Hub]
+    #[arg(long, value_name = "PATH")]
+    pub tokenizer: Option<PathBuf>,
+    /// A LoRA in any naming style. Repeatable
+    #[arg(long, value_name = "FILE[:STRENGTH]", visible_alias = "lora-path")]
+    pub lora: Vec<PathBuf>,
+    /// In place of :STRENGTH, once for each --lora [default: 1]
+    #[arg(long, value_name = "STRENGTH", value_parser = strength)]
+    pub lora_strength: Vec<f32>,
+    /// The order of the DiT's fused q, k and v rows [default: by the layout]
+    #[arg(long, value_enum)]
+    pub qkv_layout: Option<QkvLayout>,
+    /// For FastH3: the share of video tiles that attention skips [default: the model's]
+    #[arg(long, value_name = "0..1", value_parser = share)]
+    pub vsa_sparsity: Option<f64>,
 }
 
 #[derive(Args, Default)]
@@ -130,7 +165,8 @@ pub struct SizeArgs {
 #[derive(Args, Default)]
 #[command(next_help_heading = "Schedule")]
 pub struct ScheduleArgs {
-    /// Sigma points, as FastVideo and diffusers count: one more than the DiT passes [default: 50]
+    /// Sigma points, as FastVideo and diffusers count: one more than the DiT passes [default: 50, or a
+    /// few-step model's own]
     #[arg(long, value_name = "N", group = "length", value_parser = whole(2, PASSES_MAX + 1))]
     pub steps: Option<u32>,
     /// DiT passes, as ComfyUI and the Turbo LoRAs count
@@ -156,6 +192,12 @@ pub struct RunArgs {
     /// `auto` takes a GPU if there is one, and the CPU only for a small model
     #[arg(long, value_enum, default_value_t)]
     pub device: DeviceChoice,
+    /// The DiT's products on a GPU. `auto` is int8 for int8 files, and otherwise exact
+    #[arg(long, value_enum, default_value_t)]
+    pub linear: LinearChoice,
+    /// The DiT's attention on a GPU. `8bit` is faster and lossy
+    #[arg(long, value_enum, default_value_t)]
+    pub attention: AttentionChoice,
     /// Caps the whole forecast, as in 6GiB [default: what is available, less a reserve]
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<Bytes>,
@@ -203,6 +245,23 @@ pub enum DeviceChoice {
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]
+pub enum LinearChoice {
+    #[default]
+    Auto,
+    Bf16,
+    Int8,
+    Fp8,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum AttentionChoice {
+    #[default]
+    Bf16,
+    #[value(name = "8bit")]
+    EightBit,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
 pub enum IoChoice {
     #[default]
     Auto,
@@ -237,6 +296,14 @@ fn timestep(text: &str) -> Result<f64, String> {
 
 fn shift(text: &str) -> Result<f64, String> {
     number(text, 0.01, 100.0)
+}
+
+fn share(text: &str) -> Result<f64, String> {
+    number(text, 0.0, 1.0)
+}
+
+pub fn strength(text: &str) -> Result<f32, String> {
+    number(text, -100.0, 100.0).map(|strength| strength as f32)
 }
 
 fn one_gpu(text: &str) -> Result<u32, &'static str> {

@@ -1,11 +1,11 @@
 //! Generating a video: every check first, then the one allocation, then the run.
 
-use super::args::{DemoArgs, GenerateArgs, IoChoice, ScheduleArgs, SizeArgs};
+use super::args::{DemoArgs, GenerateArgs, IoChoice, ScheduleArgs, SizeArgs, WeightArgs};
 use super::progress::Progress;
 use super::report::{PeakMeter, Report};
 use super::setup::{self, Defaults, EnvelopeFile, Machine, Shape};
-use super::{print, say};
-use crate::checkpoint::{Config, OFFICIAL_ID, Store, Tokenizer, Weights, tiny};
+use super::{print, say, weights};
+use crate::checkpoint::{Checkpoint, Purpose, tiny};
 use crate::conditions::present;
 use crate::cuda::Gpu;
 use crate::error::{Error, Result};
@@ -14,9 +14,9 @@ use crate::inputs::{Inputs, Tables};
 use crate::output::{Outputs, PendingFile};
 use crate::planning::system::HostMemory;
 use crate::planning::{Budget, Plan, Planner};
-use crate::reader::{Files, Io};
+use crate::reader::{Files, Io, Weights};
 use signal_hook::consts::{SIGINT, SIGTERM};
-use std::path::Path;
+
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Instant;
@@ -31,10 +31,10 @@ pub fn demo(DemoArgs { keep_model, run }: DemoArgs) -> Result {
             folder.display()
         )));
     }
-    tiny::write(&folder).map_err(failed)?;
+    tiny::write(&folder, &tiny::model()).map_err(failed)?;
     say("This demo runs the whole pipeline on a tiny model with random weights, so its picture and sound are noise.");
     generate(&GenerateArgs {
-        model_path: Some(folder),
+        weights: WeightArgs { model_path: Some(folder), ..WeightArgs::default() },
         prompt: Some("A robotic arm pours liquid into a glass.".into()),
         size: SizeArgs { width: Some(96), height: Some(64), num_frames: Some(107), ..SizeArgs::default() },
         schedule: ScheduleArgs { passes: Some(2), ..ScheduleArgs::default() },
@@ -49,9 +49,9 @@ pub fn generate(args: &GenerateArgs) -> Result {
     let prompt = setup::prompt(args)?.ok_or_else(missing)?;
     let shape = Shape::new(args, Defaults::USUAL)?;
     let envelope = run.plan.as_deref().map(EnvelopeFile::read).transpose()?;
-    let store = Store::open(args.model_path.as_deref().unwrap_or(Path::new(OFFICIAL_ID)))?;
-    let config = Config::read(&store, &shape.conditions())?;
-    let model = &config.model;
+    let checkpoint = Checkpoint::open(weights::choice(&args.weights)?, &shape.conditions(), Purpose::Run)?;
+    setup::say_choices(&checkpoint);
+    let (config, model) = (&checkpoint.config, &checkpoint.config.model);
 
     let mut meter = PeakMeter::start()?;
     let machine = Machine::find(EnvelopeFile::device_choice(envelope.as_ref(), run.device)?, model);
@@ -59,18 +59,19 @@ pub fn generate(args: &GenerateArgs) -> Result {
         let remedy = "install the driver, or give --device cpu, where a pass of the full model takes hours";
         return Err(Error::BadInput(format!("--device: there is no usable GPU, since {reason}; {remedy}")));
     }
-    let (token_ids, conditions) =
-        present(&Tokenizer::read(&store, model.text_encoder.vocab_size)?, &prompt, shape.conditions())?;
-    let request = shape.request(token_ids.len(), conditions, config.shifts)?;
+    let (token_ids, conditions) = present(&checkpoint.tokenizer()?, &prompt, shape.conditions())?;
+    let request = shape.request(token_ids.len(), conditions, &checkpoint.recipe)?;
+    let target = weights::target(run, &machine)?;
 
-    let layout = envelope.as_ref().map(|file| file.place(model)).transpose()?;
+    let layout = envelope.as_ref().map(|file| file.place(model, target)).transpose()?;
     let budget = Budget::available(machine.gpu())?.capped(run.memory);
     let envelope = run.plan.as_deref().zip(layout.as_ref());
-    let planner = Planner { model, target: h3run_plan::Target::new(machine.device()), budget: &budget, envelope };
+    let planner = Planner { model, target, budget: &budget, envelope };
     let program = planner.trace(&request);
     let plan = planner.plan(&program, &request)?;
     say(format_args!("Memory forecast: {}, of a budget of {budget}", plan.forecast));
     say(format_args!("Plan: {}\nRequest: {}", plan.origin, setup::describe(&request, &machine)));
+    weights::say_arithmetic(&checkpoint, target, &program);
     say(format_args!("Video sigmas: {:.4?}", request.schedule.video_sigmas()));
     say(format_args!("Audio sigmas: {:.4?}", request.schedule.audio_sigmas()));
 
@@ -81,7 +82,7 @@ pub fn generate(args: &GenerateArgs) -> Result {
     refuse_collisions(&Vec::from_iter([&video].into_iter().chain(&dump).chain(&report)))?;
     let mut tables = Tables::new();
     (0..).zip(shape.sources).try_for_each(|(item, source)| source.load(item, &mut tables, &stop))?;
-    let weights = Weights::locate(&store, &program.groups, &token_ids, &stop)?;
+    let weights = checkpoint.locate(&program.groups, &[&token_ids], &stop)?;
     // A download can take hours, so the memory is looked at again.
     Budget::confirm_available(machine.gpu(), plan.forecast.arena_bytes + plan.forecast.staging_bytes)?;
 
@@ -90,7 +91,7 @@ pub fn generate(args: &GenerateArgs) -> Result {
     let job = Job {
         bound: &plan.bound,
         residency: &plan.residency,
-        inputs: &Inputs::new(&program, &config, &request, args.seed, tables),
+        inputs: &Inputs::new(&program, config, &request, args.seed, tables),
         source: &Files::open(&weights.files, choose_io(run.io, machine.gpu(), &plan, &weights)?)?,
         weights: &weights,
         gpu: machine.gpu(),

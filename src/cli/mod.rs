@@ -6,6 +6,7 @@ mod plan;
 mod progress;
 mod report;
 mod setup;
+mod weights;
 
 use crate::error::{Error, Result};
 use args::{Cli, Command};

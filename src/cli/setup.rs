@@ -2,7 +2,7 @@
 
 use super::args::{DeviceChoice, GenerateArgs, ScheduleArgs, SizeArgs};
 use super::say;
-use crate::checkpoint::read_text;
+use crate::checkpoint::{Checkpoint, Recipe, read_text};
 use crate::conditions::{self, Fit, Sizing, Source};
 use crate::cuda::Gpu;
 use crate::error::{Error, Result};
@@ -10,7 +10,7 @@ use crate::footage::Picture;
 use crate::output::format_of;
 use h3run_plan::{
     Condition, Conditions, Device, Envelope, EnvelopeError, FRAMES_PER_SECOND, Layout, Model, Request, Role, Schedule,
-    canvas_for, round_frames,
+    Target, canvas_for, round_frames,
 };
 use std::ops::RangeInclusive;
 use std::path::Path;
@@ -89,7 +89,7 @@ impl<'a> Shape<'a> {
             default_steps: defaults.steps,
             schedule: &args.schedule,
         };
-        shape.request(1, Conditions::default(), [1.0; 2])?;
+        shape.request(1, Conditions::default(), &Recipe::default())?;
 
         // As in the reference, a second keyframe is cropped to follow the first.
         for ((role, path), fit) in keyframes.into_iter().zip([args.inputs.fit, Fit::Crop]) {
@@ -123,12 +123,16 @@ impl<'a> Shape<'a> {
         self.sources.iter().map(|source| source.condition).collect()
     }
 
-    /// `shifts` are the checkpoint's, which flags override.
-    pub fn request(&self, tokens: usize, conditions: Conditions, shifts: [f64; 2]) -> Result<Request> {
+    /// Flags override the recipe. Asking for as many passes as its own ladder has keeps that ladder.
+    pub fn request(&self, tokens: usize, conditions: Conditions, recipe: &Recipe) -> Result<Request> {
         let ScheduleArgs { steps, passes, ref timesteps, video_shift, audio_shift } = *self.schedule;
-        let shifts = [video_shift.unwrap_or(shifts[0]), audio_shift.unwrap_or(shifts[1])];
+        let shifts = [video_shift.unwrap_or(recipe.shifts[0]), audio_shift.unwrap_or(recipe.shifts[1])];
+        let passes = passes.or(steps.map(|steps| steps - 1));
+        let keeps_ladder =
+            timesteps.is_empty() && passes.is_none_or(|passes| passes as usize == recipe.timesteps.len());
+        let timesteps = if keeps_ladder { &recipe.timesteps } else { timesteps };
         let (schedule, flag) = if timesteps.is_empty() {
-            (Schedule::even(passes.unwrap_or(steps.unwrap_or(self.default_steps) - 1), shifts), "--steps")
+            (Schedule::even(passes.or(recipe.passes).unwrap_or(self.default_steps - 1), shifts), "--steps")
         } else {
             (Schedule::at(&Vec::from_iter(timesteps.iter().map(|timestep| timestep / 1000.0)), shifts), "--timesteps")
         };
@@ -214,8 +218,8 @@ impl<'a> EnvelopeFile<'a> {
         }))
     }
 
-    pub fn place(&self, model: &Model) -> Result<Layout> {
-        self.envelope.plan(model, &[h3run_plan::Target::new(self.envelope.device)]).map_err(|error| match error {
+    pub fn place(&self, model: &Model, target: Target) -> Result<Layout> {
+        self.envelope.plan(model, &[target]).map_err(|error| match error {
             EnvelopeError::OverBudget { .. } => Error::DoesNotFit(format!("{}: {error}", self.path.display())),
             _ => Error::bad_file(self.path, error),
         })
@@ -233,4 +237,16 @@ pub fn describe(request: &Request, machine: &Machine) -> String {
         request.rows(),
         machine.name()
     )
+}
+
+/// What was chosen on the user's behalf.
+pub fn say_choices(checkpoint: &Checkpoint) {
+    checkpoint.notes.iter().for_each(say);
+    let Recipe { name, passes, timesteps, shifts: [video, audio], .. } = &checkpoint.recipe;
+    if !name.is_empty() {
+        let passes = passes.unwrap_or(timesteps.len() as u32);
+        say(format_args!(
+            "This is {name}: {passes} passes with shifts {video} and {audio}, unless flags say otherwise"
+        ));
+    }
 }

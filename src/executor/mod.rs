@@ -8,11 +8,11 @@ mod walk;
 pub use outbox::{OUTBOX_BYTES, Sink};
 
 use crate::backend::Opened;
-use crate::checkpoint::Weights;
+
 use crate::cuda::Gpu;
 use crate::error::{Error, Result};
 use crate::inputs::Inputs;
-use crate::reader::{Reader, Source};
+use crate::reader::{Reader, Source, Weights};
 use crate::{cpu, cuda};
 use h3run_plan::{Bound, Residency};
 use outbox::Outbox;

@@ -1,11 +1,11 @@
 //! Whole runs of the tiny model: memory layout and residency change no byte, and nothing is allocated.
 
 use super::*;
-use crate::checkpoint::{Config, Tokenizer};
+use crate::checkpoint::{Checkpoint, Choice, Purpose};
 use crate::conditions::present;
 use crate::reader::{Files, Io};
 use crate::testing::allocations::{COUNT, IS_COUNTING, own_hot_threads, share_hot_threads};
-use crate::testing::{gpu, tiny_store};
+use crate::testing::{gpu, tiny_folder};
 use h3run_plan::{
     Condition, Demand, Device, Footage, Input, Layout, Output, Program, Request, Role, Schedule, Target, bind,
     poison_dead_memory, trace,
@@ -46,24 +46,25 @@ impl Fixture {
     }
 
     fn for_target(gpu: Option<Gpu>, target: Target) -> Self {
-        let (store, _folder) = tiny_store();
+        let _folder = tiny_folder();
         let clip = Footage { size: [32, 64], frames: 22 };
         let items = vec![Condition { role: Role::Reference, footage: Some(clip), sound_latents: 3 }];
-        let config = Config::read(&store, &items).unwrap();
-        let tokenizer = Tokenizer::read(&store, config.model.text_encoder.vocab_size).unwrap();
+        let choice = Choice { model_path: Some(_folder.path().into()), ..Choice::default() };
+        let checkpoint = Checkpoint::open(choice, &items, Purpose::Run).unwrap();
+        let (config, tokenizer) = (&checkpoint.config, checkpoint.tokenizer().unwrap());
         let (token_ids, conditions) = present(&tokenizer, "A fox.", items).unwrap();
-        let schedule = Schedule::even(2, config.shifts).unwrap();
+        let schedule = Schedule::even(2, checkpoint.recipe.shifts).unwrap();
         let request =
             Request { width: 64, height: 32, frames: 56, tokens: token_ids.len() as u32, schedule, conditions };
         let program = trace(&config.model, &request, target);
-        let weights = Weights::locate(&store, &program.groups, &token_ids, &AtomicBool::new(false)).unwrap();
+        let weights = checkpoint.locate(&program.groups, &[&token_ids], &AtomicBool::new(false)).unwrap();
         // Bytes below 60 also make floats that are small enough to be samples.
         let given = program
             .inputs()
             .filter(|(input, _)| matches!(input, Input::Pixels(_) | Input::Patches(_) | Input::Sound(_)));
         let tables = given
             .map(|(input, tensor)| (input, (0..tensor.shape.extent_bytes()).map(|i| (i * i % 59) as u8).collect()));
-        Self { gpu, inputs: Inputs::new(&program, &config, &request, 5, tables.collect()), program, weights, _folder }
+        Self { gpu, inputs: Inputs::new(&program, config, &request, 5, tables.collect()), program, weights, _folder }
     }
 
     fn planned(&self) -> Layout {

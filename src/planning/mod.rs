@@ -12,7 +12,7 @@ pub use budget::Budget;
 use crate::error::{Error, Result};
 use crate::{executor, output, reader};
 use h3run_plan::{
-    BakedFor, BindError, Bound, Bytes, CHUNK_FRAMES, Demand, Device, Layout, Model, Program, Request, Residency,
+    BakedFor, BindError, Bound, Bytes, CHUNK_FRAMES, DType, Demand, Device, Layout, Model, Program, Request, Residency,
     TAIL_FRAMES, Target, bind, trace,
 };
 use std::fmt;
@@ -121,10 +121,14 @@ impl Planner<'_> {
     fn overhead(&self, program: &Program, request: &Request) -> Forecast {
         let device_bytes = if self.target.device == Device::Cuda { CUDA_BYTES } else { 0 };
         let output_bytes = executor::OUTBOX_BYTES + output::host_bytes(self.model, request);
+        // A scale that a file has once for a whole matrix is held for each row.
+        let scales =
+            program.groups.iter().flat_map(|group| &group.parts).filter(|part| part.name.contains(".weight_scale"));
+        let scale_bytes: u64 = scales.filter(|part| part.dtype == DType::F32).map(|part| 4 * part.elements).sum();
         Forecast {
             arena_bytes: 0,
             staging_bytes: (reader::THREADS * reader::THREAD_STAGING_BYTES) as u64,
-            allowance_bytes: PROCESS_BYTES + device_bytes + program.host_bytes() + output_bytes,
+            allowance_bytes: PROCESS_BYTES + device_bytes + program.host_bytes() + scale_bytes + output_bytes,
         }
     }
 

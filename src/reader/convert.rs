@@ -1,6 +1,6 @@
 //! Changes the type of floats on their way between a file and the arena.
 
-use h3run_plan::DType;
+use h3run_plan::{CODED_COLS_MAX, DType, Quantising};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
@@ -46,6 +46,21 @@ impl Conversion {
             });
         }
         target.len()
+    }
+
+    /// Writes whole rows as 8-bit codes, and the scale of each.
+    pub fn quantise(
+        self,
+        Quantising { cols, rotation, .. }: Quantising,
+        source: &[u8],
+        (codes, scales): (&mut [u8], &mut [u8]),
+    ) {
+        let (row, cols) = (&mut [0f32; CODED_COLS_MAX as usize][..cols as usize], cols as usize);
+        let rows = source.chunks(cols * self.from.bytes() as usize).zip(codes.chunks_mut(cols));
+        for ((source, codes), scale) in rows.zip(scales.as_chunks_mut().0) {
+            Self { to: DType::F32, ..self }.apply(source, bytemuck::cast_slice_mut(row));
+            *scale = crate::coding::quantise(row, rotation, self.to, codes).to_ne_bytes();
+        }
     }
 
     /// Allocates the result, so it is not for the hot path.

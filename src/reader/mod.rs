@@ -1,19 +1,21 @@
 //! Fills the arena with weights ahead of the executor.
 //!
-//! Each thread takes the next piece, reads it into its own staging memory, waits until the piece's slot is free, and
-//! sends it. So several large reads are in flight, and the disk works even while no slot is free.
+//! Each thread takes the next pieces, reads them into its own staging memory, waits until their slot is free, and
+//! sends them. So several large reads are in flight, and the disk works even while no slot is free.
 
 mod convert;
 #[allow(unsafe_code)]
 mod files;
+mod pieces;
 #[cfg(test)]
 mod tests;
 
 pub use convert::Conversion;
 pub use files::{Files, Io, Source};
+pub use pieces::{Piece, Weights};
 
 use crate::backend::Uplink;
-use crate::checkpoint::{Piece, Weights};
+
 use crate::error::{Error, Result};
 use crate::sync::{Monitor, OnExit};
 use h3run_plan::{Load, StageLoads};
@@ -124,33 +126,61 @@ impl<'a> Reader<'a> {
 
     fn work(&self, uplink: &mut dyn Uplink) -> Result<std::convert::Infallible> {
         loop {
-            let (index, piece) = self.unless_ended(|state| self.take_next(state))?;
+            let (index, pieces) = self.unless_ended(|state| self.take_next(state))?;
             let (stage, load) = self.loads[index];
-            let staged = self.stage(piece, uplink.staging())?;
+            let bytes = pieces.iter().map(|piece| piece.bytes).sum();
+            let [mut values, mut scales] = self.stage(&Piece { bytes, ..pieces[0] }, uplink.staging())?;
             self.unless_ended(|state| (state.position >= Some((stage, load.after_releases))).then_some(()))?;
-            uplink.send(staged, load.offset_bytes + piece.target_offset_bytes)?;
+            for piece in pieces {
+                let mut send = |start: &mut usize, bytes: usize, target_offset_bytes: u64| {
+                    *start += bytes;
+                    uplink.send(*start - bytes..*start, load.offset_bytes + target_offset_bytes)
+                };
+                send(&mut values, piece.elements() * piece.conversion.to.bytes() as usize, piece.target_offset_bytes)?;
+                if let Some(rows) = piece.quantising {
+                    send(&mut scales, piece.elements() / rows.cols as usize * 4, rows.scales_offset_bytes)?;
+                }
+            }
             self.state.update(|state| {
-                state.pieces_missing[index] -= 1;
-                state.read_bytes[stage] += piece.bytes as u64;
+                state.pieces_missing[index] -= pieces.len();
+                state.read_bytes[stage] += bytes as u64;
             });
         }
     }
 
-    fn take_next(&self, state: &mut State) -> Option<(usize, &'a Piece)> {
-        let (load, piece) = state.next;
-        let pieces = &self.weights.groups[self.loads.get(load)?.1.group as usize];
-        state.next = if piece + 1 < pieces.len() { (load, piece + 1) } else { (load + 1, 0) };
-        Some((load, &pieces[piece]))
+    fn take_next(&self, state: &mut State) -> Option<(usize, &'a [Piece])> {
+        let (load, first) = state.next;
+        let all = &self.weights.groups[self.loads.get(load)?.1.group as usize];
+        let pieces = pieces::one_read(&all[first..]);
+        state.next = if first + pieces.len() < all.len() { (load, first + pieces.len()) } else { (load + 1, 0) };
+        Some((load, pieces))
     }
 
-    /// Reads and converts a piece, and says where in `staging` it is.
-    fn stage(&self, piece: &Piece, staging: &mut [u8]) -> Result<Range<usize>> {
+    /// Reads and converts a piece. Says where in `staging` its values start, and where any scales do.
+    fn stage(&self, piece: &Piece, staging: &mut [u8]) -> Result<[usize; 2]> {
+        let wanted = self.read(piece, staging)?;
+        if piece.conversion.is_copy() {
+            return Ok([wanted.start, 0]);
+        }
+        let (read, converted) = staging.split_at_mut(CONVERTED_START);
+        match piece.quantising {
+            Some(rows) => piece.conversion.quantise(rows, &read[wanted], converted.split_at_mut(piece.elements())),
+            None => _ = piece.conversion.apply(&read[wanted], converted),
+        }
+        Ok([CONVERTED_START, CONVERTED_START + piece.elements()])
+    }
+
+    fn read(&self, piece: &Piece, staging: &mut [u8]) -> Result<Range<usize>> {
+        let Some(file) = piece.file else {
+            staging[..piece.bytes].copy_from_slice(&self.weights.tables[piece.offset_bytes as usize..][..piece.bytes]);
+            return Ok(0..piece.bytes);
+        };
         let lead = piece.offset_bytes as usize % ALIGNMENT_BYTES;
         let (start, wanted) = (piece.offset_bytes - lead as u64, lead..lead + piece.bytes);
         let mut filled = 0;
         while filled < wanted.end {
             let rest = &mut staging[filled..wanted.end.next_multiple_of(ALIGNMENT_BYTES)];
-            let problem = match self.source.read_at(piece.file, rest, start + filled as u64) {
+            let problem = match self.source.read_at(file, rest, start + filled as u64) {
                 Ok(0) => "it has become shorter since the run began; download it again".into(),
                 Ok(count) => {
                     filled += count;
@@ -159,18 +189,8 @@ impl<'a> Reader<'a> {
                 Err(error) if error.kind() == ErrorKind::Interrupted => continue,
                 Err(error) => format!("reading failed: {error}; check the disk, or try another --io"),
             };
-            return Err(Error::bad_file(&self.weights.files[piece.file], problem));
+            return Err(Error::bad_file(&self.weights.files[file], problem));
         }
-        if piece.conversion.is_copy() {
-            return Ok(wanted);
-        }
-        let (read, converted) = staging.split_at_mut(CONVERTED_START);
-        Ok(CONVERTED_START..CONVERTED_START + piece.conversion.apply(&read[wanted], converted))
+        Ok(wanted)
     }
-}
-
-/// The most elements that one piece may have.
-pub fn piece_elements_max(conversion: Conversion) -> u64 {
-    let room_bytes = if conversion.is_copy() { READ_BYTES } else { READ_BYTES / 2 };
-    room_bytes as u64 / conversion.from.bytes().max(conversion.to.bytes())
 }

@@ -5,7 +5,7 @@ use crate::inputs::Generator;
 use crate::testing::allocations::share_hot_threads;
 use crate::testing::operands::{Data, decode, encode};
 use crate::testing::pick;
-use h3run_plan::DType::{Bf16, F16, F32};
+use h3run_plan::DType::{Bf16, F16, F32, I8};
 use std::io;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -67,15 +67,13 @@ fn moody_run(seed: u64, bad_offset: usize) -> Result {
     let mut generator = Generator::new(seed);
     let bytes = Vec::from_iter((0..7 + 36 * PIECE_BYTES).map(|_| pick(&mut generator, 0..=255) as u8));
     let piece = |index: usize| Piece {
-        file: 0,
-        offset_bytes: (7 + index * PIECE_BYTES) as u64,
         bytes: PIECE_BYTES,
-        conversion: COPY,
-        target_offset_bytes: (index % 3 * PIECE_BYTES) as u64,
+        ..Piece::new(Some(0), (7 + index * PIECE_BYTES) as u64, COPY, (index % 3 * PIECE_BYTES) as u64)
     };
-    let groups = (0..12).map(|group| (3 * group..3 * group + 3).map(piece).collect()).collect();
+    // Neighbours in the file are read together, so they are listed in an order that parts some.
+    let groups = (0..12).map(|group| [2, 0, 1].map(|index| piece(3 * group + index)).into()).collect();
     let disk = MoodyDisk { bytes, generator: Mutex::new(generator), bad_offset };
-    let held = stream(&disk, &Weights { files: vec!["shard".into()], groups }, 3 * PIECE_BYTES)?;
+    let held = stream(&disk, &Weights { files: vec!["shard".into()], groups, tables: Vec::new() }, 3 * PIECE_BYTES)?;
     assert!(held.concat() == disk.bytes[7..], "seed {seed}");
     Ok(())
 }
@@ -95,10 +93,7 @@ fn a_read_error_ends_the_run_and_names_the_file() {
 
 #[test]
 fn a_signal_ends_a_wait() {
-    let weights = Weights {
-        files: vec![],
-        groups: vec![vec![Piece { file: 0, offset_bytes: 0, bytes: 2, conversion: COPY, target_offset_bytes: 0 }]],
-    };
+    let weights = Weights { groups: vec![Piece::new(Some(0), 0, COPY, 0).split(1).collect()], ..Weights::default() };
     let loads = vec![Load { group: 0, offset_bytes: 0, after_releases: 0 }];
     let files = Files::open(&[], Io::Direct).unwrap();
     let reader = Reader::new(&files, &weights, &[StageLoads { loads, ..StageLoads::default() }]);
@@ -112,12 +107,12 @@ fn every_way_of_reading_converts_alike() {
     for conversion @ Conversion { from, to } in
         [COPY, Conversion { from: F32, to: F16 }, Conversion { from: Bf16, to: F32 }]
     {
-        let elements = piece_elements_max(conversion) + 1001;
+        let elements = pieces::elements_max(conversion) + 1001;
         let values = Data::random(&mut Generator::new(4), from, [1, elements as u32], 9.0).values;
         let files = vec![folder.path().join("shard")];
         std::fs::write(&files[0], [&[0; 4093][..], &encode(from, &values)].concat()).unwrap();
-        let start = Piece { file: 0, offset_bytes: 4093, bytes: 0, conversion, target_offset_bytes: 0 };
-        let weights = Weights { groups: vec![start.split(elements).collect()], files };
+        let start = Piece::new(Some(0), 4093, conversion, 0);
+        let weights = Weights { groups: vec![start.split(elements).collect()], files, tables: Vec::new() };
 
         let rounded = |&value: &f32| if to == F16 { half::f16::from_f32(value).to_f32() } else { value };
         let expected = Vec::from_iter(values.iter().map(rounded));
@@ -126,5 +121,28 @@ fn every_way_of_reading_converts_alike() {
             let held = stream(&source, &weights, (elements * to.bytes()) as usize).unwrap();
             assert!(decode(to, &held[0]) == expected, "{conversion:?}");
         }
+    }
+}
+
+/// More rows than one piece holds, so that the second piece's scales must find their place too.
+#[test]
+fn rows_that_are_quantised_on_arrival_come_with_their_scales() {
+    let (rows, cols, folder) = (1100, 4096, tempfile::tempdir().unwrap());
+    let data = Data::random(&mut Generator::new(5), Bf16, [rows as u32, cols as u32], 3.0);
+    let files = vec![folder.path().join("shard")];
+    std::fs::write(&files[0], encode(Bf16, &data.values)).unwrap();
+    let quantising =
+        h3run_plan::Quantising { cols: cols as u32, rotation: 256, scales_offset_bytes: (rows * cols) as u64 };
+    let start = Piece::new(Some(0), 0, Conversion { from: Bf16, to: I8 }, 0);
+    let pieces = Vec::from_iter(Piece { quantising: Some(quantising), ..start }.split((rows * cols) as u64));
+    assert_eq!(pieces.len(), 2);
+    let weights = Weights { groups: vec![pieces], files, tables: Vec::new() };
+    let held = stream(&Files::open(&weights.files, Io::Direct).unwrap(), &weights, rows * (cols + 4)).unwrap();
+
+    let (codes, scales) = held[0].split_at(rows * cols);
+    for (row, (codes, scale)) in codes.chunks(cols).zip(decode(F32, scales)).enumerate() {
+        let mut values = Vec::from_iter(decode(I8, codes).iter().map(|code| code * scale));
+        crate::coding::rotate(&mut values, 256);
+        crate::testing::checks::assert_close(&format!("row {row}"), &values, data.row(row), 0.015);
     }
 }

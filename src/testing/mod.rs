@@ -6,16 +6,16 @@ pub mod allocations;
 pub mod checks;
 pub mod operands;
 
-use crate::checkpoint::{Store, tiny};
+use crate::checkpoint::tiny;
 use crate::cuda::Gpu;
 use crate::inputs::Generator;
 use tempfile::TempDir;
 
 /// The tiny checkpoint, which lasts as long as the folder does.
-pub fn tiny_store() -> (Store, TempDir) {
+pub fn tiny_folder() -> TempDir {
     let folder = tempfile::tempdir().unwrap();
-    tiny::write(folder.path()).unwrap();
-    (Store::Folder(folder.path().into()), folder)
+    tiny::write(folder.path(), &tiny::model()).unwrap();
+    folder
 }
 
 pub fn gpu() -> Option<Gpu> {

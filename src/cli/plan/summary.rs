@@ -1,8 +1,8 @@
 //! All that `h3run plan` says, in the form of its JSON.
 
-use crate::checkpoint::{COMPONENTS, folder_of};
+use crate::checkpoint::{COMPONENTS, Checkpoint, folder_of};
 use crate::planning::{Budget, Forecast, Plan};
-use h3run_plan::{Buffer, Component, Demand};
+use h3run_plan::{Buffer, Component, Demand, TEXT_LAYERS};
 use serde::Serialize;
 use std::cmp::Reverse;
 
@@ -28,7 +28,7 @@ pub struct StageSummary {
     /// This and the bound include the resident layers.
     pub peak_bytes: u64,
     pub lower_bound_bytes: u64,
-    /// Taking the weights to be stored in the types of the official release.
+
     pub read_bytes: u64,
     /// Layers that are used more than once, and how many of those are read only once.
     pub reused_layers: usize,
@@ -59,11 +59,15 @@ pub struct Unread {
 }
 
 impl Summary {
-    pub fn new(plan: &Plan, request: String, budget: &Budget, stored_bytes: impl Fn(Component) -> Option<u64>) -> Self {
+    pub fn new(plan: &Plan, request: String, budget: &Budget, checkpoint: &Checkpoint) -> Self {
         let (groups, demand) = (&plan.bound.program().groups, Demand::of(plan.bound.program()));
         let runs = |stage: &str| demand.stages.iter().any(|(name, _)| *name == stage);
+        let read_bytes = Vec::from_iter(groups.iter().map(|group| checkpoint.read_bytes(group)));
+        let is_cut = checkpoint.config.model.text_encoder.num_hidden_layers == TEXT_LAYERS;
         let never_read = COMPONENTS.into_iter().filter_map(|component| {
             let what = match component {
+                Component::TextEncoder if is_cut && runs("vision") => "other tokens' rows",
+                Component::TextEncoder if is_cut => "the vision tower, other tokens' rows",
                 Component::TextEncoder if runs("vision") => {
                     "layers 50 and up, the final norm, lm_head, other tokens' rows"
                 }
@@ -74,8 +78,12 @@ impl Summary {
                 Component::AudioVae if !runs("audio_encode") => "the encoder",
                 _ => return None,
             };
-            let used = groups.iter().filter(|group| group.component == component).map(|group| group.published_bytes());
-            let bytes = stored_bytes(component).map(|stored_bytes| stored_bytes.saturating_sub(used.sum()));
+            let used = groups
+                .iter()
+                .zip(&read_bytes)
+                .filter(|(group, _)| group.component == component)
+                .map(|(_, bytes)| bytes);
+            let bytes = checkpoint.stored_bytes(component).map(|stored_bytes| stored_bytes.saturating_sub(used.sum()));
             Some(Unread { component: folder_of(component), what, bytes })
         });
         Self {
@@ -87,14 +95,16 @@ impl Summary {
             total_bytes: plan.forecast.total_bytes(),
             budget_bytes: budget.bytes,
             budget: budget.to_string(),
-            stages: (0..demand.stages.len()).map(|stage| StageSummary::new(plan, &demand, stage)).collect(),
+            stages: (0..demand.stages.len())
+                .map(|stage| StageSummary::new(plan, &demand, stage, &read_bytes))
+                .collect(),
             never_read: never_read.collect(),
         }
     }
 }
 
 impl StageSummary {
-    fn new(plan: &Plan, demand: &Demand, stage: usize) -> Self {
+    fn new(plan: &Plan, demand: &Demand, stage: usize, group_bytes: &[u64]) -> Self {
         let (bound, loads, (name, moments)) = (&plan.bound, &plan.residency.stages[stage], &demand.stages[stage]);
         let planned = bound.stage(stage);
         let mut buffers: Vec<_> = (0..demand.names.len())
@@ -116,11 +126,7 @@ impl StageSummary {
             name,
             peak_bytes: planned.peak_bytes + loads.tail_bytes,
             lower_bound_bytes: planned.lower_bound_bytes + loads.tail_bytes,
-            read_bytes: loads
-                .loads
-                .iter()
-                .map(|load| bound.program().groups[load.group as usize].published_bytes())
-                .sum(),
+            read_bytes: loads.loads.iter().map(|load| group_bytes[load.group as usize]).sum(),
             reused_layers: loads.reused_layers,
             resident_layers: loads.resident_layers,
             buffers,

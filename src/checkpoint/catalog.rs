@@ -1,0 +1,184 @@
+//! One component's tensors under their diffusers names, wherever and however they are stored.
+//!
+//! A header is read only when it is needed, so that only the shards which a request uses have to exist.
+
+use super::names::{QkvLayout, Rows, translate, unfuse};
+use super::{Header, Store};
+use crate::error::{Error, Result};
+use h3run_plan::Component;
+use safetensors::Dtype;
+use safetensors::tensor::TensorInfo;
+use serde::Deserialize;
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::atomic::AtomicBool;
+
+pub type Entries = BTreeMap<String, Entry>;
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// An index into the catalog's files.
+    pub file: usize,
+    pub stored_name: String,
+    pub rows: Rows,
+}
+
+pub struct Catalog {
+    pub store: Rc<Store>,
+    component: Component,
+    pub qkv_layout: QkvLayout,
+    files: Vec<(String, OnceCell<Header>)>,
+    /// Its name, and the size that it gives for all the shards.
+    index: Option<(String, Option<u64>)>,
+    entries: OnceCell<Entries>,
+}
+
+/// A tensor of the model, in the stored tensor that holds it.
+pub struct Stored<'a> {
+    pub header: &'a Header,
+    pub name: &'a str,
+    pub info: &'a TensorInfo,
+    pub offset_bytes: u64,
+    pub rows: &'a Rows,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+    #[serde(default)]
+    metadata: serde_json::Value,
+}
+
+impl Catalog {
+    pub fn of_file(store: Rc<Store>, file: String, component: Component, qkv_layout: QkvLayout) -> Self {
+        let files = vec![(file, OnceCell::new())];
+        Self { store, component, qkv_layout, files, index: None, entries: OnceCell::new() }
+    }
+
+    /// `file` itself, or the shards that its index names. The file is looked for first, so that a cached model needs no
+    /// network.
+    pub fn of_shards(store: Rc<Store>, file: String, component: Component, qkv_layout: QkvLayout) -> Result<Self> {
+        let index_file = format!("{file}.index.json");
+        if (!store.path(&index_file).exists() && store.path(&file).exists()) || !store.has(&index_file)? {
+            return Ok(Self::of_file(store, file, component, qkv_layout));
+        }
+        let Index { weight_map, metadata } = store.json(&index_file)?;
+        let mut shards = Vec::from_iter(weight_map.values());
+        shards.sort_unstable();
+        shards.dedup();
+        let folder = file.rsplit_once('/').map_or(".", |(folder, _)| folder);
+        let files = shards.iter().map(|shard| (format!("{folder}/{shard}"), OnceCell::new())).collect();
+        let index = Some((index_file, metadata["total_size"].as_u64()));
+        let catalog = Self { store, component, qkv_layout, files, index, entries: OnceCell::new() };
+        let listed =
+            weight_map.iter().map(|(name, shard)| (name.clone(), shards.partition_point(|other| *other < shard)));
+        catalog.entries.get_or_init(|| catalog.translated(listed));
+        Ok(catalog)
+    }
+
+    /// With names that the caller has worked out.
+    pub fn with_entries(self, entries: Entries) -> Self {
+        Self { entries: entries.into(), ..self }
+    }
+
+    fn translated(&self, names: impl Iterator<Item = (String, usize)>) -> Entries {
+        let entries = names.flat_map(|(stored_name, file)| {
+            let tensors = unfuse(translate(self.component, &stored_name, self.qkv_layout)).into_iter();
+            tensors.map(move |(name, rows)| (name, Entry { file, stored_name: stored_name.clone(), rows }))
+        });
+        entries.collect()
+    }
+
+    /// Whether its names are known without a download.
+    pub fn is_listed(&self) -> bool {
+        self.index.is_some() || self.store.path(&self.files[0].0).exists()
+    }
+
+    pub fn entries(&self) -> Result<&Entries> {
+        if let Some(entries) = self.entries.get() {
+            return Ok(entries);
+        }
+        let names = self.header(0)?.names().into_iter().map(|name| (name, 0));
+        Ok(self.entries.get_or_init(|| self.translated(names)))
+    }
+
+    pub fn has(&self, name: &str) -> Result<bool> {
+        Ok(self.entries()?.contains_key(name))
+    }
+
+    pub fn header(&self, file: usize) -> Result<&Header> {
+        let (file, cell) = &self.files[file];
+        if let Some(header) = cell.get() {
+            return Ok(header);
+        }
+        self.store.fetch(std::slice::from_ref(file), &AtomicBool::new(false))?;
+        let header = Header::read(&self.store.path(file))?;
+        Ok(cell.get_or_init(|| header))
+    }
+
+    /// The header, if all is in one file and that is at hand.
+    pub fn sole_header(&self) -> Result<Option<&Header>> {
+        (self.index.is_none() && self.is_listed()).then(|| self.header(0)).transpose()
+    }
+
+    /// The file that must be fetched for a tensor.
+    pub fn file_of(&self, name: &str) -> Result<&str> {
+        Ok(&self.files[if self.index.is_some() { self.entry(name)?.file } else { 0 }].0)
+    }
+
+    fn entry(&self, name: &str) -> Result<&Entry> {
+        self.entries()?.get(name).ok_or_else(|| self.damaged(format!("it lists no tensor `{name}`")))
+    }
+
+    pub fn find(&self, name: &str) -> Result<Stored<'_>> {
+        let Entry { file, stored_name, rows } = self.entry(name)?;
+        let header = self.header(*file)?;
+        let missing = || header.mismatch(format!("it has no tensor `{stored_name}`"));
+        let (info, offset_bytes) = header.find(stored_name).ok_or_else(missing)?;
+        Ok(Stored { header, name: stored_name, info, offset_bytes, rows })
+    }
+
+    /// The index, or the one file.
+    pub fn path(&self) -> PathBuf {
+        self.store.path(self.listing())
+    }
+
+    pub fn damaged(&self, problem: impl std::fmt::Display) -> Error {
+        self.store.damaged(self.listing(), problem)
+    }
+
+    fn listing(&self) -> &str {
+        self.index.as_ref().map_or_else(|| &self.files[0].0, |(file, _)| file)
+    }
+
+    /// The size of all its weights, where that can be told without fetching any.
+    pub fn stored_bytes(&self) -> Option<u64> {
+        match self.index {
+            Some((_, total_bytes)) => total_bytes,
+            None => Some(self.path().metadata().ok()?.len()),
+        }
+    }
+}
+
+impl Stored<'_> {
+    /// As the model sees it, but for the packing of NVFP4.
+    pub fn shape(&self) -> Vec<u64> {
+        let mut shape = Vec::from_iter(self.info.shape.iter().map(|&size| size as u64));
+        shape.iter_mut().take(1).for_each(|rows| *rows = self.rows.count(*rows));
+        shape
+    }
+
+    /// The rows of a matrix, and the numbers in each.
+    pub fn matrix_size(&self) -> [u64; 2] {
+        let shape = self.shape();
+        let cols = shape.iter().skip(1).fold(1, |cols: u64, &size| cols.saturating_mul(size));
+        [shape.first().copied().unwrap_or(1), cols.saturating_mul(if self.info.dtype == Dtype::U8 { 2 } else { 1 })]
+    }
+
+    /// A small tensor of floats, in its stored order.
+    pub fn floats(&self) -> Result<Vec<f32>> {
+        self.header.floats(self.name)
+    }
+}

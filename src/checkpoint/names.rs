@@ -1,0 +1,142 @@
+//! From the names and row orders of the original release, which ComfyUI's files keep, to those of diffusers.
+
+use h3run_plan::Component;
+use std::ops::Range;
+
+/// What trainers and ComfyUI put before the DiT's names.
+const DIT_WRAPPERS: [&str; 5] = ["base_model.", "model.", "diffusion_model.", "transformer.", "transformer_ref."];
+
+/// A rule that starts with a dot applies anywhere in a name, and any other at its start.
+type Rules = &'static [(&'static str, &'static str)];
+
+const DIT: Rules = &[
+    ("blocks.", "transformer_blocks."),
+    ("token_refiner.blocks.", "token_refiner.refiner_blocks."),
+    ("video_patch_proj.", "proj_in."),
+    ("audio_patch_proj.", "audio_proj_in."),
+    ("condition_proj.", "context_embedder."),
+    ("time_embedder.proj_in.", "time_embedder.linear_1."),
+    ("time_embedder.proj_out.", "time_embedder.linear_2."),
+    ("time_embedder.table", "adaln_t_table"),
+    ("final_layer.norm.", "norm_out.norm."),
+    ("final_layer.adaln_proj.", "norm_out."),
+    ("final_layer.video_out.", "proj_out."),
+    ("final_layer.audio_out.", "audio_proj_out."),
+    (".folded_bias", ".linear.bias"),
+    (".q_norm.", ".norm_q."),
+    (".k_norm.", ".norm_k."),
+    (".qkv_proj.", ".to_qkv."),
+    (".out_proj.", ".to_out.0."),
+    (".mlp.fc1.", ".ff.net.0.proj."),
+    (".mlp.fc2.", ".ff.net.2."),
+    (".scale_weight", ".weight_scale"),
+];
+
+const VIDEO_VAE: Rules = &[
+    ("encoder.down.", "encoder.down_blocks."),
+    ("decoder.x_embedder.", "decoder.proj_in."),
+    (".block.", ".resnets."),
+    (".nin_shortcut.", ".conv_shortcut."),
+    (".downsample.", ".downsamplers.0."),
+    (".to_out.0.", ".to_out."),
+    (".to_out.", ".to_out.0."),
+    (".ff.w1.", ".ff.net.0.proj."),
+    (".ff.w2.", ".ff.net.2."),
+];
+
+const TEXT_ENCODER: Rules = &[
+    ("model.layers.", "model.language_model.layers."),
+    ("model.embed_tokens.", "model.language_model.embed_tokens."),
+    ("visual.", "model.visual."),
+    (".scale_weight", ".weight_scale"),
+];
+
+/// The words that have an underscore of their own, in a name whose dots kohya's trainers have made underscores.
+const COMPOUNDS: &str = "token_refiner final_layer video_patch_proj audio_patch_proj condition_proj time_embedder \
+    qkv_proj out_proj adaln_proj video_out audio_out proj_in proj_out q_norm k_norm to_gate_compress to_q to_k to_v \
+    to_out transformer_blocks refiner_blocks";
+
+/// How q, k and v share a fused tensor. No header shows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum QkvLayout {
+    /// All of q, then all of k, then all of v, as in ComfyUI's files
+    Stacked,
+    /// q, k and v of each head in turn, as in the official FL2VA/ and Ref2VA/ folders
+    Interleaved,
+}
+
+/// Which rows of a stored tensor make a tensor of the model, and in what order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Rows {
+    All,
+    /// Some of q, k and v, numbered from 0.
+    Qkv {
+        parts: Range<u64>,
+        layout: QkvLayout,
+    },
+    /// `[gate; value]`, of which the model has the value first.
+    HalvesSwapped,
+}
+
+impl Rows {
+    /// `None` if `total` rows do not divide that way.
+    pub fn runs(&self, total: u64, head_rows: u64) -> Option<Vec<Range<u64>>> {
+        let run = |index: u64, rows: u64| index * rows..(index + 1) * rows;
+        match self {
+            Self::All => Some(vec![run(0, total)]),
+            Self::HalvesSwapped => total.is_multiple_of(2).then(|| vec![run(1, total / 2), run(0, total / 2)]),
+            Self::Qkv { parts, layout } => {
+                let rows = if *layout == QkvLayout::Interleaved { head_rows } else { total / 3 };
+                let heads = total.checked_div(3 * rows).filter(|heads| heads * 3 * rows == total && *heads <= 256)?;
+                Some(parts.clone().flat_map(|part| (0..heads).map(move |head| run(3 * head + part, rows))).collect())
+            }
+        }
+    }
+
+    /// How many of `total` rows it takes.
+    pub fn count(&self, total: u64) -> u64 {
+        if let Self::Qkv { parts, .. } = self { total / 3 * (parts.end - parts.start) } else { total }
+    }
+}
+
+/// A stored tensor's name in diffusers, with a fused one under `to_qkv`, and the order of its rows.
+pub fn translate(component: Component, stored: &str, layout: QkvLayout) -> (String, Rows) {
+    let (mut name, rules) = match component {
+        Component::Transformer | Component::TransformerRef => (without_wrappers(stored).to_string(), DIT),
+        Component::VideoVae => (stored.into(), VIDEO_VAE),
+        Component::TextEncoder => (stored.into(), TEXT_ENCODER),
+        Component::AudioVae => (stored.into(), &[][..]),
+    };
+    for (from, to) in rules {
+        if from.starts_with('.') || name.starts_with(from) {
+            name = name.replacen(from, to, 1);
+        }
+    }
+    let rows = if name.contains(".to_qkv.") {
+        Rows::Qkv { parts: 0..3, layout }
+    } else if stored.contains(".mlp.fc1.") || stored.contains(".ff.w1.") {
+        Rows::HalvesSwapped
+    } else {
+        Rows::All
+    };
+    (name, rows)
+}
+
+/// A fused tensor as three, and any other as it is.
+pub fn unfuse((name, rows): (String, Rows)) -> Vec<(String, Rows)> {
+    let Rows::Qkv { layout, .. } = rows else { return vec![(name, rows)] };
+    let parts = (0..).zip([".to_q.", ".to_k.", ".to_v."]);
+    parts.map(|(part, to)| (name.replace(".to_qkv.", to), Rows::Qkv { parts: part..part + 1, layout })).collect()
+}
+
+fn without_wrappers(name: &str) -> &str {
+    std::iter::successors(Some(name), |name| DIT_WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)))
+        .last()
+        .unwrap_or(name)
+}
+
+/// `lora_unet_blocks_0_attn_qkv_proj` as `blocks.0.attn.qkv_proj`. Other names stay as they are.
+pub fn unflatten(module: &str) -> String {
+    let Some(flat) = module.strip_prefix("lora_unet_") else { return module.into() };
+    COMPOUNDS.split_whitespace().fold(flat.replace('_', "."), |name, word| name.replace(&word.replace('_', "."), word))
+}

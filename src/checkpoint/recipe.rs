@@ -1,0 +1,167 @@
+//! The schedule that a checkpoint or a LoRA is meant for: from its side files, or from its name.
+
+use super::Store;
+use super::find::file_name;
+use crate::error::{Error, Result};
+use serde::Deserialize;
+use serde_json::Value;
+use std::path::Path;
+
+/// For video, and for audio.
+pub const OFFICIAL_SHIFTS: [f64; 2] = [12.0, 3.0];
+const CONTRACT_FILE: &str = "fastvideo_inference.json";
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Recipe {
+    /// What it was recognised as. It is empty for a model that takes any number of passes.
+    pub name: String,
+    pub passes: Option<u32>,
+    /// Out of 1000, before the shift.
+    pub timesteps: Vec<f64>,
+    pub shifts: [f64; 2],
+    pub sparsity: Option<f64>,
+    /// For a LoRA that declares none.
+    pub alpha: Option<f32>,
+    words: Vec<String>,
+    unless: Vec<String>,
+}
+
+impl Default for Recipe {
+    fn default() -> Self {
+        let (name, timesteps, words, unless) = Default::default();
+        Self { name, passes: None, timesteps, shifts: OFFICIAL_SHIFTS, sparsity: None, alpha: None, words, unless }
+    }
+}
+
+#[derive(Deserialize)]
+struct Scheduler {
+    shift: f64,
+    #[serde(default)]
+    stochastic_sampling: bool,
+}
+
+/// FastH3's side file.
+#[derive(Deserialize)]
+struct Contract {
+    dmd_denoising_steps: Option<Vec<f64>>,
+    transformer_forwards: Option<usize>,
+    guidance_scale: Option<f64>,
+    vsa_sparsity: Option<f64>,
+    vsa_tile_size: Option<u32>,
+    video_scheduler_shift: Option<f64>,
+    audio_scheduler_shift: Option<f64>,
+    pdd_steps: Option<Value>,
+}
+
+impl Recipe {
+    pub fn known_for(path: &Path) -> Option<Self> {
+        #[derive(Deserialize)]
+        struct Table {
+            known: Vec<Recipe>,
+        }
+        // PEFT gives every adapter this name, so the folders must tell.
+        let name = Some(file_name(path)).filter(|name| !name.starts_with("adapter_model"));
+        let name =
+            name.unwrap_or_else(|| path.to_string_lossy().to_lowercase()).replace('-', "_").replace("_step", "step");
+        let has = |word: &String| name.contains(word);
+        let table: Table = toml::from_str(include_str!("recipes.toml")).expect("a built-in table is valid");
+        let known =
+            table.known.into_iter().find(|known| known.words.iter().all(has) && !known.unless.iter().any(has))?;
+        Some(Self { name: format!("{}, going by the name {}", known.name, file_name(path)), ..known })
+    }
+
+    /// From the files beside a DiT's folder. `root` is empty or ends in a slash.
+    pub fn of_checkpoint(store: &Store, root: &str) -> Result<Self> {
+        let mut recipe = Self::default();
+        for (index, (folder, stream)) in [("scheduler", "video"), ("audio_scheduler", "audio")].into_iter().enumerate()
+        {
+            let (config, model_index) =
+                (format!("{root}{folder}/scheduler_config.json"), format!("{root}model_index.json"));
+            if store.has(&config)? {
+                recipe.shifts[index] = scheduler_shift(store, &config)?;
+            } else if store.has(&model_index)? {
+                let shift = store.json::<Value>(&model_index)?["_minimax_h3"]["sigma_shift_scales"][stream].as_f64();
+                recipe.shifts[index] = positive(store, &model_index, shift.unwrap_or(OFFICIAL_SHIFTS[index]))?;
+            }
+        }
+        // Asking would fail offline, with a cache of the official release that has all it needs.
+        let file = format!("{root}{CONTRACT_FILE}");
+        if store.is_official() || !store.has(&file)? { Ok(recipe) } else { recipe.under_contract(store, &file) }
+    }
+
+    fn under_contract(self, store: &Store, file: &str) -> Result<Self> {
+        let contract: Contract = store.json(file)?;
+        let unsupported = [
+            (contract.pdd_steps.is_some_and(|steps| !steps.is_null()), "several output heads (`pdd_steps`)"),
+            (contract.vsa_tile_size.is_some_and(|size| size != 64), "tiles of other than 64 rows"),
+            (contract.guidance_scale.is_some_and(|scale| scale != 1.0), "guidance"),
+        ];
+        if let Some((_, what)) = unsupported.iter().find(|(is_asked, _)| *is_asked) {
+            let problem =
+                format!("it asks for {what}, which h3run does not have; use FastH3's Preview v1 or 8-Step V2");
+            return Err(Error::bad_file(&store.path(file), problem));
+        }
+        let timesteps = contract.dmd_denoising_steps.unwrap_or_default();
+        let falls = timesteps.is_sorted_by(|a, b| a > b) && timesteps.iter().all(|step| (1.0..=1000.0).contains(step));
+        if timesteps.is_empty() || !falls || contract.transformer_forwards.is_some_and(|count| count != timesteps.len())
+        {
+            let rule = "must fall from at most 1000 to at least 1, with a step for each of `transformer_forwards`";
+            return Err(store.damaged(file, format!("`dmd_denoising_steps` {rule}")));
+        }
+        if contract.vsa_sparsity.is_some_and(|sparsity| !(0.0..=1.0).contains(&sparsity)) {
+            return Err(store.damaged(file, "`vsa_sparsity` must be from 0 to 1"));
+        }
+        let shifts = [
+            positive(store, file, contract.video_scheduler_shift.unwrap_or(self.shifts[0]))?,
+            positive(store, file, contract.audio_scheduler_shift.unwrap_or(self.shifts[1]))?,
+        ];
+        Ok(Self {
+            name: format!("FastH3, going by {CONTRACT_FILE}"),
+            timesteps,
+            shifts,
+            sparsity: contract.vsa_sparsity,
+            ..self
+        })
+    }
+}
+
+fn scheduler_shift(store: &Store, file: &str) -> Result<f64> {
+    match store.json(file)? {
+        Scheduler { stochastic_sampling: true, .. } => Err(Error::bad_file(
+            &store.path(file),
+            "h3run has no `stochastic_sampling`; set it to false for Euler steps",
+        )),
+        Scheduler { shift, .. } => positive(store, file, shift),
+    }
+}
+
+fn positive(store: &Store, file: &str, shift: f64) -> Result<f64> {
+    if shift > 0.0 { Ok(shift) } else { Err(store.damaged(file, "each `shift` must be positive")) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn published_names_give_their_schedules() {
+        let known = |name: &str| {
+            Recipe::known_for(Path::new(&format!("{name}.safetensors")))
+                .map(|recipe| (recipe.passes.unwrap_or(recipe.timesteps.len() as u32), recipe.shifts[0], recipe.alpha))
+        };
+        for (name, expected) in [
+            ("minimax_h3_fl2v_turbo_4step_v0.1", (4, 12.0, Some(8.0))),
+            ("minimax_h3_fl2v_turbo_4step_v0.1_comfyui_resized_avg_rank_21", (4, 12.0, None)),
+            ("minimax_h3_fl2v_turbo_4step_v1.0_768p_comfyui_bf16", (4, 6.0, None)),
+            ("loras/MiniMax_H3_FL2V_Turbo_8step_v1.0_comfyui_bf16 (1)", (8, 12.0, None)),
+            ("minimax_h3_ref2v_turbo_8step_v1.0_768p_bf16", (8, 12.0, None)),
+            ("minimax_h3_turbo_4step_ema_ckpt850_pruned_comfyui", (6, 12.0, None)),
+            ("fastvideo_fasth3_8step_v2_pruned_int8_convrot", (8, 10.0, None)),
+            ("FastVideo-FastH3-4-step-Preview-v1-LoRA/vsa-datafree/adapter_model", (4, 12.0, None)),
+        ] {
+            assert_eq!(known(name), Some(expected), "{name}");
+        }
+        assert_eq!(known("turbo_4step/watercolour"), None);
+    }
+}

@@ -1,0 +1,102 @@
+//! From flags to weights and arithmetic, and what the user is told of them.
+
+use super::args::{AttentionChoice, LinearChoice, RunArgs, WeightArgs};
+use super::say;
+use super::setup::Machine;
+use crate::checkpoint::{Checkpoint, Choice};
+use crate::error::{Error, Result};
+use h3run_plan::{DType, Device, Kernel, Op, Products, Program, Target};
+use std::path::{Path, PathBuf};
+
+/// The first with FP8 tensor cores.
+const FP8_ARCHITECTURE_MIN: u32 = 89;
+
+pub fn choice(args: &WeightArgs) -> Result<Choice> {
+    let WeightArgs {
+        model_path, transformer, text_encoder, vae, audio_vae, tokenizer, qkv_layout, vsa_sparsity, ..
+    } = args.clone();
+    if !args.lora_strength.is_empty() && args.lora_strength.len() != args.lora.len() {
+        return Err(Error::BadInput("--lora-strength: give one for each --lora, or write --lora FILE:STRENGTH".into()));
+    }
+    let loras = args.lora.iter().enumerate().map(|(index, given)| {
+        match (split_strength(given)?, args.lora_strength.get(index)) {
+            ((_, Some(_)), Some(_)) => Err(Error::BadInput(format!(
+                "--lora {} has a strength, and so has --lora-strength; give one",
+                given.display()
+            ))),
+            ((path, own), flag) => Ok((path, own.or(flag.copied()).unwrap_or(1.0))),
+        }
+    });
+    let loras = loras.collect::<Result<_>>()?;
+    Ok(Choice {
+        model_path,
+        transformer,
+        text_encoder,
+        vae,
+        audio_vae,
+        tokenizer,
+        qkv_layout,
+        loras,
+        sparsity: vsa_sparsity,
+    })
+}
+
+/// A file's own name may have a colon in it.
+fn split_strength(given: &Path) -> Result<(PathBuf, Option<f32>)> {
+    let Some((path, text)) = given.to_str().filter(|_| !given.exists()).and_then(|text| text.rsplit_once(':')) else {
+        return Ok((given.into(), None));
+    };
+    match super::args::strength(text) {
+        Ok(strength) => Ok((path.into(), Some(strength))),
+        Err(remedy) if Path::new(path).exists() => {
+            Err(Error::BadInput(format!("--lora {}: after the colon, {remedy}", given.display())))
+        }
+        Err(_) => Ok((given.into(), None)),
+    }
+}
+
+pub fn target(run: &RunArgs, machine: &Machine) -> Result<Target> {
+    let (device, is_attention_8bit) = (machine.device(), run.attention == AttentionChoice::EightBit);
+    let products = match run.linear {
+        LinearChoice::Auto => Products::Auto,
+        LinearChoice::Bf16 => Products::Exact,
+        LinearChoice::Int8 => Products::Int8,
+        LinearChoice::Fp8 => Products::Fp8,
+    };
+    if device == Device::Cpu {
+        if is_attention_8bit || matches!(products, Products::Int8 | Products::Fp8) {
+            say("note: the CPU computes in f32, so the 8-bit arithmetic that was asked for is not used");
+        }
+        return Ok(Target::new(device));
+    }
+    if let Some(gpu) = machine.gpu().filter(|gpu| products == Products::Fp8 && gpu.architecture < FP8_ARCHITECTURE_MIN)
+    {
+        let name = &gpu.name;
+        return Err(Error::BadInput(format!("--linear fp8: the {name} has no FP8 tensor cores; use --linear int8")));
+    }
+    Ok(Target { products, is_attention_8bit, ..Target::new(device) })
+}
+
+/// Whatever makes the result differ from that of the unquantised model with dense attention.
+pub fn lossy_steps(checkpoint: &Checkpoint, target: Target, program: &Program) -> Vec<String> {
+    let mut steps =
+        Vec::from_iter(checkpoint.describe_packings().map(|packings| format!("quantised weights ({packings})")));
+    for stage in &program.stages {
+        let coded = stage.ops.iter().find_map(|op| match op {
+            Op::Compute(Kernel::Linear(product)) => Some(product.x.shape.dtype).filter(|dtype| dtype.bytes() == 1),
+            _ => None,
+        });
+        let name = |dtype| if dtype == DType::I8 { "int8" } else { "FP8" };
+        steps.extend(coded.map(|dtype| format!("{} products in {}", name(dtype), stage.name)));
+    }
+    steps.extend(target.is_attention_8bit.then(|| "8-bit attention".into()));
+    steps.extend(checkpoint.config.model.variant.sparsity.map(|sparsity| format!("sparse attention at {sparsity}")));
+    steps
+}
+
+pub fn say_arithmetic(checkpoint: &Checkpoint, target: Target, program: &Program) {
+    match &lossy_steps(checkpoint, target, program)[..] {
+        [] => say("Arithmetic: exact"),
+        steps => say(format_args!("Arithmetic: lossy, with {}", steps.join("; "))),
+    }
+}
