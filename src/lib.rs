@@ -11,6 +11,7 @@ mod coding;
 mod conditions;
 mod cpu;
 mod cuda;
+mod doctor;
 mod error;
 mod executor;
 mod footage;

@@ -26,6 +26,10 @@ pub enum Command {
     Plan(Box<PlanArgs>),
     /// Run the whole pipeline on a tiny random model. The result is noise
     Demo(DemoArgs),
+    /// Check this machine and every kernel, and measure the disk and the kernels. Needs no weights
+    Doctor(crate::doctor::Args),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args, Default)]

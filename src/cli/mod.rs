@@ -10,8 +10,8 @@ mod weights;
 
 use crate::error::{Error, Result};
 use args::{Cli, Command};
-use clap::Parser;
 use clap::error::{ContextKind, ErrorKind};
+use clap::{CommandFactory, Parser};
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -22,6 +22,8 @@ pub fn main() -> ExitCode {
         None => generate::generate(&cli.generate),
         Some(Command::Plan(args)) => plan::plan(&args),
         Some(Command::Demo(args)) => generate::demo(args),
+        Some(Command::Doctor(args)) => crate::doctor::run(&args),
+        Some(Command::Completions { shell }) => completions(shell),
     });
     match result {
         Ok(()) => ExitCode::SUCCESS,
@@ -43,12 +45,18 @@ fn parse() -> Result<Cli> {
     })
 }
 
+fn completions(shell: clap_complete::Shell) -> Result {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "h3run", &mut script);
+    print(String::from_utf8_lossy(&script))
+}
+
 /// A line on standard error. A closed terminal must not end an hour's run, so failure is ignored.
 pub fn say(line: impl Display) {
     _ = writeln!(io::stderr(), "{line}");
 }
 
-fn print(text: impl Display) -> Result {
+pub fn print(text: impl Display) -> Result {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(Error::Failed(format!("standard output: {error}")))
