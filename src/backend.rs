@@ -1,7 +1,9 @@
-//! What the executor and the reader need of a device. Nothing here may allocate, except to report a failure.
+//! What the executor and the reader need of a device.
+//!
+//! Nothing but `prepare` may allocate, except to report a failure.
 
 use crate::error::Result;
-use h3run_plan::{Kernel, Shape};
+use h3run_plan::{Kernel, Program, Shape};
 use std::ops::Range;
 
 /// A tensor's place in the arena.
@@ -15,6 +17,9 @@ pub struct View {
 pub trait Backend: Send {
     /// The size of the thread pool in which the other methods must be called.
     fn threads(&self) -> usize;
+
+    /// Does, before a program's first op, whatever allocating its kernels would need.
+    fn prepare(&mut self, program: &Program) -> Result;
 
     fn run(&mut self, kernel: &Kernel<View>) -> Result;
 

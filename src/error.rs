@@ -24,6 +24,16 @@ impl Error {
         Self::BadInput(format!("{}: {problem}", path.display()))
     }
 
+    /// With `place` before its message.
+    pub fn within(self, place: &str) -> Self {
+        match self {
+            Self::BadInput(message) => Self::BadInput(format!("{place}{message}")),
+            Self::DoesNotFit(message) => Self::DoesNotFit(format!("{place}{message}")),
+            Self::Failed(message) => Self::Failed(format!("{place}{message}")),
+            Self::Interrupted => self,
+        }
+    }
+
     pub fn exit_status(&self) -> u8 {
         match self {
             Self::Failed(_) => 1,

@@ -21,6 +21,7 @@ mod media;
 mod output;
 mod planning;
 mod reader;
+mod resume;
 mod sync;
 #[cfg(test)]
 mod testing;

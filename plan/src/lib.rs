@@ -40,7 +40,7 @@ pub use kernel::*;
 pub use layout::{ALIGNMENT_BYTES, Buffer, Layout, StagePeak};
 pub use liveness::{Demand, poison_dead_memory};
 pub use model::*;
-pub use program::{Input, Op, Output, Program, Stage};
+pub use program::{Input, Item, Op, Output, Program, Spooled, Stage};
 pub use request::*;
 pub use residency::{Load, Residency, StageLoads};
 pub use schedule::Schedule;

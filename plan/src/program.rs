@@ -64,12 +64,32 @@ pub enum Output {
     Audio,
 }
 
+/// What waits on disk for one take of a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Spooled {
+    pub take: u32,
+    pub item: Item,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Item {
+    Input(Input),
+    VisionFeatures,
+    TextHidden,
+    TimeCurve(u32),
+    BlockTable,
+    OutputTable,
+}
+
 #[derive(Clone, Debug)]
 #[expect(clippy::large_enum_variant, reason = "nearly every op is a kernel")]
 pub enum Op {
     Compute(Kernel<Tensor>),
     Upload(Input, Tensor),
     Download(Output, Tensor),
+    /// To and from the spool, at an offset in bytes within the item.
+    Save(Spooled, u64, Tensor),
+    Restore(Spooled, u64, Tensor),
     /// Waits until a group of weights is in the arena.
     Acquire(u32),
     /// Lets the reader reuse a group's slot.
@@ -85,8 +105,8 @@ impl Op {
     pub fn for_each_operand(&self, mut visit: impl FnMut(&Tensor, Access)) {
         match self {
             Self::Compute(kernel) => drop(kernel.map(visit)),
-            Self::Upload(_, tensor) => visit(tensor, Access::Write),
-            Self::Download(_, tensor) => visit(tensor, Access::Read),
+            Self::Upload(_, tensor) | Self::Restore(_, _, tensor) => visit(tensor, Access::Write),
+            Self::Download(_, tensor) | Self::Save(_, _, tensor) => visit(tensor, Access::Read),
             Self::Acquire(_) | Self::Release(_) | Self::EndPass | Self::EndTile | Self::Poison(_) => {}
         }
     }

@@ -44,7 +44,7 @@ impl Residency {
         let room_bytes = arena_bytes_max.max(arena_bytes);
         let stages = bound.program().stages.iter().enumerate().map(|(index, stage)| {
             let peak_bytes = bound.stage(index).peak_bytes;
-            let loads = StageLoads::new(bound, stage, peak_bytes, (room_bytes - peak_bytes) / stage.slot_bytes);
+            let loads = StageLoads::new(bound, stage, peak_bytes, (room_bytes - peak_bytes) / stage.slot_bytes.max(1));
             arena_bytes = arena_bytes.max(peak_bytes + loads.tail_bytes);
             loads
         });

@@ -5,7 +5,10 @@ use crate::program::Value;
 use crate::residency::RING_SLOTS;
 use crate::tensor::chunks;
 use crate::weights::{GroupBuilder, Weights};
-use crate::{Base, Component, DType, Elementwise, Input, Kernel, Linear, Op, Program, Shape, Stage, Tensor, Variant};
+use crate::{
+    Base, Component, DType, Elementwise, Input, Item, Kernel, Linear, Op, Program, Shape, Spooled, Stage, Tensor,
+    Variant,
+};
 use std::ops::Range;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
@@ -50,7 +53,7 @@ impl Target {
         if self.device == Device::Cuda { on_cuda } else { DType::F32 }
     }
 
-    fn workspace_bytes(self) -> u64 {
+    pub fn workspace_bytes(self) -> u64 {
         match self.device {
             // What NVIDIA recommends for cuBLASLt on Hopper and later.
             Device::Cuda => 32 << 20,
@@ -62,6 +65,8 @@ impl Target {
 pub(crate) struct Tracer<'a> {
     pub target: Target,
     pub variant: &'a Variant,
+    /// In a program for several takes: the one whose ops are being recorded, and whose inputs are in the spool.
+    pub take: Option<u32>,
     program: Program,
     stage: Stage,
     /// The buffers of this stage, by their short names.
@@ -74,7 +79,7 @@ impl<'a> Tracer<'a> {
         let program =
             Program { stages: vec![], buffers: vec!["workspace".into()], values: vec![], groups: vec![], workspace };
         let stage = Stage { name: "", ops: vec![], ring: workspace, slot_bytes: 0, kept: None };
-        Self { target, variant, program, stage, names: vec![] }
+        Self { target, variant, take: None, program, stage, names: vec![] }
     }
 
     pub fn finish(self) -> Program {
@@ -136,7 +141,20 @@ impl<'a> Tracer<'a> {
 
     pub fn upload(&mut self, name: &'static str, input: Input, dtype: DType, rows: u32, cols: u32) -> Tensor {
         let tensor = self.buffer(name, dtype, rows, cols);
-        self.push(Op::Upload(input, tensor));
+        self.push(match self.take {
+            Some(take) => Op::Restore(Spooled { take, item: Item::Input(input) }, 0, tensor),
+            None => Op::Upload(input, tensor),
+        });
+        tensor
+    }
+
+    pub fn save(&mut self, take: u32, item: Item, tensor: Tensor) {
+        self.push(Op::Save(Spooled { take, item }, 0, tensor));
+    }
+
+    pub fn restore(&mut self, name: &'static str, take: u32, item: Item, shape: Shape) -> Tensor {
+        let tensor = self.buffer(name, shape.dtype, shape.rows, shape.cols);
+        self.push(Op::Restore(Spooled { take, item }, 0, tensor));
         tensor
     }
 

@@ -26,6 +26,11 @@ pub struct Header {
 
 impl Header {
     pub fn read(path: &Path) -> Result<Self> {
+        Self::read_or(path, "download it again")
+    }
+
+    /// `remedy` is for a file that is damaged.
+    pub fn read_or(path: &Path, remedy: &str) -> Result<Self> {
         // Opening a pipe would wait for ever.
         let is_odd = path.metadata().is_ok_and(|found| !found.is_file());
         let opened = if is_odd { Err(io::Error::other("it is not an ordinary file")) } else { File::open(path) };
@@ -35,7 +40,7 @@ impl Header {
                     return Ok(Self { path: path.into(), file, metadata, data_offset_bytes });
                 }
                 Err(error) if error.kind() == io::ErrorKind::Unsupported => error.to_string(),
-                Err(error) => format!("{error}; download it again"),
+                Err(error) => format!("{error}; {remedy}"),
             },
             Err(error) if error.kind() == io::ErrorKind::NotFound => super::store::absence(path),
             Err(error) => format!("cannot read it: {error}"),
@@ -97,9 +102,18 @@ impl Header {
 
     /// Of a small tensor.
     pub fn bytes(&self, name: &str) -> Result<Vec<u8>> {
+        self.bytes_within(name, SMALL_BYTES_MAX)
+    }
+
+    /// Of a tensor whose shape the caller has checked.
+    pub fn large_bytes(&self, name: &str) -> Result<Vec<u8>> {
+        self.bytes_within(name, usize::MAX)
+    }
+
+    fn bytes_within(&self, name: &str, bytes_max: usize) -> Result<Vec<u8>> {
         let found =
             self.find(name).map(|(info, offset_bytes)| (info.data_offsets.1 - info.data_offsets.0, offset_bytes));
-        let Some((count @ ..=SMALL_BYTES_MAX, offset_bytes)) = found else {
+        let Some((count, offset_bytes)) = found.filter(|(count, _)| *count <= bytes_max) else {
             return Err(self.mismatch(format!("`{name}` is missing or far too large")));
         };
         let mut bytes = vec![0; count];

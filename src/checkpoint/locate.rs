@@ -98,6 +98,7 @@ impl Checkpoint {
             weights.files.push(stored.header.path.clone());
             weights.files.len() - 1
         });
+        let factor = part.lora.map_or(Ok(1.0), |lora| self.loras[lora as usize].folded_factor(&name))?;
         let (cols, mut rows_done) = (part.shape[1..].iter().map(|&size| u64::from(size)).product::<u64>(), 0);
         for run in runs {
             let (source_bytes, target_bytes) = (run.start * cols * from.bytes(), rows_done * cols * to.bytes());
@@ -110,7 +111,7 @@ impl Checkpoint {
             let quantising = part
                 .quantising
                 .map(|all| Quantising { scales_offset_bytes: all.scales_offset_bytes + 4 * rows_done, ..all });
-            pieces.extend(Piece { quantising, ..start }.split((run.end - run.start) * cols));
+            pieces.extend(Piece { quantising, factor, ..start }.split((run.end - run.start) * cols));
             rows_done += run.end - run.start;
         }
         Ok(())

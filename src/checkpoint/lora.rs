@@ -73,7 +73,7 @@ impl Lora {
                     let (rank, alpha) = (rank as u32, self.alpha_of(module)?.or(declared));
                     let scale = self.strength * alpha.map_or(1.0, |alpha| alpha / rank as f32);
                     scales.insert(format!("{scale}"));
-                    (Some(rank), scale)
+                    (Some(rank), scale / self.folded_factor(&format!("{module}.down"))?)
                 }
                 _ => (None, self.strength),
             };
@@ -167,6 +167,16 @@ impl Lora {
             return Err(self.refusal(name, "lacks the rest of its pair of factors; download the file again"));
         }
         Ok(self.catalog.find(partner)?.matrix_size())
+    }
+
+    /// diffusers multiplies a module's own alpha over rank into its first factor, and rounds that to the file's type.
+    /// To give its result, the part of the ratio that is no power of two is folded in likewise.
+    pub fn folded_factor(&self, name: &str) -> Result<f32> {
+        let Some(alpha) = name.strip_suffix(".down").map_or(Ok(None), |module| self.alpha_of(module))? else {
+            return Ok(1.0);
+        };
+        let ratio = alpha / self.catalog.find(name)?.matrix_size()[0] as f32;
+        Ok(f32::from_bits(ratio.to_bits() & 0x7f_ffff | 1f32.to_bits()))
     }
 
     fn alpha_of(&self, module: &str) -> Result<Option<f32>> {

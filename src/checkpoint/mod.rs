@@ -271,6 +271,15 @@ impl Checkpoint {
         Ok(None)
     }
 
+    /// All but the files' contents that decides what the weights mean to sampling.
+    pub fn interpretation(&self) -> impl serde::Serialize {
+        let Model { text_encoder, transformer, variant, .. } = &self.config.model;
+        let is_stacked = self.part(Component::Transformer).map(|found| found.catalog.qkv_layout == QkvLayout::Stacked);
+        let loras = Vec::from_iter(self.loras.iter().map(|lora| (lora.strength, lora.catalog.stored_bytes())));
+        let scales = Vec::from_iter(variant.adapters.values().flatten().map(|adapter| adapter.scale));
+        (text_encoder, transformer, is_stacked, loras, scales)
+    }
+
     /// The size of all of a component's weights, where that can be told without fetching any.
     pub fn stored_bytes(&self, component: Component) -> Option<u64> {
         let official_bytes = match component {

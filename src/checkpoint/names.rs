@@ -54,7 +54,7 @@ const TEXT_ENCODER: Rules = &[
 /// The words that have an underscore of their own, in a name whose dots kohya's trainers have made underscores.
 const COMPOUNDS: &str = "token_refiner final_layer video_patch_proj audio_patch_proj condition_proj time_embedder \
     qkv_proj out_proj adaln_proj video_out audio_out proj_in proj_out q_norm k_norm to_gate_compress to_q to_k to_v \
-    to_out transformer_blocks refiner_blocks";
+    to_out transformer_blocks";
 
 /// How q, k and v share a fused tensor. No header shows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -138,5 +138,8 @@ fn without_wrappers(name: &str) -> &str {
 /// `lora_unet_blocks_0_attn_qkv_proj` as `blocks.0.attn.qkv_proj`. Other names stay as they are.
 pub fn unflatten(module: &str) -> String {
     let Some(flat) = module.strip_prefix("lora_unet_") else { return module.into() };
-    COMPOUNDS.split_whitespace().fold(flat.replace('_', "."), |name, word| name.replace(&word.replace('_', "."), word))
+    let name = COMPOUNDS
+        .split_whitespace()
+        .fold(flat.replace('_', "."), |name, word| name.replace(&word.replace('_', "."), word));
+    name.replace(".refiner.blocks", ".refiner_blocks")
 }

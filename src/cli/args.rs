@@ -26,6 +26,8 @@ pub enum Command {
     Plan(Box<PlanArgs>),
     /// Run the whole pipeline on a tiny random model. The result is noise
     Demo(DemoArgs),
+    /// Make the video of latents that --save-latents wrote
+    Decode(Box<DecodeArgs>),
     /// Check this machine and every kernel, and measure the disk and the kernels. Needs no weights
     Doctor(crate::doctor::Args),
     /// Print a shell's completion script
@@ -35,25 +37,47 @@ pub enum Command {
 #[derive(Args, Default)]
 #[command(allow_negative_numbers = true)]
 pub struct GenerateArgs {
+    #[command(flatten)]
+    pub take: TakeArgs,
+    /// One take for each, with the text encoder read once: 1,2,3
+    #[arg(long, value_name = "LIST", value_delimiter = ',', conflicts_with = "seed", help_heading = "Takes", value_parser = seed)]
+    pub seeds: Vec<u64>,
+    /// One take for each line, such as {"prompt": "A fox.", "seed": 1}. Other flags are the lines' defaults
+    #[arg(long, value_name = "FILE.jsonl", help_heading = "Takes")]
+    pub batch: Option<PathBuf>,
+    /// Starts over, even if an earlier run of this command left its state
+    #[arg(long, help_heading = "Takes")]
+    pub fresh: bool,
+    /// Also writes the latents, for `h3run decode`, as soon as sampling ends
+    #[arg(long, value_name = "FILE", help_heading = "Takes")]
+    pub save_latents: Option<PathBuf>,
+    /// Stops once the latents are saved
+    #[arg(long, requires = "save_latents", conflicts_with = "dump", help_heading = "Takes")]
+    pub no_decode: bool,
+    #[command(flatten)]
+    pub weights: WeightArgs,
+    #[command(flatten)]
+    pub run: RunArgs,
+}
+
+// What a line of a batch can set too.
+#[derive(Args, Clone, Default)]
+pub struct TakeArgs {
     /// What the video shows, and what is heard
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub prompt: Option<String>,
     /// A UTF-8 file that holds one prompt, of any number of lines
     #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
     pub prompt_file: Option<PathBuf>,
-    /// Gives the same noise as PyTorch's CPU generator
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub seed: u64,
-    #[command(flatten)]
-    pub weights: WeightArgs,
+    /// Gives the same noise as PyTorch's CPU generator [default: 0]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
     #[command(flatten)]
     pub inputs: InputArgs,
     #[command(flatten)]
     pub size: SizeArgs,
     #[command(flatten)]
     pub schedule: ScheduleArgs,
-    #[command(flatten)]
-    pub run: RunArgs,
 }
 
 #[derive(Args, Clone, Default)]
@@ -91,7 +115,7 @@ pub struct WeightArgs {
     pub vsa_sparsity: Option<f64>,
 }
 
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Pictures, clips and sounds")]
 pub struct InputArgs {
     /// The first frame: PNG, JPEG or WebP. With no size, the canvas follows it
@@ -100,9 +124,9 @@ pub struct InputArgs {
     /// The last frame
     #[arg(long, value_name = "FILE", allow_hyphen_values = true)]
     pub last_image: Option<PathBuf>,
-    /// How the first keyframe meets a canvas of another shape. A second one is always cropped
-    #[arg(long, value_enum, default_value_t)]
-    pub fit: Fit,
+    /// How the first keyframe meets a canvas of another shape. A second one is always cropped [default: stretch]
+    #[arg(long, value_enum)]
+    pub fit: Option<Fit>,
     #[command(flatten)]
     pub references: References,
     /// Reference images are scaled to this. Smaller is faster [default: 2048]
@@ -111,7 +135,7 @@ pub struct InputArgs {
 }
 
 /// Three flags that make one list, since their order counts.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct References(pub Vec<(Kind, PathBuf)>);
 
 impl Args for References {
@@ -146,7 +170,7 @@ impl FromArgMatches for References {
     }
 }
 
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Size")]
 pub struct SizeArgs {
     /// A multiple of 32 [default: 768, from --short-edge]
@@ -166,7 +190,7 @@ pub struct SizeArgs {
     pub seconds: Option<f64>,
 }
 
-#[derive(Args, Default)]
+#[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Schedule")]
 pub struct ScheduleArgs {
     /// Sigma points, as FastVideo and diffusers count: one more than the DiT passes [default: 50, or a
@@ -229,6 +253,16 @@ pub struct PlanArgs {
     pub format: PlanFormat,
     #[command(flatten)]
     pub generate: GenerateArgs,
+}
+
+#[derive(Args)]
+pub struct DecodeArgs {
+    /// From --save-latents or --dump, or the state of an unfinished run
+    pub latents: PathBuf,
+    #[command(flatten)]
+    pub weights: WeightArgs,
+    #[command(flatten)]
+    pub run: RunArgs,
 }
 
 #[derive(Args)]
@@ -300,6 +334,10 @@ fn timestep(text: &str) -> Result<f64, String> {
 
 fn shift(text: &str) -> Result<f64, String> {
     number(text, 0.01, 100.0)
+}
+
+fn seed(text: &str) -> Result<u64, &'static str> {
+    text.trim().parse().map_err(|_| "give whole numbers from 0 up, as in 1,2,3")
 }
 
 fn share(text: &str) -> Result<f64, String> {

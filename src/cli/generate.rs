@@ -1,138 +1,150 @@
-//! Generating a video: every check first, then the one allocation, then the run.
+//! Generating: every check of every take first, then the one allocation, then the work.
 
-use super::args::{DemoArgs, GenerateArgs, IoChoice, ScheduleArgs, SizeArgs, WeightArgs};
-use super::progress::Progress;
-use super::report::{PeakMeter, Report};
-use super::setup::{self, Defaults, EnvelopeFile, Machine, Shape};
-use super::{print, say, weights};
-use crate::checkpoint::{Checkpoint, Purpose, tiny};
-use crate::conditions::present;
-use crate::cuda::Gpu;
-use crate::error::{Error, Result};
-use crate::executor::{Job, execute};
-use crate::inputs::{Inputs, Tables};
-use crate::output::{Outputs, PendingFile};
-use crate::planning::system::HostMemory;
-use crate::planning::{Budget, Plan, Planner};
-use crate::reader::{Files, Io, Weights};
-use signal_hook::consts::{SIGINT, SIGTERM};
-
-use std::sync::Arc;
+use super::args::GenerateArgs;
+use super::runner::{Runner, stop_on_signals};
+use super::setup::{self, EnvelopeFile, Machine};
+use super::takes::{self, Subject, Take, last_name};
+use super::work::{Step, Work};
+use super::{batch, print, say, weights};
+use crate::checkpoint::{Checkpoint, Purpose};
+use crate::error::Result;
+use crate::output::Latents;
+use crate::planning::{Budget, Planner};
+use crate::resume::{Fingerprint, Journal, Stamps, State, mention_other_states};
+use h3run_plan::{Component, Request};
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
-pub fn demo(DemoArgs { keep_model, run }: DemoArgs) -> Result {
-    let failed = |error| Error::Failed(format!("cannot write the demo's model: {error}"));
-    let scratch = tempfile::tempdir().map_err(failed)?;
-    let folder = keep_model.unwrap_or_else(|| scratch.path().into());
-    if folder.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
-        return Err(Error::BadInput(format!(
-            "--keep-model {}: the folder is not empty; name a new one",
-            folder.display()
-        )));
-    }
-    tiny::write(&folder, &tiny::model()).map_err(failed)?;
-    say("This demo runs the whole pipeline on a tiny model with random weights, so its picture and sound are noise.");
-    generate(&GenerateArgs {
-        weights: WeightArgs { model_path: Some(folder), ..WeightArgs::default() },
-        prompt: Some("A robotic arm pours liquid into a glass.".into()),
-        size: SizeArgs { width: Some(96), height: Some(64), num_frames: Some(107), ..SizeArgs::default() },
-        schedule: ScheduleArgs { passes: Some(2), ..ScheduleArgs::default() },
-        run,
-        ..GenerateArgs::default()
-    })
-}
-
 pub fn generate(args: &GenerateArgs) -> Result {
     let (began, run) = (Instant::now(), &args.run);
-    let missing = || Error::BadInput("there is no prompt; give --prompt or --prompt-file".into());
-    let prompt = setup::prompt(args)?.ok_or_else(missing)?;
-    let shape = Shape::new(args, Defaults::USUAL)?;
+    let asked = takes::check_lines(batch::lines(args)?)?;
     let envelope = run.plan.as_deref().map(EnvelopeFile::read).transpose()?;
-    let checkpoint = Checkpoint::open(weights::choice(&args.weights)?, &shape.conditions(), Purpose::Run)?;
+    let conditions = Vec::from_iter(asked.iter().flat_map(|asked| asked.shape.conditions()));
+    let checkpoint = Checkpoint::open(weights::choice(&args.weights)?, &conditions, Purpose::Run)?;
     setup::say_choices(&checkpoint);
-    let (config, model) = (&checkpoint.config, &checkpoint.config.model);
-
-    let mut meter = PeakMeter::start()?;
-    let machine = Machine::find(EnvelopeFile::device_choice(envelope.as_ref(), run.device)?, model);
-    if let Machine::NoGpu(reason) = machine {
-        let remedy = "install the driver, or give --device cpu, where a pass of the full model takes hours";
-        return Err(Error::BadInput(format!("--device: there is no usable GPU, since {reason}; {remedy}")));
-    }
-    let (token_ids, conditions) = present(&checkpoint.tokenizer()?, &prompt, shape.conditions())?;
-    let request = shape.request(token_ids.len(), conditions, &checkpoint.recipe)?;
+    let model = &checkpoint.config.model;
+    let machine = Machine::find(EnvelopeFile::device_choice(envelope.as_ref(), run.device)?, model).usable()?;
     let target = weights::target(run, &machine)?;
+    let tokenizer = checkpoint.tokenizer()?;
+    let subjects =
+        asked.into_iter().map(|asked| Subject::new(asked, &checkpoint, &tokenizer)).collect::<Result<Vec<_>>>()?;
+    drop(tokenizer);
 
     let layout = envelope.as_ref().map(|file| file.place(model, target)).transpose()?;
     let budget = Budget::available(machine.gpu())?.capped(run.memory);
-    let envelope = run.plan.as_deref().zip(layout.as_ref());
-    let planner = Planner { model, target, budget: &budget, envelope };
-    let program = planner.trace(&request);
-    let plan = planner.plan(&program, &request)?;
-    say(format_args!("Memory forecast: {}, of a budget of {budget}", plan.forecast));
-    say(format_args!("Plan: {}\nRequest: {}", plan.origin, setup::describe(&request, &machine)));
-    weights::say_arithmetic(&checkpoint, target, &program);
-    say(format_args!("Video sigmas: {:.4?}", request.schedule.video_sigmas()));
-    say(format_args!("Audio sigmas: {:.4?}", request.schedule.audio_sigmas()));
+    let planner = Planner { model, target, budget: &budget, envelope: run.plan.as_deref().zip(layout.as_ref()) };
+    let lossy_steps = check_fit(&planner, &checkpoint, &subjects, &machine)?;
+    let settings = shared_settings(args, &machine, &lossy_steps);
 
     let stop = stop_on_signals()?;
-    let video = PendingFile::video(&run.output)?;
-    let optional = |flag, path: &Option<_>| path.as_deref().map(|path| PendingFile::replacing(flag, path)).transpose();
-    let (dump, report) = (optional("--dump", &run.dump)?, optional("--report", &run.report)?);
-    refuse_collisions(&Vec::from_iter([&video].into_iter().chain(&dump).chain(&report)))?;
-    let mut tables = Tables::new();
-    (0..).zip(shape.sources).try_for_each(|(item, source)| source.load(item, &mut tables, &stop))?;
-    let weights = checkpoint.locate(&program.groups, &[&token_ids], &stop)?;
-    // A download can take hours, so the memory is looked at again.
-    Budget::confirm_available(machine.gpu(), plan.forecast.arena_bytes + plan.forecast.staging_bytes)?;
+    let takes = takes::list(args, &subjects)?;
+    Journal::report_killed(&takes[0].folder);
+    let common = Fingerprint::new().with((machine.name(), &lossy_steps, checkpoint.interpretation()));
+    let states = states_of(&takes, &subjects, &planner, &checkpoint, common, &stop)?;
+    mention_other_states(&states);
 
-    meter.sample(machine.gpu());
-    let progress = Progress::new(&program);
-    let job = Job {
-        bound: &plan.bound,
-        residency: &plan.residency,
-        inputs: &Inputs::new(&program, config, &request, args.seed, tables),
-        source: &Files::open(&weights.files, choose_io(run.io, machine.gpu(), &plan, &weights)?)?,
-        weights: &weights,
-        gpu: machine.gpu(),
-        observer: &progress,
-        stop: &stop,
-    };
-    let mut outputs = Outputs::new(video, dump, model, &request, &token_ids)?;
-    let timings = progress.show_during(|| meter.sample(machine.gpu()), || execute(&job, &mut outputs))?;
-    let path = outputs.finish()?;
-    let seconds = began.elapsed().as_secs_f64();
-    print(format_args!("Output written to: {}\nGeneration time: {seconds:.2}s", path.display()))?;
-    report.map_or(Ok(()), |file| Report::new(&plan, &machine, &meter, timings, seconds).write(file))
-}
-
-/// The first signal asks for a clean stop, which removes unfinished files. A second one ends the process at once.
-fn stop_on_signals() -> Result<Arc<AtomicBool>> {
-    let stop = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register_conditional_shutdown(signal, Error::Interrupted.exit_status().into(), stop.clone())
-            .and_then(|_| signal_hook::flag::register(signal, stop.clone()))
-            .map_err(|error| Error::Failed(format!("cannot handle signals: {error}")))?;
+    let mut steps = Vec::new();
+    for (take, state) in takes.iter().zip(&states) {
+        let subject = &subjects[take.subject];
+        if args.fresh {
+            state.remove();
+        }
+        if let Some(path) = state.finished_as() {
+            say(format_args!("note: an earlier run of this batch made {}; --fresh makes it again", path.display()));
+            print(format_args!("Output written to: {}", path.display()))?;
+            continue;
+        }
+        let about = subject.about(take.seed, &state.fingerprint, settings.clone(), args);
+        let saved = state.load(&Latents::new(model, &subject.request, about.clone()))?;
+        steps.push(Step { take, subject, state, about, first_pass: saved.map_or(0, |saved| saved.about.passes_done) });
     }
-    Ok(stop)
-}
 
-fn refuse_collisions(files: &[&PendingFile]) -> Result {
-    if (1..files.len()).any(|count| files[..count].iter().any(|file| file.collides_with(files[count]))) {
-        return Err(Error::BadInput(
-            "two of --output, --dump and --report name the same file; give each its own".into(),
-        ));
+    let resumed_at_pass = steps.first().map_or(0, |step| step.first_pass);
+    let work = Work::new(&planner, &checkpoint, steps, takes.len() > 1, &stop);
+    let forecast = work.forecast(&subjects[0].request)?;
+    if takes.len() > 1 {
+        say(format_args!("{} takes share one arena. Memory forecast: {}", takes.len(), forecast.0));
     }
-    Ok(())
-}
-
-/// `auto` uses the page cache only beside a GPU with memory of its own, and only if all the weights fit in it.
-fn choose_io(choice: IoChoice, gpu: Option<&Gpu>, plan: &Plan, weights: &Weights) -> Result<Io> {
-    let weight_bytes: u64 = weights.groups.iter().flatten().map(|piece| piece.bytes as u64).sum();
-    let cache_holds_all = weight_bytes + plan.forecast.allowance_bytes < HostMemory::read()?.available_bytes;
-    Ok(match choice {
-        IoChoice::Mapped => Io::Mapped,
-        IoChoice::Auto if gpu.is_some_and(|gpu| !gpu.is_unified) && cache_holds_all => Io::Mapped,
-        IoChoice::Auto | IoChoice::Direct => Io::Direct,
+    work.run(|| Runner::open(&machine, run, &stop, &takes[0].folder, forecast)).and_then(|runner| {
+        states.iter().for_each(State::remove);
+        runner.finish(began.elapsed().as_secs_f64(), resumed_at_pass)
     })
+}
+
+/// Refuses a subject that does not fit, before anything is fetched. Describes the first, and returns what is lossy.
+fn check_fit(
+    planner: &Planner,
+    checkpoint: &Checkpoint,
+    subjects: &[Subject],
+    machine: &Machine,
+) -> Result<Vec<String>> {
+    let mut lossy_steps = Vec::new();
+    for (index, Subject { asked, request, .. }) in subjects.iter().enumerate() {
+        let program = planner.trace(request);
+        let plan = planner.plan(&program, request).map_err(|error| asked.line.blame(error))?;
+        if index == 0 {
+            say(format_args!("Memory forecast: {}, of a budget of {}", plan.forecast, planner.budget));
+            say(format_args!("Plan: {}\nRequest: {}", plan.origin, setup::describe(request, machine)));
+            lossy_steps = weights::say_arithmetic(checkpoint, planner.target, &program);
+            say(format_args!("Video sigmas: {:.4?}", request.schedule.video_sigmas()));
+            say(format_args!("Audio sigmas: {:.4?}", request.schedule.audio_sigmas()));
+        }
+    }
+    Ok(lossy_steps)
+}
+
+/// Fetches and checks every weight that a take needs. The decoders do not count towards a take's fingerprint, so that
+/// one which is damaged can be replaced without losing the sampling.
+fn states_of(
+    takes: &[Take],
+    subjects: &[Subject],
+    planner: &Planner,
+    checkpoint: &Checkpoint,
+    common: Fingerprint,
+    stop: &AtomicBool,
+) -> Result<Vec<State>> {
+    let (mut stamps, mut stamps_of_kind, mut fingerprints) = (Stamps::default(), BTreeMap::new(), Vec::new());
+    for subject @ Subject { request: Request { conditions, .. }, token_ids, .. } in subjects {
+        // Requests of one kind use the same tensors.
+        let kind @ (has_footage, has_sound) = (conditions.footage_rows() > 0, conditions.sound_rows() > 0);
+        if let std::collections::btree_map::Entry::Vacant(entry) = stamps_of_kind.entry(kind) {
+            let program = planner.trace(&subject.request);
+            let weights = checkpoint.locate(&program.groups, &[token_ids], stop)?;
+            let sampled = program.groups.iter().zip(&weights.groups).filter(|(group, _)| match group.component {
+                Component::VideoVae => has_footage,
+                Component::AudioVae => has_sound,
+                _ => true,
+            });
+            let files = sampled.flat_map(|(_, pieces)| pieces).filter_map(|piece| piece.file);
+            let files =
+                std::collections::BTreeSet::from_iter(files).into_iter().map(|file| weights.files[file].as_path());
+            entry.insert(std::collections::BTreeSet::from_iter(stamps.of(files)?));
+        }
+        fingerprints.push(subject.fingerprint(common.clone().with(&stamps_of_kind[&kind]), &mut stamps)?);
+    }
+    // A take that is asked for twice has two states.
+    let mut repeats = BTreeMap::new();
+    let states = takes.iter().map(|take| {
+        let fingerprint = fingerprints[take.subject].clone().with(take.seed);
+        let repeat = repeats.entry(fingerprint.clone().finish()).and_modify(|count| *count += 1).or_insert(0);
+        State::new(&take.folder, fingerprint.with(*repeat).finish())
+    });
+    Ok(states.collect())
+}
+
+/// For the MP4's tags.
+fn shared_settings(args: &GenerateArgs, machine: &Machine, lossy_steps: &[String]) -> Value {
+    let (flags, name) = (&args.weights, |path: &Option<std::path::PathBuf>| path.as_deref().map(last_name));
+    let mut settings = json!({
+        "version": 1, "h3run": env!("CARGO_PKG_VERSION"), "device": machine.name(), "lossy": lossy_steps,
+        "model": name(&flags.model_path), "transformer": name(&flags.transformer),
+        "text_encoder": name(&flags.text_encoder), "vae": name(&flags.vae), "audio_vae": name(&flags.audio_vae),
+        "loras": Vec::from_iter(flags.lora.iter().map(|path| last_name(path))), "lora_strengths": flags.lora_strength,
+    });
+    if let Some(fields) = settings.as_object_mut() {
+        fields.retain(|_, value| !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty()));
+    }
+    settings
 }

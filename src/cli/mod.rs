@@ -1,12 +1,18 @@
 //! The command line.
 
 mod args;
+mod batch;
+mod decode;
+mod demo;
 mod generate;
 mod plan;
 mod progress;
 mod report;
+mod runner;
 mod setup;
+mod takes;
 mod weights;
+mod work;
 
 use crate::error::{Error, Result};
 use args::{Cli, Command};
@@ -21,7 +27,8 @@ pub fn main() -> ExitCode {
     let result = parse().and_then(|cli| match cli.command {
         None => generate::generate(&cli.generate),
         Some(Command::Plan(args)) => plan::plan(&args),
-        Some(Command::Demo(args)) => generate::demo(args),
+        Some(Command::Demo(args)) => demo::demo(args),
+        Some(Command::Decode(args)) => decode::decode(&args),
         Some(Command::Doctor(args)) => crate::doctor::run(&args),
         Some(Command::Completions { shell }) => completions(shell),
     });

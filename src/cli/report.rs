@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::executor::Timings;
 use crate::output::PendingFile;
 use crate::planning::system::{HostMemory, resident_peak_bytes};
-use crate::planning::{Forecast, Plan};
+use crate::planning::{Forecast, Origin};
 use std::io::Write;
 
 /// Resident memory leaves out what a GPU allocates, even on a Spark. So this also watches what is left.
@@ -57,8 +57,16 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn new(plan: &Plan, machine: &Machine, meter: &PeakMeter, timings: Timings, seconds: f64) -> Self {
-        let (resident_peak_bytes, arena_bytes) = (resident_peak_bytes().unwrap_or(0), plan.forecast.arena_bytes);
+    pub fn new(
+        forecast: Forecast,
+        origin: &Origin,
+        machine: &Machine,
+        meter: &PeakMeter,
+        timings: Timings,
+        seconds: f64,
+        resumed_at_pass: u32,
+    ) -> Self {
+        let (resident_peak_bytes, arena_bytes) = (resident_peak_bytes().unwrap_or(0), forecast.arena_bytes);
         // Sampling can miss a short run, but the GPU certainly held the arena.
         let peak_bytes = match (machine.gpu(), meter.gpu_free_bytes) {
             (None, _) => resident_peak_bytes,
@@ -68,14 +76,14 @@ impl Report {
         Self {
             version: 1,
             device: machine.gpu().map_or("cpu".into(), |gpu| gpu.name.clone()),
-            planned_at: plan.origin.planned_at(),
-            planned_bytes: plan.forecast.total_bytes(),
-            forecast: plan.forecast,
+            planned_at: origin.planned_at(),
+            planned_bytes: forecast.total_bytes(),
+            forecast,
             peak_bytes,
             resident_peak_bytes,
             available_fall_bytes: meter.available_fall_bytes,
             seconds,
-            resumed_at_pass: 0,
+            resumed_at_pass,
             timings,
         }
     }

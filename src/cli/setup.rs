@@ -1,6 +1,6 @@
 //! From flags to a request, a device and an envelope: the steps that generating and planning share.
 
-use super::args::{DeviceChoice, GenerateArgs, ScheduleArgs, SizeArgs};
+use super::args::{DeviceChoice, ScheduleArgs, SizeArgs, TakeArgs};
 use super::say;
 use crate::checkpoint::{Checkpoint, Recipe, read_text};
 use crate::conditions::{self, Fit, Sizing, Source};
@@ -20,10 +20,10 @@ const DEFAULT_REFERENCE_SHORT_EDGE: u32 = 2048;
 /// 4 to 15 seconds, rounded as requests are.
 const TRAINED_FRAMES: RangeInclusive<u32> = 107..=362;
 const TEXT_FILE_BYTES_MAX: u64 = 1 << 20;
-/// `auto` puts a DiT on the CPU only if its blocks have fewer parameters than this. The real ones have 19 billion.
+/// `auto` takes the CPU only for fewer parameters than this. The real DiT has 19 billion, and the decoder 2.4.
 const SMALL_PARAMETERS_MAX: u64 = 1_000_000_000;
 
-pub fn prompt(args: &GenerateArgs) -> Result<Option<String>> {
+pub fn prompt(args: &TakeArgs) -> Result<Option<String>> {
     let (prompt, source) = match (&args.prompt, &args.prompt_file) {
         (Some(prompt), _) => (prompt.clone(), "--prompt".into()),
         (None, Some(path)) => {
@@ -54,17 +54,17 @@ impl Defaults {
 }
 
 /// The request, but for its tokens. Whatever the flags and the inputs can get wrong is refused here.
-pub struct Shape<'a> {
+pub struct Shape {
     width: u32,
     height: u32,
     frames: u32,
     default_steps: u32,
-    schedule: &'a ScheduleArgs,
+    schedule: ScheduleArgs,
     pub sources: Vec<Source>,
 }
 
-impl<'a> Shape<'a> {
-    pub fn new(args: &'a GenerateArgs, defaults: Defaults) -> Result<Self> {
+impl Shape {
+    pub fn new(args: &TakeArgs, defaults: Defaults) -> Result<Self> {
         let SizeArgs { height, width, short_edge, num_frames, seconds } = args.size;
         let keyframes = [(Role::FirstFrame, &args.inputs.image), (Role::LastFrame, &args.inputs.last_image)];
         let keyframes = Vec::from_iter(keyframes.into_iter().filter_map(|(role, path)| Some((role, path.as_deref()?))));
@@ -87,12 +87,12 @@ impl<'a> Shape<'a> {
             height,
             frames: round_frames(asked),
             default_steps: defaults.steps,
-            schedule: &args.schedule,
+            schedule: args.schedule.clone(),
         };
         shape.request(1, Conditions::default(), &Recipe::default())?;
 
         // As in the reference, a second keyframe is cropped to follow the first.
-        for ((role, path), fit) in keyframes.into_iter().zip([args.inputs.fit, Fit::Crop]) {
+        for ((role, path), fit) in keyframes.into_iter().zip([args.inputs.fit.unwrap_or_default(), Fit::Crop]) {
             shape.sources.push(Source::keyframe(path, role, [width, height], fit)?);
         }
         let sizing = Sizing {
@@ -119,13 +119,17 @@ impl<'a> Shape<'a> {
         Ok(shape)
     }
 
+    pub fn pixels(&self) -> u64 {
+        u64::from(self.width * self.height) * u64::from(self.frames)
+    }
+
     pub fn conditions(&self) -> Vec<Condition> {
         self.sources.iter().map(|source| source.condition).collect()
     }
 
     /// Flags override the recipe. Asking for as many passes as its own ladder has keeps that ladder.
     pub fn request(&self, tokens: usize, conditions: Conditions, recipe: &Recipe) -> Result<Request> {
-        let ScheduleArgs { steps, passes, ref timesteps, video_shift, audio_shift } = *self.schedule;
+        let ScheduleArgs { steps, passes, ref timesteps, video_shift, audio_shift } = self.schedule;
         let shifts = [video_shift.unwrap_or(recipe.shifts[0]), audio_shift.unwrap_or(recipe.shifts[1])];
         let passes = passes.or(steps.map(|steps| steps - 1));
         let keeps_ladder =
@@ -156,7 +160,30 @@ impl Machine {
     pub fn find(choice: DeviceChoice, model: &Model) -> Self {
         let dit = &model.transformer;
         let per_width = 4 * dit.num_attention_heads * dit.attention_head_dim + 3 * dit.ffn_dim;
-        let is_small = u64::from(dit.num_layers * dit.hidden_size) * u64::from(per_width) < SMALL_PARAMETERS_MAX;
+        Self::for_size(choice, u64::from(dit.num_layers * dit.hidden_size) * u64::from(per_width))
+    }
+
+    pub fn for_decoder(choice: DeviceChoice, Model { vae, .. }: &Model) -> Self {
+        Self::for_size(
+            choice,
+            u64::from(vae.decoder_num_layers * (4 + 3 * vae.decoder_ffn_mult)) * u64::from(vae.width()).pow(2),
+        )
+    }
+
+    /// For a run, which cannot assume a GPU as a plan does.
+    pub fn usable(self) -> Result<Self> {
+        match self {
+            Self::NoGpu(reason) => {
+                let remedy = "install the driver, or give --device cpu, where a pass of the full model takes hours";
+                Err(Error::BadInput(format!("--device: there is no usable GPU, since {reason}; {remedy}")))
+            }
+            Self::Gpu(_) => crate::cuda::check_libraries().map(|()| self),
+            Self::Cpu => Ok(self),
+        }
+    }
+
+    fn for_size(choice: DeviceChoice, parameters: u64) -> Self {
+        let is_small = parameters < SMALL_PARAMETERS_MAX;
         match (choice != DeviceChoice::Cpu).then(Gpu::find) {
             Some(Ok(gpu)) => Self::Gpu(gpu),
             Some(Err(reason)) if choice == DeviceChoice::Cuda || !is_small => Self::NoGpu(reason),

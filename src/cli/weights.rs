@@ -78,7 +78,7 @@ pub fn target(run: &RunArgs, machine: &Machine) -> Result<Target> {
 }
 
 /// Whatever makes the result differ from that of the unquantised model with dense attention.
-pub fn lossy_steps(checkpoint: &Checkpoint, target: Target, program: &Program) -> Vec<String> {
+fn lossy_steps(checkpoint: &Checkpoint, target: Target, program: &Program) -> Vec<String> {
     let mut steps =
         Vec::from_iter(checkpoint.describe_packings().map(|packings| format!("quantised weights ({packings})")));
     for stage in &program.stages {
@@ -94,9 +94,13 @@ pub fn lossy_steps(checkpoint: &Checkpoint, target: Target, program: &Program) -
     steps
 }
 
-pub fn say_arithmetic(checkpoint: &Checkpoint, target: Target, program: &Program) {
-    match &lossy_steps(checkpoint, target, program)[..] {
-        [] => say("Arithmetic: exact"),
-        steps => say(format_args!("Arithmetic: lossy, with {}", steps.join("; "))),
+/// Returns the lossy steps.
+pub fn say_arithmetic(checkpoint: &Checkpoint, target: Target, program: &Program) -> Vec<String> {
+    let steps = lossy_steps(checkpoint, target, program);
+    if steps.is_empty() {
+        say("Arithmetic: exact")
+    } else {
+        say(format_args!("Arithmetic: lossy, with {}", steps.join("; ")))
     }
+    steps
 }

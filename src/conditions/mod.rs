@@ -56,7 +56,7 @@ enum Pixels {
 /// A file that has been measured.
 pub struct Source {
     pub condition: Condition,
-    path: PathBuf,
+    pub path: PathBuf,
     pixels: Option<Pixels>,
     /// The left channel and then the right, each padded to whole latents. Sound is small, and is read at once.
     samples: Vec<f32>,
@@ -148,10 +148,17 @@ impl Source {
         Ok(Self { condition, path: path.into(), pixels, samples: channels.concat() })
     }
 
+    /// All but its file that decides what it becomes.
+    pub fn treatment(&self) -> impl serde::Serialize {
+        let Condition { role, footage, sound_latents } = self.condition;
+        let is_cropped = matches!(self.pixels, Some(Pixels::Picture(Fit::Crop)));
+        (role as u8, footage.map(|footage| (footage.size, footage.frames)), sound_latents, is_cropped)
+    }
+
     /// Decodes it once, for both encoders. `item` is its place among the conditions.
-    pub fn load(self, item: u32, tables: &mut Tables, stop: &AtomicBool) -> Result {
-        tables.insert(Input::Sound(item), bytes_of(self.samples));
-        let Some((footage, pixels)) = self.condition.footage.zip(self.pixels) else { return Ok(()) };
+    pub fn load(&self, item: u32, tables: &mut Tables, stop: &AtomicBool) -> Result {
+        tables.insert(Input::Sound(item), bytes_of(&self.samples));
+        let Some((footage, pixels)) = self.condition.footage.zip(self.pixels.as_ref()) else { return Ok(()) };
         let mut frames = Frames::new(footage);
         match pixels {
             Pixels::Picture(fit) => {
@@ -163,7 +170,7 @@ impl Source {
                         self.path.display()
                     ));
                 }
-                frames.push(if fit == Fit::Crop {
+                frames.push(if *fit == Fit::Crop {
                     picture.covering(footage.size)
                 } else {
                     picture.resized(footage.size, Filter::Lanczos)

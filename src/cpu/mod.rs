@@ -20,7 +20,7 @@ mod video;
 use crate::backend::{Backend, Opened, Uplink, View};
 use crate::error::{Error, Result};
 use crate::reader;
-use h3run_plan::{Bytes, Kernel};
+use h3run_plan::{Bytes, Kernel, Program};
 use memmap2::MmapMut;
 use memory::{Arena, ArenaWriter};
 use std::ops::Range;
@@ -52,6 +52,10 @@ pub fn open(arena_bytes: u64, workspace_bytes: Range<u64>) -> Result<Opened> {
 impl Backend for Cpu {
     fn threads(&self) -> usize {
         self.threads
+    }
+
+    fn prepare(&mut self, _: &Program) -> Result {
+        Ok(())
     }
 
     fn run(&mut self, kernel: &Kernel<View>) -> Result {

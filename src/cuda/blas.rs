@@ -44,12 +44,15 @@ fn key(Linear { x, weight, y, .. }: &Linear<Placed>) -> Key {
     [weight, x, y].map(|&(address, shape)| (shape, 1 << (address | 256).trailing_zeros()))
 }
 
+pub fn check_library() -> Result {
+    // SAFETY: loading NVIDIA's library runs only its own initialisers.
+    let is_present = unsafe { sys::is_culib_present() };
+    if is_present { Ok(()) } else { Err(missing_library("cuBLASLt (libcublasLt.so.13)", "libcublas-13-0")) }
+}
+
 impl Blas {
     pub fn new(workspace: Span) -> Result<Self> {
-        // SAFETY: loading NVIDIA's library runs only its own initialisers.
-        if !unsafe { sys::is_culib_present() } {
-            return Err(missing_library("cuBLASLt (libcublasLt.so.13)", "libcublas-13-0"));
-        }
+        check_library()?;
         Ok(Self { handle: result::create_handle()?, workspace, products: HashMap::new() })
     }
 

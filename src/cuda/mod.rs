@@ -28,7 +28,7 @@ use arguments::Operand;
 use cudarc::driver::sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC;
 use cudarc::driver::{CudaEvent, CudaStream};
 use driver::{DeviceMemory, PinnedMemory, Span};
-use h3run_plan::{Bound, DType, Elementwise, Kernel, Linear, Op, Shape};
+use h3run_plan::{DType, Elementwise, Kernel, Linear, Op, Program, Shape};
 use launch::Launcher;
 use std::ops::Range;
 use std::sync::Arc;
@@ -47,8 +47,13 @@ struct CudaUplink {
     arena: Arc<DeviceMemory>,
 }
 
-/// Compiles the kernels, makes every allocation, and chooses an algorithm for each product of the program.
-pub fn open(gpu: &Gpu, bound: &Bound, arena_bytes: u64, workspace_bytes: Range<u64>) -> Result<Opened> {
+/// Names a library that is missing, with what to install, before anything is fetched or allocated.
+pub fn check_libraries() -> Result {
+    compile::nvrtc_version().and_then(|_| blas::check_library())
+}
+
+/// Compiles the kernels, and makes every allocation.
+pub fn open(gpu: &Gpu, arena_bytes: u64, workspace_bytes: Range<u64>) -> Result<Opened> {
     let context = gpu.context()?;
     // The compiler's memory is given back before the arena is taken.
     let module = compile::load_kernels(gpu, &context)?;
@@ -60,13 +65,7 @@ pub fn open(gpu: &Gpu, bound: &Bound, arena_bytes: u64, workspace_bytes: Range<u
     }
 
     let stream = context.new_stream()?;
-    let mut launcher = Launcher::new(module, stream.clone(), arena.span(workspace_bytes.clone()))?;
-    for op in bound.program().ops() {
-        if let Op::Compute(kernel @ Kernel::Linear(_)) = op {
-            // Buffers and slots are aligned alike in every plan, so the offset within one decides the alignment.
-            launcher.prepare(&kernel.map(|tensor, _| (tensor.offset_bytes, tensor.shape)))?;
-        }
-    }
+    let launcher = Launcher::new(module, stream.clone(), arena.span(workspace_bytes.clone()))?;
     let fence = || context.new_event(Some(CU_EVENT_BLOCKING_SYNC));
     let mut cuda = Cuda { launcher, stream, fences: [fence()?, fence()?], arena };
     cuda.warm_up(workspace_bytes.end)?;
@@ -97,6 +96,17 @@ impl Cuda {
 impl Backend for Cuda {
     fn threads(&self) -> usize {
         1
+    }
+
+    /// Chooses an algorithm for each product.
+    fn prepare(&mut self, program: &Program) -> Result {
+        for op in program.ops() {
+            if let Op::Compute(kernel @ Kernel::Linear(_)) = op {
+                // Buffers and slots are aligned alike in every plan, so the offset within one decides the alignment.
+                self.launcher.prepare(&kernel.map(|tensor, _| (tensor.offset_bytes, tensor.shape)))?;
+            }
+        }
+        Ok(())
     }
 
     fn run(&mut self, kernel: &Kernel<View>) -> Result {

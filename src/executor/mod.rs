@@ -1,11 +1,13 @@
 //! Runs a bound program: the executor and its back end, the reader ahead of it, and the output behind it.
 
 mod outbox;
+mod spool;
 #[cfg(test)]
 mod tests;
 mod walk;
 
 pub use outbox::{OUTBOX_BYTES, Sink};
+pub use spool::Spool;
 
 use crate::backend::Opened;
 
@@ -14,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::inputs::Inputs;
 use crate::reader::{Reader, Source, Weights};
 use crate::{cpu, cuda};
-use h3run_plan::{Bound, Residency};
+use h3run_plan::{Bound, Device, Residency, Target};
 use outbox::Outbox;
 use std::sync::atomic::AtomicBool;
 
@@ -24,8 +26,8 @@ pub struct Job<'a> {
     pub inputs: &'a Inputs,
     pub weights: &'a Weights,
     pub source: &'a dyn Source,
-    /// `None` for the CPU.
-    pub gpu: Option<&'a Gpu>,
+    /// For a program that saves or restores.
+    pub spool: Option<&'a Spool>,
     pub observer: &'a dyn Observer,
     pub stop: &'a AtomicBool,
 }
@@ -54,22 +56,52 @@ pub struct StageTiming {
     pub read_wait_seconds: f64,
 }
 
-/// Makes every allocation, and then runs every op.
-pub fn execute(job: &Job, sink: &mut dyn Sink) -> Result<Timings> {
-    let (bound, arena_bytes) = (job.bound, job.residency.arena_bytes);
-    let workspace = bound.buffer(bound.program().workspace.buffer);
-    let workspace_bytes = workspace.offset_bytes..workspace.end_bytes();
-    let Opened { mut backend, mut uplinks } = match job.gpu {
-        Some(gpu) => cuda::open(gpu, bound, arena_bytes, workspace_bytes)?,
-        None => cpu::open(arena_bytes, workspace_bytes)?,
-    };
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(backend.threads()).thread_name(|_| "h3run-executor".into());
-    let pool = pool.build().map_err(|error| Error::Failed(format!("cannot start a thread: {error}")))?;
-    // A thread allocates when it first looks for work to steal.
-    pool.broadcast(|_| rayon::yield_now());
+impl Timings {
+    /// Stages of one name count as one.
+    pub fn add(&mut self, other: Self) {
+        self.pass_seconds.extend(other.pass_seconds);
+        for stage in other.stages {
+            match self.stages.iter_mut().find(|known| known.name == stage.name) {
+                Some(known) => {
+                    known.seconds += stage.seconds;
+                    known.read_bytes += stage.read_bytes;
+                    known.read_wait_seconds += stage.read_wait_seconds;
+                }
+                None => self.stages.push(stage),
+            }
+        }
+    }
+}
 
-    let (reader, outbox) = (Reader::new(job.source, job.weights, &job.residency.stages), Outbox::new());
-    outbox.serve(sink, || {
-        reader.serve(&mut uplinks, || pool.install(|| walk::Walk::new(job, backend.as_mut(), &reader, &outbox).run()))
-    })
+/// An arena and its back end, which run any number of programs.
+pub struct Executor {
+    opened: Opened,
+    pool: rayon::ThreadPool,
+}
+
+impl Executor {
+    /// Makes every allocation. `gpu` is `None` for the CPU.
+    pub fn open(gpu: Option<&Gpu>, arena_bytes: u64) -> Result<Self> {
+        let opened = match gpu {
+            Some(gpu) => cuda::open(gpu, arena_bytes, 0..Target::new(Device::Cuda).workspace_bytes())?,
+            None => cpu::open(arena_bytes, 0..Target::new(Device::Cpu).workspace_bytes())?,
+        };
+        let pool = rayon::ThreadPoolBuilder::new()
+            .num_threads(opened.backend.threads())
+            .thread_name(|_| "h3run-executor".into());
+        let pool = pool.build().map_err(|error| Error::Failed(format!("cannot start a thread: {error}")))?;
+        // A thread allocates when it first looks for work to steal.
+        pool.broadcast(|_| rayon::yield_now());
+        Ok(Self { opened, pool })
+    }
+
+    pub fn run(&mut self, job: &Job, sink: &mut dyn Sink) -> Result<Timings> {
+        let (Self { opened: Opened { backend, uplinks }, pool }, program) = (self, job.bound.program());
+        assert_eq!(job.bound.buffer(program.workspace.buffer).offset_bytes, 0, "every plan has the workspace first");
+        backend.prepare(program)?;
+        let (reader, outbox) = (Reader::new(job.source, job.weights, &job.residency.stages), Outbox::new());
+        outbox.serve(sink, || {
+            reader.serve(uplinks, || pool.install(|| walk::Walk::new(job, backend.as_mut(), &reader, &outbox).run()))
+        })
+    }
 }

@@ -51,7 +51,11 @@ impl Outbox {
                 producer()
             };
             if produced.is_err() {
-                self.0.lock().full.clear();
+                // The latents of a finished pass are still worth saving.
+                self.0
+                    .lock()
+                    .full
+                    .retain(|parcel| matches!(parcel.output, Output::Latents { .. } | Output::AudioLatents { .. }));
             }
             // A failure of the sink is the cause of the producer's.
             delivery.join().unwrap_or_else(|_| Err(Error::Failed("the output thread crashed".into()))).and(produced)

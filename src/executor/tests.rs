@@ -87,11 +87,11 @@ impl Fixture {
             inputs: &self.inputs,
             weights: &self.weights,
             source: &Files::open(&self.weights.files, io)?,
-            gpu: self.gpu.as_ref(),
+            spool: None,
             observer,
             stop: &AtomicBool::new(false),
         };
-        execute(&job, sink)
+        Executor::open(self.gpu.as_ref(), job.residency.arena_bytes)?.run(&job, sink)
     }
 
     /// The results, and the bytes that each stage read.

@@ -5,9 +5,11 @@ use super::{Job, StageTiming, Timings};
 use crate::backend::{Backend, View};
 use crate::error::{Error, Result};
 use crate::reader::Reader;
-use h3run_plan::{Base, Op, Output, Stage, Tensor};
+use h3run_plan::{Base, Op, Output, Spooled, Stage, Tensor};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
+
+const SPOOL_BLOCK_BYTES: usize = 4 << 20;
 
 pub struct Walk<'a> {
     job: &'a Job<'a>,
@@ -16,6 +18,8 @@ pub struct Walk<'a> {
     outbox: &'a Outbox,
     /// Where each group lay when it was last acquired.
     group_offsets_bytes: Vec<u64>,
+    /// Between the arena and the spool.
+    block: Vec<u8>,
     timings: Timings,
 }
 
@@ -25,7 +29,8 @@ impl<'a> Walk<'a> {
         let passes = program.ops().filter(|op| matches!(op, Op::EndPass)).count();
         let timings =
             Timings { pass_seconds: Vec::with_capacity(passes), stages: Vec::with_capacity(program.stages.len()) };
-        Self { job, backend, reader, outbox, group_offsets_bytes: vec![0; program.groups.len()], timings }
+        let block = vec![0; job.spool.map_or(0, |_| SPOOL_BLOCK_BYTES)];
+        Self { job, block, backend, reader, outbox, group_offsets_bytes: vec![0; program.groups.len()], timings }
     }
 
     pub fn run(mut self) -> Result<Timings> {
@@ -51,6 +56,8 @@ impl<'a> Walk<'a> {
                     self.backend.upload(self.view(tensor).offset_bytes, self.job.inputs.bytes(input))?;
                 }
                 Op::Download(output, ref tensor) => self.download(output, self.view(tensor))?,
+                Op::Save(item, offset_bytes, ref tensor) => self.transfer(item, offset_bytes, tensor, true)?,
+                Op::Restore(item, offset_bytes, ref tensor) => self.transfer(item, offset_bytes, tensor, false)?,
                 Op::Acquire(group) => {
                     let load = loads.acquires[acquires];
                     if !self.reader.has_arrived(index, load) {
@@ -107,6 +114,23 @@ impl<'a> Walk<'a> {
             Base::Group(group) => self.group_offsets_bytes[group as usize],
         };
         View { offset_bytes: base_bytes + tensor.offset_bytes, shape: tensor.shape }
+    }
+
+    /// To or from the spool. It is done on this thread, so that what is saved is there when it is restored.
+    fn transfer(&mut self, item: Spooled, offset_bytes: u64, tensor: &Tensor, is_saved: bool) -> Result {
+        let (spool, view) = (self.job.spool.expect("a program that spools is given a spool"), self.view(tensor));
+        let total_bytes = view.shape.extent_bytes();
+        for done_bytes in (0..total_bytes).step_by(SPOOL_BLOCK_BYTES) {
+            let block = &mut self.block[..SPOOL_BLOCK_BYTES.min((total_bytes - done_bytes) as usize)];
+            if is_saved {
+                self.backend.download(view.offset_bytes + done_bytes, block)?;
+                spool.write(item, offset_bytes + done_bytes, block)?;
+            } else {
+                spool.read(item, offset_bytes + done_bytes, block)?;
+                self.backend.upload(view.offset_bytes + done_bytes, block)?;
+            }
+        }
+        Ok(())
     }
 
     fn download(&mut self, output: Output, view: View) -> Result {

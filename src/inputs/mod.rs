@@ -21,6 +21,7 @@ use std::iter::repeat_n;
 /// The bytes of each table.
 pub type Tables = BTreeMap<Input, Vec<u8>>;
 
+#[derive(Default)]
 pub struct Inputs(Tables);
 
 pub fn bytes_of<T: bytemuck::Pod>(values: impl AsRef<[T]>) -> Vec<u8> {
@@ -28,9 +29,9 @@ pub fn bytes_of<T: bytemuck::Pod>(values: impl AsRef<[T]>) -> Vec<u8> {
 }
 
 impl Inputs {
-    /// `tables` already holds the user's pixels and samples.
+    /// `tables` already holds the user's pixels and samples, and any latents that take the place of noise.
     pub fn new(program: &Program, config: &Config, request: &Request, seed: u64, mut tables: Tables) -> Self {
-        tables.extend(noise(config, request, seed));
+        noise(config, request, seed).into_iter().for_each(|(input, noise)| _ = tables.entry(input).or_insert(noise));
         for (input, tensor) in program.inputs() {
             let table = tables.entry(input).or_insert_with(|| compute(input, config, request));
             assert_eq!(table.len() as u64, tensor.shape.extent_bytes(), "{input:?}");
@@ -56,7 +57,8 @@ fn noise(config: &Config, request: &Request, seed: u64) -> [(Input, Vec<u8>); 3]
         .map(|(input, noise)| (input, bytes_of(noise)))
 }
 
-fn compute(input: Input, config: &Config, request: &Request) -> Vec<u8> {
+/// A table that follows from the model and the request alone.
+pub fn compute(input: Input, config: &Config, request: &Request) -> Vec<u8> {
     let (model, conditions) = (&config.model, &request.conditions);
     let tiling = Tiling::new(&model.vae, request);
     let footage = |item: u32| conditions.items[item as usize].footage.expect("only footage has these tables");

@@ -3,12 +3,15 @@
 use crate::error::{Error, Result};
 use std::fs::{File, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
 
 /// Endings that mean a file, so that taking them for a folder would change the request.
 const OTHER_FORMATS: [&str; 9] = ["avi", "gif", "m4v", "mkv", "mov", "png", "wav", "webm", "webp"];
+
+const PREFIX: &str = ".h3run-";
+const PART_ENDING: &str = ".part";
 
 enum Name {
     /// This path, whatever is there.
@@ -52,10 +55,9 @@ impl PendingFile {
 
     /// Makes the file now, so that a place which cannot be written is found before any long work.
     fn create(flag: &str, given: &Path, folder: &Path, name: Name) -> Result<Self> {
-        let folder = Path::new(".").join(folder);
-        let mut builder = tempfile::Builder::new();
-        builder.prefix(".h3run-").suffix(".part").permissions(Permissions::from_mode(0o666));
-        match std::fs::create_dir_all(&folder).and_then(|()| builder.tempfile_in(&folder)) {
+        let folder = or_here(folder);
+        abandoned_files(folder, PART_ENDING).for_each(|(path, _lock)| _ = std::fs::remove_file(path));
+        match std::fs::create_dir_all(folder).and_then(|()| create_locked(folder, PART_ENDING)) {
             Ok(file) => Ok(Self { file, name }),
             Err(error) => {
                 Err(refusal(flag, given, &format!("cannot write there ({}); choose another place", error.kind())))
@@ -63,13 +65,20 @@ impl PendingFile {
         }
     }
 
-    /// Whether both would be put under the same name.
-    pub fn collides_with(&self, other: &Self) -> bool {
-        let place = |pending: &Self| match &pending.name {
-            Name::Replace(path) => Some(pending.file.path().parent()?.canonicalize().ok()?.join(path.file_name()?)),
-            Name::NextIn(_) => None,
-        };
-        place(self).is_some_and(|path| Some(path) == place(other))
+    /// For a file that no flag names, in a folder that has been written to.
+    pub fn of_own(path: &Path) -> Result<Self> {
+        let name = Name::Replace(path.into());
+        Ok(Self { file: create_locked(name.folder(), PART_ENDING).map_err(|error| name.failure(error))?, name })
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.name.folder()
+    }
+
+    /// The one spelling of its name, unless that is yet to be chosen.
+    pub fn fixed_path(&self) -> Option<PathBuf> {
+        let Name::Replace(path) = &self.name else { return None };
+        Some(self.folder().canonicalize().ok()?.join(path.file_name()?))
     }
 
     /// Runs `write`, and names this file in its failure.
@@ -99,6 +108,13 @@ impl PendingFile {
 }
 
 impl Name {
+    fn folder(&self) -> &Path {
+        match self {
+            Self::Replace(path) => or_here(path.parent().unwrap_or(path)),
+            Self::NextIn(folder) => or_here(folder),
+        }
+    }
+
     fn failure(&self, error: io::Error) -> Error {
         let (Self::Replace(path) | Self::NextIn(path)) = self;
         Error::Failed(format!("{}: writing failed: {error}; free some space or choose another place", path.display()))
@@ -107,4 +123,35 @@ impl Name {
 
 fn refusal(flag: &str, path: &Path, problem: &str) -> Error {
     Error::BadInput(format!("{flag} {}: {problem}", path.display()))
+}
+
+fn or_here(folder: &Path) -> &Path {
+    if folder.as_os_str().is_empty() { Path::new(".") } else { folder }
+}
+
+/// A hidden file that is removed when dropped. It is locked for as long as this process lives, which tells it from one
+/// that a killed run has left.
+pub fn create_locked(folder: &Path, ending: &str) -> io::Result<NamedTempFile> {
+    loop {
+        let file = tempfile::Builder::new()
+            .prefix(PREFIX)
+            .suffix(ending)
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(folder)?;
+        // Where locks are refused, no file is taken for abandoned either.
+        _ = file.as_file().lock();
+        // Another run may have removed it before it was locked.
+        if file.as_file().metadata()?.nlink() > 0 {
+            return Ok(file);
+        }
+    }
+}
+
+/// Those of [`create_locked`] whose process is gone, each locked.
+pub fn abandoned_files(folder: &Path, ending: &str) -> impl Iterator<Item = (PathBuf, File)> {
+    folder.read_dir().into_iter().flatten().flatten().filter_map(move |entry| {
+        let is_ours = entry.file_name().to_str().is_some_and(|name| name.starts_with(PREFIX) && name.ends_with(ending));
+        let file = File::open(Some(entry.path()).filter(|path| is_ours && path.is_file())?).ok()?;
+        file.try_lock().ok().map(|()| (entry.path(), file))
+    })
 }

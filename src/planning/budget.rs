@@ -16,6 +16,7 @@ const SPARK: HostMemory = HostMemory { total_bytes: 121 << 30, available_bytes: 
 #[derive(Clone, Debug)]
 pub struct Budget {
     pub bytes: u64,
+    available_bytes: u64,
     reserve_bytes: u64,
     /// Where the figure comes from.
     source: String,
@@ -23,7 +24,7 @@ pub struct Budget {
 
 impl Budget {
     pub fn given(memory: Bytes) -> Self {
-        Self { bytes: memory.0, reserve_bytes: 0, source: "--memory".into() }
+        Self { bytes: memory.0, available_bytes: memory.0, reserve_bytes: 0, source: "--memory".into() }
     }
 
     pub fn of_idle_spark() -> Self {
@@ -59,6 +60,19 @@ impl Budget {
         Ok(())
     }
 
+    /// Why a run must stop now, if the host's memory has fallen to half the reserve. A run may itself take all but the
+    /// reserve, and a GPU with memory of its own cannot freeze the machine.
+    pub fn shortage(gpu: Option<&Gpu>) -> Option<Error> {
+        gpu.is_none_or(|gpu| gpu.is_unified).then(|| Self::available(gpu).ok()?.as_shortage())?
+    }
+
+    fn as_shortage(&self) -> Option<Error> {
+        (self.available_bytes < self.reserve_bytes / 2).then(|| Error::DoesNotFit(format!(
+            "stopped before the machine could freeze: available memory has fallen to {}, and the reserve is {}; close other programs, or lower --memory",
+            Bytes(self.available_bytes), Bytes(self.reserve_bytes)
+        )))
+    }
+
     /// `--memory` can lower a budget, but cannot make memory that is not there.
     pub fn capped(self, memory: Option<Bytes>) -> Self {
         match memory {
@@ -74,12 +88,26 @@ impl Budget {
 
     fn less_reserve(bytes: u64, reserve_bytes: u64, place: &str) -> Self {
         let source = format!("{} {place}, less a reserve of {}", Bytes(bytes), Bytes(reserve_bytes));
-        Self { bytes: bytes.saturating_sub(reserve_bytes), reserve_bytes, source }
+        Self { bytes: bytes.saturating_sub(reserve_bytes), available_bytes: bytes, reserve_bytes, source }
     }
 }
 
 impl fmt::Display for Budget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({})", Bytes(self.bytes), self.source)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_spark_keeps_8_gib_back_and_a_run_stops_at_half_of_that() {
+        let with = |gib: u64| Budget::of_host(HostMemory { available_bytes: gib << 30, ..SPARK }, "available");
+        assert_eq!((with(117).bytes, with(5).bytes), (109 << 30, 0));
+        assert!(with(4).as_shortage().is_none());
+        let error = with(3).as_shortage().unwrap();
+        assert!(error.exit_status() == 3 && error.to_string().contains("fallen to 3.00 GiB"), "{error}");
     }
 }

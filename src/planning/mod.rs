@@ -18,7 +18,7 @@ use h3run_plan::{
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-/// The program, its threads' stacks, what the tokenizer leaves behind, and the pieces that `--io mapped` has mapped.
+/// The program, its threads' stacks, what the tokenizer leaves behind, and the block on its way to or from the spool.
 const PROCESS_BYTES: u64 = 160 << 20;
 /// The context, the kernels and cuBLASLt. It has not been measured on a GPU.
 const CUDA_BYTES: u64 = 512 << 20;
@@ -74,6 +74,24 @@ pub struct Plan<'a> {
     pub forecast: Forecast,
 }
 
+/// What a plan asks of an arena that it shares with others.
+pub struct Needs {
+    forecast: Forecast,
+    arena_min_bytes: u64,
+    origin: Origin,
+}
+
+impl Plan<'_> {
+    pub fn needs(&self) -> Needs {
+        Needs {
+            forecast: self.forecast,
+            arena_min_bytes: self.bound.layout().arena_bytes(),
+            origin: self.origin.clone(),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
 pub struct Planner<'a> {
     pub model: &'a Model,
     pub target: Target,
@@ -106,6 +124,28 @@ impl Planner<'_> {
         let spare_bytes = spare_bytes.ok_or_else(|| self.refusal(request, bound.layout(), floor))?;
         let residency = Residency::new(&bound, floor.arena_bytes + spare_bytes);
         Ok(Plan { forecast: Forecast { arena_bytes: residency.arena_bytes, ..floor }, bound, origin, residency })
+    }
+
+    /// The same, for an arena that [`Self::share_arena`] has sized.
+    pub fn plan_within<'p>(&self, program: &'p Program, request: &Request, arena_bytes: u64) -> Result<Plan<'p>> {
+        let budget = Budget::given(Bytes(arena_bytes + self.overhead(program, request).total_bytes()));
+        Planner { budget: &budget, ..*self }.plan(program, request)
+    }
+
+    /// One forecast for several plans that run one after another, and the origin of the first.
+    pub fn share_arena(&self, all: &[Needs]) -> Result<(Forecast, Origin)> {
+        let most = |figure: fn(&Needs) -> u64| all.iter().map(figure).max().unwrap_or(0);
+        let (staging_bytes, allowance_bytes) =
+            (most(|needs| needs.forecast.staging_bytes), most(|needs| needs.forecast.allowance_bytes));
+        let floor = Forecast { arena_bytes: most(|needs| needs.arena_min_bytes), staging_bytes, allowance_bytes };
+        let Some(spare_bytes) = self.budget.bytes.checked_sub(floor.total_bytes()) else {
+            let (needed, budget) = (Bytes(floor.total_bytes()).rounded_up(), self.budget);
+            return Err(Error::DoesNotFit(format!(
+                "not enough memory: these takes need {needed} together, and there is {budget}; raise --memory, or split the batch"
+            )));
+        };
+        let arena_bytes = most(|needs| needs.forecast.arena_bytes).min(floor.arena_bytes + spare_bytes);
+        Ok((Forecast { arena_bytes, ..floor }, all.first().map_or(Origin::Request, |needs| needs.origin.clone())))
     }
 
     fn bind_baked<'p>(&self, program: &'p Program, fits: impl Fn(&Layout) -> bool) -> Option<(Bound<'p>, Origin)> {

@@ -70,3 +70,20 @@ impl Conversion {
         target
     }
 }
+
+/// In place, on floats that need not be aligned.
+pub fn multiply(dtype: DType, bytes: &mut [u8], factor: f32) {
+    match dtype {
+        DType::Bf16 => bytes
+            .as_chunks_mut()
+            .0
+            .iter_mut()
+            .for_each(|x| *x = bf16::from_f32(bf16::from_le_bytes(*x).to_f32() * factor).to_le_bytes()),
+        DType::F16 => bytes
+            .as_chunks_mut()
+            .0
+            .iter_mut()
+            .for_each(|x| *x = f16::from_f32(f16::from_le_bytes(*x).to_f32() * factor).to_le_bytes()),
+        _ => bytes.as_chunks_mut().0.iter_mut().for_each(|x| *x = (f32::from_le_bytes(*x) * factor).to_le_bytes()),
+    }
+}

@@ -4,7 +4,6 @@
 //! sends them. So several large reads are in flight, and the disk works even while no slot is free.
 
 mod convert;
-#[allow(unsafe_code)]
 mod files;
 mod pieces;
 #[cfg(test)]
@@ -159,6 +158,9 @@ impl<'a> Reader<'a> {
     /// Reads and converts a piece. Says where in `staging` its values start, and where any scales do.
     fn stage(&self, piece: &Piece, staging: &mut [u8]) -> Result<[usize; 2]> {
         let wanted = self.read(piece, staging)?;
+        if piece.factor != 1.0 {
+            convert::multiply(piece.conversion.from, &mut staging[wanted.clone()], piece.factor);
+        }
         if piece.conversion.is_copy() {
             return Ok([wanted.start, 0]);
         }

@@ -24,12 +24,14 @@ pub struct Piece {
     pub target_offset_bytes: u64,
     /// The piece is then whole rows.
     pub quantising: Option<Quantising>,
+    /// The floats are first multiplied by this, and rounded to their stored type.
+    pub factor: f32,
 }
 
 impl Piece {
     /// Where a run of elements starts.
     pub fn new(file: Option<usize>, offset_bytes: u64, conversion: Conversion, target_offset_bytes: u64) -> Self {
-        Self { file, offset_bytes, bytes: 0, conversion, target_offset_bytes, quantising: None }
+        Self { file, offset_bytes, bytes: 0, conversion, target_offset_bytes, quantising: None, factor: 1.0 }
     }
 
     /// A run of elements in pieces that fit the reader's staging memory. `self` gives where the run starts.
@@ -59,7 +61,9 @@ pub(super) fn elements_max(conversion: Conversion) -> u64 {
 
 /// The first pieces, as far as one read can serve them. Interleaved heads are many small neighbours.
 pub(super) fn one_read(pieces: &[Piece]) -> &[Piece] {
-    let kind = |piece: &Piece| (piece.file, piece.conversion, piece.quantising.map(|rows| (rows.cols, rows.rotation)));
+    let kind = |piece: &Piece| {
+        (piece.file, piece.conversion, piece.factor, piece.quantising.map(|rows| (rows.cols, rows.rotation)))
+    };
     let mut elements = pieces[0].elements();
     let followers = pieces.windows(2).take_while(|pair| {
         elements += pair[1].elements();

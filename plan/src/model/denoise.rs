@@ -1,10 +1,11 @@
 //! The DiT over the packed sequence, and an Euler step of the video and the audio after each pass.
 
+use super::adaln::RowClass;
 use super::affine::Affine;
 use super::attention::Method;
 use super::block::{Stack, block, rms_norm};
 use super::layer::Layer;
-use super::modulation::{Prepared, RowClass};
+use super::modulation::Prepared;
 use crate::DType::{Bf16, F32, I32};
 use crate::trace::Tracer;
 use crate::{Activation, DitDims, Elementwise, Input, Op, Output, Request, Tensor};
@@ -21,6 +22,15 @@ pub struct Latents {
     pub audio: Tensor,
 }
 
+impl Latents {
+    pub fn upload(p: &mut Tracer, dims: &DitDims, request: &Request) -> Self {
+        Self {
+            video: p.upload("latents", Input::VideoNoise, F32, request.video_rows(), dims.patch_width()),
+            audio: p.upload("audio_latents", Input::AudioNoise, F32, request.audio_rows(), dims.audio_in_channels),
+        }
+    }
+}
+
 /// The video or the audio: its latents, its rows in the sequence, and the way in and out.
 struct Stream<'a> {
     class: RowClass,
@@ -31,12 +41,18 @@ struct Stream<'a> {
     project: Affine,
 }
 
-pub fn sample(p: &mut Tracer, dims: &DitDims, request: &Request, prepared: &Prepared, encoded: &Encoded) -> Latents {
+pub fn sample(
+    p: &mut Tracer,
+    dims: &DitDims,
+    request: &Request,
+    first_pass: u32,
+    prepared: &Prepared,
+    encoded: &Encoded,
+) -> Latents {
     let (rows, width) = (request.rows(), dims.hidden_size);
     let classes = p.upload("row_classes", Input::RowClasses, I32, rows, 1);
     let rope = p.upload("rope", Input::SequenceRope, F32, rows, 6 * dims.rope_freq_dim);
-    let video = p.upload("latents", Input::VideoNoise, F32, request.video_rows(), dims.patch_width());
-    let audio = p.upload("audio_latents", Input::AudioNoise, F32, request.audio_rows(), dims.audio_in_channels);
+    let Latents { video, audio } = Latents::upload(p, dims, request);
 
     let (schedule, video_start) = (&request.schedule, rows - request.video_rows());
     let audio_start = video_start - request.audio_rows();
@@ -66,7 +82,7 @@ pub fn sample(p: &mut Tracer, dims: &DitDims, request: &Request, prepared: &Prep
         .collect();
     let stack = Stack::dit(dims, p.target.float(Bf16), Some(rope), Method::for_dit(p, request));
 
-    for pass in 0..schedule.passes() {
+    for pass in first_pass..schedule.passes() {
         // The residual stream passes 1e6, so it can be bf16 but never f16.
         let hidden = p.buffer("hidden", stack.dtype, rows, width);
         p.elementwise(Elementwise::copy(prepared.text, hidden.rows(&(0..request.tokens))));
@@ -74,15 +90,15 @@ pub fn sample(p: &mut Tracer, dims: &DitDims, request: &Request, prepared: &Prep
         streams.iter().for_each(|stream| stream.embed(p, hidden.rows(&stream.rows), stream.latents));
 
         let all = layers.iter().map(|layer| &layer.tensors);
-        let sequence = stack.begin(p, hidden, Some(classes), all, prepared.block(0, pass)[0]);
+        let sequence = stack.begin(p, hidden, Some(classes), all, prepared.tables.block(0, pass)[0]);
         for (index, layer) in (0..).zip(&layers) {
             let next = layers.get(index as usize + 1);
-            let next = next.map(|next| (&next.tensors.attention, prepared.block(index + 1, pass)[0]));
-            p.with(layer, |p, w| block(p, &stack, w, sequence, prepared.block(index, pass), next));
+            let next = next.map(|next| (&next.tensors.attention, prepared.tables.block(index + 1, pass)[0]));
+            p.with(layer, |p, w| block(p, &stack, w, sequence, prepared.tables.block(index, pass), next));
         }
 
         for stream in &streams {
-            let modulation = prepared.output(stream.class, pass);
+            let modulation = prepared.tables.output(stream.class, pass);
             for chunk in p.chunks(stream.latents) {
                 let x = hidden.rows(&stream.rows).rows(&chunk);
                 let normed = p.buffer_like("output_normed", F32, x);

@@ -7,41 +7,101 @@ use super::stored::{Projection, Slab};
 use super::vision::Features;
 use crate::DType::{Bf16, F32};
 use crate::trace::Tracer;
-use crate::weights::GroupBuilder;
-use crate::{Component, Elementwise, Input, Kernel, Op, Output, Request, TEXT_LAYERS, Tensor, TextDims};
+use crate::weights::{GroupBuilder, Weights};
+use crate::{
+    Component, Elementwise, Input, Item, Kernel, Model, Op, Output, Request, Shape, TEXT_LAYERS, Tensor, TextDims,
+};
 
 const PREFIX: &str = "model.language_model.";
 
-pub fn encode(p: &mut Tracer, dims: &TextDims, request: &Request, features: Option<&Features>) -> Tensor {
-    let (dtype, tokens) = (p.target.float(Bf16), request.tokens);
-    let embeddings = p.declare(Component::TextEncoder, PREFIX, |w| {
-        Slab::token_rows(w, dtype, "embed_tokens", [dims.vocab_size, dims.hidden_size], [0, tokens])
+pub fn encode(p: &mut Tracer, dims: &TextDims, request: &Request, features: Option<Features>) -> Tensor {
+    let hidden = embed(p, dims, request, features);
+    let stack = stack(p, dims, request);
+    for index in 0..TEXT_LAYERS {
+        let weights = declare_layer(p, dims, index);
+        p.with(&weights, |p, w| plain_block(p, &stack, w, hidden));
+        add_deepstack(p, request, features, index, hidden);
+    }
+    finish(p, hidden)
+}
+
+/// Each layer goes over all the takes before the next is read.
+pub fn encode_all(p: &mut Tracer, model: &Model, takes: &[(u32, &Request)]) {
+    let dims = &model.text_encoder;
+    let features = |p: &mut Tracer, take, Request { conditions, .. }: &Request| {
+        let shape = Some(Features::shape(p, &model.vision, conditions)).filter(|shape| shape.rows > 0)?;
+        Some(Features::new(p.restore("features", take, Item::VisionFeatures, shape), conditions))
+    };
+    for &(take, request) in takes {
+        p.take = Some(take);
+        let features = features(p, take, request);
+        let hidden = embed(p, dims, request, features);
+        p.save(take, Item::TextHidden, hidden);
+    }
+    for index in 0..TEXT_LAYERS {
+        let (weights, has_deepstack) =
+            (declare_layer(p, dims, index), (index as usize) < model.vision.deepstack_visual_indexes.len());
+        p.with(&weights, |p, w| {
+            for &(take, request) in takes {
+                p.take = Some(take);
+                let (hidden, stack) = (restore_hidden(p, dims, request, take), stack(p, dims, request));
+                plain_block(p, &stack, w, hidden);
+                let features = has_deepstack.then(|| features(p, take, request)).flatten();
+                add_deepstack(p, request, features, index, hidden);
+                p.save(take, Item::TextHidden, hidden);
+            }
+        });
+    }
+}
+
+/// What [`encode`] gives, from where [`encode_all`] left it.
+pub fn restore(p: &mut Tracer, dims: &TextDims, request: &Request, take: u32) -> Tensor {
+    let hidden = restore_hidden(p, dims, request, take);
+    finish(p, hidden)
+}
+
+fn restore_hidden(p: &mut Tracer, dims: &TextDims, request: &Request, take: u32) -> Tensor {
+    p.restore("hidden", take, Item::TextHidden, Shape::dense(F32, request.tokens, dims.hidden_size))
+}
+
+fn embed(p: &mut Tracer, dims: &TextDims, request: &Request, features: Option<Features>) -> Tensor {
+    let (dtype, prompt) = (p.target.float(Bf16), [p.take.unwrap_or(0), request.tokens]);
+    let table = p.declare(Component::TextEncoder, PREFIX, |w| {
+        Slab::token_rows(w, dtype, "embed_tokens", [dims.vocab_size, dims.hidden_size], prompt)
     });
     // A prompt is short, so its residual stream can stay f32 through fifty layers.
-    let hidden = p.buffer("hidden", F32, tokens, dims.hidden_size);
-    p.with(&embeddings, |p, rows| p.run(Kernel::Widen(rows.widen_into(hidden))));
-
-    if let Some(features) = features {
-        into_blocks(p, request, features.embeddings, hidden, Elementwise::copy);
+    let hidden = p.buffer("hidden", F32, request.tokens, dims.hidden_size);
+    p.with(&table, |p, rows| p.run(Kernel::Widen(rows.widen_into(hidden))));
+    if let Some(embeddings) = features.and_then(|features| features.part(0)) {
+        into_blocks(p, request, embeddings, hidden, Elementwise::copy);
     }
+    hidden
+}
 
-    let stack = Stack {
-        dtype,
+fn stack(p: &mut Tracer, dims: &TextDims, request: &Request) -> Stack {
+    Stack {
+        dtype: p.target.float(Bf16),
         heads: dims.heads(),
         norm_eps: dims.rms_norm_eps,
         qk_norm_eps: Some(dims.rms_norm_eps),
-        rope: Some(p.upload("rope", Input::TextRope, F32, tokens, dims.head_dim)),
-        attention: Method::Exact { causal: true, sequence_rows: tokens },
-    };
-    for index in 0..TEXT_LAYERS {
-        let weights = p.declare(Component::TextEncoder, format!("{PREFIX}layers.{index}."), |w| layer(w, dims));
-        p.with(&weights, |p, w| plain_block(p, &stack, w, hidden));
-        if let Some(&deepstack) = features.and_then(|features| features.deepstack.get(index as usize)) {
-            into_blocks(p, request, deepstack, hidden, Elementwise::add);
-        }
+        rope: Some(p.upload("rope", Input::TextRope, F32, request.tokens, dims.head_dim)),
+        attention: Method::Exact { causal: true, sequence_rows: request.tokens },
     }
+}
+
+fn declare_layer(p: &mut Tracer, dims: &TextDims, index: u32) -> Weights<Layer> {
+    p.declare(Component::TextEncoder, format!("{PREFIX}layers.{index}."), |w| layer(w, dims))
+}
+
+fn add_deepstack(p: &mut Tracer, request: &Request, features: Option<Features>, layer: u32, hidden: Tensor) {
+    if let Some(deepstack) = features.and_then(|features| features.part(1 + layer)) {
+        into_blocks(p, request, deepstack, hidden, Elementwise::add);
+    }
+}
+
+fn finish(p: &mut Tracer, hidden: Tensor) -> Tensor {
     p.push(Op::Download(Output::PromptEmbeds, hidden));
-    p.copy("prompt_embeds", dtype, hidden)
+    p.copy("prompt_embeds", p.target.float(Bf16), hidden)
 }
 
 /// Applies `how` from the rows of each vision block to that block's place in the prompt.

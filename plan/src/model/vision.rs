@@ -10,19 +10,39 @@ use crate::DType::{Bf16, F32, I32, U8};
 use crate::trace::Tracer;
 use crate::weights::GroupBuilder;
 use crate::{
-    Conditions, Elementwise, Input, Interpolate, Kernel, Tensor, VISION_PATCH_VALUES, VISION_PATCHES_PER_TOKEN,
-    VisionDims,
+    Conditions, Elementwise, Footage, Input, Interpolate, Item, Kernel, Request, Shape, Tensor, VISION_PATCH_VALUES,
+    VISION_PATCHES_PER_TOKEN, VisionDims,
 };
 use std::ops::Range;
 
 const PREFIX: &str = "model.visual.";
 const NORM_EPS: f32 = 1e-6;
 
-/// Each has a row for every token of every vision block.
+/// The embeddings, and then what is added after each of the language model's first layers. Each part has a row for every
+/// token of every vision block.
+#[derive(Clone, Copy)]
 pub struct Features {
-    pub embeddings: Tensor,
-    /// One for each of the language model's first layers.
-    pub deepstack: Vec<Tensor>,
+    all: Tensor,
+    tokens: u32,
+}
+
+impl Features {
+    pub fn shape(p: &Tracer, dims: &VisionDims, conditions: &Conditions) -> Shape {
+        let parts = 1 + dims.deepstack_visual_indexes.len() as u32;
+        Shape::dense(p.target.float(Bf16), parts * Self::tokens(conditions), dims.out_hidden_size)
+    }
+
+    pub fn new(all: Tensor, conditions: &Conditions) -> Self {
+        Self { all, tokens: Self::tokens(conditions) }
+    }
+
+    fn tokens(conditions: &Conditions) -> u32 {
+        conditions.blocks().map(Footage::tokens_per_block).sum()
+    }
+
+    pub fn part(self, index: u32) -> Option<Tensor> {
+        (index * self.tokens < self.all.shape.rows).then(|| self.all.row_block(index, self.tokens))
+    }
 }
 
 /// One input's rows of patches.
@@ -40,9 +60,7 @@ pub fn encode(p: &mut Tracer, dims: &VisionDims, conditions: &Conditions) -> Fea
         Span { item, rows: patches - footage.vision_patches()..patches, block_rows }
     }));
     let (tokens, taps) = (patches / VISION_PATCHES_PER_TOKEN, &dims.deepstack_visual_indexes);
-    let features = p.buffer("features", dtype, (1 + taps.len() as u32) * tokens, dims.out_hidden_size);
-    let deepstack = Vec::from_iter((1..=taps.len() as u32).map(|index| features.row_block(index, tokens)));
-
+    let features = p.buffer("features", dtype, Features::shape(p, dims, conditions).rows, dims.out_hidden_size);
     let hidden = p.buffer("hidden", F32, patches, dims.hidden_size);
     embed(p, dims, &spans, hidden);
     let rope = p.upload("rope", Input::VisionRope, F32, patches, dims.heads().size);
@@ -57,12 +75,25 @@ pub fn encode(p: &mut Tracer, dims: &VisionDims, conditions: &Conditions) -> Fea
             }
         });
         if let Some(tap) = taps.iter().position(|&layer| layer == index) {
-            merge(p, &format!("deepstack_merger_list.{tap}"), hidden.reshape(tokens), deepstack[tap]);
+            merge(
+                p,
+                &format!("deepstack_merger_list.{tap}"),
+                hidden.reshape(tokens),
+                features.row_block(1 + tap as u32, tokens),
+            );
         }
     }
-    let embeddings = features.row_block(0, tokens);
-    merge(p, "merger", hidden, embeddings);
-    Features { embeddings, deepstack }
+    merge(p, "merger", hidden, features.row_block(0, tokens));
+    Features::new(features, conditions)
+}
+
+/// The tower is a fortieth of the text encoder, so it is read again for each take.
+pub fn encode_all(p: &mut Tracer, dims: &VisionDims, takes: &[(u32, &Request)]) {
+    for &(take, request) in takes.iter().filter(|(_, request)| request.conditions.footage_rows() > 0) {
+        p.take = Some(take);
+        let features = encode(p, dims, &request.conditions);
+        p.save(take, Item::VisionFeatures, features.all);
+    }
 }
 
 /// A learned grid of positions, stretched over each block, plus a projection of each patch's pixels.

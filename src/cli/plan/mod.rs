@@ -5,6 +5,7 @@ mod svg;
 mod text;
 
 use super::args::{PlanArgs, PlanFormat};
+use super::batch::{self, Line};
 use super::setup::{self, Defaults, EnvelopeFile, Machine, Shape};
 use super::{print, say, weights};
 use crate::checkpoint::{Checkpoint, Purpose};
@@ -15,10 +16,15 @@ use h3run_plan::Conditions;
 use summary::Summary;
 
 pub fn plan(PlanArgs { format, generate: args }: &PlanArgs) -> Result {
-    let (prompt, run) = (setup::prompt(args)?, &args.run);
+    let (lines, run) = (batch::lines(args)?, &args.run);
     let envelope = run.plan.as_deref().map(EnvelopeFile::read).transpose()?;
     let defaults = envelope.as_ref().map_or(Ok(Defaults::USUAL), EnvelopeFile::largest)?;
-    let shape = Shape::new(args, defaults)?;
+    let read = |line: &Line| Ok((setup::prompt(&line.take)?, Shape::new(&line.take, defaults)?));
+    let takes = lines.iter().map(|line| read(line).map_err(|error| line.blame(error))).collect::<Result<Vec<_>>>()?;
+    let (prompt, shape) = takes.into_iter().max_by_key(|(_, shape)| shape.pixels()).expect("a command has a take");
+    if lines.len() > 1 {
+        say("note: this is the plan of the batch's largest clip");
+    }
     let checkpoint = Checkpoint::open(weights::choice(&args.weights)?, &shape.conditions(), Purpose::Plan)?;
     setup::say_choices(&checkpoint);
     let model = &checkpoint.config.model;

@@ -1,0 +1,265 @@
+//! AdaLN depends on the timestep alone, so its 26 GB of projections are read once, into tables for the whole schedule.
+
+use super::affine::Affine;
+use super::block::Modulation;
+use super::product::{Ready, WEIGHT};
+use super::stored::Projection;
+use crate::Activation::Silu;
+use crate::DType::{Bf16, F16, F32, I32};
+use crate::trace::Tracer;
+use crate::{
+    CONDITION_TIMESTEP, Component, DitDims, Elementwise, Input, Interpolate, Item, Kernel, Op, Request, Shape, Spooled,
+    Tensor, TimeCurve,
+};
+
+/// Rows of the packed sequence that share a modality and a timestep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RowClass {
+    /// With the prompt's vision blocks.
+    Video,
+    Text,
+    Audio,
+    ConditionFootage,
+    ConditionSound,
+}
+
+const MODALITIES: u32 = 3;
+
+impl RowClass {
+    /// Those that a request has. A class's number is its place in this list.
+    pub fn of(request: &Request) -> &'static [Self] {
+        let has =
+            [request.conditions.footage_rows(), request.conditions.sound_rows()].map(|rows| usize::from(rows > 0));
+        &[Self::Video, Self::Text, Self::Audio, Self::ConditionFootage, Self::ConditionSound][..3 + has[0] + has[1]]
+    }
+
+    /// The timesteps that [`Input::TimeFeatures`] holds: one for each pass, of each class but text, which shares the
+    /// video's. The model's timestep is `1 - sigma`.
+    pub fn timesteps(request: &Request) -> impl Iterator<Item = f32> {
+        let (video, audio) = (request.schedule.video_sigmas(), request.schedule.audio_sigmas());
+        Self::of(request).iter().filter(|class| **class != Self::Text).flat_map(move |class| {
+            (0..request.schedule.passes() as usize).map(move |pass| match class {
+                Self::Video | Self::Text => 1.0 - video[pass],
+                Self::Audio => 1.0 - audio[pass],
+                Self::ConditionFootage => CONDITION_TIMESTEP.max(1.0 - video[pass]),
+                Self::ConditionSound => 1.0,
+            })
+        })
+    }
+
+    /// Which run of the timesteps is this class's.
+    fn clock(self) -> u32 {
+        (self as u32).saturating_sub(1)
+    }
+
+    fn modality(self) -> u32 {
+        match self {
+            Self::Video | Self::ConditionFootage => 0,
+            Self::Text => 1,
+            Self::Audio | Self::ConditionSound => 2,
+        }
+    }
+}
+
+pub struct Tables {
+    /// A row for each layer and class. It holds, pass by pass, shift, scale and gate for both branches.
+    blocks: Tensor,
+    /// A row for each pass of the video, then of the audio: shift and scale.
+    output: Tensor,
+    passes: u32,
+    classes: u32,
+}
+
+impl Tables {
+    pub fn block(&self, layer: u32, pass: u32) -> [Modulation; 2] {
+        let of_pass = self.blocks.row_block(layer, self.classes).col_block(pass, self.blocks.shape.cols / self.passes);
+        of_pass.split_cols().map(|of_branch| {
+            let [shift, scale, gate] = of_branch.split_cols().map(Some);
+            Modulation { shift, scale, gate }
+        })
+    }
+
+    pub fn output(&self, class: RowClass, pass: u32) -> Modulation {
+        let [shift, scale] = self.output.row(class.clock() * self.passes + pass).split_cols().map(Some);
+        Modulation { shift, scale, gate: None }
+    }
+
+    pub fn compute(p: &mut Tracer, dims: &DitDims, request: &Request) -> Self {
+        let (curves, [blocks, output]) = (time_curves(p, request, dims), shapes(p, dims, request));
+        let (blocks, classes) =
+            (p.buffer("block_table", blocks.dtype, blocks.rows, blocks.cols), RowClass::of(request).len() as u32);
+        for layer in 0..dims.num_layers {
+            with_block_projection(p, request.transformer(), dims, layer, |p, weight, bias| {
+                tabulate_block(p, request, blocks.row_block(layer, classes), &curves, weight, bias);
+            });
+        }
+        let output = p.buffer("output_table", output.dtype, output.rows, output.cols);
+        with_output_projection(p, request.transformer(), dims, |p, weight, bias| {
+            tabulate(p, output, &curves, 0, weight, bias)
+        });
+        Self { blocks, output, passes: request.schedule.passes(), classes }
+    }
+
+    /// From where [`tabulate_all`] left them.
+    pub fn restore(p: &mut Tracer, dims: &DitDims, request: &Request, take: u32) -> Self {
+        let [blocks, output] = shapes(p, dims, request);
+        Self {
+            blocks: p.restore("block_table", take, Item::BlockTable, blocks),
+            output: p.restore("output_table", take, Item::OutputTable, output),
+            passes: request.schedule.passes(),
+            classes: RowClass::of(request).len() as u32,
+        }
+    }
+}
+
+/// Each projection goes over all the takes before the next is read.
+pub fn tabulate_all(p: &mut Tracer, dims: &DitDims, takes: &[(u32, &Request)]) {
+    /// For one take, given its curves.
+    type Work<'a> = &'a dyn Fn(&mut Tracer, u32, &Request, &[Tensor]);
+    let curve_shapes = Vec::from_iter(takes.iter().map(|&(take, request)| {
+        p.take = Some(take);
+        let curves = time_curves(p, request, dims);
+        (0..).zip(&curves).for_each(|(index, &curve)| p.save(take, Item::TimeCurve(index), curve));
+        Vec::from_iter(curves.iter().map(|curve| curve.shape))
+    }));
+    let for_each_take = |p: &mut Tracer, work: Work| {
+        for (&(take, request), shapes) in takes.iter().zip(&curve_shapes) {
+            let saved = (0..).zip(["first_curve", "second_curve"]).zip(shapes);
+            let curves = Vec::from_iter(
+                saved.map(|((index, name), &shape)| p.restore(name, take, Item::TimeCurve(index), shape)),
+            );
+            work(p, take, request, &curves);
+        }
+    };
+    let dit = takes[0].1.transformer();
+    for layer in 0..dims.num_layers {
+        with_block_projection(p, dit, dims, layer, |p, weight, bias| {
+            for_each_take(p, &|p, take, request, curves| {
+                let [all, _] = shapes(p, dims, request);
+                let table = p.buffer("layer_table", all.dtype, all.rows / dims.num_layers, all.cols);
+                tabulate_block(p, request, table, curves, weight, bias);
+                p.push(Op::Save(
+                    Spooled { take, item: Item::BlockTable },
+                    u64::from(layer) * table.shape.extent_bytes(),
+                    table,
+                ));
+            });
+        });
+    }
+    with_output_projection(p, dit, dims, |p, weight, bias| {
+        for_each_take(p, &|p, take, request, curves| {
+            let [_, shape] = shapes(p, dims, request);
+            let table = p.buffer("output_table", shape.dtype, shape.rows, shape.cols);
+            tabulate(p, table, curves, 0, weight, bias);
+            p.save(take, Item::OutputTable, table);
+        });
+    });
+}
+
+/// Of the table for the blocks, and of that for the output.
+fn shapes(p: &Tracer, dims: &DitDims, request: &Request) -> [Shape; 2] {
+    let (dtype, passes, width) = (p.target.float(Bf16), request.schedule.passes(), dims.hidden_size);
+    let block_rows = dims.num_layers * RowClass::of(request).len() as u32;
+    [Shape::dense(dtype, block_rows, passes * 6 * width), Shape::dense(dtype, 2 * passes, 2 * width)]
+}
+
+fn with_block_projection(
+    p: &mut Tracer,
+    dit: Component,
+    dims: &DitDims,
+    layer: u32,
+    body: impl FnOnce(&mut Tracer, &Ready, Tensor),
+) {
+    let name = format!("transformer_blocks.{layer}.adaln_proj.linear");
+    with_projection(p, dit, dims, &name, MODALITIES * 6 * dims.hidden_size, body);
+}
+
+fn with_output_projection(
+    p: &mut Tracer,
+    dit: Component,
+    dims: &DitDims,
+    body: impl FnOnce(&mut Tracer, &Ready, Tensor),
+) {
+    with_projection(p, dit, dims, "norm_out.linear", 2 * dims.hidden_size, body);
+}
+
+/// `body` is given the matrix and the bias.
+fn with_projection(
+    p: &mut Tracer,
+    dit: Component,
+    dims: &DitDims,
+    name: &str,
+    outputs: u32,
+    body: impl FnOnce(&mut Tracer, &Ready, Tensor),
+) {
+    let projection = p.declare(dit, "", |w| match w.variant.time_curve {
+        TimeCurve::Embedded => Affine::new(w, Bf16, name, &[outputs, dims.time_embed_dim]),
+        // So few terms would not average out bf16's rounding.
+        TimeCurve::Reduced { rank } | TimeCurve::Table { rank, .. } => {
+            w.published = F16;
+            Affine::new(w, F32, name, &[outputs, rank])
+        }
+    });
+    p.with(&projection, |p, w| {
+        let weight = w.weight.ready(p, WEIGHT);
+        body(p, &weight, w.bias);
+    });
+}
+
+/// A row for each class. Each modality's third of a projection meets only that modality's timesteps.
+fn tabulate_block(p: &mut Tracer, request: &Request, table: Tensor, curves: &[Tensor], weight: &Ready, bias: Tensor) {
+    let third = bias.shape.cols / MODALITIES;
+    for &class in RowClass::of(request) {
+        let (rows, tag) = (table.row(class as u32).reshape(request.schedule.passes()), class.modality());
+        tabulate(p, rows, curves, class.clock(), &weight.row_block(tag, third), bias.col_block(tag, third));
+    }
+}
+
+/// From one run of the timesteps, as long as `table`. It computes in f32, LoRAs included, and rounds once.
+fn tabulate(p: &mut Tracer, table: Tensor, curves: &[Tensor], run: u32, weight: &Ready, bias: Tensor) {
+    let product = p.buffer_like("product", F32, table);
+    weight.multiply(p, product, &Vec::from_iter(curves.iter().map(|curve| curve.row_block(run, table.shape.rows))));
+    p.elementwise(Elementwise { bias: Some(bias), ..Elementwise::copy(product, table) });
+}
+
+/// What the AdaLN projections see of each timestep. Under a reduced curve comes the whole one, for LoRAs.
+fn time_curves(p: &mut Tracer, request: &Request, dims: &DitDims) -> Vec<Tensor> {
+    let (dit, count) = (request.transformer(), RowClass::timesteps(request).count() as u32);
+    match p.variant.time_curve {
+        TimeCurve::Embedded => {
+            let curve = p.buffer("time_curve", p.target.float(Bf16), count, dims.time_embed_dim);
+            vec![embed_timesteps(p, dit, dims, curve)]
+        }
+        TimeCurve::Reduced { rank } => {
+            let whole = p.buffer("time_curve", F32, count, dims.time_embed_dim);
+            embed_timesteps(p, dit, dims, whole);
+            let basis = p.declare(dit, "", |w| Projection::new(w, F32, "adaln_basis", &[rank, dims.time_embed_dim]));
+            let curve = p.buffer("reduced_curve", F32, count, rank);
+            vec![p.with(&basis, |p, w| w.multiply(p, curve, whole)), whole]
+        }
+        TimeCurve::Table { rows, rank } => {
+            let table = p.declare(dit, "", |w| w.matrix(F32, "adaln_t_table", &[rows, rank]));
+            let indices = p.upload("time_sources", Input::TimeSources, I32, count, 2);
+            let shares = p.upload("time_shares", Input::TimeShares, F32, count, 2);
+            let y = p.buffer("reduced_curve", F32, count, rank);
+            p.with(&table, |p, &table| p.run(Kernel::Interpolate(Interpolate { table, indices, shares, y })));
+            vec![y]
+        }
+    }
+}
+
+/// `silu(time_embedder(t))`.
+fn embed_timesteps(p: &mut Tracer, dit: Component, dims: &DitDims, curve: Tensor) -> Tensor {
+    let (inner_width, count) = (dims.time_embed_hidden_dim, curve.shape.rows);
+    let embedder = p.declare(dit, "time_embedder.", |w| {
+        w.published = F32;
+        let first = Affine::new(w, F32, "linear_1", &[inner_width, dims.freq_dim]);
+        (first, Affine::new(w, F32, "linear_2", &[dims.time_embed_dim, inner_width]))
+    });
+    let features = p.upload("time_features", Input::TimeFeatures, F32, count, dims.freq_dim);
+    let inner = p.buffer("time_inner", F32, count, inner_width);
+    p.with(&embedder, |p, (first, second)| {
+        first.apply_into(p, inner, features, Silu);
+        second.apply_into(p, curve, inner, Silu)
+    })
+}

@@ -1,0 +1,125 @@
+//! Runs programs in the one arena, while showing progress, keeping the journal and watching the machine's memory.
+
+use super::args::{IoChoice, RunArgs};
+use super::progress::Progress;
+use super::report::{PeakMeter, Report};
+use super::setup::Machine;
+use crate::error::{Error, Result};
+use crate::executor::{Executor, Job, Sink, Spool, Timings};
+use crate::inputs::Inputs;
+use crate::output::PendingFile;
+use crate::planning::system::HostMemory;
+use crate::planning::{Budget, Forecast, Origin, Plan};
+use crate::reader::{Files, Io, Weights};
+use crate::resume::Journal;
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+pub struct Runner<'a> {
+    machine: &'a Machine,
+    args: &'a RunArgs,
+    stop: &'a AtomicBool,
+    forecast: Forecast,
+    origin: Origin,
+    /// Gone once the run is interrupted.
+    executor: Option<Executor>,
+    meter: PeakMeter,
+    journal: Journal,
+    timings: Timings,
+}
+
+/// The first signal asks for a clean stop, which removes unfinished files. A second one ends the process at once.
+pub fn stop_on_signals() -> Result<Arc<AtomicBool>> {
+    use signal_hook::flag::{register, register_conditional_shutdown};
+    let stop = Arc::new(AtomicBool::new(false));
+    let registered = [SIGINT, SIGTERM].into_iter().try_for_each(|signal| {
+        register_conditional_shutdown(signal, Error::Interrupted.exit_status().into(), stop.clone())?;
+        register(signal, stop.clone()).map(drop)
+    });
+    // Handled, a limit on file sizes is an error of writing, and not the end of the process.
+    let registered = registered.and_then(|()| register(SIGXFSZ, Arc::default()));
+    registered.map(|_| stop).map_err(|error| Error::Failed(format!("cannot handle signals: {error}")))
+}
+
+impl<'a> Runner<'a> {
+    /// Makes the allocation. The journal goes in `folder`.
+    pub fn open(
+        machine: &'a Machine,
+        args: &'a RunArgs,
+        stop: &'a AtomicBool,
+        folder: &Path,
+        (forecast, origin): (Forecast, Origin),
+    ) -> Result<Self> {
+        // A download can take hours, so the memory is looked at again.
+        Budget::confirm_available(machine.gpu(), forecast.arena_bytes + forecast.staging_bytes)?;
+        let (journal, mut meter) = (Journal::begin(folder, format!("{forecast} ({origin})")), PeakMeter::start()?);
+        meter.sample(machine.gpu());
+        let executor = Some(Executor::open(machine.gpu(), forecast.arena_bytes)?);
+        Ok(Self { machine, args, stop, forecast, origin, executor, meter, journal, timings: Timings::default() })
+    }
+
+    pub fn arena_bytes(&self) -> u64 {
+        self.forecast.arena_bytes
+    }
+
+    pub fn run(
+        &mut self,
+        plan: &Plan,
+        inputs: &Inputs,
+        weights: &Weights,
+        spool: Option<&Spool>,
+        sink: &mut dyn Sink,
+    ) -> Result {
+        let (progress, source) = (Progress::new(plan.bound.program()), Files::open(&weights.files, self.io(weights)?)?);
+        let (gpu, Self { stop, meter, journal, executor, .. }) = (self.machine.gpu(), &mut *self);
+        let job = Job {
+            bound: &plan.bound,
+            residency: &plan.residency,
+            inputs,
+            weights,
+            source: &source,
+            spool,
+            observer: &progress,
+            stop,
+        };
+        let mut shortage = None;
+        let watch = |stage: &str, status: &str| {
+            if shortage.is_none() {
+                shortage = Budget::shortage(gpu).inspect(|_| stop.store(true, Relaxed));
+            }
+            meter.sample(gpu);
+            journal.note(stage, || status.trim().into());
+        };
+        match progress.show_during(watch, || executor.as_mut().ok_or(Error::Interrupted)?.run(&job, sink)) {
+            Ok(timings) if shortage.is_none() => self.timings.add(timings),
+            Ok(_) | Err(Error::Interrupted) => {
+                // Freeing would first wait for the block that is queued. The end of the process frees it all sooner.
+                std::mem::forget(executor.take());
+                return Err(shortage.unwrap_or(Error::Interrupted));
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// `auto` uses the page cache only beside a GPU with memory of its own, and only if all the weights fit in it.
+    fn io(&self, weights: &Weights) -> Result<Io> {
+        let weight_bytes: u64 = weights.groups.iter().flatten().map(|piece| piece.bytes as u64).sum();
+        let cache_holds_all = weight_bytes + self.forecast.allowance_bytes < HostMemory::read()?.available_bytes;
+        Ok(match self.args.io {
+            IoChoice::Mapped => Io::Mapped,
+            IoChoice::Auto if self.machine.gpu().is_some_and(|gpu| !gpu.is_unified) && cache_holds_all => Io::Mapped,
+            IoChoice::Auto | IoChoice::Direct => Io::Direct,
+        })
+    }
+
+    pub fn finish(self, seconds: f64, resumed_at_pass: u32) -> Result {
+        super::print(format_args!("Generation time: {seconds:.2}s"))?;
+        let Some(path) = &self.args.report else { return Ok(()) };
+        let report =
+            Report::new(self.forecast, &self.origin, self.machine, &self.meter, self.timings, seconds, resumed_at_pass);
+        report.write(PendingFile::replacing("--report", path)?)
+    }
+}
