@@ -77,3 +77,32 @@ pub fn feed(y: Feed<Matrix>, workspace: &Workspace, produce: impl Fn(usize, &mut
         }
     });
 }
+
+#[cfg(test)]
+mod tests {
+    use crate::checkpoint::dtype_of;
+    use crate::testing::checks::assert_close;
+    use crate::testing::operands::{Data, decode, run_on_cpu};
+    use h3run_plan::{DType, Kernel, Shape, Widen};
+
+    /// A wrong rotation, order of nibbles or tiling of scales still looks plausible, so the reference is not our own.
+    #[test]
+    fn formats_decode_as_in_comfy_kitchen() {
+        let golden =
+            safetensors::SafeTensors::deserialize(include_bytes!("../../tests/golden/formats.safetensors")).unwrap();
+        for (case, rotation) in [("convrot256", 256), ("convrot64", 64), ("fp8", 1), ("nvfp4", 1)] {
+            let matrix = |name: &str| {
+                let tensor = golden.tensor(&format!("{case}.{name}")).ok()?;
+                let (dtype, rows) =
+                    (dtype_of(tensor.dtype())?, if name == "row_scales" { 1 } else { tensor.shape()[0] });
+                let values = decode(dtype, tensor.data());
+                Some(Data { shape: Shape::dense(dtype, rows as u32, (values.len() / rows) as u32), values })
+            };
+            let (codes, expected) = (matrix("codes").unwrap(), matrix("values").unwrap());
+            let (block_scales, row_scales) = (matrix("block_scales"), matrix("row_scales"));
+            let y = Data::blank(DType::F32, [expected.shape.rows, expected.shape.cols]);
+            let kernel = Kernel::Widen(Widen { codes, block_scales, row_scales, col_scales: None, y, rotation });
+            assert_close(case, &run_on_cpu(&kernel, 2)[0], &expected.values, 1e-6);
+        }
+    }
+}

@@ -28,7 +28,9 @@ fn bad_flags_are_named() {
         ("--memory 6", &["--memory", "6GiB"]),
         ("--plan nowhere.toml", &["nowhere.toml"]),
     ] {
-        sandbox.run(&format!("--model-path model --prompt fox --device cpu {flags}")).fails(2, fragments);
+        sandbox
+            .limited("-d 195000", &format!("--model-path model --prompt fox --device cpu {flags}"))
+            .fails(2, fragments);
     }
     sandbox.run("--model-path nowhere --prompt fox").fails(2, &["--model-path nowhere", "no such folder"]);
     sandbox.run("--model-path . --prompt fox").fails(2, &["transformer/config.json", "diffusers layout"]);
@@ -49,7 +51,9 @@ fn bad_prompts_are_named() {
         (&[b'a'; 40_000], "from 1 to 32768"),
     ] {
         sandbox.write("prompt.txt", bytes);
-        sandbox.run(&format!("--model-path model {SMALL} --prompt-file prompt.txt")).fails(2, &[cause]);
+        sandbox
+            .limited("-d 195000", &format!("--model-path model {SMALL} --prompt-file prompt.txt"))
+            .fails(2, &[cause]);
     }
 }
 
@@ -65,7 +69,7 @@ fn places_that_cannot_be_written_are_refused_before_the_work() {
         ("--report file/report.json", ["--report file/report.json", "cannot write"]),
         ("--dump file --report ./file", ["--dump and --report", "same file"]),
     ] {
-        let run = sandbox.generate(flags);
+        let run = sandbox.refusal(flags);
         run.fails(2, &fragments);
         assert!(!run.stderr.contains("done in"));
     }
@@ -80,6 +84,7 @@ fn damaged_shards_are_named_and_trailing_bytes_are_not_damage() {
         let at = whole.windows(from.len()).position(|window| window == from.as_bytes()).unwrap();
         [&whole[..at], to.as_bytes(), &whole[at + from.len()..]].concat()
     };
+    let header = |text: &str| [&(text.len() as u64).to_le_bytes()[..], text.as_bytes(), &[0; 8]].concat();
     for (bytes, cause) in [
         (whole[..whole.len() - 100].to_vec(), "cut short by 100 bytes"),
         (Vec::new(), "cut short"),
@@ -87,19 +92,42 @@ fn damaged_shards_are_named_and_trailing_bytes_are_not_damage() {
         (b"<!DOCTYPE html><html>".to_vec(), "web page"),
         (vec![0xff; 64], "past the limit"),
         (edited("[0,", "[8,"), "header is damaged"),
+        (b"\n\n<html><body>".to_vec(), "web page"),
+        (
+            header(
+                r#"{"a":{"dtype":"U8","shape":[4],"data_offsets":[0,4]},"b":{"dtype":"U8","shape":[4],"data_offsets":[2,6]}}"#,
+            ),
+            "header is damaged",
+        ),
+        (
+            header(r#"{"a":{"dtype":"F32","shape":[4294967296,4294967296],"data_offsets":[0,18446744073709551615]}}"#),
+            "header is damaged",
+        ),
+        (header(r#"{"a":{"dtype":"U8","shape":[1000000000000],"data_offsets":[0,1000000000000]}}"#), "cut short"),
+        ((15u64 << 20).to_le_bytes().into(), "cut short"),
         (edited("to_q.weight", "to_z.weight"), "has no tensor `"),
         (edited("[256,72]", "[72,256]"), "has the shape [72, 256]"),
         (edited("\"BF16\"", "\"I16\" "), "is stored as I16"),
     ] {
         sandbox.write(SHARD, bytes);
-        sandbox.generate("").fails(2, &["shard-1.safetensors", cause]);
+        sandbox.refusal("").fails(2, &["shard-1.safetensors", cause]);
     }
     std::fs::remove_file(sandbox.path(SHARD)).unwrap();
-    sandbox.generate("").fails(2, &["shard-1.safetensors", "missing"]);
+    sandbox.refusal("").fails(2, &["shard-1.safetensors", "missing"]);
+    std::os::unix::fs::symlink("../../blobs/gone", sandbox.path(SHARD)).unwrap();
+    sandbox.refusal("").fails(2, &["shard-1.safetensors", "a link to ../../blobs/gone, which is missing"]);
+    std::fs::remove_file(sandbox.path(SHARD)).unwrap();
     assert_eq!(sandbox.list("outputs"), [""; 0]);
 
-    sandbox.write(SHARD, [&whole[..], b"trailing"].concat());
-    sandbox.generate("").succeeds();
+    // One more byte of header leaves every tensor unaligned.
+    let (length, rest) = whole.split_first_chunk().unwrap();
+    let (text, data) = rest.split_at(u64::from_le_bytes(*length) as usize);
+    let dumps = [whole.clone(), [&(text.len() as u64 + 1).to_le_bytes()[..], text, b" ", data, b"trailing"].concat()]
+        .map(|bytes| {
+            sandbox.write(SHARD, bytes);
+            sandbox.dump("--model-path model").0
+        });
+    assert!(dumps[0] == dumps[1]);
 }
 
 #[test]
@@ -124,7 +152,7 @@ fn bad_configs_are_named() {
         let file = format!("model/{file}");
         let text = String::from_utf8(sandbox.read(&file)).unwrap();
         sandbox.write(&file, text.replace(from, to));
-        sandbox.generate("").fails(2, &[cause]);
+        sandbox.refusal("").fails(2, &[cause]);
         sandbox.write(&file, text);
     }
 }
@@ -144,7 +172,10 @@ fn a_result_that_is_not_finite_stops_the_run_and_replaces_nothing() {
         sandbox.write("clip.mp4", "kept");
         sandbox.generate("--output clip.mp4 --dump dump").fails(1, &[cause]);
         assert_eq!(sandbox.read("clip.mp4"), b"kept");
-        assert_eq!(sandbox.list(""), ["clip.mp4", "model"]);
+        assert_eq!(
+            Vec::from_iter(sandbox.list("").iter().filter(|name| !name.ends_with(".resume"))),
+            ["clip.mp4", "model"]
+        );
     }
 }
 
@@ -167,4 +198,28 @@ fn without_a_gpu_a_large_model_does_not_go_to_the_cpu_unasked() {
     let config = String::from_utf8(sandbox.read("model/transformer/config.json")).unwrap();
     sandbox.write("model/transformer/config.json", config.replace(": 72", ": 16384").replace(": 104", ": 16384"));
     run("").fails(2, &["no usable GPU", "--device cpu"]);
+}
+
+/// Only the simulator's libraries can be taken away one at a time.
+#[test]
+fn cuda_libraries_that_are_missing_are_named() {
+    let sandbox = Sandbox::new();
+    if std::env::var_os("CUDASIM").is_none() {
+        return super::checks::skip("simulator", "this needs the CUDA simulator");
+    }
+    let folders = Vec::from_iter(std::env::split_paths(&std::env::var_os("LD_LIBRARY_PATH").unwrap()));
+    for (missing, status, package) in
+        [("libcuda.", 2, "driver"), ("libnvrtc", 1, "cuda-nvrtc-13-0"), ("libcublas", 1, "libcublas-13-0")]
+    {
+        std::fs::create_dir(sandbox.path(missing)).unwrap();
+        for library in folders.iter().flat_map(|folder| folder.read_dir().into_iter().flatten().flatten()) {
+            let name = library.file_name().into_string().unwrap();
+            if !name.starts_with(missing) {
+                _ = std::os::unix::fs::symlink(library.path(), sandbox.path(missing).join(name));
+            }
+        }
+        let mut command = sandbox.command("--model-path model --prompt fox --device cuda");
+        Run::of(command.env("LD_LIBRARY_PATH", sandbox.path(missing)))
+            .fails(status, &[missing, "not installed", package]);
+    }
 }

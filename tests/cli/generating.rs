@@ -3,8 +3,7 @@
 use super::checks::has_ffmpeg;
 use super::{Run, SMALL, Sandbox, tensor};
 use serde_json::Value;
-use std::io::{BufRead, BufReader, Read};
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 #[test]
 fn the_demo_makes_a_video_and_says_that_it_is_noise() {
@@ -107,16 +106,6 @@ fn the_mp4_has_every_frame_and_its_sound_in_step() {
 }
 
 #[test]
-fn an_interrupted_run_exits_with_130_and_leaves_no_file() {
-    let sandbox = Sandbox::new();
-    let mut long = sandbox
-        .command("--model-path model --prompt fox --device cpu --short-edge 256 --steps 500 --dump outputs/dump");
-    let mut child = long.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    let mut said = BufReader::new(child.stderr.take().unwrap());
-    assert!(said.by_ref().lines().any(|line| line.unwrap().starts_with("modulation")));
-    assert_eq!(sandbox.list("outputs").len(), 2);
-    let kill = Command::new("sh").args(["-c", "kill -INT $0", &child.id().to_string()]).status();
-    assert!(kill.unwrap().success());
-    assert_eq!(child.wait().unwrap().code(), Some(130));
-    assert_eq!(sandbox.list("outputs"), [""; 0]);
+fn completions_name_the_flags() {
+    assert!(Sandbox::new().run("completions bash").succeeds().stdout.contains("--save-latents"));
 }

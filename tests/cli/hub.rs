@@ -34,13 +34,18 @@ fn the_default_model_is_fetched_once_and_only_as_far_as_it_is_needed() {
     assert_eq!(shards(), [""; 0]);
 
     let first =
-        run("--device cpu --num-gpus 1 --height 480 --width 832 --num-frames 25 --steps 8 --output outputs/h3_smoke");
+        run("--device cpu --num-gpus 1 --height 64 --width 96 --num-frames 25 --steps 8 --output outputs/h3_smoke");
     assert!(first.succeeds().stderr.contains("licence"));
     assert_eq!(sandbox.list("outputs/h3_smoke"), ["h3run-0001.mp4"]);
     assert!(shards().len() == 10 && !shards().iter().any(|file| file.contains("unused")), "{:?}", shards());
 
     server.forget_requests();
     run(super::SMALL).succeeds();
+    assert!(server.requests().is_empty());
+
+    // ComfyUI's files have no tokenizer, and the official one serves.
+    std::fs::remove_dir_all(sandbox.path("model/tokenizer")).unwrap();
+    run(&format!("--model-path model {}", super::SMALL)).succeeds();
     assert!(server.requests().is_empty());
 }
 

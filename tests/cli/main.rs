@@ -1,15 +1,21 @@
 //! The `h3run` command, as a user runs it, on the tiny model.
 
 mod bad_input;
+mod batches;
 #[path = "../common/checks.rs"]
 mod checks;
+mod fuzz;
 mod generating;
 mod golden;
 mod hub;
 #[path = "../common/hub_server.rs"]
 mod hub_server;
 mod inputs;
+mod layouts;
+mod loras;
 mod planning;
+mod resuming;
+mod tensors;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
@@ -39,6 +45,13 @@ impl Sandbox {
         sandbox
     }
 
+    /// With a link to the model of [`tensors::model`] in `base`, and no other.
+    fn with_base() -> Self {
+        let sandbox = Self(tempfile::tempdir().unwrap());
+        std::os::unix::fs::symlink(tensors::model(), sandbox.path("base")).unwrap();
+        sandbox
+    }
+
     fn path(&self, file: &str) -> PathBuf {
         self.0.path().join(file)
     }
@@ -61,7 +74,37 @@ impl Sandbox {
 
     /// It cannot reach the Hub, or the user's cache of it.
     fn command(&self, words: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_h3run"));
+        self.confined(Command::new(env!("CARGO_BIN_EXE_h3run")), words)
+    }
+
+    /// Under a limit of the shell's `ulimit`.
+    fn limited(&self, limit: &str, words: &str) -> Run {
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!(r#"ulimit {limit} && exec "$0" "$@""#), env!("CARGO_BIN_EXE_h3run")]);
+        Run::of(&mut self.confined(shell, words))
+    }
+
+    /// A small request that is to be refused, which must not take 200 MB.
+    fn refusal(&self, words: &str) -> Run {
+        self.limited("-d 195000", &with_defaults(words, &format!("--model-path model --prompt fox {SMALL}")))
+    }
+
+    /// A small request, where `words` do not say otherwise.
+    fn small(&self, words: &str) -> Run {
+        let passes = if words.contains("--timesteps") { "" } else { "--steps 3" };
+        self.run(&with_defaults(
+            words,
+            &format!("--prompt fox --device cpu --height 32 --width 32 --num-frames 22 {passes}"),
+        ))
+    }
+
+    /// The dump of a small request, and what the run said.
+    fn dump(&self, words: &str) -> (Vec<u8>, String) {
+        let said = self.small(&format!("{words} --dump dump")).succeeds().stderr;
+        (self.read("dump"), said)
+    }
+
+    fn confined(&self, mut command: Command, words: &str) -> Command {
         command.current_dir(self.0.path()).args(words.split_whitespace());
         command.env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hf")).env("HF_HUB_CACHE", self.path("hf/hub"));
         command
@@ -116,6 +159,25 @@ impl Run {
         let message = self.stderr.split_once("error: ").map_or("", |(_, message)| message);
         assert!(self.status == Some(status) && fragments.iter().all(|fragment| message.contains(fragment)), "{self:?}");
         assert!(self.stdout.is_empty() && !self.stderr.contains("panicked"), "{self:?}");
+    }
+}
+
+/// `defaults` are pairs of a flag and its value.
+fn with_defaults(words: &str, defaults: &str) -> String {
+    let defaults = Vec::from_iter(defaults.split_whitespace());
+    let missing = defaults.chunks(2).filter(|pair| !words.split(' ').any(|word| word == pair[0]));
+    format!("{words} {}", Vec::from_iter(missing.flatten().copied()).join(" "))
+}
+
+/// Frames are rounded to 8 bits, which a limit cannot be finer than.
+#[track_caller]
+fn assert_dumps_close(actual: &[u8], expected: &[u8], limit: f64) {
+    for (name, limit) in ["prompt_embeds", "latents", "audio_latents", "audio"]
+        .map(|name| (name, limit))
+        .into_iter()
+        .chain([("video", limit.max(1e-3))])
+    {
+        checks::assert_close(name, &tensor(actual, name).1, &tensor(expected, name).1, limit);
     }
 }
 

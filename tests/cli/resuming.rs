@@ -1,0 +1,194 @@
+//! However a run ends, the same command finishes it with the same bytes.
+
+use super::tensors::Dice;
+use super::{Run, Sandbox, tensor};
+use serde_json::Value;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+const LONG: &str = "--model-path model --prompt fox --device cpu --short-edge 64 --num-frames 39 --passes 60";
+
+impl Sandbox {
+    fn states(&self) -> Vec<String> {
+        self.list("out")
+            .into_iter()
+            .filter(|name| name.ends_with(".resume"))
+            .map(|name| format!("out/{name}"))
+            .collect()
+    }
+
+    /// Starts a run, and returns once it has saved a pass or has ended.
+    fn start(&self, words: &str) -> Child {
+        let saved = || Vec::from_iter(self.states().iter().map(|state| std::fs::read(self.path(state)).ok()));
+        let (before, mut command) = (saved(), self.command(words));
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        while saved() == before && child.try_wait().unwrap().is_none() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        child
+    }
+
+    pub fn stop(&self, words: &str, signal: &str) -> Run {
+        let child = self.start(words);
+        assert!(
+            Command::new("sh").args(["-c", "kill -$0 $1", signal, &child.id().to_string()]).status().unwrap().success()
+        );
+        child.wait_with_output().unwrap().into()
+    }
+
+    fn resumed_at_pass(&self, words: &str) -> (u64, String) {
+        let said = self.run(&format!("{words} --report report.json")).succeeds().stderr;
+        (serde_json::from_slice::<Value>(&self.read("report.json")).unwrap()["resumed_at_pass"].as_u64().unwrap(), said)
+    }
+}
+
+#[test]
+fn a_run_that_is_killed_twenty_times_ends_as_an_unbroken_one() {
+    let (sandbox, mut dice) = (Sandbox::new(), Dice(7));
+    sandbox.run(&format!("{LONG} --output whole.mp4 --dump whole")).succeeds();
+    let (flags, mut resumed, mut told) = (format!("{LONG} --output out/clip.mp4 --dump out/dump"), 0, 0);
+    for round in 0..20 {
+        // Some die while they start, and the rest around a save.
+        let piped = |mut command: Command| command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut child = if round % 4 == 0 { piped(sandbox.command(&flags)) } else { sandbox.start(&flags) };
+        std::thread::sleep(Duration::from_micros(dice.below(30_000) as u64));
+        child.kill().unwrap();
+        let said = Run::from(child.wait_with_output().unwrap()).stderr;
+        assert!(!said.contains("damaged"), "{said}");
+        resumed += usize::from(said.contains("Resuming after pass"));
+        told += usize::from(
+            ["was killed in the ", "Its plan was ", "Available memory was "].iter().all(|text| said.contains(text)),
+        );
+    }
+    sandbox.run(&flags).succeeds();
+    assert!(resumed >= 5 && told >= 5, "{resumed} resumed and {told} told");
+    assert!(
+        sandbox.read("out/clip.mp4") == sandbox.read("whole.mp4") && sandbox.read("out/dump") == sandbox.read("whole")
+    );
+    assert_eq!(sandbox.list("out"), ["clip.mp4", "dump"]);
+}
+
+#[test]
+fn a_signal_keeps_the_state_which_only_the_same_request_uses() {
+    let (sandbox, flags) = (Sandbox::new(), format!("{LONG} --output out"));
+    let stopped = sandbox.stop(&flags, "TERM");
+    stopped.fails(130, &["interrupted"]);
+    assert!(stopped.stderr.contains("state is kept in out/h3run-") && sandbox.list("out").len() == 1, "{stopped:?}");
+    let state = sandbox.states().remove(0);
+
+    let shard = "model/text_encoder/shard-1.safetensors";
+    let whole = sandbox.read(shard);
+    let mut changed = whole.clone();
+    changed[whole.len() - 1000] ^= 1;
+    for (bytes, other) in
+        [(&changed, flags.clone()), (&whole, format!("{flags} --seed 1")), (&whole, format!("{flags} --audio-shift 2"))]
+    {
+        sandbox.write(shard, bytes);
+        let said = sandbox.stop(&other, "INT").stderr;
+        assert!(!said.contains("Resuming") && said.contains("another request, device or set of weights"), "{said}");
+    }
+    let saved = sandbox.read(&state);
+    let (pass, said) = sandbox.resumed_at_pass(&flags);
+    assert!(
+        pass > 0 && said.contains(&format!("Resuming after pass {pass} of 60")) && !said.contains("killed"),
+        "{said}"
+    );
+    assert!(!sandbox.path(&state).exists() && sandbox.states().len() == 3);
+
+    sandbox.write(&state, &saved);
+    assert_eq!(sandbox.resumed_at_pass(&format!("{flags} --fresh")).0, 0);
+    assert!(sandbox.read("out/h3run-0001.mp4") == sandbox.read("out/h3run-0002.mp4"));
+
+    let other = sandbox.read(&sandbox.states()[0]);
+    let flipped = [&saved[..saved.len() - 9], &[saved[saved.len() - 9] ^ 1], &saved[saved.len() - 8..]].concat();
+    for (bytes, cause) in
+        [(&flipped[..], "checksum"), (&saved[..saved.len() / 2], "cut short"), (&other, "another request")]
+    {
+        sandbox.write(&state, bytes);
+        let said = sandbox.stop(&flags, "INT").stderr;
+        assert!(said.contains("state is damaged") && said.contains(cause) && !said.contains("Resuming"), "{said}");
+        assert!(sandbox.read(&state.replace(".resume", ".damaged")) == bytes);
+    }
+}
+
+#[test]
+fn a_full_disk_keeps_the_state_and_leaves_no_half_written_video() {
+    let (sandbox, flags) =
+        (Sandbox::new(), "--model-path model --prompt fox --device cpu --short-edge 64 --num-frames 22 --passes 2");
+    // 40 kB holds the latents, and not the video.
+    sandbox
+        .limited("-f 80", &format!("{flags} --output out/clip.mp4"))
+        .fails(1, &["clip.mp4: writing failed", "free some space"]);
+    assert_eq!((sandbox.states().len(), sandbox.list("out").len()), (1, 1));
+    let (pass, said) = sandbox.resumed_at_pass(&format!("{flags} --output out/clip.mp4"));
+    assert!(pass == 2 && !said.contains("text  "), "{said}");
+    sandbox.run(&format!("{flags} --output whole.mp4")).succeeds();
+    assert!(sandbox.read("out/clip.mp4") == sandbox.read("whole.mp4"));
+}
+
+#[test]
+fn a_shard_that_shrinks_keeps_the_state() {
+    let (sandbox, shard) = (Sandbox::new(), "model/vae/shard-1.safetensors");
+    let (flags, whole) = (format!("{LONG} --output out --io mapped"), sandbox.read(shard));
+    let child = sandbox.start(&flags);
+    sandbox.write(shard, "");
+    Run::from(child.wait_with_output().unwrap()).fails(2, &[shard, "has become shorter"]);
+    assert_eq!((sandbox.states().len(), sandbox.list("out").len()), (1, 1));
+    sandbox.write(shard, whole);
+    assert!(sandbox.resumed_at_pass(&flags).0 > 0);
+}
+
+#[test]
+fn saved_latents_decode_to_the_same_video_without_the_other_weights() {
+    let sandbox = Sandbox::new();
+    sandbox.generate("--output whole.mp4 --dump whole --save-latents with-video").succeeds();
+    assert!(
+        sandbox
+            .generate("--save-latents alone --no-decode")
+            .succeeds()
+            .stdout
+            .starts_with("Output written to: alone\n")
+    );
+    assert!(sandbox.read("alone") == sandbox.read("with-video") && sandbox.list("outputs").is_empty());
+    ["transformer", "text_encoder"]
+        .iter()
+        .for_each(|name| std::fs::remove_dir_all(sandbox.path("model").join(name)).unwrap());
+
+    sandbox.run("decode alone --device cpu --output later.mp4").succeeds();
+    assert!(sandbox.read("later.mp4") == sandbox.read("whole.mp4"));
+    sandbox.run("decode whole --model-path model --device cpu --dump again").succeeds();
+    for name in ["latents", "audio_latents", "video", "audio"] {
+        assert!(tensor(&sandbox.read("again"), name) == tensor(&sandbox.read("whole"), name), "{name}");
+    }
+    let later = String::from_utf8_lossy(&sandbox.read("alone")[8..]).find(r#""version":"1""#).unwrap() + 8 + 11;
+    sandbox.write("later", [&sandbox.read("alone")[..later], b"2", &sandbox.read("alone")[later + 1..]].concat());
+    for (file, cause) in
+        [("later", "upgrade"), ("model/vae/shard-0.safetensors", "no F32 `latents`"), ("whole.mp4", "not safetensors")]
+    {
+        sandbox.run(&format!("decode {file} --model-path model")).fails(2, &[file, cause]);
+    }
+}
+
+/// The file must open in every later release.
+#[test]
+fn latents_of_version_1_decode() {
+    let sandbox = Sandbox::new();
+    sandbox.write("latents", include_bytes!("../golden/latents-v1.safetensors"));
+    sandbox.run("decode latents --model-path model --device cpu --dump dump --output clip.mp4").succeeds();
+    assert!(tensor(&sandbox.read("dump"), "latents") == tensor(&sandbox.read("latents"), "latents"));
+    assert!(String::from_utf8_lossy(&sandbox.read("clip.mp4")).contains("A fox in the snow."));
+}
+
+#[test]
+fn cuda_resumes_to_the_same_bytes_and_leaves_the_cpus_state_alone() {
+    let sandbox = Sandbox::new();
+    if !sandbox.has_gpu() {
+        return;
+    }
+    let flags = "--model-path model --prompt fox --short-edge 32 --num-frames 22 --passes 12 --output out --device";
+    sandbox.stop(&format!("{flags} cpu"), "KILL");
+    assert!(!sandbox.stop(&format!("{flags} cuda"), "KILL").stderr.contains("Resuming"));
+    assert!(sandbox.resumed_at_pass(&format!("{flags} cuda --dump resumed")).0 > 0);
+    sandbox.run(&format!("{flags} cuda --dump whole")).succeeds();
+    assert!(sandbox.read("resumed") == sandbox.read("whole"));
+}
