@@ -1,4 +1,4 @@
-// Flash attention on tensor cores. The twin is in src/cpu/attention.rs.
+// Flash attention on tensor cores. The twin is in src/cpu/attention/exact.rs.
 //
 // A block takes 128 queries of one head, 32 to a warp, and walks the keys a tile at a time. Each fragment of K and V
 // then serves two products, which halves the traffic to shared memory. With at most 48 KiB a block, two blocks share
@@ -6,14 +6,20 @@
 
 namespace flash {
 
-// As in src/cuda/launch.rs.
+// As in src/cuda/attention.rs.
 constexpr u32 THREADS = 128, QUERIES = 128;
-// Products of 16 rows that each warp does side by side.
-constexpr u32 BANDS = QUERIES / (THREADS / WARP) / 16;
+constexpr float LOG2_E = 1.44269504f;
 
 // A head's size as the products see it, and the room that it gets in shared memory. The vision tower's is 72.
 __device__ constexpr u32 padded(u32 head) { return (head + 15) / 16 * 16; }
 __device__ constexpr u32 pitch(u32 head) { return (head + 63) / 64 * 64; }
+
+// Of 16 bytes, to shared memory. What is not wanted is not read, and arrives as zeros.
+__device__ inline void start_copy(u32 address, const void* source, bool is_wanted) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(__cvta_generic_to_global(source)),
+                 "r"(is_wanted ? 16 : 0)
+                 : "memory");
+}
 
 // Rows of one head in shared memory. A row's vectors are permuted by its low bits, so that the eight rows of an
 // ldmatrix fall in different banks.
@@ -32,9 +38,7 @@ template <u32 ROWS, u32 HEAD> struct Tile {
         UNROLLED(i, ROWS * VECTORS / THREADS) {
             const u32 row = i * (THREADS / VECTORS) + threadIdx.x / VECTORS;
             const unsigned short* source = head + (u64)min(first + row, end - 1) * stride + col;
-            asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address(row, vector)),
-                         "l"(__cvta_generic_to_global(source)), "r"(first + row < end && !is_padding ? 16 : 0)
-                         : "memory");
+            start_copy(address(row, vector), source, first + row < end && !is_padding);
         }
     }
 };
@@ -79,16 +83,20 @@ __device__ inline float power_of_two(float exponent) {
 
 __device__ inline float minus_infinity() { return __uint_as_float(0xff800000u); }
 
-// One warp's 32 queries. A lane sees two rows of each band.
-template <DType TYPE, u32 HEAD, u32 KEYS> struct Warp {
-    const u32 lane = threadIdx.x % WARP, first_row = threadIdx.x / WARP * BANDS * 16;
+// One warp's share of a block's queries. A lane sees two rows of each band.
+template <DType TYPE, u32 HEAD, u32 QUERIES, u32 KEYS> struct Warp {
+    // Products of 16 rows that it does side by side.
+    static constexpr u32 BANDS = QUERIES / (THREADS / WARP) / 16;
+    const u32 lane = threadIdx.x % WARP, first_row;
     float scores[BANDS][KEYS / 8][4];
     float output[BANDS][padded(HEAD) / 8][4] = {};
     float peak[BANDS][2];
     // This lane's share of each row's sum of weights.
     float total[BANDS][2] = {};
 
-    __device__ Warp() { UNROLLED(band, BANDS) peak[band][0] = peak[band][1] = minus_infinity(); }
+    __device__ Warp(u32 index) : first_row(index * BANDS * 16) {
+        UNROLLED(band, BANDS) peak[band][0] = peak[band][1] = minus_infinity();
+    }
 
     __device__ u32 row(u32 band, u32 half) const { return first_row + band * 16 + half * 8 + lane / 4; }
 
@@ -119,19 +127,25 @@ template <DType TYPE, u32 HEAD, u32 KEYS> struct Warp {
 
     // Turns scores into weights relative to the highest so far. Every query sees key 0, so that is finite.
     __device__ void soften(float scale_log2) {
+        float tops[BANDS][2];
+        bool is_higher = false;
         UNROLLED(band, BANDS) UNROLLED(half, 2) {
             float top = peak[band][half];
             UNROLLED(n, KEYS / 8) UNROLLED(i, 2) top = fmaxf(top, scores[band][n][2 * half + i]);
             top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 1));
-            top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
-            // In a long sequence, few tiles raise a peak.
-            if (__any_sync(ALL_LANES, top > peak[band][half])) {
-                const float shrink = power_of_two((peak[band][half] - top) * scale_log2);
-                total[band][half] *= shrink;
-                UNROLLED(n, HEAD / 8) UNROLLED(i, 2) output[band][n][2 * half + i] *= shrink;
-                peak[band][half] = top;
-            }
-            const float offset = -top * scale_log2;
+            tops[band][half] = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
+            is_higher |= tops[band][half] > peak[band][half];
+        }
+        // In a long sequence, few tiles raise a peak. With one branch for all rows, their shuffles overlap, and so can
+        // the powers below and the products that follow.
+        if (__any_sync(ALL_LANES, is_higher)) UNROLLED(band, BANDS) UNROLLED(half, 2) {
+            const float shrink = power_of_two((peak[band][half] - tops[band][half]) * scale_log2);
+            total[band][half] *= shrink;
+            UNROLLED(n, HEAD / 8) UNROLLED(i, 2) output[band][n][2 * half + i] *= shrink;
+            peak[band][half] = tops[band][half];
+        }
+        UNROLLED(band, BANDS) UNROLLED(half, 2) {
+            const float offset = -peak[band][half] * scale_log2;
             UNROLLED(n, KEYS / 8) UNROLLED(i, 2) {
                 float& score = scores[band][n][2 * half + i];
                 score = power_of_two(fmaf(score, scale_log2, offset));
@@ -185,10 +199,10 @@ __device__ inline void attend(Matrix qkv, u32 key_value_heads, u32 length, bool 
     const unsigned short* v = k + key_value_heads * HEAD;
     const u32 key_end = causal ? min(length, first_query + QUERIES) : length;
     const u32 unmasked_end = causal ? first_query : length;
-    const float scale_log2 = 1.44269504f / sqrtf((float)HEAD);
+    const float scale_log2 = LOG2_E / sqrtf((float)HEAD);
 
     // Values arrive while keys are used, and the next keys while values are.
-    Warp<TYPE, HEAD, KEYS> warp;
+    Warp<TYPE, HEAD, QUERIES, KEYS> warp(threadIdx.x / WARP);
     queries.fetch(q, qkv.stride, first_query, length);
     keys.fetch(k, qkv.stride, 0, length);
     for (u32 first_key = 0; first_key < key_end; first_key += KEYS) {

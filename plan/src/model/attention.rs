@@ -1,7 +1,20 @@
 //! Attention over rows of `[q; k; v]`, by the method that the run asks for.
 
+use crate::DType::{Bf16, F8, F32, I8, I32, U8};
+use crate::tensor::chunks;
 use crate::trace::Tracer;
-use crate::{Attention, Heads, Request, Tensor};
+use crate::{
+    Attention, CodedAttention, Device, Heads, Input, Pattern, QuantiseTiles, RANKED_TILES, Request, SelectTiles, Shape,
+    SparseAttention, SparseTable, SparseTiling, TILE_MEASURES, TILE_ROWS, Tensor, TileCodes, TileMeans, kept_bytes,
+};
+
+/// A quarter of H3's heads have 8-bit codes at once. At 768p that is 43 waves of blocks on a GB10, and 16 on an H100.
+const CODED_HEADS: u32 = 14;
+/// Any offset of the keys and values is exact, and their mean is only the best for coding. From this many rows, evenly
+/// spaced, it is known to about 3 % of their spread, without reading them all.
+const SAMPLE_ROWS: u32 = 1024;
+/// Three waves on a GB10, and enough to fill an H100. Each block has scratch of its own.
+const RANKING_BLOCKS: u32 = 288;
 
 #[derive(Clone, Copy)]
 pub enum Method {
@@ -10,6 +23,19 @@ pub enum Method {
         /// Attention stays within runs of this many rows.
         sequence_rows: u32,
     },
+    /// Of every row to every other, in 8 bits.
+    Coded,
+    Sparse(Sparse),
+}
+
+/// FastH3's attention.
+#[derive(Clone, Copy)]
+pub struct Sparse {
+    rows_of_tile: Tensor,
+    tile_of_row: Tensor,
+    dense_tiles: u32,
+    kept_tiles: u32,
+    is_8bit: bool,
 }
 
 /// FastH3's attention between whole tiles. The layer adds it to each row, times that row's gate.
@@ -23,14 +49,86 @@ pub struct Coarse {
 
 impl Method {
     /// For the DiT's blocks. Any tables that it needs are uploaded once, for all passes.
-    pub fn for_dit(_p: &mut Tracer, request: &Request) -> Self {
-        Self::Exact { causal: false, sequence_rows: request.rows() }
+    pub fn for_dit(p: &mut Tracer, request: &Request) -> Self {
+        let is_8bit = p.target.is_attention_8bit && p.target.device == Device::Cuda;
+        let Some(sparsity) = p.variant.sparsity else {
+            return if is_8bit { Self::Coded } else { Self::Exact { causal: false, sequence_rows: request.rows() } };
+        };
+        let tiling = SparseTiling::new(request);
+        let mut upload = |name, table, rows, cols| p.upload(name, Input::Sparse(table), I32, rows, cols);
+        Self::Sparse(Sparse {
+            rows_of_tile: upload("rows_of_tile", SparseTable::RowsOfTile, tiling.tiles(), TILE_ROWS),
+            tile_of_row: upload("tile_of_row", SparseTable::TileOfRow, tiling.rows(), 1),
+            dense_tiles: tiling.dense_tiles(),
+            kept_tiles: tiling.kept_tiles(sparsity),
+            is_8bit,
+        })
     }
 
     /// The result replaces q.
     pub fn attend(self, p: &mut Tracer, qkv: Tensor, heads: Heads) -> Option<Coarse> {
-        let Self::Exact { causal, sequence_rows } = self;
-        p.run(Attention { qkv, heads, sequences: qkv.shape.rows / sequence_rows, causal }.into());
+        match self {
+            Self::Exact { causal, sequence_rows } => {
+                p.run(Attention { qkv, heads, sequences: qkv.shape.rows / sequence_rows, causal }.into());
+            }
+            Self::Coded => attend_in_8_bits(p, qkv, heads, None),
+            Self::Sparse(sparse) => return Some(sparse.attend(p, qkv, heads)),
+        }
         None
+    }
+}
+
+impl Sparse {
+    fn attend(self, p: &mut Tracer, qkv: Tensor, heads: Heads) -> Coarse {
+        let Self { rows_of_tile, tile_of_row, dense_tiles, kept_tiles, is_8bit } = self;
+        let (tiles, is_gpu) = (rows_of_tile.shape.rows, p.target.device == Device::Cuda);
+        let means = p.buffer("tile_means", F32, tiles, qkv.shape.cols);
+        p.run(TileMeans { x: qkv, rows_of_tile: Some(rows_of_tile), y: means }.into());
+
+        let kept = p.buffer("kept_tiles", U8, tiles, heads.query * kept_bytes(tiles));
+        let blocks = RANKING_BLOCKS.min(heads.query * tiles.div_ceil(RANKED_TILES));
+        let ranks = is_gpu.then(|| p.buffer("tile_ranks", I32, blocks * RANKED_TILES, tiles));
+        p.run(SelectTiles { means, kept, ranks, heads, dense_tiles, kept_tiles }.into());
+
+        // The coarse term is plain attention, with the tiles' means for rows.
+        let coarse = if is_gpu { p.copy("coarse", Bf16, means) } else { means };
+        p.run(Attention { qkv: coarse, heads, sequences: 1, causal: false }.into());
+
+        let pattern = Pattern { rows_of_tile, kept, dense_tiles };
+        if is_8bit {
+            attend_in_8_bits(p, qkv, heads, Some(pattern));
+        } else {
+            p.run(SparseAttention { qkv, pattern, heads }.into());
+        }
+        Coarse { values: coarse.split_cols::<3>()[0], tile_of_row }
+    }
+}
+
+fn attend_in_8_bits(p: &mut Tracer, qkv: Tensor, heads: Heads, pattern: Option<Pattern<Tensor>>) {
+    assert_eq!(heads.query, heads.key_value);
+    let (rows_of_tile, rows) = (pattern.map(|pattern| pattern.rows_of_tile), qkv.shape.rows);
+    let tiles = rows_of_tile.map_or(rows.div_ceil(TILE_ROWS), |table| table.shape.rows);
+
+    let (all, step) = (qkv.cols(&(heads.query * heads.size..qkv.shape.cols)), rows.div_ceil(SAMPLE_ROWS));
+    let sample = Tensor { shape: Shape { rows: rows / step, stride: all.shape.stride * step, ..all.shape }, ..all };
+    let means = p.buffer("key_value_means", F32, 1, all.shape.cols);
+    p.run(TileMeans { x: sample, rows_of_tile: None, y: means }.into());
+
+    for group in chunks(heads.query, CODED_HEADS) {
+        let of_group = |x: Tensor| {
+            let head_cols = x.shape.cols / heads.query;
+            x.cols(&(group.start * head_cols..group.end * head_cols))
+        };
+        let ([queries, keys, values], [key_means, value_means]) =
+            (qkv.split_cols().map(of_group), means.split_cols().map(of_group));
+        let code_rows = group.len() as u32 * tiles;
+        let codes = TileCodes {
+            keys: p.buffer("key_codes", I8, code_rows, TILE_ROWS * heads.size),
+            values: p.buffer("value_codes", F8, code_rows, TILE_ROWS * heads.size),
+            measures: p.buffer("tile_measures", F32, code_rows, TILE_MEASURES),
+        };
+        p.run(QuantiseTiles { keys, values, key_means, value_means, rows_of_tile, codes }.into());
+        let pattern = pattern.map(|pattern| Pattern { kept: of_group(pattern.kept), ..pattern });
+        p.run(CodedAttention { queries, codes, value_means, pattern }.into());
     }
 }

@@ -1,11 +1,10 @@
 //! Attention with an online softmax. Queries lie across the vector lanes, so the softmax needs no horizontal sums,
 //! and the scores come out laid out as the next product wants them.
 
-use super::linear::pack;
-use super::memory::{Matrix, Workspace};
-use super::simd::{LANES, Lanes, accumulate, exp};
-use h3run_plan::{Attention, AttentionKernel};
-use std::ops::Range;
+use super::tiles::{is_kept, rows_of};
+use crate::cpu::memory::{Matrix, Workspace};
+use crate::cpu::simd::{LANES, Lanes, accumulate, exp};
+use h3run_plan::{Attention, SparseAttention};
 
 const TILE_QUERIES: usize = 128;
 const TILE_KEYS: usize = 96;
@@ -13,58 +12,75 @@ const TILE_KEYS: usize = 96;
 /// What one tile of queries attends to.
 struct Head<'a> {
     keys_and_values: &'a Matrix<'a>,
-    rows: Range<usize>,
     key_col: usize,
     value_col: usize,
     /// In causal attention, the position of the tile's first query.
     first_query: Option<usize>,
 }
 
-pub fn run(kernel: AttentionKernel<Matrix>, workspace: &Workspace) {
-    match kernel {
-        AttentionKernel::Exact(k) => attention(k, workspace),
-    }
-}
-
-fn attention(Attention { qkv, heads, sequences, causal }: Attention<Matrix>, workspace: &Workspace) {
+pub fn dense(Attention { qkv, heads, sequences, causal }: Attention<Matrix>, workspace: &Workspace) {
     let (size, length) = (heads.size as usize, qkv.rows() / sequences as usize);
     let (queries, keys_and_values) = qkv.split_cols(heads.query as usize * size);
     queries.for_each_tile([length, size], |[first_row, query_col], queries| {
         let key_col = query_col / size / (heads.query / heads.key_value) as usize * size;
-        queries.for_each_tile([TILE_QUERIES, size], |[first_query, _], tile| {
+        queries.for_each_tile([TILE_QUERIES, size], |[first_query, _], mut tile| {
             let visible = if causal { first_query + tile.rows() } else { length };
             let head = Head {
                 keys_and_values: &keys_and_values,
-                rows: first_row..first_row + visible,
                 key_col,
                 value_col: key_col + heads.key_value as usize * size,
                 first_query: causal.then_some(first_query),
             };
-            workspace.with_scratch(|scratch| head.attend(tile, scratch));
+            let query_rows = &std::array::from_fn::<_, TILE_QUERIES, _>(|row| row)[..tile.rows()];
+            workspace
+                .with_scratch(|scratch| head.attend(&mut tile, query_rows, first_row..first_row + visible, scratch));
         });
     });
 }
 
+/// Threads split the heads, since a tile's rows are scattered.
+pub fn sparse(SparseAttention { qkv, pattern, heads }: SparseAttention<Matrix>, workspace: &Workspace) {
+    let (size, rows, tiles) = (heads.size as usize, qkv.rows(), pattern.kept.rows());
+    let width = heads.query as usize * size;
+    let (queries, keys_and_values) = qkv.split_cols(width);
+    let rows_of = |tile| rows_of(Some(&pattern.rows_of_tile), tile, rows);
+    queries.for_each_tile([rows, size], |[_, col], mut queries| {
+        let head = Head { keys_and_values: &keys_and_values, key_col: col, value_col: col + width, first_query: None };
+        for query_tile in 0..tiles {
+            let key_rows = (0..tiles).filter(|&tile| is_kept(&pattern, col / size, query_tile, tile)).flat_map(rows_of);
+            workspace.with_scratch(|scratch| head.attend(&mut queries, &rows_of(query_tile), key_rows, scratch));
+        }
+    });
+}
+
 impl Head<'_> {
-    fn attend(&self, mut tile: Matrix, scratch: &mut [Lanes]) {
-        let (size, panels) = (tile.cols(), tile.rows().div_ceil(LANES));
+    fn attend(&self, q: &mut Matrix, rows: &[usize], key_rows: impl Iterator<Item = usize>, scratch: &mut [Lanes]) {
+        let (size, panels) = (q.cols(), rows.len().div_ceil(LANES));
         let (queries, scratch) = scratch.split_at_mut(panels * size);
         let (outputs, scratch) = scratch.split_at_mut(panels * size);
         let (scores, scratch) = scratch.split_at_mut(TILE_KEYS);
         let (keys, values) = scratch.as_flattened_mut().split_at_mut(TILE_KEYS * size);
         let mut softmaxes = [Softmax::EMPTY; TILE_QUERIES / LANES];
         let scale = (size as f32).sqrt().recip();
-        pack(queries, &tile, 0..tile.rows(), &(0..size));
-        queries.as_flattened_mut().iter_mut().for_each(|query| *query *= scale);
+        queries.fill([0.0; LANES]);
+        for (place, &row) in rows.iter().enumerate() {
+            let panel = queries[place / LANES * size..].iter_mut();
+            panel.zip(q.row(row)).for_each(|(lanes, query)| lanes[place % LANES] = query * scale);
+        }
         outputs.fill([0.0; LANES]);
 
-        for first_key in (0..self.rows.len()).step_by(TILE_KEYS) {
-            let scores = &mut scores[..TILE_KEYS.min(self.rows.len() - first_key)];
-            for key in 0..scores.len() {
-                let row = self.keys_and_values.row(self.rows.start + first_key + key);
-                keys[key * size..][..size].copy_from_slice(&row[self.key_col..][..size]);
-                values[key * size..][..size].copy_from_slice(&row[self.value_col..][..size]);
+        let mut key_rows = key_rows.fuse();
+        for first_key in (0usize..).step_by(TILE_KEYS) {
+            let mut count = 0;
+            for row in key_rows.by_ref().take(TILE_KEYS).map(|row| self.keys_and_values.row(row)) {
+                keys[count * size..][..size].copy_from_slice(&row[self.key_col..][..size]);
+                values[count * size..][..size].copy_from_slice(&row[self.value_col..][..size]);
+                count += 1;
             }
+            if count == 0 {
+                break;
+            }
+            let scores = &mut scores[..count];
             for (panel, (queries, outputs)) in queries.chunks(size).zip(outputs.chunks_mut(size)).enumerate() {
                 scores.fill([0.0; LANES]);
                 accumulate(scores, keys, [size, 1], queries);
@@ -78,9 +94,9 @@ impl Head<'_> {
             }
         }
 
-        for row in 0..tile.rows() {
-            let (sums, total) = (&outputs[row / LANES * size..], softmaxes[row / LANES].totals[row % LANES]);
-            tile.row_mut::<f32>(row).iter_mut().zip(sums).for_each(|(y, sum)| *y = sum[row % LANES] / total);
+        for (place, &row) in rows.iter().enumerate() {
+            let (sums, total) = (&outputs[place / LANES * size..], softmaxes[place / LANES].totals[place % LANES]);
+            q.row_mut::<f32>(row).iter_mut().zip(sums).for_each(|(y, sum)| *y = sum[place % LANES] / total);
         }
     }
 }

@@ -1,0 +1,348 @@
+// Attention with int8 scores and e4m3 weights and values, dense or sparse. The twins are in src/cpu/attention/coded.rs.
+//
+// Two things keep a long sequence sound. Weights are coded relative to the highest of their own tile, so a distant
+// peak cannot make them underflow. And the tensor cores, whose FP8 sums are coarse, only ever sum one tile: each
+// tile's sums are scaled and added to the result by ordinary f32 arithmetic.
+
+namespace coded {
+
+using flash::THREADS;
+using tiled::NO_ROW, tiled::NO_TILE, tiled::ROWS;
+
+// These four are as in src/cpu/attention/coded.rs. Queries and keys are rotated alike, which leaves their products as
+// they are and spreads a large channel over the others.
+constexpr u32 ROTATION = 64;
+// No scale is zero, since a masked score is minus infinity times a scale.
+constexpr float LARGEST_MIN = 1e-12f;
+// The highest weight of a tile is 256, which leaves 17 binary orders below it.
+constexpr float TOP_WEIGHT_LOG2 = 8;
+// An integer sum that starts from this float's bits is, read as a float, this plus the sum.
+constexpr float BIAS = 0x1.8p23f;
+
+// As in plan/src/kernel/attention.rs.
+struct Codes {
+    Matrix keys, values, measures;
+};
+
+struct Measures {
+    float key_scale, value_scale, rows;
+};
+
+// Sizes are compared by their bits, among which NaN is the highest, so that it reaches the scale and the result.
+__device__ inline u32 largest_bits(const Vector& v, u32 largest = __float_as_uint(LARGEST_MIN)) {
+    EACH(i) largest = max(largest, __float_as_uint(fabsf(v.e[i])));
+    return largest;
+}
+
+__device__ inline uint2 to_int8(const Vector& v, float inverse_scale) {
+    u32 words[2] = {};
+    EACH(i) words[i / 4] |= (__float_as_uint(fmaf(v.e[i], inverse_scale, BIAS)) & 0xff) << i % 4 * 8;
+    return {words[0], words[1]};
+}
+
+__device__ inline void multiply_int8(u32 (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+#if __CUDA_ARCH__ >= 890
+__device__ inline void multiply_e4m3(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+__device__ inline u32 pack_e4m3(const float (&four)[4]) {
+    u32 codes;
+    asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; "
+        "mov.b32 %0, {low, high}; }"
+        : "=r"(codes)
+        : "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]));
+    return codes;
+}
+#else
+// Older GPUs have no FP8, and 8-bit attention is refused on them. The rest of the module must still compile.
+__device__ inline void multiply_e4m3(float (&)[4], const u32 (&)[4], u32, u32) { __trap(); }
+__device__ inline u32 pack_e4m3(const float (&)[4]) { return 0; }
+#endif
+
+// Rows of codes in shared memory, with their vectors permuted so that an ldmatrix meets each bank once.
+template <u32 COUNT, u32 BYTES> struct Tile {
+    static constexpr u32 VECTORS = BYTES / 16;
+    uint4 vectors[COUNT * VECTORS];
+
+    __device__ uint4* at(u32 row, u32 vector) {
+        return &vectors[row * VECTORS + (vector ^ row * VECTORS / 8 % VECTORS)];
+    }
+    __device__ u32 address(u32 row, u32 vector) { return (u32)__cvta_generic_to_shared(at(row, vector)); }
+
+    // A lane gets two neighbouring scores from each of two products, and must give four neighbouring weights to the
+    // next. With each run of 16 keys interleaved, those are the same four.
+    template <bool INTERLEAVES> __device__ void fetch(const unsigned char* codes) {
+        const u32 vector = threadIdx.x % VECTORS, row = threadIdx.x / VECTORS;
+        const u32 place = INTERLEAVES ? (row & ~14u) | (row & 2) << 2 | (row & 12) >> 1 : row;
+        const u32 first = address(place, vector);
+        const uint4* source = (const uint4*)codes + threadIdx.x;
+        UNROLLED(i, COUNT * VECTORS / THREADS) flash::start_copy(first + i * THREADS * 16, source + i * THREADS, true);
+    }
+};
+
+template <u32 HEAD> struct Stage {
+    Tile<ROWS, HEAD> keys;
+    Tile<HEAD, ROWS> values;
+
+    __device__ void fetch(const Codes& codes, u32 row) {
+        keys.template fetch<true>(codes.keys.at<unsigned char>(row, 0));
+        values.template fetch<false>(codes.values.at<unsigned char>(row, 0));
+    }
+};
+
+// One warp's queries, in bands of 16. A lane sees two rows of each band.
+template <u32 HEAD, u32 QUERIES> struct Warp {
+    static constexpr u32 BANDS = QUERIES / (THREADS / WARP) / 16;
+    const u32 lane = threadIdx.x % WARP, first_row;
+    float output[BANDS][HEAD / 8][4] = {};
+    // A peak is a row's highest score so far, in binary orders. A total is this lane's share of its weights.
+    float query_scale[BANDS][2], peak[BANDS][2], total[BANDS][2] = {};
+    // Of the tile in hand: its weights, and its own peaks and totals.
+    u32 weights[BANDS][ROWS / 32][4];
+    float tile_peak[BANDS][2], tile_total[BANDS][2];
+
+    __device__ Warp(u32 index, const float* query_scales) : first_row(index * BANDS * 16) {
+        UNROLLED(band, BANDS) UNROLLED(half, 2) {
+            query_scale[band][half] = query_scales[row(band, half)];
+            peak[band][half] = flash::minus_infinity();
+        }
+    }
+
+    __device__ u32 row(u32 band, u32 half) const { return first_row + band * 16 + half * 8 + lane / 4; }
+
+    // A band at a time. Without the barrier the compiler merges them, and runs out of registers.
+    template <bool IS_PARTIAL>
+    __device__ void weigh(Tile<QUERIES, HEAD>& queries, Tile<ROWS, HEAD>& keys, const Measures& tile) {
+        const u32 first_query = queries.address(first_row + lane % 16, lane / 16);
+        const u32 first_key = keys.address(lane / 16 * 8 + lane % 8, lane / 8 % 2);
+        UNROLLED(band, BANDS) {
+            if (band > 0) __syncwarp();
+            u32 scores[ROWS / 8][4], q[4], k[4];
+            UNROLLED(n, ROWS / 8) UNROLLED(i, 4) scores[n][i] = __float_as_uint(BIAS);
+            UNROLLED(depth, HEAD / 32) {
+                flash::load_fragments(q, (first_query ^ depth * 32) + band * 16 * HEAD);
+                UNROLLED(n, ROWS / 16) {
+                    flash::load_fragments(k, (first_key ^ depth * 32) + n * 16 * HEAD);
+                    multiply_int8(scores[2 * n], q, k[0], k[1]);
+                    multiply_int8(scores[2 * n + 1], q, k[2], k[3]);
+                }
+            }
+            if (IS_PARTIAL) UNROLLED(n, ROWS / 8) UNROLLED(i, 4) {
+                const int key = n / 2 * 16 + n % 2 * 2 + i % 2, keys_from_own = (int)tile.rows - lane % 4 * 4;
+                if (key >= keys_from_own) scores[n][i] = __float_as_uint(flash::minus_infinity());
+            }
+            UNROLLED(half, 2) soften(scores, band, half, query_scale[band][half] * tile.key_scale);
+        }
+    }
+
+    __device__ void soften(const u32 (&scores)[ROWS / 8][4], u32 band, u32 half, float scale) {
+        int top_bits = 0;
+        UNROLLED(n, ROWS / 8) UNROLLED(i, 2) top_bits = max(top_bits, (int)scores[n][2 * half + i]);
+        top_bits = max(top_bits, __shfl_xor_sync(ALL_LANES, top_bits, 1));
+        const float top = __int_as_float(max(top_bits, __shfl_xor_sync(ALL_LANES, top_bits, 2)));
+        const float offset = fmaf(-top, scale, TOP_WEIGHT_LOG2);
+        tile_peak[band][half] = __fmul_rn(top - BIAS, scale);
+        tile_total[band][half] = 0;
+        UNROLLED(run, ROWS / 16) {
+            float four[4];
+            UNROLLED(i, 4) {
+                const float score = __uint_as_float(scores[2 * run + i / 2][2 * half + i % 2]);
+                four[i] = flash::power_of_two(fmaf(score, scale, offset));
+            }
+            tile_total[band][half] += (four[0] + four[1]) + (four[2] + four[3]);
+            weights[band][run / 2][run % 2 * 2 + half] = pack_e4m3(four);
+        }
+    }
+
+    // In a long sequence, few tiles raise a peak.
+    __device__ void raise_peaks() {
+        bool is_higher = false;
+        UNROLLED(band, BANDS) UNROLLED(half, 2) is_higher |= tile_peak[band][half] > peak[band][half];
+        if (__any_sync(ALL_LANES, is_higher)) UNROLLED(band, BANDS) UNROLLED(half, 2) {
+            const float higher = fmaxf(peak[band][half], tile_peak[band][half]);
+            const float shrink = flash::power_of_two(peak[band][half] - higher);
+            total[band][half] *= shrink;
+            UNROLLED(n, HEAD / 8) UNROLLED(i, 2) output[band][n][2 * half + i] *= shrink;
+            peak[band][half] = higher;
+        }
+    }
+
+    __device__ void mix(Tile<HEAD, ROWS>& values, float value_scale) {
+        float factor[BANDS][2];
+        UNROLLED(band, BANDS) UNROLLED(half, 2) {
+            const float worth = flash::power_of_two(tile_peak[band][half] - peak[band][half]);
+            total[band][half] = fmaf(tile_total[band][half], worth, total[band][half]);
+            factor[band][half] = worth * value_scale;
+        }
+        const u32 first = values.address(lane % 8, lane / 8);
+        UNROLLED(n, HEAD / 8) {
+            // sm_90 widens FP8 operands to f16, and then has no registers to load ahead into.
+            if (__CUDA_ARCH__ == 900) __syncwarp();
+            u32 v[4];
+            flash::load_fragments(v, first + n * 8 * ROWS);
+            UNROLLED(band, BANDS) {
+                float sums[4] = {};
+                multiply_e4m3(sums, weights[band][0], v[0], v[1]);
+                multiply_e4m3(sums, weights[band][1], v[2], v[3]);
+                UNROLLED(i, 4) output[band][n][i] = fmaf(sums[i], factor[band][i / 2], output[band][n][i]);
+            }
+        }
+    }
+
+    // Weights sum to one, so the mean that was taken from the values comes back whole.
+    __device__ void finish(Matrix q, const Matrix& rows_of_tile, u32 tile, const float* value_means) {
+        UNROLLED(band, BANDS) UNROLLED(half, 2) {
+            const float inverse = 1 / sum_over_lanes(total[band][half], 4);
+            const int target = tiled::row_at(rows_of_tile, tile, row(band, half), q.rows);
+            if (target != NO_ROW) UNROLLED(n, HEAD / 8) {
+                const u32 col = n * 8 + lane % 4 * 2;
+                const float2 mean = __ldg((const float2*)&value_means[col]);
+                const float* sums = &output[band][n][2 * half];
+                *(u32*)q.at<unsigned short>(target, col) =
+                    pack<BF16>(fmaf(sums[0], inverse, mean.x), fmaf(sums[1], inverse, mean.y));
+            }
+        }
+    }
+};
+
+// Each query has a scale of its own, which also takes its scores to binary orders.
+template <u32 HEAD, u32 QUERIES>
+__device__ inline void quantise_queries(Tile<QUERIES, HEAD>& codes, float* scales, const Matrix& q,
+                                        const Matrix& rows_of_tile, u32 tile) {
+    constexpr u32 VECTORS = HEAD / VECTOR, ROUNDS = QUERIES * VECTORS / THREADS;
+    const u32 vector = threadIdx.x % VECTORS;
+    auto place_in = [](u32 round) { return round * (THREADS / VECTORS) + threadIdx.x / VECTORS; };
+    // All the loads start before any is used: a sparse block is short, and would notice waiting for each in turn.
+    int rows[ROUNDS];
+    uint4 bits[ROUNDS];
+    UNROLLED(round, ROUNDS) rows[round] = tiled::row_at(rows_of_tile, tile, place_in(round), q.rows);
+    UNROLLED(round, ROUNDS) bits[round] = tiled::load_bits(q, rows[round], vector * VECTOR);
+    UNROLLED(round, ROUNDS) {
+        const u32 place = place_in(round);
+        Vector v = widen_vector<BF16>(bits[round]);
+        rotate(v, ROTATION);
+        u32 largest = largest_bits(v);
+        for (u32 step = 1; step < VECTORS; step *= 2) largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, step));
+        const float scale = __uint_as_float(largest) * (1.f / 127);
+        ((uint2*)codes.at(place, vector / 2))[vector % 2] = to_int8(v, __fdividef(1, scale));
+        if (vector == 0) scales[place] = scale * (flash::LOG2_E / sqrtf((float)HEAD));
+    }
+}
+
+// Every tile in order, for the 128 queries of a block. The grid is (blocks of queries, heads).
+struct DenseWalk {
+    const u32 tiles, head = blockIdx.y, query_tile = blockIdx.x * (flash::QUERIES / ROWS);
+    u32 tile = 0;
+
+    __device__ u32 next() { return tile < tiles ? tile++ : NO_TILE; }
+};
+
+// One tile arrives while the one before it is used.
+template <u32 HEAD, u32 QUERIES, typename Walk>
+__device__ inline void attend(Matrix q, const Codes& codes, const Matrix& value_means, const Matrix& rows_of_tile,
+                              Walk walk) {
+    __shared__ __align__(128) Tile<QUERIES, HEAD> queries;
+    __shared__ __align__(128) Stage<HEAD> stages[2];
+    const u32 first_tile = walk.head * (codes.keys.rows / (q.cols / HEAD));
+    q.data = q.at<unsigned short>(0, walk.head * HEAD);
+
+    u32 tile = walk.next();
+    stages[0].fetch(codes, first_tile + tile);
+    // There is no other room for the scales, and the second stage is not yet in use.
+    quantise_queries(queries, (float*)&stages[1], q, rows_of_tile, walk.query_tile);
+    __syncthreads();
+    constexpr bool IS_SPARSE = QUERIES == ROWS;
+    Warp<HEAD, QUERIES> warp(IS_SPARSE ? tiled::warp_in_turn() : threadIdx.x / WARP, (const float*)&stages[1]);
+    const bool has_queries =
+        !IS_SPARSE || __any_sync(ALL_LANES, *rows_of_tile.at<int>(walk.query_tile, warp.first_row) != NO_ROW);
+    for (u32 stage = 0; tile != NO_TILE; stage ^= 1) {
+        const Measures measures = *(const Measures*)codes.measures.at<float>(first_tile + tile, 0);
+        tile = walk.next();
+        flash::await_fetch();
+        if (tile != NO_TILE) stages[stage ^ 1].fetch(codes, first_tile + tile);
+        if (!has_queries) continue;
+        auto& [keys, values] = stages[stage];
+        if (__any_sync(ALL_LANES, measures.rows < ROWS)) warp.template weigh<true>(queries, keys, measures);
+        else warp.template weigh<false>(queries, keys, measures);
+        warp.raise_peaks();
+        warp.mix(values, measures.value_scale);
+    }
+    // No other block reads these queries, so the result can replace them.
+    if (has_queries) warp.finish(q, rows_of_tile, walk.query_tile, value_means.at<float>(0, walk.head * HEAD));
+}
+
+}  // namespace coded
+
+// The grid is (tiles, heads), with a thread for each vector of each run of four rows.
+extern "C" __global__ void quantise_tiles(Matrix keys, Matrix values, Matrix key_means, Matrix value_means,
+                                          Matrix rows_of_tile, coded::Codes codes) {
+    using namespace coded;
+    constexpr u32 RUN = 4, RUNS = ROWS / RUN;
+    __shared__ u32 largest_of_warp[2][WARP];
+    const u32 vectors = blockDim.x / RUNS, size = vectors * VECTOR, tile = blockIdx.x;
+    const u32 code_row = blockIdx.y * gridDim.x + tile;
+    // Neighbouring threads write neighbouring codes: along a key, but across values, which are transposed.
+    const Cell key = {threadIdx.x / vectors * RUN, threadIdx.x % vectors * VECTOR};
+    const Cell value = {threadIdx.x % RUNS * RUN, threadIdx.x / RUNS * VECTOR};
+    auto load_centred = [&](Vector(&run)[RUN], const Matrix& x, const Matrix& means, Cell cell) {
+        const Vector mean = load_vector(means, 0, blockIdx.y * size + cell.col);
+        UNROLLED(j, RUN) {
+            const int row = tiled::row_at(rows_of_tile, tile, cell.row + j, x.rows);
+            run[j] = widen_vector<BF16>(tiled::load_bits(x, row, blockIdx.y * size + cell.col));
+            if (row != NO_ROW) EACH(i) run[j].e[i] -= mean.e[i];
+        }
+    };
+    Vector k[RUN], v[RUN];
+    load_centred(k, keys, key_means, key);
+    load_centred(v, values, value_means, value);
+
+    u32 largest[2] = {};
+    UNROLLED(j, RUN) {
+        rotate(k[j], ROTATION);
+        largest[0] = max(largest[0], largest_bits(k[j]));
+        largest[1] = max(largest[1], largest_bits(v[j]));
+    }
+    UNROLLED(i, 2) {
+        largest[i] = __reduce_max_sync(ALL_LANES, largest[i]);
+        if (threadIdx.x % WARP == 0) largest_of_warp[i][threadIdx.x / WARP] = largest[i];
+    }
+    const bool is_row = threadIdx.x < ROWS && tiled::row_at(rows_of_tile, tile, threadIdx.x, keys.rows) != NO_ROW;
+    const u32 rows = __syncthreads_count(is_row), warp = threadIdx.x % (blockDim.x / WARP);
+    UNROLLED(i, 2) largest[i] = __reduce_max_sync(ALL_LANES, largest_of_warp[i][warp]);
+    const Measures measures = {__uint_as_float(largest[0]) / 127, __uint_as_float(largest[1]) / 448, (float)rows};
+    if (threadIdx.x == 0) *(Measures*)codes.measures.at<float>(code_row, 0) = measures;
+
+    const float key_inverse = 1 / measures.key_scale, value_inverse = 1 / measures.value_scale;
+    UNROLLED(j, RUN) {
+        *(uint2*)codes.keys.at<unsigned char>(code_row, (key.row + j) * size + key.col) = to_int8(k[j], key_inverse);
+    }
+    EACH(i) {
+        u32 four = 0;
+        UNROLLED(j, RUN) four |= to_e4m3(v[j].e[i] * value_inverse) << 8 * j;
+        *(u32*)codes.values.at<unsigned char>(code_row, (value.col + i) * ROWS + value.row) = four;
+    }
+}
+
+#define CODED_ATTENTION(dense_name, sparse_name, head)                                                          \
+    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2)                                             \
+        dense_name(Matrix q, coded::Codes codes, Matrix value_means) {                                          \
+        coded::attend<head, flash::QUERIES>(q, codes, value_means, {},                                          \
+                                            coded::DenseWalk{codes.keys.rows / gridDim.y});                     \
+    }                                                                                                           \
+    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2)                                             \
+        sparse_name(Matrix q, coded::Codes codes, Matrix value_means, tiled::Pattern pattern) {                 \
+        coded::attend<head, tiled::ROWS>(q, codes, value_means, pattern.rows_of_tile, tiled::Walk(pattern));    \
+    }
+
+CODED_ATTENTION(attention_8bit_64, attention_8bit_sparse_64, 64)
+CODED_ATTENTION(attention_8bit_128, attention_8bit_sparse_128, 128)

@@ -1,0 +1,87 @@
+// FastH3's block-sparse attention in bf16. The twin is in src/cpu/attention/exact.rs.
+//
+// A block takes one tile of queries of one head, 16 to a warp, and visits only the tiles that it keeps. A tile's rows
+// are gathered as they are copied to shared memory, so the sequence is never reordered.
+
+namespace sparse {
+
+using flash::THREADS;
+using tiled::NO_ROW, tiled::NO_TILE, tiled::ROWS;
+
+// The rows of a tile of which this thread moves one vector each.
+template <u32 HEAD> struct Share {
+    static constexpr u32 VECTORS = HEAD / VECTOR, COUNT = ROWS * VECTORS / THREADS;
+    int rows[COUNT];
+    // Between them, a warp's lanes see every place of the tile.
+    int2 census;
+
+    __device__ static u32 place(u32 i) { return threadIdx.x / VECTORS * COUNT + i; }
+    __device__ static u32 vector() { return threadIdx.x % VECTORS; }
+
+    __device__ Share(const Matrix& rows_of_tile, u32 tile) {
+        UNROLLED(i, COUNT / 4) {
+            const int4 four = *(const int4*)rows_of_tile.at<int>(tile, place(4 * i));
+            rows[4 * i] = four.x, rows[4 * i + 1] = four.y, rows[4 * i + 2] = four.z, rows[4 * i + 3] = four.w;
+        }
+        census = *(const int2*)rows_of_tile.at<int>(tile, threadIdx.x % WARP * 2);
+    }
+
+    __device__ u32 tile_rows() const { return __reduce_add_sync(ALL_LANES, (census.x >= 0) + (census.y >= 0)); }
+
+    // Places with no row become zeros.
+    __device__ void fetch(flash::Tile<ROWS, HEAD>& tile, const unsigned short* head, u32 stride) const {
+        UNROLLED(i, COUNT) {
+            const unsigned short* source = head + (u64)(u32)max(rows[i], 0) * stride + vector() * VECTOR;
+            flash::start_copy(tile.address(place(i), vector()), source, rows[i] != NO_ROW);
+        }
+    }
+};
+
+template <u32 HEAD> __device__ inline void attend(Matrix qkv, const tiled::Pattern& pattern) {
+    __shared__ __align__(128) flash::Tile<ROWS, HEAD> queries, keys, values;
+    tiled::Walk walk(pattern);
+    unsigned short* q = qkv.at<unsigned short>(0, walk.head * HEAD);
+    const unsigned short *k = q + qkv.cols / 3, *v = k + qkv.cols / 3;
+    const float scale_log2 = flash::LOG2_E / sqrtf((float)HEAD);
+
+    flash::Warp<BF16, HEAD, ROWS, ROWS> warp(tiled::warp_in_turn());
+    Share<HEAD> share(pattern.rows_of_tile, walk.query_tile);
+    const bool has_queries = __any_sync(ALL_LANES, warp.first_row < share.tile_rows());
+    share.fetch(queries, q, qkv.stride);
+    share = Share<HEAD>(pattern.rows_of_tile, walk.next());
+    share.fetch(keys, k, qkv.stride);
+    // The next tile's rows are looked up while this one's keys are used.
+    for (bool has_next = true; has_next;) {
+        const u32 next = walk.next(), key_count = share.tile_rows();
+        has_next = next != NO_TILE;
+        flash::await_fetch();
+        share.fetch(values, v, qkv.stride);
+        if (has_next) share = Share<HEAD>(pattern.rows_of_tile, next);
+        if (has_queries) warp.score(queries, keys);
+        flash::await_fetch();
+        if (has_next) share.fetch(keys, k, qkv.stride);
+        if (!has_queries) continue;
+        if (key_count < ROWS) warp.mask(0, 0, key_count, false);
+        warp.soften(scale_log2);
+        warp.mix(values);
+    }
+
+    // No other block reads these queries, so the result can replace them.
+    share = Share<HEAD>(pattern.rows_of_tile, walk.query_tile);
+    if (has_queries) warp.finish(queries);
+    __syncthreads();
+    UNROLLED(i, share.COUNT) {
+        if (share.rows[i] == NO_ROW) continue;
+        ((uint4*)(q + (u64)share.rows[i] * qkv.stride))[share.vector()] = *queries.at(share.place(i), share.vector());
+    }
+}
+
+}  // namespace sparse
+
+#define SPARSE_ATTENTION(name, head)                                                                          \
+    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2) name(Matrix qkv, tiled::Pattern pattern) { \
+        sparse::attend<head>(qkv, pattern);                                                                   \
+    }
+
+SPARSE_ATTENTION(attention_sparse_64, 64)
+SPARSE_ATTENTION(attention_sparse_128, 128)

@@ -1,0 +1,153 @@
+// Tiles of up to 64 rows: their means, and which of them FastH3 keeps. The twins are in src/cpu/attention/tiles.rs.
+
+namespace tiled {
+
+// As in plan/src/sparse.rs.
+constexpr u32 ROWS = 64;
+constexpr int NO_ROW = -1;
+constexpr u32 NO_TILE = 0xffffffffu;
+// As in plan/src/kernel/attention.rs and src/cuda/attention.rs.
+constexpr u32 RANKED_TILES = 16, SELECT_THREADS = 256;
+constexpr u32 HEAD_MAX = 128;
+
+// Without a table, tiles are runs of the `rows`.
+__device__ inline int row_at(const Matrix& rows_of_tile, u32 tile, u32 place, u32 rows) {
+    if (rows_of_tile.data) return *rows_of_tile.at<int>(tile, place);
+    return tile * ROWS + place < rows ? (int)(tile * ROWS + place) : NO_ROW;
+}
+
+// A vector of bf16, or zeros for no row.
+__device__ inline uint4 load_bits(const Matrix& m, int row, u32 col) {
+    return row == NO_ROW ? uint4{} : *(const uint4*)m.at<unsigned short>(row, col);
+}
+
+// As in plan/src/kernel/attention.rs.
+struct Pattern {
+    Matrix rows_of_tile, kept;
+    u32 dense_tiles;
+};
+
+// One block's tile of queries, and the tiles that it attends to.
+struct Walk {
+    u32 head, query_tile;
+    const u32* words;
+    u32 word_count, word = 0, bits;
+
+    // The dense tiles of all heads come first, since one of those that began last would run long after the rest.
+    // Within either kind, blocks of one head are neighbours, and share its keys and values through the L2 cache.
+    __device__ Walk(const Pattern& pattern) {
+        const u32 tiles = pattern.kept.rows, dense_blocks = gridDim.x / tiles * pattern.dense_tiles;
+        const bool is_dense = blockIdx.x < dense_blocks;
+        const u32 index = is_dense ? blockIdx.x : blockIdx.x - dense_blocks;
+        const u32 count = is_dense ? pattern.dense_tiles : tiles - pattern.dense_tiles;
+        head = index / count;
+        query_tile = index % count + (is_dense ? 0 : pattern.dense_tiles);
+        word_count = (tiles + 31) / 32;
+        words = (const u32*)pattern.kept.at<unsigned char>(query_tile, 4 * head * word_count);
+        bits = words[0];
+    }
+
+    __device__ u32 next() {
+        while (!bits) {
+            if (++word >= word_count) return NO_TILE;
+            bits = words[word];
+        }
+        const u32 tile = 32 * word + __ffs(bits) - 1;
+        bits &= bits - 1;
+        return tile;
+    }
+};
+
+// Small tiles leave their last warps idle. Taking turns spreads that over an SM's four tensor cores.
+__device__ inline u32 warp_in_turn() { return (threadIdx.x / WARP + blockIdx.x) % (flash::THREADS / WARP); }
+
+// An integer that sorts as the float does, NaN included.
+__device__ inline u32 rank_of(float score) {
+    const u32 bits = __float_as_uint(score);
+    return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+// Sets a bit for each of the `count` highest ranks. Of equal ranks the first win. The whole warp must call it.
+__device__ inline void keep_highest(const u32* ranks, u32 tiles, u32 count, u32* words) {
+    const u32 lane = threadIdx.x % WARP;
+    // The highest bar that at least `count` ranks reach, two bits at a time.
+    u32 bar = 0, reaching = tiles, above = 0;
+    for (int shift = 30; shift >= 0 && reaching > count; shift -= 2) {
+        u32 counts[3] = {};
+        for (u32 tile = lane; tile < tiles; tile += WARP) {
+            const u32 rank = ranks[tile];
+            UNROLLED(i, 3) counts[i] += rank >= bar + ((i + 1) << shift);
+        }
+        UNROLLED(i, 3) counts[i] = __reduce_add_sync(ALL_LANES, counts[i]);
+        UNROLLED(i, 3) if (counts[i] >= count) bar += 1u << shift, reaching = counts[i];
+        UNROLLED(i, 3) if (counts[i] < count) above = max(above, counts[i]);
+    }
+    u32 ties_left = reaching > count ? count - above : count;
+    for (u32 first = 0; first < tiles; first += WARP) {
+        const bool exists = first + lane < tiles;
+        const u32 rank = exists ? ranks[first + lane] : 0;
+        const u32 ties = __ballot_sync(ALL_LANES, exists && rank == bar);
+        const bool wins_tie = ties >> lane & 1 && __popc(ties & ((1u << lane) - 1)) < ties_left;
+        const u32 word = __ballot_sync(ALL_LANES, rank > bar || wins_tie);
+        if (lane == 0) words[first / WARP] = word;
+        ties_left -= min(ties_left, __popc(ties));
+    }
+}
+
+}  // namespace tiled
+
+extern "C" __global__ void tile_means(Matrix x, Matrix rows_of_tile, Matrix y) {
+    // Rows that a thread has on their way at once.
+    constexpr u32 BATCH = 8;
+    const auto [tile, vector] = thread_cell(y.cols / VECTOR);
+    if (tile >= y.rows) return;
+    Vector sum = {};
+    u32 count = 0;
+    for (u32 first = 0; first < (rows_of_tile.data ? tiled::ROWS : x.rows); first += BATCH) {
+        int rows[BATCH];
+        UNROLLED(j, BATCH) rows[j] = tiled::row_at(rows_of_tile, tile, first + j, x.rows);
+        UNROLLED(j, BATCH) {
+            const Vector term = widen_vector<BF16>(tiled::load_bits(x, rows[j], vector * VECTOR));
+            EACH(i) sum.e[i] += term.e[i];
+            count += rows[j] != tiled::NO_ROW;
+        }
+    }
+    EACH(i) sum.e[i] /= count;
+    store_vector(y, tile, vector * VECTOR, sum);
+}
+
+// A block ranks all tiles for a few tiles of queries of one head, in its own rows of `ranks`, and then goes on to
+// others. So the scores of all heads never exist at once. They are f32: a choice is not continuous in its score.
+extern "C" __global__ void __launch_bounds__(tiled::SELECT_THREADS, 2)
+    select_tiles(Matrix means, Matrix kept, Matrix ranks, u32 heads, u32 size, u32 dense_tiles, u32 kept_tiles) {
+    using namespace tiled;
+    __shared__ __align__(16) Vector queries[HEAD_MAX / VECTOR][RANKED_TILES];
+    const u32 tiles = means.rows, runs = (tiles + RANKED_TILES - 1) / RANKED_TILES;
+    u32* own_ranks = ranks.at<u32>(blockIdx.x * RANKED_TILES, 0);
+    // Known here, so that loads need not branch on it.
+    means.dtype = F32;
+    for (u32 item = blockIdx.x; item < heads * runs; item += gridDim.x) {
+        const u32 head = item / runs, first = item % runs * RANKED_TILES;
+        const u32 own_query = threadIdx.x % RANKED_TILES, own_vector = threadIdx.x / RANKED_TILES;
+        if (own_vector < size / VECTOR) {
+            const u32 row = min(first + own_query, tiles - 1);
+            queries[own_vector][own_query] = load_vector(means, row, head * size + own_vector * VECTOR);
+        }
+        __syncthreads();
+        for (u32 tile = threadIdx.x; tile < tiles; tile += SELECT_THREADS) {
+            float scores[RANKED_TILES] = {};
+#pragma unroll 1
+            for (u32 vector = 0; vector < size / VECTOR; vector++) {
+                const Vector key = load_vector(means, tile, (heads + head) * size + vector * VECTOR);
+                UNROLLED(j, RANKED_TILES) EACH(i) scores[j] = fmaf(key.e[i], queries[vector][j].e[i], scores[j]);
+            }
+            UNROLLED(j, RANKED_TILES) own_ranks[j * tiles + tile] = tile < dense_tiles ? ~0u : rank_of(scores[j]);
+        }
+        __syncthreads();
+        for (u32 j = threadIdx.x / WARP; j < min(RANKED_TILES, tiles - first); j += SELECT_THREADS / WARP) {
+            const u32 count = first + j < dense_tiles ? tiles : dense_tiles + kept_tiles;
+            u32* words = (u32*)kept.at<unsigned char>(first + j, head * (kept.cols / heads));
+            keep_highest(own_ranks + j * tiles, tiles, count, words);
+        }
+    }
+}

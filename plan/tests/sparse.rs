@@ -1,0 +1,67 @@
+//! FastH3's tiles, and what attention's faster forms ask of a plan.
+
+use h3run_plan::*;
+
+fn request(frames: u32) -> Request {
+    let schedule = Schedule::even(1, [12.0, 3.0]).unwrap();
+    Request { width: 1344, height: 768, frames, tokens: 100, schedule, conditions: Default::default() }
+}
+
+fn program(device: Device, sparsity: Option<f64>, is_attention_8bit: bool, frames: u32) -> Program {
+    let mut model = Model::official();
+    model.variant.sparsity = sparsity;
+    trace(&model, &request(frames), Target { is_attention_8bit, ..Target::new(device) })
+}
+
+#[test]
+fn tiles_are_runs_within_each_segment_and_then_boxes() {
+    let tiling = SparseTiling { segment_rows: [65, 0, 2], grid: [5, 2, 6] };
+    let (rows_of_tile, tile_of_row) = (tiling.table(SparseTable::RowsOfTile), tiling.table(SparseTable::TileOfRow));
+    let tiles = Vec::from_iter(rows_of_tile.chunks(TILE_ROWS as usize).map(|places| {
+        let (rows, rest) = places.split_at(places.partition_point(|&row| row != NO_ROW));
+        assert!(rest.iter().all(|&row| row == NO_ROW));
+        rows
+    }));
+    assert_eq!(Vec::from_iter(tiles.iter().map(|rows| rows.len())), [64, 1, 2, 32, 16, 8, 4]);
+    assert_eq!(tiles[6], [52, 53, 58, 59].map(|row| 67 + row));
+    assert_eq!((tiling.dense_tiles(), tile_of_row.len() as u32), (3, tiling.rows()));
+    for (tile, rows) in (0..).zip(tiles) {
+        assert!(rows.iter().all(|&row| tile_of_row[row as usize] == tile));
+    }
+}
+
+#[test]
+fn kept_tiles_are_counted_in_f64() {
+    let tiling = SparseTiling::new(&request(124));
+    assert_eq!((tiling.dense_tiles(), tiling.video_tiles(), tiling.rows()), (9, 660, request(124).rows()));
+    // 1 - 0.7 is a little over 0.3, and 1 - 0.9 a little under 0.1.
+    assert_eq!([0.0, 0.7, 0.8, 0.9, 1.0].map(|sparsity| tiling.kept_tiles(sparsity)), [660, 199, 132, 66, 1]);
+}
+
+#[test]
+fn the_faster_forms_bind_in_little_more_memory() {
+    for (frames, extra_mib_max) in [(124, 200), (362, 600)] {
+        let peak_mib = |device, sparsity, is_8bit| {
+            let program = program(device, sparsity, is_8bit, frames);
+            let layout = Demand::of(&program).place();
+            bind(&program, &layout).unwrap();
+            layout.stages.iter().find(|stage| stage.name == "denoise").unwrap().peak_bytes >> 20
+        };
+        let exact_mib = peak_mib(Device::Cuda, None, false);
+        let coded_mib = peak_mib(Device::Cuda, None, true);
+        assert!(coded_mib <= exact_mib + extra_mib_max, "{coded_mib} against {exact_mib}");
+        let sparse_mib = [false, true].map(|is_8bit| peak_mib(Device::Cuda, Some(0.9), is_8bit));
+        assert!(sparse_mib[1] <= sparse_mib[0] + extra_mib_max, "{sparse_mib:?}");
+        assert_eq!(peak_mib(Device::Cpu, Some(0.9), true), peak_mib(Device::Cpu, Some(0.0), false));
+        println!("{frames} frames: exact {exact_mib}, 8-bit {coded_mib}, sparse {sparse_mib:?} MiB");
+    }
+}
+
+#[test]
+fn only_a_gpu_attends_in_8_bits() {
+    for (device, sparsity) in [Device::Cpu, Device::Cuda].into_iter().flat_map(|d| [(d, None), (d, Some(0.0))]) {
+        let program = program(device, sparsity, true, 22);
+        let is_coded = |op: &Op| matches!(op, Op::Compute(Kernel::Attention(AttentionKernel::Coded(_))));
+        assert_eq!(program.ops().any(is_coded), device == Device::Cuda);
+    }
+}
