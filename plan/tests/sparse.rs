@@ -53,7 +53,6 @@ fn the_faster_forms_bind_in_little_more_memory() {
         let sparse_mib = [false, true].map(|is_8bit| peak_mib(Device::Cuda, Some(0.9), is_8bit));
         assert!(sparse_mib[1] <= sparse_mib[0] + extra_mib_max, "{sparse_mib:?}");
         assert_eq!(peak_mib(Device::Cpu, Some(0.9), true), peak_mib(Device::Cpu, Some(0.0), false));
-        println!("{frames} frames: exact {exact_mib}, 8-bit {coded_mib}, sparse {sparse_mib:?} MiB");
     }
 }
 
@@ -64,4 +63,35 @@ fn only_a_gpu_attends_in_8_bits() {
         let is_coded = |op: &Op| matches!(op, Op::Compute(Kernel::Attention(AttentionKernel::Coded(_))));
         assert_eq!(program.ops().any(is_coded), device == Device::Cuda);
     }
+}
+
+#[test]
+fn each_group_of_heads_gets_its_own_columns() {
+    let program = program(Device::Cuda, Some(0.9), true, 22);
+    let attention = program.ops().filter_map(|op| match op {
+        Op::Compute(Kernel::Attention(kernel)) => Some(kernel),
+        _ => None,
+    });
+    let (mut quantised, mut attended) = (Vec::new(), Vec::new());
+    for kernel in attention {
+        let head = |x: Tensor| x.offset_bytes / x.shape.dtype.bytes() / 128;
+        match kernel {
+            AttentionKernel::QuantiseTiles(k) => {
+                quantised.push([k.keys, k.values, k.key_means, k.value_means].map(head))
+            }
+            AttentionKernel::Coded(CodedAttention {
+                queries,
+                value_means,
+                pattern: Some(Pattern { kept, .. }),
+                ..
+            }) => {
+                let kept_head = kept.offset_bytes / u64::from(kept_bytes(kept.shape.rows));
+                attended.push([head(*queries), head(*value_means), kept_head, u64::from(queries.shape.cols / 128)]);
+            }
+            _ => {}
+        }
+    }
+    let firsts = [0, 14, 28, 42];
+    assert_eq!(quantised, firsts.map(|first| [56 + first, 112 + first, first, 56 + first]).repeat(50));
+    assert_eq!(attended, firsts.map(|first| [first, 56 + first, first, 14]).repeat(50));
 }
