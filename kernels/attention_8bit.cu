@@ -186,8 +186,8 @@ template <u32 HEAD, u32 QUERIES> struct Warp {
         }
         const u32 first = values.address(lane % 8, lane / 8);
         UNROLLED(n, HEAD / 8) {
-            // sm_90 widens FP8 operands to f16, and then has no registers to load ahead into.
-            if (__CUDA_ARCH__ == 900) __syncwarp();
+            // Loading further ahead spills registers on sm_89, and on sm_90, which widens FP8 operands to f16.
+            if (__CUDA_ARCH__ <= 900) __syncwarp();
             u32 v[4];
             flash::load_fragments(v, first + n * 8 * ROWS);
             UNROLLED(band, BANDS) {
