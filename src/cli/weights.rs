@@ -4,12 +4,10 @@ use super::args::{AttentionChoice, LinearChoice, RunArgs, WeightArgs};
 use super::say;
 use super::setup::Machine;
 use crate::checkpoint::{Checkpoint, Choice};
+use crate::cuda::Gpu;
 use crate::error::{Error, Result};
-use h3run_plan::{DType, Device, Kernel, Op, Products, Program, Target};
+use h3run_plan::{ARCHITECTURE_8BIT_MIN, DType, Device, Kernel, Op, Products, Program, Target};
 use std::path::{Path, PathBuf};
-
-/// The first with FP8 tensor cores.
-const FP8_ARCHITECTURE_MIN: u32 = 89;
 
 pub fn choice(args: &WeightArgs) -> Result<Choice> {
     let WeightArgs {
@@ -69,10 +67,15 @@ pub fn target(run: &RunArgs, machine: &Machine) -> Result<Target> {
         }
         return Ok(Target::new(device));
     }
-    if let Some(gpu) = machine.gpu().filter(|gpu| products == Products::Fp8 && gpu.architecture < FP8_ARCHITECTURE_MIN)
-    {
-        let name = &gpu.name;
-        return Err(Error::BadInput(format!("--linear fp8: the {name} has no FP8 tensor cores; use --linear int8")));
+    if let Some(Gpu { name, .. }) = machine.gpu().filter(|gpu| gpu.architecture < ARCHITECTURE_8BIT_MIN) {
+        for (is_asked, flag, remedy) in [
+            (products == Products::Fp8, "--linear fp8", "--linear int8"),
+            (is_attention_8bit, "--attention 8bit", "--attention bf16"),
+        ] {
+            if is_asked {
+                return Err(Error::BadInput(format!("{flag}: the {name} has no FP8 tensor cores; use {remedy}")));
+            }
+        }
     }
     Ok(Target { products, is_attention_8bit, ..Target::new(device) })
 }

@@ -1,15 +1,12 @@
 //! Whole runs of the tiny model: memory layout and residency change no byte, and nothing is allocated.
 
 use super::*;
-use crate::checkpoint::{Checkpoint, Choice, Purpose};
+use crate::checkpoint::{Checkpoint, Choice, Purpose, tiny};
 use crate::conditions::present;
 use crate::reader::{Files, Io};
 use crate::testing::allocations::{COUNT, IS_COUNTING, own_hot_threads, share_hot_threads};
-use crate::testing::{gpu, tiny_folder};
-use h3run_plan::{
-    Condition, Demand, Device, Footage, Input, Layout, Output, Program, Request, Role, Schedule, Target, bind,
-    poison_dead_memory, trace,
-};
+use crate::testing::gpu;
+use h3run_plan::*;
 use std::sync::atomic::Ordering::SeqCst;
 use tempfile::TempDir;
 
@@ -46,18 +43,39 @@ impl Fixture {
     }
 
     fn for_target(gpu: Option<Gpu>, target: Target) -> Self {
-        let _folder = tiny_folder();
         let clip = Footage { size: [32, 64], frames: 22 };
         let items = vec![Condition { role: Role::Reference, footage: Some(clip), sound_latents: 3 }];
-        let choice = Choice { model_path: Some(_folder.path().into()), ..Choice::default() };
+        Self::of(gpu, &tiny::model(), items, 56, |model, request| trace(model, request, target))
+    }
+
+    /// FastH3, with all the 8-bit arithmetic that the device has.
+    fn fastest(gpu: Option<Gpu>) -> Self {
+        let mut model = tiny::model();
+        (model.transformer.hidden_size, model.transformer.ffn_dim, model.variant.sparsity) = (80, 112, Some(0.5));
+        let device = if gpu.is_some() { Device::Cuda } else { Device::Cpu };
+        let is_attention_8bit = gpu.as_ref().is_some_and(|gpu| gpu.architecture >= ARCHITECTURE_8BIT_MIN);
+        let target = Target { products: Products::Int8, is_attention_8bit, chunk_rows: 96, ..Target::new(device) };
+        Self::of(gpu, &model, Vec::new(), 22, |model, request| trace(model, request, target))
+    }
+
+    fn of(
+        gpu: Option<Gpu>,
+        model: &Model,
+        items: Vec<Condition>,
+        frames: u32,
+        trace: impl Fn(&Model, &Request) -> Program,
+    ) -> Self {
+        let _folder = tempfile::tempdir().unwrap();
+        tiny::write(_folder.path(), model).unwrap();
+        let choice =
+            Choice { model_path: Some(_folder.path().into()), sparsity: model.variant.sparsity, ..Choice::default() };
         let checkpoint = Checkpoint::open(choice, &items, Purpose::Run).unwrap();
         let (config, tokenizer) = (&checkpoint.config, checkpoint.tokenizer().unwrap());
         let (token_ids, conditions) = present(&tokenizer, "A fox.", items).unwrap();
         let schedule = Schedule::even(2, checkpoint.recipe.shifts).unwrap();
-        let request =
-            Request { width: 64, height: 32, frames: 56, tokens: token_ids.len() as u32, schedule, conditions };
-        let program = trace(&config.model, &request, target);
-        let weights = checkpoint.locate(&program.groups, &[&token_ids], &AtomicBool::new(false)).unwrap();
+        let request = Request { width: 64, height: 32, frames, tokens: token_ids.len() as u32, schedule, conditions };
+        let program = trace(&config.model, &request);
+        let weights = checkpoint.locate(&program.groups, &[&token_ids[..]; 2], &AtomicBool::new(false)).unwrap();
         // Bytes below 60 also make floats that are small enough to be samples.
         let given = program
             .inputs()
@@ -81,13 +99,15 @@ impl Fixture {
     ) -> Result<Timings> {
         let program = poison_dead_memory(&self.program);
         let bound = bind(&program, layout).unwrap();
+        let spools = program.ops().any(|op| matches!(op, Op::Save(..)));
+        let spool = spools.then(|| Spool::new(self._folder.path(), &program)).transpose()?;
         let job = Job {
             bound: &bound,
             residency: &residency(&bound),
             inputs: &self.inputs,
             weights: &self.weights,
             source: &Files::open(&self.weights.files, io)?,
-            spool: None,
+            spool: spool.as_ref(),
             observer,
             stop: &AtomicBool::new(false),
         };
@@ -169,9 +189,13 @@ impl Observer for Counter {
 }
 
 fn allocations(fixture: &Fixture, io: Io, plants: bool) -> usize {
+    allocations_into(&mut Results::default(), fixture, io, plants)
+}
+
+fn allocations_into(results: &mut Results, fixture: &Fixture, io: Io, plants: bool) -> usize {
     let _threads = own_hot_threads();
     COUNT.store(0, SeqCst);
-    fixture.try_run(&fixture.planned(), Residency::streamed, io, &Counter { plants }, &mut Results::default()).unwrap();
+    fixture.try_run(&fixture.planned(), Residency::streamed, io, &Counter { plants }, results).unwrap();
     COUNT.load(SeqCst)
 }
 
@@ -181,6 +205,29 @@ fn the_hot_path_allocates_nothing() {
     assert_eq!(allocations(&fixture, Io::Direct, false), 0);
     assert_eq!(allocations(&fixture, Io::Mapped, false), 0);
     assert!(allocations(&fixture, Io::Direct, true) > 0, "the counter must see a planted allocation");
+}
+
+#[test]
+fn waiting_on_disk_allocates_nothing() {
+    let shared = |model: &Model, request: &Request| trace_shared(model, &[request; 2], Target::new(Device::Cpu));
+    assert_eq!(allocations(&Fixture::of(None, &tiny::model(), Vec::new(), 22, shared), Io::Direct, false), 0);
+}
+
+fn fastest_pass_keeps_the_rules(fixture: &Fixture) {
+    let (unshared, mut results) = (Demand::of(&fixture.program).place_without_reuse(), Results::default());
+    assert_eq!(allocations_into(&mut results, fixture, Io::Direct, false), 0);
+    assert!(results == fixture.run(&unshared, resident, Io::Direct).0);
+}
+
+#[test]
+fn sparse_attention_allocates_nothing_and_memory_changes_no_byte() {
+    fastest_pass_keeps_the_rules(&Fixture::fastest(None));
+}
+
+#[test]
+fn cuda_8_bit_sparse_pass_allocates_nothing_and_memory_changes_no_byte() {
+    let Some(gpu) = gpu() else { return };
+    fastest_pass_keeps_the_rules(&Fixture::fastest(Some(gpu)));
 }
 
 /// Run alone, this also covers the first call of each CUDA function.
