@@ -87,6 +87,10 @@ impl Found {
         Ok(Self { component, catalog, config: None, is_original: false })
     }
 
+    pub fn has_config(&self) -> bool {
+        self.config.is_some()
+    }
+
     /// Blames the config, or with none the weights.
     pub fn damaged(&self, problem: impl std::fmt::Display) -> Error {
         match &self.config {

@@ -171,7 +171,7 @@ impl Finder<'_> {
         }
     }
 
-    /// Both DiTs have the same tensors, so only a name can tell. One that says neither is taken for FL2VA's.
+    /// Both DiTs have the same tensors, so only a name can tell. One that says neither may be either.
     pub fn is_for_other_partition(&self, path: &Path) -> bool {
         let [is_fl2va, is_ref2va] = ["fl2v", "ref2v"].map(|word| file_name(path).contains(word));
         if self.has_references { is_fl2va && !is_ref2va } else { is_ref2va && !is_fl2va }

@@ -263,8 +263,9 @@ impl Checkpoint {
         if let Some(path) = &self.choice.tokenizer {
             return Tokenizer::given(path, vocab_size).map(Some);
         }
-        let stores =
-            self.base.get().into_iter().chain(self.part(Component::TextEncoder).map(|found| &found.catalog.store));
+        // One that lies beside a loose file may be another model's.
+        let in_folder = self.part(Component::TextEncoder).filter(|found| found.has_config());
+        let stores = self.base.get().into_iter().chain(in_folder.map(|found| &found.catalog.store));
         for store in stores {
             if let Some(tokenizer) = Tokenizer::within(store, vocab_size)? {
                 return Ok(Some(tokenizer));

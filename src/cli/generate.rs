@@ -13,7 +13,9 @@ use crate::planning::{Budget, Planner};
 use crate::resume::{Fingerprint, Journal, Stamps, State, mention_other_states};
 use h3run_plan::{Component, Request};
 use serde_json::{Value, json};
-use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
@@ -51,7 +53,7 @@ pub fn generate(args: &GenerateArgs) -> Result {
         if args.fresh {
             state.remove();
         }
-        if let Some(path) = state.finished_as() {
+        if let Some(path) = state.finished_as().filter(|_| takes.len() > 1) {
             say(format_args!("note: an earlier run of this batch made {}; --fresh makes it again", path.display()));
             print(format_args!("Output written to: {}", path.display()))?;
             continue;
@@ -67,10 +69,9 @@ pub fn generate(args: &GenerateArgs) -> Result {
     if takes.len() > 1 {
         say(format_args!("{} takes share one arena. Memory forecast: {}", takes.len(), forecast.0));
     }
-    work.run(|| Runner::open(&machine, run, &stop, &takes[0].folder, forecast)).and_then(|runner| {
-        states.iter().for_each(State::remove);
-        runner.finish(began.elapsed().as_secs_f64(), resumed_at_pass)
-    })
+    let runner = work.run(|| Runner::open(&machine, run, &stop, &takes[0].folder, forecast))?;
+    states.iter().for_each(State::remove);
+    runner.finish(began.elapsed().as_secs_f64(), resumed_at_pass)
 }
 
 /// Refuses a subject that does not fit, before anything is fetched. Describes the first, and returns what is lossy.
@@ -109,7 +110,7 @@ fn states_of(
     for subject @ Subject { request: Request { conditions, .. }, token_ids, .. } in subjects {
         // Requests of one kind use the same tensors.
         let kind @ (has_footage, has_sound) = (conditions.footage_rows() > 0, conditions.sound_rows() > 0);
-        if let std::collections::btree_map::Entry::Vacant(entry) = stamps_of_kind.entry(kind) {
+        if let Entry::Vacant(entry) = stamps_of_kind.entry(kind) {
             let program = planner.trace(&subject.request);
             let weights = checkpoint.locate(&program.groups, &[token_ids], stop)?;
             let sampled = program.groups.iter().zip(&weights.groups).filter(|(group, _)| match group.component {
@@ -118,9 +119,8 @@ fn states_of(
                 _ => true,
             });
             let files = sampled.flat_map(|(_, pieces)| pieces).filter_map(|piece| piece.file);
-            let files =
-                std::collections::BTreeSet::from_iter(files).into_iter().map(|file| weights.files[file].as_path());
-            entry.insert(std::collections::BTreeSet::from_iter(stamps.of(files)?));
+            let files = BTreeSet::from_iter(files).into_iter().map(|file| weights.files[file].as_path());
+            entry.insert(BTreeSet::from_iter(stamps.of(files)?));
         }
         fingerprints.push(subject.fingerprint(common.clone().with(&stamps_of_kind[&kind]), &mut stamps)?);
     }
@@ -129,14 +129,14 @@ fn states_of(
     let states = takes.iter().map(|take| {
         let fingerprint = fingerprints[take.subject].clone().with(take.seed);
         let repeat = repeats.entry(fingerprint.clone().finish()).and_modify(|count| *count += 1).or_insert(0);
-        State::new(&take.folder, fingerprint.with(*repeat).finish())
+        State::new(&take.folder, fingerprint.with(*repeat).finish(), &take.destinations)
     });
     Ok(states.collect())
 }
 
 /// For the MP4's tags.
 fn shared_settings(args: &GenerateArgs, machine: &Machine, lossy_steps: &[String]) -> Value {
-    let (flags, name) = (&args.weights, |path: &Option<std::path::PathBuf>| path.as_deref().map(last_name));
+    let (flags, name) = (&args.weights, |path: &Option<PathBuf>| path.as_deref().map(last_name));
     let mut settings = json!({
         "version": 1, "h3run": env!("CARGO_PKG_VERSION"), "device": machine.name(), "lossy": lossy_steps,
         "model": name(&flags.model_path), "transformer": name(&flags.transformer),

@@ -93,8 +93,8 @@ impl<'a> Runner<'a> {
             journal.note(stage, || status.trim().into());
         };
         match progress.show_during(watch, || executor.as_mut().ok_or(Error::Interrupted)?.run(&job, sink)) {
-            Ok(timings) if shortage.is_none() => self.timings.add(timings),
-            Ok(_) | Err(Error::Interrupted) => {
+            Ok(timings) => self.timings.add(timings),
+            Err(Error::Interrupted) => {
                 // Freeing would first wait for the block that is queued. The end of the process frees it all sooner.
                 std::mem::forget(executor.take());
                 return Err(shortage.unwrap_or(Error::Interrupted));

@@ -9,8 +9,8 @@ use crate::error::{Error, Result};
 use crate::footage::Picture;
 use crate::output::format_of;
 use h3run_plan::{
-    Condition, Conditions, Device, Envelope, EnvelopeError, FRAMES_PER_SECOND, Layout, Model, Request, Role, Schedule,
-    Target, canvas_for, round_frames,
+    Bytes, Condition, Conditions, Device, Envelope, EnvelopeError, FRAMES_PER_SECOND, Layout, Model, Request, Role,
+    Schedule, Target, canvas_for, round_frames,
 };
 use std::ops::RangeInclusive;
 use std::path::Path;
@@ -35,6 +35,10 @@ pub fn prompt(args: &TakeArgs) -> Result<Option<String>> {
     };
     if prompt.trim().is_empty() {
         return Err(Error::BadInput(format!("{source}: the prompt is empty; describe the video")));
+    }
+    if prompt.len() as u64 > TEXT_FILE_BYTES_MAX {
+        let limit = Bytes(TEXT_FILE_BYTES_MAX);
+        return Err(Error::BadInput(format!("{source}: the prompt is longer than the limit of {limit}; shorten it")));
     }
     Ok(Some(prompt))
 }

@@ -6,7 +6,7 @@ use super::setup::Machine;
 use crate::checkpoint::{Checkpoint, Choice};
 use crate::cuda::Gpu;
 use crate::error::{Error, Result};
-use h3run_plan::{ARCHITECTURE_8BIT_MIN, DType, Device, Kernel, Op, Products, Program, Target};
+use h3run_plan::{ARCHITECTURE_8BIT_MIN, DType, Device, Kernel, Op, Products, Program, Target, TimeCurve};
 use std::path::{Path, PathBuf};
 
 pub fn choice(args: &WeightArgs) -> Result<Choice> {
@@ -84,6 +84,8 @@ pub fn target(run: &RunArgs, machine: &Machine) -> Result<Target> {
 fn lossy_steps(checkpoint: &Checkpoint, target: Target, program: &Program) -> Vec<String> {
     let mut steps =
         Vec::from_iter(checkpoint.describe_packings().map(|packings| format!("quantised weights ({packings})")));
+    let variant = &checkpoint.config.model.variant;
+    steps.extend((variant.time_curve != TimeCurve::Embedded).then(|| "pruned AdaLN".into()));
     for stage in &program.stages {
         let coded = stage.ops.iter().find_map(|op| match op {
             Op::Compute(Kernel::Linear(product)) => Some(product.x.shape.dtype).filter(|dtype| dtype.bytes() == 1),
@@ -93,7 +95,7 @@ fn lossy_steps(checkpoint: &Checkpoint, target: Target, program: &Program) -> Ve
         steps.extend(coded.map(|dtype| format!("{} products in {}", name(dtype), stage.name)));
     }
     steps.extend(target.is_attention_8bit.then(|| "8-bit attention".into()));
-    steps.extend(checkpoint.config.model.variant.sparsity.map(|sparsity| format!("sparse attention at {sparsity}")));
+    steps.extend(variant.sparsity.map(|sparsity| format!("sparse attention at {sparsity}")));
     steps
 }
 

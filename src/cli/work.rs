@@ -16,6 +16,7 @@ use crate::resume::State;
 use h3run_plan::{
     Item, Op, Output, Program, Request, Scope, Shared, Spooled, trace_decoding, trace_part, trace_shared,
 };
+use std::collections::BTreeSet;
 use std::sync::atomic::AtomicBool;
 
 /// A take that is not finished.
@@ -64,7 +65,9 @@ impl<'a> Work<'a> {
         stop: &'a AtomicBool,
     ) -> Self {
         let mut sharers = Vec::from_iter(steps.iter().filter(|step| !step.only_decodes()).map(|step| step.subject));
-        sharers.truncate(if sharers.len() > 1 { usize::MAX } else { 0 });
+        if sharers.len() == 1 {
+            sharers.clear();
+        }
         sharers.dedup_by(|a, b| std::ptr::eq(*a, *b));
         Self { planner, checkpoint, steps, sharers, is_batch, stop }
     }
@@ -117,7 +120,7 @@ impl<'a> Work<'a> {
         let shared =
             self.shared_program().map(|program| Ok::<_, Error>((self.fill_spool(&program)?, program))).transpose()?;
         let mut first_inputs =
-            self.steps.first().map(|step| self.load_inputs(step)).transpose()?.filter(|_| shared.is_none());
+            self.steps.first().filter(|_| shared.is_none()).map(|step| self.load_inputs(step)).transpose()?;
         let mut runner = allocate()?;
         let spool = shared
             .map(|(spool, program)| self.run_shared(&mut runner, &program, &spool).map(|()| spool))
@@ -151,7 +154,7 @@ impl<'a> Work<'a> {
     fn fill_spool(&self, program: &Program) -> Result<Spool> {
         let spool = Spool::new(&self.steps[0].take.folder, program)?;
         let restored = program.ops().filter_map(|op| if let Op::Restore(item, ..) = op { Some(*item) } else { None });
-        let restored = std::collections::BTreeSet::from_iter(restored);
+        let restored = BTreeSet::from_iter(restored);
         for (take, subject) in (0..).zip(&self.sharers) {
             let mut tables = subject.load_inputs(self.stop)?;
             for &item in restored.iter().filter(|item| item.take == take) {

@@ -10,7 +10,7 @@ pub use journal::Journal;
 
 use crate::cli::say;
 use crate::error::{Error, Result};
-use crate::output::{Latents, PendingFile};
+use crate::output::{Destinations, Latents, PendingFile};
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io::Write;
@@ -23,11 +23,17 @@ pub struct State {
     /// The latents after the latest pass.
     pub path: PathBuf,
     pub fingerprint: String,
+    /// Says that the take is finished, while its batch is not.
+    marker: PathBuf,
 }
 
 impl State {
-    pub fn new(folder: &Path, fingerprint: String) -> Self {
-        Self { path: folder.join(format!("h3run-{}.{STATE_ENDING}", &fingerprint[..16])), fingerprint }
+    pub fn new(folder: &Path, fingerprint: String, Destinations { video, dump, latents }: &Destinations) -> Self {
+        let file = |fingerprint: &str, ending: &str| folder.join(format!("h3run-{}.{ending}", &fingerprint[..16]));
+        // A take that is asked for under other names is not finished.
+        let names = [video, dump, latents].map(|path| Some(path.as_ref()?.as_os_str().as_bytes()));
+        let marker = file(&Fingerprint::new().with((&fingerprint, names)).finish(), "done");
+        Self { path: file(&fingerprint, STATE_ENDING), fingerprint, marker }
     }
 
     /// Damaged state is set aside. `expected` has this take's shapes and number of passes.
@@ -59,12 +65,12 @@ impl State {
 
     /// Within a batch that is not over: the file that this take made.
     pub fn finished_as(&self) -> Option<PathBuf> {
-        let path = PathBuf::from(OsStr::from_bytes(&std::fs::read(self.marker()).ok()?));
+        let path = PathBuf::from(OsStr::from_bytes(&std::fs::read(&self.marker).ok()?));
         path.is_file().then_some(path)
     }
 
     pub fn mark_finished(&self, output: &Path) -> Result {
-        let file = PendingFile::of_own(&self.marker())?;
+        let file = PendingFile::of_own(&self.marker)?;
         file.attempt(|mut file| file.write_all(std::path::absolute(output)?.as_os_str().as_bytes()))?;
         file.commit()?;
         _ = std::fs::remove_file(&self.path);
@@ -73,11 +79,7 @@ impl State {
 
     /// A file that is already gone, or that stays, does no harm.
     pub fn remove(&self) {
-        _ = [&self.path, &self.marker()].map(std::fs::remove_file);
-    }
-
-    fn marker(&self) -> PathBuf {
-        self.path.with_extension("done")
+        _ = [&self.path, &self.marker].map(std::fs::remove_file);
     }
 }
 

@@ -108,7 +108,9 @@ fn only_the_stages_and_weights_that_the_inputs_need_are_used() {
     std::fs::remove_dir_all(sandbox.path("model/transformer_ref")).unwrap();
     assert_eq!(stages(&sandbox, ""), text_only);
     sandbox.run(&format!("{RUN} --image photo.png")).fails(2, &["text_encoder/config.json", "vision_config"]);
-    sandbox.run(&format!("{RUN} --reference-image photo.png")).fails(2, &["transformer_ref/config.json", "missing"]);
+    sandbox
+        .run(&format!("{RUN} --reference-image photo.png"))
+        .fails(2, &["no transformer_ref/config.json", "--transformer"]);
 }
 
 #[test]
