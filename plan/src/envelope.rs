@@ -2,7 +2,8 @@
 
 use crate::{
     BindError, Bytes, Condition, Conditions, Demand, Device, EDGE_PIXELS_MAX, FRAMES_MAX, Footage, Layout, Model,
-    PATCH_PIXELS, Products, Request, Role, Schedule, Target, Tiling, bind, default_canvases, round_frames, trace,
+    PATCH_PIXELS, Products, Request, Role, Schedule, Scope, Target, Tiling, bind, default_canvases, round_frames,
+    trace_part,
 };
 
 /// The weights that a plan is baked for.
@@ -108,8 +109,17 @@ impl Envelope {
                 .map_err(|(_, problem)| EnvelopeError::Invalid(format!("the model takes no inputs: {problem}")))?;
         }
         let witnesses = self.witnesses(model, Target::new(self.device)).map_err(EnvelopeError::Invalid)?;
-        let programs =
-            || targets.iter().flat_map(|&target| witnesses.iter().map(move |request| trace(model, request, target)));
+        // Passes repeat the same lifetimes, so two stand for them all. A real request is verified whole.
+        let last_passes = |request: &Request| Scope {
+            first_pass: request.schedule.passes().saturating_sub(2),
+            decodes: true,
+            shared: None,
+        };
+        let programs = || {
+            targets.iter().flat_map(|&target| {
+                witnesses.iter().map(move |request| trace_part(model, request, target, last_passes(request)))
+            })
+        };
         let mut demand = Demand::default();
         programs().for_each(|program| demand.add(&program));
         let layout = demand.place();

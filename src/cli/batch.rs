@@ -1,7 +1,7 @@
 //! `--batch` and `--seeds`: from one command to the flags of each take.
 
 use super::args::{GenerateArgs, InputArgs, ScheduleArgs, SizeArgs, TakeArgs};
-use crate::checkpoint::read_text;
+use super::setup::read_lines;
 use crate::error::{Error, Result};
 use clap::Parser;
 use serde::de::{Deserializer, MapAccess, Visitor};
@@ -11,7 +11,7 @@ use std::path::PathBuf;
 const TAKES_MAX: usize = 1000;
 const FILE_BYTES_MAX: u64 = 64 << 20;
 const KEYS: &str = "prompt, prompt_file, seed, output, width, height, short_edge, num_frames, seconds, steps, passes, \
-    timesteps, video_shift, audio_shift, image, last_image, fit, reference_image, reference_video, reference_audio and \
+    timesteps, video_shift, audio_shift, image, last_image, fit, reference_image, reference_video, reference_audio, \
     reference_image_short_edge";
 
 /// A line of a batch goes through the same parser as the command line, and so has the same names and limits.
@@ -54,9 +54,8 @@ pub fn lines(args: &GenerateArgs) -> Result<Vec<Line>> {
         push(Line { place: String::new(), take: args.take.clone(), seeds, output: None })?;
         return Ok(lines);
     };
-    for (number, text) in
-        (1..).zip(read_text(path, FILE_BYTES_MAX)?.lines()).filter(|(_, text)| !text.trim().is_empty())
-    {
+    let text = read_lines(path, FILE_BYTES_MAX)?;
+    for (number, text) in (1..).zip(text.lines()).filter(|(_, text)| !text.trim().is_empty()) {
         let place = format!("--batch {}, line {number}: ", path.display());
         let LineArgs { take, output } = parse(text).map_err(|problem| Error::BadInput(format!("{place}{problem}")))?;
         let seeds = take.seed.map_or_else(|| seeds.clone(), |seed| vec![seed]);
@@ -77,13 +76,14 @@ fn parse(text: &str) -> Result<LineArgs, String> {
     let mut words = Vec::new();
     for (key, value) in fields {
         let name = key.replace('-', "_");
-        if name == "and" || !KEYS.split([',', ' ']).any(|known| !known.is_empty() && known == name) {
+        if !KEYS.split(", ").any(|known| known == name) {
             return Err(format!("there is no key {key:?}; a line may have {KEYS}"));
         }
         for value in if let Value::Array(values) = value { values } else { vec![value] } {
             let text = match value {
                 Value::String(text) => text,
-                Value::Number(number) => number.to_string(),
+                // Data frames write whole numbers with a point.
+                Value::Number(number) => number.to_string().trim_end_matches(".0").into(),
                 Value::Null => continue,
                 _ => return Err(format!("{key:?} must be a string or a number")),
             };

@@ -23,14 +23,19 @@ const TEXT_FILE_BYTES_MAX: u64 = 1 << 20;
 /// `auto` takes the CPU only for fewer parameters than this. The real DiT has 19 billion, and the decoder 2.4.
 const SMALL_PARAMETERS_MAX: u64 = 1_000_000_000;
 
+/// With every kind of line ending as a newline.
+pub fn read_lines(path: &Path, bytes_max: u64) -> Result<String> {
+    Ok(read_text(path, bytes_max)?.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
 pub fn prompt(args: &TakeArgs) -> Result<Option<String>> {
     let (prompt, source) = match (&args.prompt, &args.prompt_file) {
         (Some(prompt), _) => (prompt.clone(), "--prompt".into()),
-        (None, Some(path)) => {
-            // How an editor ends lines, and the file, is no part of the prompt.
-            let text = read_text(path, TEXT_FILE_BYTES_MAX)?.replace("\r\n", "\n").replace('\r', "\n");
-            (text.trim_end_matches('\n').into(), format!("--prompt-file {}", path.display()))
-        }
+        // How an editor ends the file is no part of the prompt.
+        (None, Some(path)) => (
+            read_lines(path, TEXT_FILE_BYTES_MAX)?.trim_end_matches('\n').into(),
+            format!("--prompt-file {}", path.display()),
+        ),
         (None, None) => return Ok(None),
     };
     if prompt.trim().is_empty() {

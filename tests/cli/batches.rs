@@ -23,7 +23,7 @@ fn each_take_equals_its_single_run(device: &str, count: usize) {
     sandbox.write("wide.png", include_bytes!("../golden/inputs/wide.png"));
     let takes = [
         (r#"{"prompt": "fox"}"#, "--prompt fox --passes 2"),
-        (r#"{"prompt": "hare", "seed": 5, "steps": 2, "width": 64}"#, "--prompt hare --seed 5 --steps 2 --width 64"),
+        (r#"{"prompt": "hare", "seed": 5.0, "steps": 2, "width": 64}"#, "--prompt hare --seed 5 --steps 2 --width 64"),
         (
             r#"{"prompt": "owl", "image": "wide.png", "num-frames": 39}"#,
             "--prompt owl --image wide.png --passes 2 --num-frames 39",
