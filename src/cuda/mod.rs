@@ -16,8 +16,11 @@ mod compile;
 #[allow(unsafe_code)]
 mod driver;
 mod launch;
+pub mod libraries;
+pub mod rehearsal;
 #[cfg(test)]
 mod tests;
+pub mod twins;
 
 pub use driver::Gpu;
 

@@ -1,6 +1,9 @@
 //! A layer's products, and the steps between them.
 
-use super::*;
+use super::{Data, Twins};
+use crate::error::Result;
+use h3run_plan::DType::{self, Bf16, F8, F16, F32, I8, U8};
+use h3run_plan::*;
 
 impl Twins {
     fn codes(&mut self, dtype: DType, size: [u32; 2]) -> Data {
@@ -24,47 +27,39 @@ fn coded(dtype: DType, size: [u32; 2], rotation: u32, values: Option<DType>) -> 
     Feed { values: values.map(|dtype| Data::blank(dtype, size)), codes, scales, rotation }
 }
 
-#[test]
-fn cuda_linear() {
-    let Some(mut t) = Twins::new() else { return };
+pub fn linear(t: &mut Twins) -> Result {
     for (input, output, [rows, cols, depth]) in
         [(Bf16, Bf16, [37, 72, 40]), (Bf16, F32, [3, 24, 8]), (F16, F16, [131, 8, 64]), (F32, F32, [70, 1, 14])]
     {
         let (x, weight) = (t.random(input, [rows, depth]).strided(3 * depth), t.random(input, [cols, depth]));
-        t.check(Kernel::Linear(Linear::new(x, weight, Data::blank(output, [rows, cols]))));
+        t.check(Kernel::Linear(Linear::new(x, weight, Data::blank(output, [rows, cols]))))?;
     }
     let (x, weight, y) = (t.random(Bf16, [9, 21]), t.random(Bf16, [24, 21]), t.random(Bf16, [9, 24]).strided(72));
-    t.check(Kernel::Linear(Linear { x, weight, y, factor: -0.3, accumulate: true }));
+    t.check(Kernel::Linear(Linear { x, weight, y, factor: -0.3, accumulate: true }))
 }
 
-#[test]
-fn cuda_8_bit_linear() {
-    let Some(mut t) = Twins::new() else { return };
-    let has_fp8 = gpu().is_some_and(|gpu| gpu.architecture >= 89);
-    for (input, output) in [(I8, DType::I32)].into_iter().chain(has_fp8.then_some((F8, Bf16))) {
+pub fn linear_in_8_bits(t: &mut Twins) -> Result {
+    for (input, output) in [(I8, DType::I32)].into_iter().chain(t.has_fp8.then_some((F8, Bf16))) {
         let (x, weight) = (t.codes(input, [37, 80]), t.codes(input, [48, 80]));
-        t.check(Kernel::Linear(Linear::new(x, weight, Data::blank(output, [37, 48]))));
+        t.check(Kernel::Linear(Linear::new(x, weight, Data::blank(output, [37, 48]))))?;
     }
+    Ok(())
 }
 
-#[test]
-fn cuda_widen() {
-    let Some(mut t) = Twins::new() else { return };
+pub fn widen(t: &mut Twins) -> Result {
     for (dtype, rotation) in [(I8, 1), (I8, 4), (I8, 16), (F8, 64), (I8, 256), (Bf16, 1)] {
         let size = [5, 3 * rotation.max(8)];
         let (codes, row_scales) = (t.codes(dtype, size), (dtype != Bf16).then(|| t.random(F32, [1, 5])));
         let y = Data::blank(if rotation == 4 { Bf16 } else { F32 }, size);
-        t.check(Kernel::Widen(Widen { codes, block_scales: None, row_scales, col_scales: None, y, rotation }));
+        t.check(Kernel::Widen(Widen { codes, block_scales: None, row_scales, col_scales: None, y, rotation }))?;
     }
     let codes = Data { shape: Shape::dense(U8, 256, 64), ..t.indices([256, 64], 256) };
     let [row_scales, col_scales] = [256, 128].map(|count| Some(t.random(F32, [1, count])));
     let (block_scales, y) = (Some(t.codes(F8, [256, 8])), Data::blank(F32, [256, 128]));
-    t.check(Kernel::Widen(Widen { codes, block_scales, row_scales, col_scales, y, rotation: 1 }));
+    t.check(Kernel::Widen(Widen { codes, block_scales, row_scales, col_scales, y, rotation: 1 }))
 }
 
-#[test]
-fn cuda_norm() {
-    let Some(mut t) = Twins::new() else { return };
+pub fn norm(t: &mut Twins) -> Result {
     for (input, output, cols, modulated) in
         [(Bf16, Bf16, 5376, true), (F32, F16, 264, false), (Bf16, F32, 8, true), (F32, Bf16, 16_392, false)]
     {
@@ -73,13 +68,12 @@ fn cuda_norm() {
         let shift = Some(t.random(input, [3, cols]).strided(6 * cols));
         let (scale, classes) = modulated.then(|| (t.random(Bf16, [3, cols]), t.indices([7, 1], 3))).unzip();
         let norm = Some(Norm { weight, scale, shift, centred: !modulated, eps: 1e-5 });
-        t.check(Kernel::AddNorm(AddNorm { x, branch: None, norm, classes, y }));
+        t.check(Kernel::AddNorm(AddNorm { x, branch: None, norm, classes, y }))?;
     }
+    Ok(())
 }
 
-#[test]
-fn cuda_add_norm_and_quantise() {
-    let Some(mut t) = Twins::new() else { return };
+pub fn add_norm_and_quantise(t: &mut Twins) -> Result {
     for (dtype, cols, rotation, values) in
         [(I8, 5376, 256, None), (F8, 2112, 64, Some(Bf16)), (I8, CODED_COLS_MAX, 1, None), (I8, 1040, 16, Some(F16))]
     {
@@ -87,15 +81,14 @@ fn cuda_add_norm_and_quantise() {
         let branch = Some(Gated { product: t.scaled_sums(size), gate: Some(t.random(Bf16, [3, cols])) });
         let norm = Some(Norm { weight: t.random(F32, [1, cols]), scale: None, shift: None, centred: false, eps: 1e-5 });
         let (x, classes, y) = (t.random(F32, size), Some(t.indices([5, 1], 3)), coded(dtype, size, rotation, values));
-        t.check(Kernel::AddNorm(AddNorm { x, branch, norm, classes, y: y.clone() }));
+        t.check(Kernel::AddNorm(AddNorm { x, branch, norm, classes, y: y.clone() }))?;
         let x = t.random(Bf16, size).strided(3 * cols);
-        t.check(Kernel::AddNorm(AddNorm::feed(x, y)));
+        t.check(Kernel::AddNorm(AddNorm::feed(x, y)))?;
     }
+    Ok(())
 }
 
-#[test]
-fn cuda_qk_norm_rope() {
-    let Some(mut t) = Twins::new() else { return };
+pub fn qk_norm_rope(t: &mut Twins) -> Result {
     for (dtype, [query, key_value, size], pairs, biased, is_8_bit) in [
         (Bf16, [3, 3, 128], Some(48), false, false),
         (Bf16, [4, 1, 128], Some(64), false, true),
@@ -115,55 +108,28 @@ fn cuda_qk_norm_rope() {
             first_position: 12,
             heads,
             eps: 1e-5,
-        }));
+        }))?;
     }
+    Ok(())
 }
 
-#[test]
-fn cuda_swiglu() {
-    let Some(mut t) = Twins::new() else { return };
+pub fn swiglu(t: &mut Twins) -> Result {
     for (dtype, spread, biased) in [(Bf16, 300.0, false), (F16, 3.0, true)] {
         let x = Data::random(&mut t.generator, dtype, [23, 208], spread);
         let x = Product::plain(x, biased.then(|| t.random(F32, [1, 208])));
-        t.check(Kernel::SwiGlu(SwiGlu { x, y: Feed::plain(Data::blank(dtype, [23, 104])) }));
+        t.check(Kernel::SwiGlu(SwiGlu { x, y: Feed::plain(Data::blank(dtype, [23, 104])) }))?;
     }
     let x = t.scaled_sums([3, 2 * 14_336]);
-    t.check(Kernel::SwiGlu(SwiGlu { x, y: coded(I8, [3, 14_336], 256, Some(Bf16)) }));
+    t.check(Kernel::SwiGlu(SwiGlu { x, y: coded(I8, [3, 14_336], 256, Some(Bf16)) }))
 }
 
-#[test]
-fn cuda_residual() {
-    let Some(mut t) = Twins::new() else { return };
+pub fn residual(t: &mut Twins) -> Result {
     for (stream, dtype, biased, classes) in [(Bf16, Bf16, false, 3), (F32, F16, true, 1), (F32, Bf16, false, 0)] {
         let (x, values) = (t.random(stream, [29, 72]), t.random(dtype, [29, 72]));
         let product = Product::plain(values, biased.then(|| t.random(F32, [1, 72])));
         let gate = (classes > 0).then(|| t.random(stream, [classes, 72]).strided(144));
         let classes = (classes > 1).then(|| t.indices([29, 1], classes));
-        t.check(Kernel::Residual(Residual { x, branch: Gated { product, gate }, classes }));
+        t.check(Kernel::Residual(Residual { x, branch: Gated { product, gate }, classes }))?;
     }
-}
-
-/// The last rows lie more than 2^32 elements from the first, in an allocation of 9 GiB.
-#[test]
-fn cuda_offsets_do_not_wrap_at_32_bits() {
-    let Some(mut t) = Twins::new() else { return };
-    let (far, near) = (t.random(Bf16, [10, 192]).strided(1 << 29), t.random(Bf16, [10, 192]));
-    t.check(Kernel::QkNormRope(QkNormRope {
-        qkv: far.clone(),
-        source: None,
-        bias: None,
-        weights: None,
-        rope: None,
-        first_position: 0,
-        heads: Heads { query: 1, key_value: 1, size: 64 },
-        eps: 1e-5,
-    }));
-    t.check(Kernel::SwiGlu(SwiGlu {
-        x: Product::plain(far.clone(), None),
-        y: Feed::plain(Data::blank(Bf16, [10, 96])),
-    }));
-    let branch = Gated { product: Product::plain(near.clone(), None), gate: None };
-    t.check(Kernel::Residual(Residual { x: far.clone(), branch, classes: None }));
-    t.check(Kernel::Elementwise(Elementwise::copy(near.clone(), far.clone())));
-    t.check(Kernel::AddNorm(AddNorm::feed(far, Feed::plain(near))));
+    Ok(())
 }

@@ -1,0 +1,59 @@
+//! Whether NVIDIA's libraries are installed, and which ones this process finds.
+
+use super::blas::Blas;
+use super::compile::nvrtc_version;
+use super::driver::{Gpu, Span};
+use crate::error::Result;
+
+pub struct Library {
+    pub version: Option<String>,
+    pub path: Option<String>,
+}
+
+pub fn driver(gpu: &Gpu) -> Library {
+    let path = loaded("libcuda.so");
+    let release = path.as_deref().and_then(version_in).map(|release| format!("{release}, ")).unwrap_or_default();
+    Library { version: Some(format!("{release}for CUDA {}", dotted(gpu.driver_version))), path }
+}
+
+pub fn nvrtc() -> Result<Library> {
+    Ok(Library { version: Some(dotted(nvrtc_version()?)), path: loaded("libnvrtc.so") })
+}
+
+/// Without a GPU the library loads, but cannot start.
+pub fn cublaslt(gpu: Option<&Gpu>) -> Result<Library> {
+    gpu.map(Gpu::context).transpose()?;
+    let (started, path) = (Blas::new(Span { address: 0, bytes: 0 }), loaded("libcublasLt.so"));
+    match started {
+        Err(error) if gpu.is_some() || path.is_none() => Err(error),
+        _ => Ok(Library { version: path.as_deref().and_then(version_in).map(Into::into), path }),
+    }
+}
+
+fn dotted(version: i32) -> String {
+    format!("{}.{}", version / 1000, version % 1000 / 10)
+}
+
+/// Links have been followed, so the name ends in the whole version.
+fn loaded(stem: &str) -> Option<String> {
+    let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
+    let mut paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+    paths.find(|path| path.rsplit('/').next().is_some_and(|name| name.starts_with(stem))).map(Into::into)
+}
+
+fn version_in(path: &str) -> Option<&str> {
+    Some(path.rsplit_once(".so.")?.1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_loaded_library_is_found_with_the_version_in_its_name() {
+        assert!(version_in(&loaded("libc.so").unwrap()).is_some_and(|version| version.starts_with('6')));
+        assert_eq!(loaded("libabsent.so"), None);
+        assert_eq!(version_in("/usr/local/cuda-13.0/lib64/libcublasLt.so.13.1.0.3"), Some("13.1.0.3"));
+        assert_eq!(dotted(12_080), "12.8");
+    }
+}

@@ -1,0 +1,162 @@
+//! Whether a model's files are what was published.
+
+use super::hashes::Hash;
+use super::{Findings, Outcome, disk};
+use crate::checkpoint::{Header, Store};
+use crate::cli::say;
+use crate::error::{Error, Result};
+use crate::hub;
+use crate::reader::{Files, Io};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use rayon::prelude::*;
+use serde::Serialize;
+use std::collections::BTreeSet;
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+/// A core hashes about 2 GB/s, so this many keep up with any disk.
+const THREADS_MAX: usize = 8;
+const BUFFER_BYTES: usize = 8 << 20;
+/// In a log, a file of this size gets a line of progress.
+const LARGE_BYTES: u64 = 256 << 20;
+const TEMPLATE: &str = "Hashing {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {eta} left";
+
+pub struct Listing {
+    pub folder: PathBuf,
+    pub files: Vec<PathBuf>,
+}
+
+#[derive(Serialize)]
+pub struct Checked {
+    folder: String,
+    /// Those whose hashes match.
+    verified: Vec<String>,
+    unhashed: Vec<String>,
+    damaged: Vec<Damage>,
+}
+
+#[derive(Serialize)]
+struct Damage {
+    file: String,
+    /// With the remedy.
+    problem: String,
+}
+
+/// Everything in a folder, or in the cache for a Hub id.
+pub fn list(model_path: &Path) -> Result<Listing> {
+    let folder = match model_path.to_str().filter(|_| Store::is_hub_id(model_path)) {
+        Some(id) => {
+            let settings = hub::Settings { offline: true, ..hub::Settings::from_env()? };
+            let absent = Error::BadInput(format!(
+                "--model-path {id}: there is no such folder, and no such model in the cache at {}; the doctor \
+                 downloads nothing, so generate a video first",
+                settings.cache.display()
+            ));
+            hub::Repo::open(id, settings).map_err(|_| absent)?.folder().into()
+        }
+        None => Store::open("--model-path", model_path).map(|_| model_path.to_owned())?,
+    };
+    let mut files = Vec::new();
+    walk(&folder, &mut BTreeSet::new(), &mut files)?;
+    if !files.iter().any(|path| is_weights(path)) {
+        return Err(Error::bad_file(&folder, "it has no .safetensors file; give --model-path a model's folder"));
+    }
+    files.sort();
+    Ok(Listing { folder, files })
+}
+
+fn is_weights(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension == "safetensors")
+}
+
+/// Links to folders are followed, once. What is hidden belongs to git or to the downloader.
+fn walk(folder: &Path, seen: &mut BTreeSet<PathBuf>, files: &mut Vec<PathBuf>) -> Result {
+    let unreadable = |error| Error::bad_file(folder, format!("cannot list it: {error}"));
+    if !seen.insert(folder.canonicalize().map_err(unreadable)?) {
+        return Ok(());
+    }
+    for entry in folder.read_dir().map_err(unreadable)? {
+        let entry = entry.map_err(unreadable)?;
+        match entry.path() {
+            _ if entry.file_name().as_encoded_bytes().starts_with(b".") => {}
+            path if path.is_dir() => walk(&path, seen, files)?,
+            path => files.push(path),
+        }
+    }
+    Ok(())
+}
+
+pub fn check(Listing { folder, files }: &Listing) -> Result<Outcome<Checked>> {
+    let hashes = Vec::from_iter(files.iter().map(|path| Hash::recorded_for(path)));
+    let hashed = files.iter().zip(&hashes).filter(|(_, hash)| hash.is_some());
+    let style = ProgressStyle::with_template(TEMPLATE).unwrap_or_else(|_| ProgressStyle::default_bar());
+    let bar = ProgressBar::new(hashed.filter_map(|(path, _)| Some(path.metadata().ok()?.len())).sum());
+    let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
+
+    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(THREADS_MAX);
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
+    let pool = pool.map_err(|error| Error::Failed(format!("cannot start a thread: {error}")))?;
+    let jobs = files.par_iter().zip(&hashes).with_max_len(1);
+    let verdicts: Vec<_> = pool.install(|| jobs.map(|(path, hash)| examine(path, hash.as_ref(), &bar)).collect());
+
+    let (mut verified, mut unhashed, mut damaged) = (Vec::new(), Vec::new(), Vec::new());
+    for ((path, hash), verdict) in files.iter().zip(&hashes).zip(verdicts) {
+        let file = path.strip_prefix(folder).unwrap_or(path).display().to_string();
+        match verdict {
+            Ok(()) if hash.is_some() => verified.push(file),
+            Ok(()) => unhashed.push(file),
+            Err(Error::BadInput(problem)) => damaged.push(Damage { file, problem: with_removal(path, problem) }),
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(Outcome::Found(Checked { folder: folder.display().to_string(), verified, unhashed, damaged }))
+}
+
+/// No downloader fetches what it believes it has, and a cache would link the same blob again.
+fn with_removal(path: &Path, problem: String) -> String {
+    match path.canonicalize() {
+        Ok(real) if problem.ends_with("download it again") => format!("{problem}, after deleting {}", real.display()),
+        _ => problem,
+    }
+}
+
+fn examine(path: &Path, hash: Option<&Hash>, bar: &ProgressBar) -> Result {
+    let unreadable = |error| Error::bad_file(path, format!("cannot read it: {error}; check the disk"));
+    // This names a dangling link too, whatever it was to lead to.
+    if is_weights(path) || !path.exists() {
+        Header::read(path)?;
+    }
+    let found = path.metadata().map_err(unreadable)?;
+    let Some(hash) = hash.filter(|_| found.is_file()) else { return Ok(()) };
+    let (files, mut buffer) = (Files::open(&[path.into()], Io::Direct)?, disk::staging(BUFFER_BYTES)?);
+    let matches = hash.matches(&files, found.len(), &mut buffer, |bytes| bar.inc(bytes)).map_err(unreadable)?;
+    if bar.is_hidden() && found.len() >= LARGE_BYTES {
+        let [done, total] = [bar.position(), bar.length().unwrap_or(0)].map(indicatif::DecimalBytes);
+        say(format_args!("Hashed {done} of {total}"));
+    }
+    let problem = "its hash is not the one that was recorded, so it is damaged or was changed; download it again";
+    if matches { Ok(()) } else { Err(Error::bad_file(path, problem)) }
+}
+
+impl Findings for Checked {
+    fn problem(&self) -> Option<Error> {
+        self.damaged.first().map(|first| Error::BadInput(first.problem.clone()))
+    }
+
+    fn is_partial(&self) -> bool {
+        self.unhashed.iter().any(|file| is_weights(Path::new(file)))
+    }
+}
+
+impl fmt::Display for Checked {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { folder, verified, unhashed, damaged } = self;
+        let counts = [verified.len(), unhashed.len(), damaged.len()];
+        writeln!(f, "{folder}: {} verified, {} with no recorded hash, {} damaged", counts[0], counts[1], counts[2])?;
+        for file in unhashed {
+            let caveat = if is_weights(Path::new(file)) { " (its header and length are sound)" } else { "" };
+            writeln!(f, "no recorded hash: {file}{caveat}")?;
+        }
+        damaged.iter().try_for_each(|damage| writeln!(f, "damaged: {}", damage.problem))
+    }
+}

@@ -1,0 +1,75 @@
+//! The hashes that Hugging Face's tools leave beside what they download.
+
+use crate::checkpoint::read_text;
+use crate::reader::{Files, Source};
+use ring::digest::{Algorithm, Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// As many as Linux follows.
+const LINKS_MAX: usize = 40;
+const METADATA_BYTES_MAX: u64 = 4096;
+/// The Hub keeps anything larger outside git.
+const GIT_FILE_BYTES_MAX: u64 = 64 << 20;
+
+/// The SHA-256 of a large file, or git's name for a small one. Both are in hexadecimal.
+pub struct Hash(String);
+
+impl Hash {
+    /// The name of a blob that `path` leads to, or else what `hf download --local-dir` noted for any step of the way.
+    pub fn recorded_for(path: &Path) -> Option<Self> {
+        // A repository's blob may be a link into `blobs/XX/`, whose names look alike but are no SHA-256.
+        let of_blob = |step: &PathBuf| {
+            step.parent().filter(|folder| folder.ends_with("blobs")).and(Self::parse(step.file_name()?.to_str()?))
+        };
+        let steps = links(path);
+        steps.iter().find_map(of_blob).or_else(|| steps.iter().find_map(|step| Self::noted_for(step)))
+    }
+
+    fn noted_for(path: &Path) -> Option<Self> {
+        let path = path.parent()?.canonicalize().ok()?.join(path.file_name()?);
+        path.ancestors().skip(1).find_map(|root| {
+            let note = root.join(".cache/huggingface/download").join(path.strip_prefix(root).ok()?);
+            let note = Some(note.with_added_extension("metadata")).filter(|note| note.is_file())?;
+            // Its lines are the commit, the hash and the time.
+            Self::parse(read_text(&note, METADATA_BYTES_MAX).ok()?.lines().nth(1)?.trim())
+        })
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        (matches!(text.len(), 40 | 64) && hex::decode(text).is_ok()).then(|| Self(text.to_lowercase()))
+    }
+
+    /// Reads the first of `files`, which has `bytes`, through an aligned buffer.
+    pub fn matches(&self, files: &Files, bytes: u64, buffer: &mut [u8], advance: impl Fn(u64)) -> io::Result<bool> {
+        let of_git = |algorithm: &'static Algorithm| {
+            let mut context = Context::new(algorithm);
+            context.update(format!("blob {bytes}\0").as_bytes());
+            context
+        };
+        let mut contexts = match self.0.len() {
+            40 => vec![of_git(&SHA1_FOR_LEGACY_USE_ONLY)],
+            // Git can name its files by SHA-256 too.
+            _ if bytes <= GIT_FILE_BYTES_MAX => vec![Context::new(&SHA256), of_git(&SHA256)],
+            _ => vec![Context::new(&SHA256)],
+        };
+        let mut offset_bytes = 0;
+        while offset_bytes < bytes {
+            let count = match files.read_at(0, buffer, offset_bytes) {
+                Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                outcome => outcome?,
+            };
+            contexts.iter_mut().for_each(|context| context.update(&buffer[..count]));
+            offset_bytes += count as u64;
+            advance(count as u64);
+        }
+        Ok(contexts.into_iter().any(|context| hex::encode(context.finish()) == self.0))
+    }
+}
+
+/// `path`, and then what each link points to.
+fn links(path: &Path) -> Vec<PathBuf> {
+    let follow = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
+    std::iter::successors(Some(path.into()), follow).take(LINKS_MAX).collect()
+}

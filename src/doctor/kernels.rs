@@ -1,0 +1,59 @@
+//! Every CUDA kernel against its twin on the CPU.
+
+use super::{Findings, Outcome};
+use crate::cuda::Gpu;
+use crate::cuda::twins::{CASES, Twins};
+use crate::error::{Error, Result};
+use crate::planning::Budget;
+use h3run_plan::Bytes;
+use serde::Serialize;
+use std::fmt;
+
+/// The process, the compiler and the context. The operands take a few MiB.
+const NEEDED: Bytes = Bytes(1 << 30);
+
+#[derive(Serialize)]
+pub struct Kernels {
+    launches: usize,
+    cases: Vec<Case>,
+}
+
+#[derive(Serialize)]
+struct Case {
+    name: &'static str,
+    problem: Option<String>,
+}
+
+pub fn check(gpu: &Gpu, cap: Option<Bytes>) -> Result<Outcome<Kernels>> {
+    let budget = Budget::available(Some(gpu))?.capped(cap);
+    if budget.bytes < NEEDED.0 {
+        return Ok(Outcome::Skipped(format!("it needs {NEEDED}, and there is {budget}")));
+    }
+    let mut twins = Twins::new(gpu)?;
+    let cases = CASES.iter().map(|&(name, case)| Case { name, problem: case(&mut twins).err().map(|e| e.to_string()) });
+    Ok(Outcome::Found(Kernels { cases: cases.collect(), launches: twins.launches() }))
+}
+
+impl Kernels {
+    fn failures(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.cases.iter().filter_map(|case| Some((case.name, case.problem.as_deref()?)))
+    }
+}
+
+impl Findings for Kernels {
+    fn problem(&self) -> Option<Error> {
+        self.failures().next().map(|(name, problem)| Error::Failed(format!("{name}: {problem}")))
+    }
+}
+
+impl fmt::Display for Kernels {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (all, wrong) = (self.cases.len(), self.failures().count());
+        writeln!(f, "{} of {all} cases agree with the CPU, over {} launches", all - wrong, self.launches)?;
+        self.failures().try_for_each(|(name, problem)| writeln!(f, "{name}: {problem}"))?;
+        if wrong > 0 {
+            writeln!(f, "Videos from this GPU cannot be trusted. Report this as a bug, with all of this output.")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,53 @@
+//! The sums, on given times. No test depends on a measured one.
+
+use super::*;
+use crate::checkpoint::tiny;
+use crate::testing::gpu;
+use h3run_plan::trace;
+
+fn request([width, height, frames]: [u32; 3], tokens: u32, passes: u32) -> Request {
+    let schedule = Schedule::even(passes, [1.0; 2]).unwrap();
+    Request { width, height, frames, tokens, schedule, conditions: Default::default() }
+}
+
+/// One pass of the default request, in which every kernel takes a second.
+fn pass(model: &Model, target: Target) -> StageTime {
+    let program = trace(model, &request([1344, 768, 124], 512, 1), target);
+    let stage = program.stages.iter().find(|stage| stage.name == DENOISE).unwrap();
+    let steps = tally(stage, &kernels(stage).map(|kernel| (signature(kernel), vec![0.5, 1.0, 9.0])).collect()).unwrap();
+    assert_eq!(steps.iter().map(|step| step.seconds).sum::<f64>(), kernels(stage).count() as f64);
+    assert!(tally(stage, &Samples::new()).is_err());
+    StageTime { name: DENOISE, seconds: 0.0, kernel_seconds: 0.0, read_seconds: None, steps }
+}
+
+#[test]
+fn a_pass_does_the_arithmetic_that_the_models_dimensions_call_for() {
+    // 512 tokens, two channels of 207 latents, and 37 frames of 24 by 42 patches.
+    let (rows, layers) = (f64::from(512 + 2 * 207 + 37 * 24 * 42), 50.0);
+    let (width, inner, ffn) = (5376.0, 56.0 * 128.0, 14_336.0);
+    let products = 2.0 * rows * layers * width * (4.0 * inner + 3.0 * ffn);
+    for products_in in [Products::Exact, Products::Int8] {
+        let pass = pass(&Model::official(), Target { products: products_in, ..Target::new(Device::Cuda) });
+        assert!((1.0..1.001).contains(&(pass.sum_over(Family::Products, |step| step.total_flops) / products)));
+        assert_eq!(pass.sum_over(Family::Attention, |step| step.total_flops), 4.0 * rows * rows * inner * layers);
+    }
+}
+
+/// Every result stays finite, though the simulator's fresh memory is NaN, and every op of the deeper model has a time.
+#[test]
+fn cuda_a_few_layers_give_the_time_of_every_stage() {
+    let Some(gpu) = gpu() else { return };
+    let mut model = tiny::model();
+    // 8-bit products need multiples of 16.
+    (model.transformer.hidden_size, model.transformer.ffn_dim) = (64, 96);
+    let speed = measure(&gpu, None, &model, &request([32, 32, 22], 3, 7), Some(1.0)).unwrap();
+    let exact = &speed.modes[0];
+    let names = Vec::from_iter(exact.stages.iter().map(|stage| stage.name));
+    assert_eq!(names, ["text", "modulation", DENOISE, "video_decode", "audio_decode"]);
+    assert_eq!(exact.stages[2].kernel_seconds, 7.0 * exact.pass_seconds);
+    // At a byte a second, the disk decides.
+    assert_eq!(exact.request_seconds, exact.stages.iter().map(|stage| stage.read_seconds).sum());
+    let attention = exact.stages[2].steps.iter().find(|step| step.work.name == "attention").unwrap();
+    assert!(attention.calls == model.transformer.num_layers && attention.calls > LAYERS);
+    assert!(speed.modes[1].stages[2].steps.iter().any(|step| step.work.name == "product" && step.work.dtype == "i8"));
+}

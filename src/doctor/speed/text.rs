@@ -1,0 +1,73 @@
+//! The times, as people read them.
+
+use super::{DENOISE, Family, Speed, StageTime, Step};
+use std::fmt;
+
+/// A step with a smaller share of its stage gets no line.
+const SHARE_MIN: f64 = 0.001;
+
+impl fmt::Display for Speed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { width, height, frames, rows, passes, modes } = self;
+        writeln!(f, "{width}x{height}, {frames} frames, {rows} rows. A few layers ran, on random weights.")?;
+        for (index, mode) in modes.iter().enumerate() {
+            for stage in &mode.stages {
+                match stage.name {
+                    DENOISE => stage.tabulate(f, &format!("A DiT pass with {}", mode.flags))?,
+                    "video_decode" if index == 0 => stage.tabulate(f, "The video decoder")?,
+                    _ => {}
+                }
+            }
+        }
+        writeln!(f, "\nExpected for {passes} passes, on a GPU that stays this cool:")?;
+        for mode in modes {
+            let Some(seconds) = mode.request_seconds else { continue };
+            let stages = mode.stages.iter().map(|stage| {
+                let is_waiting = stage.read_seconds > Some(stage.kernel_seconds);
+                format!("{} {}{}", stage.name, duration(stage.seconds), if is_waiting { " (disk)" } else { "" })
+            });
+            writeln!(f, "{:>10}  {}\n{:12}{}", duration(seconds), mode.flags, "", Vec::from_iter(stages).join(", "))?;
+        }
+        if modes.iter().flat_map(|mode| &mode.stages).any(|stage| stage.read_seconds.is_none()) {
+            writeln!(f, "The disk was not measured, so these leave out the reading of weights.")?;
+        }
+        Ok(())
+    }
+}
+
+impl StageTime {
+    fn tabulate(&self, f: &mut fmt::Formatter<'_>, title: &str) -> fmt::Result {
+        let seconds: f64 = self.steps.iter().map(|step| step.seconds).sum();
+        let [products, attention, other] = [Family::Products, Family::Attention, Family::Other]
+            .map(|family| 100.0 * self.sum_over(family, |step| step.seconds) / seconds);
+        let total = duration(seconds);
+        writeln!(f, "\n{title}: {total}; products {products:.0} %, attention {attention:.0} %, other {other:.0} %")?;
+        writeln!(
+            f,
+            "  {:22}{:6}{:20}{:>10}{:>15}{:>7}{:>9}",
+            "kernel", "type", "shape", "a call", "rate", "calls", "share"
+        )?;
+        for Step { work, call_seconds, calls, seconds: step_seconds, .. } in &self.steps {
+            let share = step_seconds / seconds;
+            if share >= SHARE_MIN {
+                let rate = if work.flops > 0.0 {
+                    format!("{:.1} TFLOP/s", work.flops / call_seconds / 1e12)
+                } else {
+                    format!("{:.0} GB/s   ", work.bytes as f64 / call_seconds / 1e9)
+                };
+                let shape = Vec::from_iter(work.shape.iter().map(u32::to_string)).join("x");
+                let (name, dtype, time, percent) = (work.name, &work.dtype, duration(*call_seconds), 100.0 * share);
+                writeln!(f, "  {name:22}{dtype:6}{shape:20}{time:>10}{rate:>15}{calls:>7}{percent:>7.1} %")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn duration(seconds: f64) -> String {
+    match seconds {
+        ..1.0 => format!("{:.2} ms", 1e3 * seconds),
+        ..120.0 => format!("{seconds:.1} s"),
+        _ => format!("{:.1} min", seconds / 60.0),
+    }
+}
