@@ -1,6 +1,6 @@
 //! Whether NVIDIA's libraries are installed, and which ones this process finds.
 
-use super::blas::Blas;
+use super::blas::{Blas, check_library};
 use super::compile::nvrtc_version;
 use super::driver::{Gpu, Span};
 use crate::error::Result;
@@ -22,12 +22,11 @@ pub fn nvrtc() -> Result<Library> {
 
 /// Without a GPU the library loads, but cannot start.
 pub fn cublaslt(gpu: Option<&Gpu>) -> Result<Library> {
+    check_library()?;
     gpu.map(Gpu::context).transpose()?;
     let (started, path) = (Blas::new(Span { address: 0, bytes: 0 }), loaded("libcublasLt.so"));
-    match started {
-        Err(error) if gpu.is_some() || path.is_none() => Err(error),
-        _ => Ok(Library { version: path.as_deref().and_then(version_in).map(Into::into), path }),
-    }
+    gpu.and(Some(started)).transpose()?;
+    Ok(Library { version: path.as_deref().and_then(version_in).map(Into::into), path })
 }
 
 fn dotted(version: i32) -> String {
