@@ -1,0 +1,190 @@
+"""Times h3run beside PyTorch and diffusers: each kernel, a DiT pass, and the video decoder.
+
+python benches/compare.py target/release/h3run
+
+It needs torch, diffusers and safetensors, and no weights or network. docs/speed.md describes the method.
+"""
+
+import argparse
+import json
+import shlex
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from compare_h3run import H3run
+from compare_models import REAL, SMALL, Models, Size
+from compare_torch import Torch
+
+FASTH3 = "--linear int8 --attention 8bit --vsa-sparsity 0.9"
+# Each mode's flags, and the most that its pass may take of diffusers' with the flash backend.
+MODES = {
+    "--linear bf16": 0.9,
+    "--linear int8 --attention 8bit": 0.75,
+    "--linear fp8 --attention 8bit": None,
+    FASTH3: 0.35,
+}
+ATTENTION_RATIO_MAX = 1.0
+DECODE_RATIO_MAX = 0.65
+STREAMING_RATIO_MAX = 1.03
+# A kernel with a smaller share of its stage gets no line.
+SHARE_MIN = 0.001
+
+
+class Results:
+    """Prints each figure as it comes, so that a run which is cut short still tells something."""
+
+    def __init__(self, has_targets: bool) -> None:
+        self.has_targets = has_targets
+        self.rows: list[dict[str, Any]] = []
+        self.section = ""
+
+    def begin(self, title: str, other: str) -> None:
+        self.section = title
+        print(f"\n{title}\n  {'':48}{'h3run':>26}{other:>26}{'ratio':>8}", flush=True)
+
+    def add(
+        self, name: str, ours: float, theirs: float | None, limit: float | None = None, work: Any = None, note: str = ""
+    ) -> None:
+        ratio = ours / theirs if theirs else None
+        limit = limit if self.has_targets else None
+        is_met = None if limit is None or ratio is None else ratio <= limit
+        verdict = "" if is_met is None else f"  target {limit}: {'met' if is_met else 'MISSED'}"
+        # Dense attention does more arithmetic than the sparse kernel beside it, so it gets no rate.
+        cells = f"{describe(ours, work):>26}{describe(theirs, None if 'sparse' in name else work):>26}"
+        print(f"  {name:48}{cells}{'-' if ratio is None else f'{ratio:.3f}':>8}{note}{verdict}", flush=True)
+        row = {"section": self.section, "name": name, "seconds": ours, "other_seconds": theirs, "ratio": ratio}
+        self.rows.append(row | {"ratio_max": limit, "is_met": is_met})
+
+
+def describe(seconds: float | None, work: Any) -> str:
+    if not seconds:
+        return "-"
+    taken = f"{seconds:.2f} s" if seconds >= 1 else f"{1e3 * seconds:.3f} ms"
+    if work is None:
+        return taken
+    rate = (
+        f"{work['flops'] / 1e12 / seconds:.1f} TFLOP/s"
+        if work["flops"]
+        else f"{work['bytes'] / 1e9 / seconds:.0f} GB/s"
+    )
+    return f"{taken}, {rate}"
+
+
+def compare_kernels(results: Results, speed: dict[str, Any], pytorch: Torch, size: Size) -> None:
+    tables = [(f"A DiT pass with {mode['flags']}", mode, "denoise") for mode in speed["modes"]]
+    for title, mode, name in [*tables, ("The video decoder", speed["modes"][0], "video_decode")]:
+        steps = next(stage["steps"] for stage in mode["stages"] if stage["name"] == name)
+        total = sum(step["seconds"] for step in steps)
+        results.begin(f"{title}: its kernels take {describe(total, None)}", "PyTorch")
+        for step in (step for step in steps if step["seconds"] >= SHARE_MIN * total):
+            label = f"{step['name']} {step['dtype']} {'x'.join(map(str, step['shape']))}"
+            is_target = name == "denoise" and step["name"] == "attention" and step["shape"][0] == size.rows
+            share = f"{100 * step['seconds'] / total:7.1f} %"
+            theirs = pytorch.kernel(step)
+            results.add(label, step["call_seconds"], theirs, ATTENTION_RATIO_MAX if is_target else None, step, share)
+
+
+def at_real_depth(size: Size, seconds: list[float]) -> float:
+    """From two depths, so that what lies outside the blocks is counted once."""
+    (few, more), (short, long) = size.depths, seconds
+    return long + (long - short) / (more - few) * (size.real_depth - more)
+
+
+def median_pass(report: dict[str, Any]) -> float:
+    """The first pass waits for weights and loads kernels."""
+    return float(statistics.median(report["pass_seconds"][1:]))
+
+
+def stage(report: dict[str, Any], name: str) -> Any:
+    return next(stage for stage in report["stages"] if stage["name"] == name)
+
+
+def compare_passes(results: Results, h3run: H3run, models: Models, pytorch: Torch, modes: list[str]) -> None:
+    size = models.size
+    flash, default = (at_real_depth(size, pytorch.passes(models, backend)) for backend in ("_native_flash", "native"))
+    scaling = f"{size.depths[0]} and {size.depths[1]} blocks, scaled to {size.real_depth}"
+    results.begin(f"A whole DiT pass, from {scaling}", "diffusers, flash")
+    passes = {}
+    for flags in modes:
+        folders = [models.dit(depth, has_gates="--vsa-sparsity" in flags) for depth in size.depths]
+        passes[flags] = at_real_depth(size, [median_pass(h3run.generate(flags, folder)) for folder in folders])
+        results.add(flags, passes[flags], flash, MODES.get(flags))
+    results.begin("The same, beside diffusers' default attention", "diffusers, default")
+    for flags, seconds in passes.items():
+        results.add(flags, seconds, default)
+
+
+def compare_decoders(results: Results, h3run: H3run, models: Models, pytorch: Torch) -> None:
+    theirs = pytorch.decode(models)
+    report = h3run.generate("--passes 1", models.dit(models.size.depths[0]), models.vae())
+    results.begin("The video decoder at its whole depth; h3run also loads it and feeds the MP4 encoder", "diffusers")
+    results.add("decode", stage(report, "video_decode")["seconds"], theirs, DECODE_RATIO_MAX)
+
+
+def compare_budgets(results: Results, h3run: H3run, models: Models) -> bool:
+    """Whether the two budgets give the same bytes."""
+    dit = models.dit(models.size.depths[1])
+    resident, resident_hash = h3run.generate_and_hash("", dit)
+    streamed, streamed_hash = h3run.generate_and_hash(f"--memory {h3run.smallest_budget(dit)}", dit)
+    reads = [stage(report, "denoise")["read_bytes"] for report in (streamed, resident)]
+    if reads[0] <= reads[1]:
+        raise SystemExit("the smallest budget read no more than the largest, so streaming cannot be measured")
+    results.begin("Blocks streamed from the page cache, at the smallest budget", "resident")
+    name = f"a pass, in a run that read {reads[0] / reads[1]:.1f} times as much"
+    results.add(name, median_pass(streamed), median_pass(resident), STREAMING_RATIO_MAX)
+    print(f"  The two budgets give {'the same' if streamed_hash == resident_hash else 'DIFFERENT'} bytes.")
+    return streamed_hash == resident_hash
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("h3run", help="the command that runs h3run")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries this script out")
+    parser.add_argument("--h3run-device", choices=["cuda", "cpu"], help="if it is not PyTorch's")
+    parser.add_argument("--scratch", type=Path, default=Path(), help="a folder on a disk, with 20 GB free")
+    parser.add_argument("--json", type=Path, help="also writes the figures here")
+    return parser.parse_args()
+
+
+def main() -> None:
+    args, began = parse(), time.perf_counter()
+    torch.set_grad_enabled(False)
+    diffusers.logging.set_verbosity_error()
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise SystemExit("PyTorch finds no GPU; --device cpu tries this script at a small size")
+    size, device = (REAL if args.device == "cuda" else SMALL), args.h3run_device or args.device
+    pytorch, results = Torch(args.device), Results(has_targets=args.device == device == "cuda")
+    print(f"{size.width}x{size.height}x{size.frames}, {size.rows} rows, random weights; {pytorch.describe()}")
+    if not results.has_targets:
+        print("This is a trial at a small size. Its figures say nothing about a GPU.")
+
+    with tempfile.TemporaryDirectory(prefix="h3run-compare-", dir=args.scratch) as scratch:
+        h3run, modes = (
+            H3run(shlex.split(args.h3run), device, size, Path(scratch)),
+            ["--linear bf16", "--vsa-sparsity 0.9"],
+        )
+        if device == "cuda":
+            speed = h3run.time_kernels()
+            compare_kernels(results, speed, pytorch, size)
+            # These are the modes that this GPU has.
+            modes = [mode["flags"] for mode in speed["modes"]]
+        models = Models(size, args.device, Path(scratch))
+        compare_passes(results, h3run, models, pytorch, modes)
+        compare_decoders(results, h3run, models, pytorch)
+        has_same_bytes = compare_budgets(results, h3run, models)
+
+    missed = [row["name"] for row in results.rows if row["is_met"] is False]
+    print(f"\nTook {time.perf_counter() - began:.0f} s." + (f" Targets missed: {'; '.join(missed)}." if missed else ""))
+    if args.json:
+        figures = {"version": 1, "software": pytorch.describe(), "has_same_bytes": has_same_bytes, "rows": results.rows}
+        args.json.write_text(json.dumps(figures, indent=2) + "\n")
+    raise SystemExit(1 if missed or not has_same_bytes else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,146 @@
+"""PyTorch's and diffusers' side of compare.py, in eager mode."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import diffusers
+import torch
+from compare_models import TEXT_WIDTH, Models
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+ROUNDS = 3
+# Calls are queued together until they take this long, so that waiting for the GPU adds nothing.
+ROUND_SECONDS_MIN = 0.02
+EPS = 1e-5
+
+Call = Callable[[], object]
+
+
+class Torch:
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.known: dict[str, float | None] = {}
+
+    def describe(self) -> str:
+        where = torch.cuda.get_device_name() if self.device == "cuda" else "the CPU"
+        return f"PyTorch {torch.__version__} and diffusers {diffusers.__version__} on {where}"
+
+    def once(self, call: Call, count: int = 1) -> float:
+        wait = torch.cuda.synchronize if self.device == "cuda" else torch.cpu.synchronize
+        wait()
+        began = time.perf_counter()
+        for _ in range(count):
+            call()
+        wait()
+        return (time.perf_counter() - began) / count
+
+    def seconds(self, call: Call, rounds: int = ROUNDS) -> float:
+        """The median, after a call that warms up."""
+        self.once(call)
+        first = self.once(call)
+        count = int(ROUND_SECONDS_MIN / first)
+        times = [self.once(call, max(count, 1)) for _ in range(rounds - (count == 0))]
+        # h3run runs next, and needs the memory.
+        torch.cuda.empty_cache()
+        return statistics.median(times if count else [first, *times])
+
+    def random(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, device=self.device, dtype=dtype)
+
+    def kernel(self, step: dict[str, Any]) -> float | None:
+        """The seconds of one call, where PyTorch has the like. `step` is as `h3run doctor` reports it."""
+        key = f"{step['name']} {step['dtype']} {step['shape']}"
+        if key not in self.known:
+            call = self.like(step["name"], step["dtype"], step["shape"])
+            self.known[key] = self.seconds(call) if call else None
+        return self.known[key]
+
+    def like(self, name: str, type_name: str, shape: list[int]) -> Call | None:
+        if name == "product":
+            return self.product(type_name, *shape)
+        # A kernel that writes codes stands beside the plain one that it replaces.
+        dtype = DTYPES.get(type_name, torch.bfloat16)
+        # PyTorch's is always dense, and in 16 bits.
+        if name.startswith("attention"):
+            return self.attention(dtype, *shape)
+        if name == "swiglu":
+            value, gate = self.random(dtype, shape[0], 2 * shape[1]).chunk(2, dim=1)
+            return lambda: value * functional.silu(gate)
+        if name == "add_norm":
+            return self.add_norm(dtype, *shape)
+        if name == "qk_norm_rope":
+            return self.qk_norm_rope(dtype, *shape)
+        return None
+
+    def product(self, type_name: str, rows: int, outputs: int, inputs: int) -> Call:
+        x, weight = (self.random(DTYPES.get(type_name, torch.bfloat16), count, inputs) for count in (rows, outputs))
+        if type_name == "i8":
+            x, weight = ((40 * operand).clamp(-127, 127).to(torch.int8) for operand in (x, weight))
+            return lambda: torch._int_mm(x, weight.t())
+        if type_name == "f8":
+            x, weight = (operand.to(torch.float8_e4m3fn) for operand in (x, weight))
+            one = torch.ones((), device=self.device)
+            return lambda: torch._scaled_mm(x, weight.t(), one, one, out_dtype=torch.bfloat16)
+        return lambda: functional.linear(x, weight)
+
+    def attention(self, dtype: torch.dtype, rows: int, heads: int, size: int, sequences: int) -> Call:
+        q, k, v = (self.random(dtype, sequences, rows, heads, size).transpose(1, 2) for _ in range(3))
+
+        def call() -> object:
+            with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+                return functional.scaled_dot_product_attention(q, k, v)
+
+        return call
+
+    def add_norm(self, dtype: torch.dtype, rows: int, cols: int) -> Call:
+        x, branch = (self.random(dtype, rows, cols) for _ in range(2))
+        gate, weight, scale, shift = self.random(dtype, 4, cols)
+        return lambda: functional.rms_norm(x + gate * branch, [cols], weight, EPS) * (1 + scale) + shift
+
+    def qk_norm_rope(self, dtype: torch.dtype, rows: int, cols: int) -> Call:
+        """The video decoder's heads are half the size of the DiT's. Both rotate three quarters of a head."""
+        size = 64 if dtype == torch.float16 else 128
+        q, k = self.random(dtype, 2, rows, cols // 3 // size, size)
+        weight, (cos, sin) = self.random(dtype, size), self.random(dtype, 2, rows, 1, 3 * size // 8)
+
+        def turn(x: torch.Tensor) -> torch.Tensor:
+            a, b, rest = functional.rms_norm(x, [size], weight, EPS).split([3 * size // 8] * 2 + [size // 4], dim=-1)
+            return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
+
+        return lambda: (turn(q), turn(k))
+
+    def passes(self, models: Models, backend: str) -> list[float]:
+        """The seconds of a pass at each depth."""
+        size, dit = models.size, models.transformer
+        counts = torch.tensor([size.tokens, size.audio_rows, size.video_rows], device=self.device)
+        text, audio, video = torch.arange(size.rows, device=self.device).split(counts.tolist())
+        inputs = {
+            "hidden_states": self.random(torch.float32, 1, size.video_rows, dit.proj_in.in_features),
+            "audio_hidden_states": self.random(torch.float32, 1, size.audio_rows, dit.audio_proj_in.in_features),
+            "encoder_hidden_states": self.random(torch.bfloat16, 1, size.tokens, TEXT_WIDTH),
+            "timestep": torch.tensor([0.3, 0.6], device=self.device),
+            "timestep_indices": torch.tensor([0, 1, 0], device=self.device).repeat_interleave(counts),
+            "token_tags": torch.tensor([1, 2, 0], device=self.device).repeat_interleave(counts),
+            "position_ids": 30 * self.random(torch.float32, size.rows, 3),
+            "text_indices": text,
+            "audio_indices": audio,
+            "video_indices": video,
+        }
+        dit.set_attention_backend(backend)
+        blocks, times = dit.transformer_blocks, []
+        for depth in size.depths:
+            dit.transformer_blocks = blocks[:depth]
+            times.append(self.seconds(lambda: dit(**inputs)))
+        dit.transformer_blocks = blocks
+        return times
+
+    def decode(self, models: Models) -> float:
+        size, vae = models.size, models.autoencoder
+        shape = (vae.config.latent_channels, size.latent_frames, size.height // 16, size.width // 16)
+        latents = self.random(torch.float32, 1, *shape)
+        vae.set_attention_backend("native")
+        return self.seconds(lambda: vae.decode(latents), rounds=1)
