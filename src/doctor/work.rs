@@ -1,6 +1,6 @@
 //! What a kernel is called in the report, and how much it has to do.
 
-use h3run_plan::{Access, AttentionKernel, DType, Feed, Kernel, Shape, Tensor};
+use h3run_plan::{Access, AttentionKernel, DType, Feed, Kernel, Request, Shape, SparseTiling, TILE_ROWS, Tensor};
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -16,7 +16,7 @@ pub enum Family {
 pub struct Work {
     pub name: &'static str,
     pub family: Family,
-    /// Of a product's operands, and otherwise of the result.
+    /// Of the operands of products and of attention, and otherwise of the result.
     pub dtype: String,
     /// Rows come first. A product then has its outputs and its inputs, and attention its heads, their size and the
     /// number of sequences.
@@ -32,8 +32,16 @@ pub fn signature(kernel: &Kernel<Tensor>) -> String {
     format!("{:?}", kernel.map(|tensor, _| tensor.shape))
 }
 
+/// Of all the pairs of a tile of queries and a tile of keys.
+pub fn kept_share(request: &Request, sparsity: Option<f64>) -> f64 {
+    let tiling = SparseTiling::new(request);
+    let skipped_tiles = sparsity.map_or(0, |sparsity| tiling.video_tiles() - tiling.kept_tiles(sparsity));
+    1.0 - product(&[tiling.video_tiles(), skipped_tiles]) / product(&[tiling.tiles(); 2])
+}
+
 impl Work {
-    pub fn of(kernel: &Kernel<Tensor>) -> Self {
+    /// Sparse attention is credited with only the `kept_share` of dense attention's arithmetic.
+    pub fn of(kernel: &Kernel<Tensor>, kept_share: f64) -> Self {
         let (mut bytes, mut result) = (0, Shape::dense(DType::F32, 0, 0));
         let kernel = kernel.map(|&Tensor { shape, .. }, access| {
             bytes += shape.extent_bytes().min(size_bytes(shape)) * if access == Access::Update { 2 } else { 1 };
@@ -50,6 +58,11 @@ impl Work {
             flops: 0.0,
             bytes,
         };
+        let preparation = |name, shape| Self { family: Family::Attention, ..streaming(name, shape) };
+        let attention = |name, operand, shape: [u32; 4], share: f64| {
+            let flops = 4.0 * share * f64::from(shape[0]) * product(&shape);
+            Self { shape: shape.into(), flops, ..preparation(name, operand) }
+        };
         let fed = |y: Feed<Shape>| y.codes.or(y.values).unwrap_or(result);
         match kernel {
             Kernel::Linear(k) => {
@@ -58,10 +71,21 @@ impl Work {
                 Self { family: Family::Products, shape, flops, ..streaming("product", k.x) }
             }
             Kernel::Attention(AttentionKernel::Exact(k)) => {
-                let shape = vec![k.qkv.rows / k.sequences, k.heads.query, k.heads.size, k.sequences];
-                let flops = if k.causal { 2.0 } else { 4.0 } * f64::from(shape[0]) * product(&shape);
-                Self { family: Family::Attention, shape, flops, ..streaming("attention", k.qkv) }
+                let shape = [k.qkv.rows / k.sequences, k.heads.query, k.heads.size, k.sequences];
+                attention("attention", k.qkv, shape, if k.causal { 0.5 } else { 1.0 })
             }
+            Kernel::Attention(AttentionKernel::Sparse(k)) => {
+                attention("attention_sparse", k.qkv, [k.qkv.rows, k.heads.query, k.heads.size, 1], kept_share)
+            }
+            Kernel::Attention(AttentionKernel::Coded(k)) => {
+                let (name, share) =
+                    k.pattern.map_or(("attention_8bit", 1.0), |_| ("attention_8bit_sparse", kept_share));
+                let size = k.codes.keys.cols / TILE_ROWS;
+                attention(name, k.codes.keys, [k.queries.rows, k.queries.cols / size, size, 1], share)
+            }
+            Kernel::Attention(AttentionKernel::TileMeans(k)) => preparation("tile_means", k.x),
+            Kernel::Attention(AttentionKernel::SelectTiles(k)) => preparation("select_tiles", k.means),
+            Kernel::Attention(AttentionKernel::QuantiseTiles(k)) => preparation("quantise_tiles", k.keys),
             Kernel::AddNorm(k) => match (k.branch, k.norm) {
                 (Some(_), Some(_)) => streaming("add_norm", fed(k.y)),
                 (None, Some(_)) => streaming("norm", fed(k.y)),

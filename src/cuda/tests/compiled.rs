@@ -5,7 +5,18 @@ use crate::cuda::launch::kernel_names;
 use crate::testing::checks::skip;
 
 /// The starts of the names of the kernels that read a layer's activations.
-const HOT: [&str; 6] = ["add_norm", "qk_norm_rope", "swiglu", "gated_residual", "attention_bf16", "attention_f16"];
+const HOT: &[&str] = &[
+    "add_norm",
+    "qk_norm_rope",
+    "swiglu",
+    "gated_residual",
+    "attention_bf16",
+    "attention_f16",
+    "attention_sparse",
+    "attention_8bit",
+    "quantise_tiles",
+    "tile_means",
+];
 
 fn names() -> impl Iterator<Item = &'static str> {
     kernel_names().into_iter().map(|name| name.to_str().unwrap())
@@ -47,10 +58,12 @@ fn kernels_compile_for_every_architecture_with_wide_loads_and_no_spills() {
     for architecture in [90, 121] {
         let ptx = String::from_utf8(compile(architecture, Image::Ptx).unwrap().0).unwrap();
         for name in names().filter(|name| HOT.iter().any(|start| name.starts_with(start))) {
-            let (wide, narrow): (Vec<_>, Vec<_>) = load_widths_bytes(&ptx, name).into_iter().partition(|&n| n == 16);
-            println!("{name} on sm_{architecture}: {} loads of 16 bytes, and others of {narrow:?}", wide.len());
-            // What is narrower is one word: a row's index, its class or its scale.
-            assert!(wide.len() > narrow.len() && narrow.iter().all(|&bytes| bytes == 4), "{name} on sm_{architecture}");
+            let widths_bytes = load_widths_bytes(&ptx, name);
+            let count = |bytes: u32| widths_bytes.iter().filter(|&&width| width == bytes).count();
+            let (wide, words) = (count(16), count(8) + count(4));
+            println!("{name} on sm_{architecture}: {wide} loads of 16 bytes, and {words} of 4 or 8");
+            // Words are for indices, scales and means. Anything narrower is one element of an activation.
+            assert!(wide >= 8 && wide + words == widths_bytes.len(), "{name} on sm_{architecture}: {widths_bytes:?}");
         }
     }
 }

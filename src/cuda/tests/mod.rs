@@ -5,45 +5,27 @@ mod compiled;
 
 use super::driver::{Module, Span};
 use super::launch::{Launcher, kernel_names};
-use super::twins::{self, CASES};
+use super::twins::{CASES, Twins};
+use crate::testing::checks::skip;
 use crate::testing::gpu;
 use crate::testing::operands::Data;
-use h3run_plan::DType::{Bf16, F16, F32};
+use h3run_plan::DType::{Bf16, F32};
 use h3run_plan::*;
 
-struct Twins(twins::Twins);
-
-impl std::ops::Deref for Twins {
-    type Target = twins::Twins;
-    fn deref(&self) -> &Self::Target {
-        &self.0
-    }
-}
-
-impl std::ops::DerefMut for Twins {
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.0
-    }
-}
-
-impl Twins {
-    fn new() -> Option<Self> {
-        Some(Self(twins::Twins::new(&gpu()?).unwrap()))
-    }
-
-    #[track_caller]
-    fn check(&mut self, kernel: Kernel<Data>) {
-        self.0.check(kernel).unwrap();
-    }
+fn twins() -> Option<Twins> {
+    Some(Twins::new(&gpu()?).unwrap())
 }
 
 #[test]
 fn cuda_every_kernel_has_a_case_and_agrees_with_its_twin() {
     const EMPTY_PTX: &[u8] = b".version 7.0\n.target sm_80\n.address_size 64\n\0";
     let Some(gpu) = gpu() else { return };
-    let mut t = twins::Twins::new(&gpu).unwrap();
+    let mut t = Twins::new(&gpu).unwrap();
     let failures = Vec::from_iter(CASES.iter().filter_map(|(name, case)| Some((name, case(&mut t).err()?))));
     assert!(failures.is_empty(), "{failures:#?}");
+    if !t.has_fp8 {
+        return skip("fp8", "this GPU has no FP8, so some kernels have not run");
+    }
 
     // A launcher that has no kernels refuses each op with the name of the one that it wanted.
     let context = gpu.context().unwrap();
@@ -58,7 +40,7 @@ fn cuda_every_kernel_has_a_case_and_agrees_with_its_twin() {
 /// The last rows lie more than 2^32 elements from the first, in an allocation of 9 GiB.
 #[test]
 fn cuda_offsets_do_not_wrap_at_32_bits() {
-    let Some(mut t) = Twins::new() else { return };
+    let Some(mut t) = twins() else { return };
     let (far, near) = (t.random(Bf16, [10, 192]).strided(1 << 29), t.random(Bf16, [10, 192]));
     t.check(Kernel::QkNormRope(QkNormRope {
         qkv: far.clone(),
@@ -69,13 +51,15 @@ fn cuda_offsets_do_not_wrap_at_32_bits() {
         first_position: 0,
         heads: Heads { query: 1, key_value: 1, size: 64 },
         eps: 1e-5,
-    }));
+    }))
+    .unwrap();
     t.check(Kernel::SwiGlu(SwiGlu {
         x: Product::plain(far.clone(), None),
         y: Feed::plain(Data::blank(Bf16, [10, 96])),
-    }));
+    }))
+    .unwrap();
     let branch = Gated { product: Product::plain(near.clone(), None), gate: None };
-    t.check(Kernel::Residual(Residual { x: far.clone(), branch, classes: None }));
-    t.check(Kernel::Elementwise(Elementwise::copy(near.clone(), far.clone())));
-    t.check(Kernel::AddNorm(AddNorm::feed(far, Feed::plain(near))));
+    t.check(Kernel::Residual(Residual { x: far.clone(), branch, classes: None })).unwrap();
+    t.check(Kernel::Elementwise(Elementwise::copy(near.clone(), far.clone()))).unwrap();
+    t.check(Kernel::AddNorm(AddNorm::feed(far, Feed::plain(near)))).unwrap();
 }

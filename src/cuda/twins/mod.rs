@@ -2,7 +2,7 @@
 //!
 //! Every tensor has an allocation of its own, so that the simulator and compute-sanitizer see an overrun.
 
-mod attention;
+pub(super) mod attention;
 mod ends;
 mod layer;
 pub mod operands;
@@ -15,12 +15,10 @@ use crate::error::{Error, Result};
 use crate::inputs::Generator;
 use cudarc::driver::CudaStream;
 use h3run_plan::DType::{self, Bf16, F8, F16, I8, U8};
-use h3run_plan::{Access, Kernel, Shape};
+use h3run_plan::{ARCHITECTURE_8BIT_MIN, Access, Kernel, Shape};
 use operands::{Data, decode, encode, run_on_cpu};
 use std::sync::Arc;
 
-/// The first with FP8 tensor cores.
-pub const FP8_ARCHITECTURE_MIN: u32 = 89;
 const WORKSPACE_BYTES: u64 = 1 << 20;
 
 pub type Case = fn(&mut Twins) -> Result;
@@ -35,6 +33,11 @@ pub const CASES: &[(&str, Case)] = &[
     ("SwiGLU", layer::swiglu),
     ("gated residuals", layer::residual),
     ("attention", attention::exact),
+    ("attention with large scores", attention::scores_that_would_overflow_a_plain_softmax),
+    ("means of tiles", attention::tile_means),
+    ("selecting tiles", attention::selection),
+    ("sparse attention", attention::sparse),
+    ("8-bit attention", attention::in_8_bits),
     ("elementwise steps", ends::elementwise_and_gather),
     ("stitching tiles", ends::stitch),
     ("the audio decoder's kernels", ends::audio_kernels),
@@ -60,7 +63,7 @@ impl Twins {
             stream,
             _workspace: workspace,
             generator: Generator::new(3),
-            has_fp8: gpu.architecture >= FP8_ARCHITECTURE_MIN,
+            has_fp8: gpu.architecture >= ARCHITECTURE_8BIT_MIN,
             launched: Vec::new(),
         })
     }

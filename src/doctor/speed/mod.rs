@@ -6,16 +6,18 @@ mod tests;
 mod text;
 
 use super::Findings;
-use super::work::{Family, Work, signature};
+use super::work::{Family, Work, kept_share, signature};
 use crate::checkpoint::{Config, Statistics};
 use crate::cli::say;
 use crate::cuda::Gpu;
 use crate::cuda::rehearsal::rehearse;
-use crate::cuda::twins::FP8_ARCHITECTURE_MIN;
 use crate::error::{Error, Result};
 use crate::inputs::{Inputs, Tables};
 use crate::planning::{Budget, Planner};
-use h3run_plan::{Bytes, Component, Device, Kernel, Model, Op, Products, Request, Schedule, Stage, Target, Tensor};
+use h3run_plan::{
+    ARCHITECTURE_8BIT_MIN, Bytes, Component, Device, Kernel, Model, Op, Products, Request, Schedule, Stage, Target,
+    Tensor,
+};
 use serde::Serialize;
 use std::collections::HashMap;
 
@@ -78,7 +80,7 @@ pub fn measure(
     request: &Request,
     disk_bytes_per_second: Option<f64>,
 ) -> Result<Speed> {
-    let has_fp8 = gpu.architecture >= FP8_ARCHITECTURE_MIN;
+    let has_fp8 = gpu.architecture >= ARCHITECTURE_8BIT_MIN;
     let attention = if has_fp8 { " --attention 8bit" } else { "" };
     let choices = [
         (Products::Exact, None, "--linear bf16".into()),
@@ -101,7 +103,7 @@ pub fn measure(
 
         let mut mode = Mode { flags, pass_seconds: 0.0, request_seconds: None, stages: Vec::new() };
         for (stage, read_bytes) in planner.trace(&one_pass).stages.iter().zip(read_bytes) {
-            let steps = tally(stage, &samples)?;
+            let steps = tally(stage, &samples, kept_share(request, sparsity))?;
             let mut kernel_seconds = steps.iter().map(|step| step.seconds).sum();
             if stage.name == DENOISE {
                 mode.pass_seconds = kernel_seconds;
@@ -158,10 +160,10 @@ fn kernels(stage: &Stage) -> impl Iterator<Item = &Kernel<Tensor>> {
     stage.ops.iter().filter_map(|op| if let Op::Compute(kernel) = op { Some(kernel) } else { None })
 }
 
-fn tally(stage: &Stage, samples: &Samples) -> Result<Vec<Step>> {
+fn tally(stage: &Stage, samples: &Samples, kept_share: f64) -> Result<Vec<Step>> {
     let mut steps: Vec<Step> = Vec::new();
     for kernel in kernels(stage) {
-        let work = Work::of(kernel);
+        let work = Work::of(kernel, kept_share);
         let untimed = || Error::Failed(format!("{work:?} of {} was not timed, which is a bug", stage.name));
         let seconds = samples.get(&signature(kernel)).map(|all| all[all.len() / 2]).ok_or_else(untimed)?;
         let Some(step) = steps.iter_mut().find(|step| step.work.is_same_step(&work)) else {

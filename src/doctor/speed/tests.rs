@@ -12,11 +12,13 @@ fn request([width, height, frames]: [u32; 3], tokens: u32, passes: u32) -> Reque
 
 /// One pass of the default request, in which every kernel takes a second.
 fn pass(model: &Model, target: Target) -> StageTime {
-    let program = trace(model, &request([1344, 768, 124], 512, 1), target);
+    let request = request([1344, 768, 124], 512, 1);
+    let (program, share) = (trace(model, &request, target), kept_share(&request, model.variant.sparsity));
     let stage = program.stages.iter().find(|stage| stage.name == DENOISE).unwrap();
-    let steps = tally(stage, &kernels(stage).map(|kernel| (signature(kernel), vec![0.5, 1.0, 9.0])).collect()).unwrap();
+    let steps =
+        tally(stage, &kernels(stage).map(|kernel| (signature(kernel), vec![0.5, 1.0, 9.0])).collect(), share).unwrap();
     assert_eq!(steps.iter().map(|step| step.seconds).sum::<f64>(), kernels(stage).count() as f64);
-    assert!(tally(stage, &Samples::new()).is_err());
+    assert!(tally(stage, &Samples::new(), share).is_err());
     StageTime { name: DENOISE, seconds: 0.0, kernel_seconds: 0.0, read_seconds: None, steps }
 }
 
@@ -26,11 +28,21 @@ fn a_pass_does_the_arithmetic_that_the_models_dimensions_call_for() {
     let (rows, layers) = (f64::from(512 + 2 * 207 + 37 * 24 * 42), 50.0);
     let (width, inner, ffn) = (5376.0, 56.0 * 128.0, 14_336.0);
     let products = 2.0 * rows * layers * width * (4.0 * inner + 3.0 * ffn);
-    for products_in in [Products::Exact, Products::Int8] {
-        let pass = pass(&Model::official(), Target { products: products_in, ..Target::new(Device::Cuda) });
+    let attention = 4.0 * rows * rows * inner * layers;
+    let lossy = Target { products: Products::Int8, is_attention_8bit: true, ..Target::new(Device::Cuda) };
+    for target in [Target::new(Device::Cuda), lossy] {
+        let pass = pass(&Model::official(), target);
         assert!((1.0..1.001).contains(&(pass.sum_over(Family::Products, |step| step.total_flops) / products)));
-        assert_eq!(pass.sum_over(Family::Attention, |step| step.total_flops), 4.0 * rows * rows * inner * layers);
+        assert_eq!(pass.sum_over(Family::Attention, |step| step.total_flops), attention);
     }
+
+    // Each of 660 tiles of video keeps 66 of them and the 15 others, which keep all.
+    let mut sparse = Model::official();
+    sparse.variant.sparsity = Some(FASTH3_SPARSITY);
+    let expected = attention * f64::from(660 * (66 + 15) + 15 * 675) / (675.0 * 675.0);
+    assert!(
+        (1.0..1.01).contains(&(pass(&sparse, lossy).sum_over(Family::Attention, |step| step.total_flops) / expected))
+    );
 }
 
 /// Every result stays finite, though the simulator's fresh memory is NaN, and every op of the deeper model has a time.
