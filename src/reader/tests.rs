@@ -146,3 +146,26 @@ fn rows_that_are_quantised_on_arrival_come_with_their_scales() {
         crate::testing::checks::assert_close(&format!("row {row}"), &values, data.row(row), 0.015);
     }
 }
+
+/// On a Spark the page cache competes with the GPU.
+#[test]
+fn direct_reading_leaves_nothing_in_the_page_cache() {
+    use rustix::fs::{Advice, fadvise};
+    use rustix::io::{ReadWriteFlags, preadv2};
+    const BYTES: usize = 8 << 20;
+    // Beside the tests, since the usual temporary folder may be in memory.
+    let mut file = tempfile::NamedTempFile::new_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
+    io::Write::write_all(&mut file, &vec![1; BYTES]).and_then(|()| file.as_file().sync_all()).unwrap();
+    [Advice::Random, Advice::DontNeed].into_iter().for_each(|advice| fadvise(&file, 0, None, advice).unwrap());
+    // Asking brings that page in, so each question is about another one.
+    let is_cached = |mib: u64| preadv2(&file, &mut [io::IoSliceMut::new(&mut [0])], mib << 20, ReadWriteFlags::NOWAIT);
+    if is_cached(1) != Err(rustix::io::Errno::AGAIN) {
+        return crate::testing::checks::skip("page-cache", "this file system does not say what is cached");
+    }
+    let groups = vec![Piece::new(Some(0), 0, COPY, 0).split(BYTES as u64 / 2).collect()];
+    let weights = Weights { files: vec![file.path().into()], groups, tables: Vec::new() };
+    for (io, mib) in [(Io::Direct, 3), (Io::Mapped, 5)] {
+        stream(&Files::open(&weights.files, io).unwrap(), &weights, BYTES).unwrap();
+        assert_eq!(is_cached(mib).is_ok(), io == Io::Mapped);
+    }
+}
