@@ -16,7 +16,8 @@ fn main() -> Result<(), Box<dyn Error>> {
             Ok((layout, Envelope { device, arena_max, .. })) => {
                 writeln!(
                     plans,
-                    "Baked {{ name: {name:?}, weights: BakedFor::{weights:?}, device: Device::{device:?}, layout: {} }},",
+                    "Baked {{ name: {name:?}, weights: BakedFor::{weights:?}, device: Device::{device:?}, \
+                     layout: {} }},",
                     layout.to_rust()
                 )?;
                 writeln!(checks, "const_assert!(is_within(&BAKED[{index}].layout, {}));", arena_max.0)?;

@@ -67,7 +67,9 @@ __device__ inline Vector load_product(const Product& p, u32 row, u32 col) {
 // Sizes are compared as bits, under which a NaN is the largest. It then spoils the row's scale, and is not hidden.
 __device__ inline u32 largest_over_block(u32 bits) {
     __shared__ u32 of_warp[WARP];
-    for (u32 distance = WARP / 2; distance > 0; distance /= 2) bits = max(bits, __shfl_xor_sync(ALL_LANES, bits, distance));
+    for (u32 distance = WARP / 2; distance > 0; distance /= 2) {
+        bits = max(bits, __shfl_xor_sync(ALL_LANES, bits, distance));
+    }
     if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = bits;
     __syncthreads();
     for (u32 warp = 0; warp < blockDim.x / WARP; warp++) bits = max(bits, of_warp[warp]);

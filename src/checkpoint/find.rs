@@ -82,7 +82,8 @@ impl Finder<'_> {
                 return Err(Error::bad_file(
                     &store.path(""),
                     format!(
-                        "it is the {other} half of H3, and this request needs {partition}; give that folder or their parent"
+                        "it is the {other} half of H3, and this request needs {partition}; give that folder or \
+                         their parent"
                     ),
                 ));
             }
@@ -145,10 +146,16 @@ impl Finder<'_> {
             }
             ([], _) => {
                 let (config, [partition, _]) = (folder_of(component), self.partitions());
-                return Err(refusal.unwrap_or_else(|| Error::bad_file(&root, format!(
-                    "it has no {config}/config.json as in the diffusers layout, no {partition}/ folder, and no file like \
-                     ComfyUI's {}/{usual}; give a whole checkpoint, or that part with {flag}", folders[0]
-                ))));
+                return Err(refusal.unwrap_or_else(|| {
+                    Error::bad_file(
+                        &root,
+                        format!(
+                            "it has no {config}/config.json as in the diffusers layout, no {partition}/ folder, and no \
+                             file like ComfyUI's {}/{usual}; give a whole checkpoint, or that part with {flag}",
+                            folders[0]
+                        ),
+                    )
+                }));
             }
             (all, None) => {
                 let list = String::from_iter(all.iter().map(|path| format!("\n  {flag} {}", path.display())));

@@ -148,7 +148,8 @@ impl Checkpoint {
     }
 }
 
-/// The runs of stored rows that make the part, if the shapes agree. Row scales and a LoRA's rows move with the weight's.
+/// The runs of stored rows that make the part, if the shapes agree. Row scales and a LoRA's rows move with the
+/// weight's.
 fn check_shape(stored: &Stored, part: &Part, head_rows: u64) -> Result<Vec<Range<u64>>> {
     let follows_inputs = part.name.ends_with(".pre_quant_scale");
     let (rows, total) = (

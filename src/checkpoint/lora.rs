@@ -92,7 +92,8 @@ impl Lora {
         };
         let (name, tensors) = (file_name(&self.catalog.path()), self.catalog.header(0)?.names().len());
         Ok(format!(
-            "LoRA {name}: all {tensors} tensors used, in {modules} modules, at strength {} and effective scale {scales}",
+            "LoRA {name}: all {tensors} tensors used, in {modules} modules, at strength {} and effective scale \
+             {scales}",
             self.strength
         ))
     }
@@ -134,7 +135,8 @@ impl Lora {
                 TimeCurve::Table { .. } if given > shape[1] => return Err(self.pruned_refusal(wide)),
                 _ if given < shape[1] => {
                     let problem = format!(
-                        "takes {given} inputs, not {}, so it was trained on a pruned DiT; give that one with --transformer",
+                        "takes {given} inputs, not {}, so it was trained on a pruned DiT; give that one with \
+                         --transformer",
                         shape[1]
                     );
                     return Err(self.refusal(wide, problem));
@@ -230,8 +232,8 @@ impl Lora {
     fn pruned_refusal(&self, name: &str) -> Error {
         self.refusal(
             name,
-            "acts on the full time embedding, which a pruned DiT no longer has; use a copy of the LoRA that is made for \
-             pruned files (`_pruned_comfyui`), or give --transformer an unpruned or a rank-16 DiT",
+            "acts on the full time embedding, which a pruned DiT no longer has; use a copy of the LoRA that is \
+             made for pruned files (`_pruned_comfyui`), or give --transformer an unpruned or a rank-16 DiT",
         )
     }
 }

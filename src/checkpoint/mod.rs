@@ -233,11 +233,17 @@ impl Checkpoint {
         match (has_gates, self.choice.sparsity) {
             (false, None) => Ok(None),
             (false, Some(_)) => Err(Error::BadInput(
-                "--vsa-sparsity: this DiT has no gates for sparse attention; use a FastH3 model, or leave the flag out".into(),
+                "--vsa-sparsity: this DiT has no gates for sparse attention; use a FastH3 model, or leave the \
+                 flag out"
+                    .into(),
             )),
-            (true, given) => given.or(self.recipe.sparsity).map(Some).ok_or_else(|| Error::BadInput(
-                "this DiT has FastH3's gates, but nothing says what it was trained for; give --vsa-sparsity and --timesteps".into(),
-            )),
+            (true, given) => given.or(self.recipe.sparsity).map(Some).ok_or_else(|| {
+                Error::BadInput(
+                    "this DiT has FastH3's gates, but nothing says what it was trained for; give --vsa-sparsity and \
+                     --timesteps"
+                        .into(),
+                )
+            }),
         }
     }
 

@@ -40,7 +40,8 @@ pub struct GenerateArgs {
     #[command(flatten)]
     pub take: TakeArgs,
     /// One take for each, with the text encoder read once: 1,2,3
-    #[arg(long, value_name = "LIST", value_delimiter = ',', conflicts_with = "seed", help_heading = "Takes", value_parser = seed)]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = seed)]
+    #[arg(conflicts_with = "seed", help_heading = "Takes")]
     pub seeds: Vec<u64>,
     /// One take for each line, such as {"prompt": "A fox.", "seed": 1}. Other flags are the lines' defaults
     #[arg(long, value_name = "FILE.jsonl", help_heading = "Takes")]

@@ -155,7 +155,8 @@ impl Names {
         let files = Vec::from_iter(destinations.open()?.into_iter().flatten());
         if let Some(path) = files.iter().filter_map(PendingFile::fixed_path).find(|path| !self.0.insert(path.clone())) {
             return Err(Error::BadInput(format!(
-                "two takes, or two of --output, --save-latents, --dump and --report, name the same file, {}; give each its own, or give --output a folder",
+                "two takes, or two of --output, --save-latents, --dump and --report, name the same file, {}; \
+                 give each its own, or give --output a folder",
                 path.display()
             )));
         }

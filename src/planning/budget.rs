@@ -67,10 +67,14 @@ impl Budget {
     }
 
     fn as_shortage(&self) -> Option<Error> {
-        (self.available_bytes < self.reserve_bytes / 2).then(|| Error::DoesNotFit(format!(
-            "stopped before the machine could freeze: available memory has fallen to {}, and the reserve is {}; close other programs, or lower --memory",
-            Bytes(self.available_bytes), Bytes(self.reserve_bytes)
-        )))
+        (self.available_bytes < self.reserve_bytes / 2).then(|| {
+            Error::DoesNotFit(format!(
+                "stopped before the machine could freeze: available memory has fallen to {}, and the reserve is {}; \
+                 close other programs, or lower --memory",
+                Bytes(self.available_bytes),
+                Bytes(self.reserve_bytes)
+            ))
+        })
     }
 
     /// `--memory` can lower a budget, but cannot make memory that is not there.

@@ -141,7 +141,8 @@ impl Planner<'_> {
         let Some(spare_bytes) = self.budget.bytes.checked_sub(floor.total_bytes()) else {
             let (needed, budget) = (Bytes(floor.total_bytes()).rounded_up(), self.budget);
             return Err(Error::DoesNotFit(format!(
-                "not enough memory: these takes need {needed} together, and there is {budget}; raise --memory, or split the batch"
+                "not enough memory: these takes need {needed} together, and there is {budget}; raise --memory, \
+                 or split the batch"
             )));
         };
         let arena_bytes = most(|needs| needs.forecast.arena_bytes).min(floor.arena_bytes + spare_bytes);

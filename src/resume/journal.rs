@@ -39,7 +39,8 @@ impl Journal {
         for (path, file) in abandoned_files(folder, ENDING) {
             let details = match serde_json::from_reader(file.take(16 * ENTRY_BYTES as u64)) {
                 Ok(Entry { stage, progress, plan, available_at_start_bytes, available_bytes, .. }) => format!(
-                    " in the {stage} stage ({progress}). Its plan was {plan}. Available memory was {} when it began, and {} when last seen",
+                    " in the {stage} stage ({progress}). Its plan was {plan}. Available memory was {} when it \
+                     began, and {} when last seen",
                     Bytes(available_at_start_bytes),
                     Bytes(available_bytes)
                 ),

@@ -95,7 +95,8 @@ fn damaged_shards_are_named_and_trailing_bytes_are_not_damage() {
         (b"\n\n<html><body>".to_vec(), "web page"),
         (
             header(
-                r#"{"a":{"dtype":"U8","shape":[4],"data_offsets":[0,4]},"b":{"dtype":"U8","shape":[4],"data_offsets":[2,6]}}"#,
+                r#"{"a":{"dtype":"U8","shape":[4],"data_offsets":[0,4]},
+                    "b":{"dtype":"U8","shape":[4],"data_offsets":[2,6]}}"#,
             ),
             "header is damaged",
         ),

@@ -98,7 +98,9 @@ fn damaged_configs_requests_and_latents_never_crash() {
 
     let contract = r#"{"dmd_denoising_steps": [999, 500], "transformer_forwards": 2, "video_scheduler_shift": 10}"#;
     sandbox.write("model/fastvideo_inference.json", contract);
-    sandbox.write("takes", "{\"seed\": 3, \"width\": 64, \"seconds\": 1}\n{\"timesteps\": [900, 10], \"video_shift\": 2, \"image\": \"wide.png\"}");
+    let takes =
+        [json!({ "seed": 3, "width": 64, "seconds": 1 }), json!({ "timesteps": [900, 10], "image": "wide.png" })];
+    sandbox.write("takes", format!("{}\n{}", takes[0], takes[1]));
     sandbox.write("wide.png", include_bytes!("../golden/inputs/wide.png"));
     let configs = ["transformer", "text_encoder", "vae", "audio_vae"].map(|name| format!("model/{name}/config.json"));
     let others =
@@ -106,8 +108,9 @@ fn damaged_configs_requests_and_latents_never_crash() {
     let words = "--model-path model --prompt fox --device cpu --short-edge 32 --num-frames 22 --batch takes";
     fuzz(&sandbox, words, &Vec::from_iter(configs.iter().map(String::as_str).chain(others)));
 
-    let envelope = "version = 1\ndevice = \"cpu\"\narena_max = \"1.5GiB\"\ntokens_max = 64\nsteps_max = 3\nframes_max = 39\n\
-                    canvases = [[32, 32]]\nreferences = [{ size = [64, 32], frames = 22, sound = true }]\n";
+    let envelope = "version = 1\ndevice = \"cpu\"\narena_max = \"1.5GiB\"\ntokens_max = 64\nsteps_max = 3\n\
+                    frames_max = 39\ncanvases = [[32, 32]]\n\
+                    references = [{ size = [64, 32], frames = 22, sound = true }]\n";
     sandbox.write("mine.toml", envelope);
     fuzz(&sandbox, "plan --model-path model --plan mine.toml", &["mine.toml"]);
 }

@@ -74,10 +74,11 @@ fn the_official_halves_are_read_directly_or_through_their_parent() {
         sandbox.write(&format!("h3/{half}/transformer/config.json"), settings);
         for (folder, component) in [("video_vae", "vae"), ("audio_vae", "audio_vae")] {
             let [mean, deviation] = ["latents_mean", "latents_std"].map(|key| config(component)[key].clone());
-            let settings = json!({ "source_safetensors_path": "model.safetensors", "latents_mean": mean, "latents_std": deviation });
+            let settings = json!({ "source_safetensors_path": "", "latents_mean": mean, "latents_std": deviation });
             sandbox.write(&format!("h3/{half}/{folder}/config.json"), settings.to_string());
         }
-        let index = json!({ "_minimax_h3": { "partition": half.to_lowercase(), "sigma_shift_scales": { "video": 5, "audio": 2 } } });
+        let shifts = json!({ "video": 5, "audio": 2 });
+        let index = json!({ "_minimax_h3": { "partition": half.to_lowercase(), "sigma_shift_scales": shifts } });
         sandbox.write(&format!("h3/{half}/model_index.json"), index.to_string());
         ["text_encoder", "tokenizer"]
             .iter()

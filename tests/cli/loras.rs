@@ -7,8 +7,8 @@ use safetensors::Dtype;
 
 const RANK: usize = 4;
 
-/// Factors for each matrix that `is_adapted` takes, under diffusers' names. They and the base lie on one coarse grid, so
-/// that bf16 holds their sum exactly.
+/// Factors for each matrix that `is_adapted` takes, under diffusers' names. They and the base lie on one coarse grid,
+/// so that bf16 holds their sum exactly.
 struct Adapted {
     base: Tensors,
     factors: Tensors,

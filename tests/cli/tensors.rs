@@ -142,10 +142,11 @@ fn fused(tensors: &Tensors, head_rows: Option<usize>, renames: &str) -> Tensors 
 }
 
 pub fn original_dit(tensors: &Tensors, head_rows: Option<usize>) -> Tensors {
-    let renames = "^transformer_blocks>blocks refiner_blocks>blocks ^proj_in>video_patch_proj context_embedder>condition_proj \
-        ^audio_proj_in>audio_patch_proj ^proj_out>final_layer.video_out ^audio_proj_out>final_layer.audio_out linear_1>proj_in \
-        linear_2>proj_out norm_out.norm>final_layer.norm norm_out.linear>final_layer.adaln_proj.linear norm_q>q_norm \
-        norm_k>k_norm to_q.>qkv_proj. to_out.0>out_proj ff.net.0.proj>mlp.fc1 ff.net.2>mlp.fc2";
+    let renames = "^transformer_blocks>blocks refiner_blocks>blocks ^proj_in>video_patch_proj \
+        context_embedder>condition_proj ^audio_proj_in>audio_patch_proj ^proj_out>final_layer.video_out \
+        ^audio_proj_out>final_layer.audio_out linear_1>proj_in linear_2>proj_out norm_out.norm>final_layer.norm \
+        norm_out.linear>final_layer.adaln_proj.linear norm_q>q_norm norm_k>k_norm to_q.>qkv_proj. \
+        to_out.0>out_proj ff.net.0.proj>mlp.fc1 ff.net.2>mlp.fc2";
     fused(tensors, head_rows, renames)
 }
 

@@ -18,8 +18,8 @@ use std::ops::Range;
 const PREFIX: &str = "model.visual.";
 const NORM_EPS: f32 = 1e-6;
 
-/// The embeddings, and then what is added after each of the language model's first layers. Each part has a row for every
-/// token of every vision block.
+/// The embeddings, and then what is added after each of the language model's first layers. Each part has a row for
+/// every token of every vision block.
 #[derive(Clone, Copy)]
 pub struct Features {
     all: Tensor,
