@@ -52,6 +52,9 @@ fn cuda_a_few_layers_give_the_time_of_every_stage() {
     let mut model = tiny::model();
     // 8-bit products need multiples of 16.
     (model.transformer.hidden_size, model.transformer.ffn_dim) = (64, 96);
+    // The simulator is slow over this many samples.
+    (model.audio_vae.resblock_kernel_sizes, model.audio_vae.resblock_dilation_sizes) = (vec![3], vec![vec![1]]);
+    model.audio_vae.decoder_dim = 32;
     let speed = measure(&gpu, None, &model, &request([32, 32, 22], 3, 7), Some(1.0)).unwrap();
     let exact = &speed.modes[0];
     let names = Vec::from_iter(exact.stages.iter().map(|stage| stage.name));
