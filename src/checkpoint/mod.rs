@@ -280,13 +280,13 @@ impl Checkpoint {
         Ok(None)
     }
 
-    /// All but the files' contents that decides what the weights mean to sampling.
-    pub fn interpretation(&self) -> impl serde::Serialize {
+    /// What the weights mean to sampling, beyond the set of their files. Each strength is tied to its LoRA's `stamp`.
+    pub fn interpretation(&self, mut stamp: impl FnMut(&Path) -> Result<String>) -> Result<impl serde::Serialize> {
         let Model { text_encoder, transformer, variant, .. } = &self.config.model;
         let is_stacked = self.part(Component::Transformer).map(|found| found.catalog.qkv_layout == QkvLayout::Stacked);
-        let loras = Vec::from_iter(self.loras.iter().map(|lora| (lora.strength, lora.catalog.stored_bytes())));
+        let loras = self.loras.iter().map(|lora| Ok((lora.strength, stamp(&lora.catalog.path())?)));
         let scales = Vec::from_iter(variant.adapters.values().flatten().map(|adapter| adapter.scale));
-        (text_encoder, transformer, is_stacked, loras, scales)
+        Ok((text_encoder, transformer, is_stacked, loras.collect::<Result<Vec<_>>>()?, scales))
     }
 
     /// The size of all of a component's weights, where that can be told without fetching any.

@@ -43,8 +43,7 @@ pub fn generate(args: &GenerateArgs) -> Result {
     let stop = stop_on_signals()?;
     let takes = takes::list(args, &subjects)?;
     Journal::report_killed(&takes[0].folder);
-    let common = Fingerprint::new().with((machine.name(), &lossy_steps, checkpoint.interpretation()));
-    let states = states_of(&takes, &subjects, &planner, &checkpoint, common, &stop)?;
+    let states = states_of(&takes, &subjects, &planner, &checkpoint, (&machine, &lossy_steps), &stop)?;
     mention_other_states(&states);
 
     let mut steps = Vec::new();
@@ -103,10 +102,12 @@ fn states_of(
     subjects: &[Subject],
     planner: &Planner,
     checkpoint: &Checkpoint,
-    common: Fingerprint,
+    (machine, lossy_steps): (&Machine, &[String]),
     stop: &AtomicBool,
 ) -> Result<Vec<State>> {
     let (mut stamps, mut stamps_of_kind, mut fingerprints) = (Stamps::default(), BTreeMap::new(), Vec::new());
+    let common =
+        Fingerprint::new().with((machine.name(), lossy_steps, checkpoint.interpretation(|path| stamps.of(path))?));
     for subject @ Subject { request: Request { conditions, .. }, token_ids, .. } in subjects {
         // Requests of one kind use the same tensors.
         let kind @ (has_footage, has_sound) = (conditions.footage_rows() > 0, conditions.sound_rows() > 0);
@@ -119,8 +120,8 @@ fn states_of(
                 _ => true,
             });
             let files = sampled.flat_map(|(_, pieces)| pieces).filter_map(|piece| piece.file);
-            let files = BTreeSet::from_iter(files).into_iter().map(|file| weights.files[file].as_path());
-            entry.insert(BTreeSet::from_iter(stamps.of(files)?));
+            let stamped = BTreeSet::from_iter(files).into_iter().map(|file| stamps.of(&weights.files[file]));
+            entry.insert(stamped.collect::<Result<BTreeSet<_>>>()?);
         }
         fingerprints.push(subject.fingerprint(common.clone().with(&stamps_of_kind[&kind]), &mut stamps)?);
     }

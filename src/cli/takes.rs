@@ -78,7 +78,7 @@ impl Subject {
         Ok(common
             .with((&self.token_ids, width, height, frames, schedule.video_sigmas(), schedule.audio_sigmas()))
             .with(Vec::from_iter(sources.iter().map(|source| source.treatment())))
-            .with(stamps.of(sources.iter().map(|source| source.path.as_path()))?))
+            .with(sources.iter().map(|source| stamps.of(&source.path)).collect::<Result<Vec<_>>>()?))
     }
 
     /// `settings` holds what all takes share.

@@ -44,15 +44,20 @@ fn key(Linear { x, weight, y, .. }: &Linear<Placed>) -> Key {
     [weight, x, y].map(|&(address, shape)| (shape, 1 << (address | 256).trailing_zeros()))
 }
 
-pub fn check_library() -> Result {
+/// Major, minor and patch.
+pub fn cublaslt_version() -> Result<[usize; 3]> {
     // SAFETY: loading NVIDIA's library runs only its own initialisers.
-    let is_present = unsafe { sys::is_culib_present() };
-    if is_present { Ok(()) } else { Err(missing_library("cuBLASLt (libcublasLt.so.13)", "libcublas-13-0")) }
+    if !unsafe { sys::is_culib_present() } {
+        return Err(missing_library("cuBLASLt (libcublasLt.so.13)", "libcublas-13-0"));
+    }
+    // SAFETY: the library is loaded, and the call needs no handle and no GPU.
+    let version = unsafe { sys::cublasLtGetVersion() };
+    Ok([version / 10_000, version / 100 % 100, version % 100])
 }
 
 impl Blas {
     pub fn new(workspace: Span) -> Result<Self> {
-        check_library()?;
+        cublaslt_version()?;
         Ok(Self { handle: result::create_handle()?, workspace, products: HashMap::new() })
     }
 

@@ -1,32 +1,32 @@
 //! Whether NVIDIA's libraries are installed, and which ones this process finds.
 
-use super::blas::{Blas, check_library};
+use super::blas::{Blas, cublaslt_version};
 use super::compile::nvrtc_version;
 use super::driver::{Gpu, Span};
 use crate::error::Result;
 
 pub struct Library {
-    pub version: Option<String>,
+    pub version: String,
     pub path: Option<String>,
 }
 
 pub fn driver(gpu: &Gpu) -> Library {
     let path = loaded("libcuda.so");
     let release = path.as_deref().and_then(version_in).map(|release| format!("{release}, ")).unwrap_or_default();
-    Library { version: Some(format!("{release}for CUDA {}", dotted(gpu.driver_version))), path }
+    Library { version: format!("{release}for CUDA {}", dotted(gpu.driver_version)), path }
 }
 
 pub fn nvrtc() -> Result<Library> {
-    Ok(Library { version: Some(dotted(nvrtc_version()?)), path: loaded("libnvrtc.so") })
+    Ok(Library { version: dotted(nvrtc_version()?), path: loaded("libnvrtc.so") })
 }
 
 /// Without a GPU the library loads, but cannot start.
 pub fn cublaslt(gpu: Option<&Gpu>) -> Result<Library> {
-    check_library()?;
+    let [major, minor, patch] = cublaslt_version()?;
     gpu.map(Gpu::context).transpose()?;
     let (started, path) = (Blas::new(Span { address: 0, bytes: 0 }), loaded("libcublasLt.so"));
     gpu.and(Some(started)).transpose()?;
-    Ok(Library { version: path.as_deref().and_then(version_in).map(Into::into), path })
+    Ok(Library { version: format!("{major}.{minor}.{patch}"), path })
 }
 
 fn dotted(version: i32) -> String {
@@ -52,7 +52,7 @@ mod tests {
     fn a_loaded_library_is_found_with_the_version_in_its_name() {
         assert!(version_in(&loaded("libc.so").unwrap()).is_some_and(|version| version.starts_with('6')));
         assert_eq!(loaded("libabsent.so"), None);
-        assert_eq!(version_in("/usr/local/cuda-13.0/lib64/libcublasLt.so.13.1.0.3"), Some("13.1.0.3"));
+        assert_eq!(version_in("/usr/lib/aarch64-linux-gnu/libcuda.so.580.95.05"), Some("580.95.05"));
         assert_eq!(dotted(12_080), "12.8");
     }
 }

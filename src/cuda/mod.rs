@@ -52,7 +52,7 @@ struct CudaUplink {
 
 /// Names a library that is missing, with what to install, before anything is fetched or allocated.
 pub fn check_libraries() -> Result {
-    compile::nvrtc_version().and_then(|_| blas::check_library())
+    compile::nvrtc_version().and_then(|_| blas::cublaslt_version()).map(drop)
 }
 
 /// Compiles the kernels, and makes every allocation.

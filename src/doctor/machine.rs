@@ -43,7 +43,7 @@ pub fn software(found: &Result<Gpu, String>, requires_gpu: bool) -> Software {
     let driver = found.as_ref().map_err(|reason| Error::Failed(format!("{reason}; {DRIVER_REMEDY}")));
     let [driver, nvrtc, cublaslt] =
         [driver.map(libraries::driver), libraries::nvrtc(), libraries::cublaslt(gpu)].map(|library| match library {
-            Ok(Library { version, path }) => Installed { version, path, problem: None },
+            Ok(Library { version, path }) => Installed { version: Some(version), path, problem: None },
             Err(error) => Installed { problem: Some(error.to_string()), ..Installed::default() },
         });
     Software {
@@ -78,7 +78,7 @@ impl fmt::Display for Software {
             None => writeln!(f, "GPU       none, so only small models can run")?,
         }
         for (name, found) in [("driver", &self.driver), ("NVRTC", &self.nvrtc), ("cuBLASLt", &self.cublaslt)] {
-            let state = found.problem.as_deref().or(found.version.as_deref()).unwrap_or("of an unknown version");
+            let state = found.problem.as_deref().or(found.version.as_deref()).unwrap_or_default();
             let place = found.path.as_ref().map(|path| format!(", in {path}")).unwrap_or_default();
             writeln!(f, "{name:9} {state}{place}")?;
         }

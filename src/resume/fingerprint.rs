@@ -35,17 +35,12 @@ impl Fingerprint {
 pub struct Stamps(BTreeMap<PathBuf, String>);
 
 impl Stamps {
-    pub fn of<'a>(&mut self, paths: impl IntoIterator<Item = &'a Path>) -> Result<Vec<String>> {
-        let stamps = paths.into_iter().map(|path| {
-            if !self.0.contains_key(path) {
-                self.0.insert(
-                    path.into(),
-                    stamp(path).map_err(|error| Error::bad_file(path, format!("cannot read it: {error}")))?,
-                );
-            }
-            Ok(self.0[path].clone())
-        });
-        stamps.collect()
+    pub fn of(&mut self, path: &Path) -> Result<String> {
+        if !self.0.contains_key(path) {
+            let stamp = stamp(path).map_err(|error| Error::bad_file(path, format!("cannot read it: {error}")))?;
+            self.0.insert(path.into(), stamp);
+        }
+        Ok(self.0[path].clone())
     }
 }
 

@@ -1,7 +1,8 @@
 //! However a run ends, the same command finishes it with the same bytes.
 
-use super::tensors::Dice;
+use super::tensors::{self, Dice, Tensor, model};
 use super::{Run, Sandbox, tensor};
+use safetensors::Dtype;
 use serde_json::Value;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -124,6 +125,30 @@ fn a_full_disk_keeps_the_state_and_leaves_no_half_written_video() {
     assert!(pass == 2 && !said.contains("text  "), "{said}");
     sandbox.run(&format!("{flags} --output whole.mp4")).succeeds();
     assert!(sandbox.read("out/clip.mp4") == sandbox.read("whole.mp4"));
+}
+
+#[test]
+fn a_dump_is_complete_even_if_every_pass_was_done_before() {
+    let (sandbox, flags) =
+        (Sandbox::new(), "--model-path model --prompt fox --device cpu --short-edge 64 --num-frames 22 --passes 2");
+    sandbox.limited("-f 80", &format!("{flags} --output out")).fails(1, &["writing failed"]);
+    assert_eq!(sandbox.resumed_at_pass(&format!("{flags} --output out --dump resumed")).0, 2);
+    sandbox.run(&format!("{flags} --dump whole")).succeeds();
+    assert!(sandbox.read("resumed") == sandbox.read("whole"));
+}
+
+#[test]
+fn loras_of_one_size_that_swap_their_strengths_are_another_request() {
+    let sandbox = Sandbox::new();
+    let width = tensors::read(&model().join("transformer"))["proj_out.bias"].shape[0];
+    for (name, value) in [("a", 0.5), ("b", -0.25)] {
+        let difference = Tensor::new(Dtype::F32, &[width], &vec![value; width]);
+        tensors::write(&sandbox.path(name), &[("proj_out.diff_b".into(), difference)].into(), &[]);
+    }
+    let flags = format!("{LONG} --output out");
+    sandbox.stop(&format!("{flags} --lora a:1 --lora b:0.5"), "INT").fails(130, &["interrupted"]);
+    let said = sandbox.stop(&format!("{flags} --lora b:1 --lora a:0.5"), "INT").stderr;
+    assert!(!said.contains("Resuming") && sandbox.states().len() == 2, "{said}");
 }
 
 #[test]
