@@ -76,6 +76,7 @@ impl Model {
             groups.into_iter().filter(|group| group.component == Component::Transformer).flat_map(|group| group.parts);
         parts.map(|part| (part.name, part.shape)).collect()
     }
+
     /// The files that ComfyUI's templates load: a pruned int8 DiT, an NVFP4 text encoder and an int8 video decoder.
     pub fn comfy() -> Self {
         let (mut model, mut packings) = (Self::official(), BTreeMap::new());

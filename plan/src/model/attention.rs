@@ -8,8 +8,8 @@ use crate::{
     SparseAttention, SparseTable, SparseTiling, TILE_MEASURES, TILE_ROWS, Tensor, TileCodes, TileMeans, kept_bytes,
 };
 
-/// A quarter of H3's heads have 8-bit codes at once. At 768p that is 43 waves of blocks on a GB10, and 16 on an H100.
-const CODED_HEADS: u32 = 14;
+/// A quarter of the heads have 8-bit codes at once. At 768p that is 43 waves of blocks on a GB10, and 16 on an H100.
+const CODED_GROUPS: u32 = 4;
 /// Any offset of the keys and values is exact, and their mean is only the best for coding. From this many rows, evenly
 /// spaced, it is known to about 3 % of their spread, without reading them all.
 const SAMPLE_ROWS: u32 = 1024;
@@ -114,7 +114,7 @@ fn attend_in_8_bits(p: &mut Tracer, qkv: Tensor, heads: Heads, pattern: Option<P
     let means = p.buffer("key_value_means", F32, 1, all.shape.cols);
     p.run(TileMeans { x: sample, rows_of_tile: None, y: means }.into());
 
-    for group in chunks(heads.query, CODED_HEADS) {
+    for group in chunks(heads.query, heads.query.div_ceil(CODED_GROUPS)) {
         let of_group = |x: Tensor| {
             let head_cols = x.shape.cols / heads.query;
             x.cols(&(group.start * head_cols..group.end * head_cols))
