@@ -19,4 +19,4 @@ jobs:
       # A fixed version, so that a new release's lints cannot fail an unrelated change.
       - run: rustup toolchain install 1.95.0 --profile minimal --component clippy,rustfmt
       - run: rustup default 1.95.0
-      - run: .ci/run
+      - run: .ci/run --full
