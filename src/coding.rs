@@ -2,7 +2,7 @@
 
 use h3run_plan::DType;
 
-const E4M3_MAX: f32 = 448.0;
+pub const E4M3_MAX: f32 = 448.0;
 /// The exponent biases of f32 and e4m3 differ by this.
 const E4M3_BIAS: u32 = 120;
 /// Adding this leaves the nearest integer in the low bits, and unlike a cast it vectorises.
@@ -43,11 +43,15 @@ pub fn rotate(values: &mut [f32], group: u32) {
     factors[..group.ilog(4) as usize].iter().for_each(|factor| factor(values));
 }
 
+/// The largest size, and at least `floor`. NaN if any value is.
+pub fn largest(values: &[f32], floor: f32) -> f32 {
+    f32::from_bits(values.iter().fold(floor.to_bits(), |largest, value| value.abs().to_bits().max(largest)))
+}
+
 /// Rotates a row in place, and writes it as `I8` or `F8` codes. Returns their scale, which is NaN if any value is.
 pub fn quantise(values: &mut [f32], rotation: u32, dtype: DType, codes: &mut [u8]) -> f32 {
     rotate(values, rotation);
-    let largest = f32::from_bits(values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest)));
-    let scale = largest / if dtype == DType::I8 { 127.0 } else { E4M3_MAX };
+    let scale = largest(values, 0.0) / if dtype == DType::I8 { 127.0 } else { E4M3_MAX };
     let inverse = if scale > 1e-30 { scale.recip() } else { 0.0 };
     let pairs = codes.iter_mut().zip(&*values);
     if dtype == DType::I8 {

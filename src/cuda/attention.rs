@@ -2,15 +2,13 @@
 
 use super::arguments::{Matrix, Operand, m};
 use super::driver::Argument;
-use super::launch::{Launcher, WARP_THREADS};
+use super::launch::{Launcher, VECTOR, WARP_THREADS};
 use crate::error::{Error, Result};
 use h3run_plan::{
     Attention, AttentionKernel, CodedAttention, DType, Pattern, QuantiseTiles, RANKED_TILES, SelectTiles,
     SparseAttention, TILE_ROWS, TileCodes,
 };
 use std::ffi::CStr;
-
-pub const SOURCE: &str = sources!("attention.cu", "attention_tiles.cu", "attention_sparse.cu", "attention_8bit.cu");
 
 pub const KERNEL_NAMES: &[&CStr] = &[
     c"attention_bf16_64",
@@ -34,7 +32,6 @@ pub const KERNEL_NAMES: &[&CStr] = &[
 const THREADS: u32 = 128;
 const QUERIES: u32 = 128;
 const SELECT_THREADS: u32 = 256;
-const VECTOR: u32 = 8;
 /// The rows of which a thread quantises one vector each.
 const RUN_ROWS: u32 = 4;
 

@@ -11,11 +11,26 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-fn source() -> String {
-    let others =
-        sources!("common.cuh", "coding.cu", "transformer.cu", "elementwise.cu", "video.cu", "audio.cu", "encoders.cu");
-    [others, super::attention::SOURCE].concat()
+/// The text of some files of `kernels/`, marked so that the compiler names them in its errors.
+macro_rules! sources {
+    ($($file:literal),*) => {
+        concat!($("#line 1 \"", $file, "\"\n", include_str!(concat!("../../kernels/", $file))),*)
+    };
 }
+
+const SOURCE: &str = sources!(
+    "common.cuh",
+    "coding.cu",
+    "transformer.cu",
+    "elementwise.cu",
+    "video.cu",
+    "audio.cu",
+    "encoders.cu",
+    "attention.cu",
+    "attention_tiles.cu",
+    "attention_sparse.cu",
+    "attention_8bit.cu"
+);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Image {
@@ -27,7 +42,7 @@ pub fn load_kernels(gpu: &Gpu, context: &Arc<CudaContext>) -> Result<Module> {
     let version = nvrtc_version()?;
     // A driver refuses PTX from a compiler newer than itself, but runs that compiler's machine code.
     let kind = if version > gpu.driver_version { Image::Cubin } else { Image::Ptx };
-    let key = digest(&SHA256, format!("{version} {kind:?} {} {}", gpu.architecture, source()).as_bytes());
+    let key = digest(&SHA256, format!("{version} {kind:?} {} {SOURCE}", gpu.architecture).as_bytes());
     let path = cache_folder().map(|folder| folder.join(format!("kernels-{}", hex::encode(&key.as_ref()[..12]))));
     let image = match path.as_deref().and_then(read_cached) {
         Some(image) => image,
@@ -92,7 +107,7 @@ impl Drop for Program {
 
 /// The image, and the compiler's log. That of a cubin gives each kernel's registers and spills.
 pub fn compile(architecture: u32, kind: Image) -> Result<(Vec<u8>, String)> {
-    let source = CString::new(source()).map_err(|error| Error::Failed(error.to_string()))?;
+    let source = CString::new(SOURCE).map_err(|error| Error::Failed(error.to_string()))?;
     let program = Program(result::create_program(&source, Some(c"h3run.cu")).map_err(failed)?);
     let prefix = if kind == Image::Ptx { "compute" } else { "sm" };
     let options = [&format!("--gpu-architecture={prefix}_{architecture}"), "--std=c++17", "--ptxas-options=-v"];

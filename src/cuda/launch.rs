@@ -6,7 +6,7 @@ use super::blas::{Blas, Placed};
 use super::driver::{Argument, Module, Span};
 use crate::error::{Error, Result};
 use cudarc::driver::CudaStream;
-use h3run_plan::{AddNorm, Kernel, Linear, Product, QkNormRope, Shape};
+use h3run_plan::{AddNorm, Kernel, Linear, Op, Product, Program, QkNormRope, Shape};
 use std::ffi::CStr;
 use std::sync::Arc;
 
@@ -32,7 +32,7 @@ const KERNEL_NAMES: &[&CStr] = &[
 ];
 
 /// As in `kernels/common.cuh` and `kernels/coding.cu`.
-const VECTOR: u32 = 8;
+pub const VECTOR: u32 = 8;
 const HELD_VECTORS: u32 = 4;
 const ROW_THREADS_MAX: u32 = 512;
 
@@ -58,6 +58,17 @@ impl Launcher {
     /// Does whatever allocating a later launch of this kernel would need.
     pub fn prepare(&mut self, kernel: &Kernel<Placed>) -> Result {
         if let Kernel::Linear(linear) = kernel { self.blas.prepare(linear) } else { Ok(()) }
+    }
+
+    /// Chooses an algorithm for each product.
+    pub fn prepare_program(&mut self, program: &Program) -> Result {
+        for op in program.ops() {
+            if let Op::Compute(kernel @ Kernel::Linear(_)) = op {
+                // Buffers and slots are aligned alike in every plan, so the offset within one decides the alignment.
+                self.prepare(&kernel.map(|tensor, _| (tensor.offset_bytes, tensor.shape)))?;
+            }
+        }
+        Ok(())
     }
 
     pub fn launch(&self, kernel: &Kernel<Operand>) -> Result {

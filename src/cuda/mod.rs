@@ -1,12 +1,5 @@
 //! The CUDA back end: one device allocation, one stream for ops, and one stream for each reader thread.
 
-/// The text of some files of `kernels/`, marked so that the compiler names them in its errors.
-macro_rules! sources {
-    ($($file:literal),*) => {
-        concat!($("#line 1 \"", $file, "\"\n", include_str!(concat!("../../kernels/", $file))),*)
-    };
-}
-
 mod arguments;
 mod attention;
 #[allow(unsafe_code)]
@@ -31,7 +24,7 @@ use arguments::Operand;
 use cudarc::driver::sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC;
 use cudarc::driver::{CudaEvent, CudaStream};
 use driver::{DeviceMemory, PinnedMemory, Span};
-use h3run_plan::{DType, Elementwise, Kernel, Linear, Op, Program, Shape};
+use h3run_plan::{DType, Elementwise, Kernel, Linear, Program, Shape};
 use launch::Launcher;
 use std::ops::Range;
 use std::sync::Arc;
@@ -101,15 +94,8 @@ impl Backend for Cuda {
         1
     }
 
-    /// Chooses an algorithm for each product.
     fn prepare(&mut self, program: &Program) -> Result {
-        for op in program.ops() {
-            if let Op::Compute(kernel @ Kernel::Linear(_)) = op {
-                // Buffers and slots are aligned alike in every plan, so the offset within one decides the alignment.
-                self.launcher.prepare(&kernel.map(|tensor, _| (tensor.offset_bytes, tensor.shape)))?;
-            }
-        }
-        Ok(())
+        self.launcher.prepare_program(program)
     }
 
     fn run(&mut self, kernel: &Kernel<View>) -> Result {

@@ -43,11 +43,7 @@ pub fn rehearse(gpu: &Gpu, bound: &Bound, inputs: &Inputs, stages: usize) -> Res
     let workspace = bound.buffer(program.workspace.buffer);
     let mut launcher =
         Launcher::new(module, stream.clone(), arena.span(workspace.offset_bytes..workspace.end_bytes()))?;
-    for op in program.ops() {
-        if let Op::Compute(kernel) = op {
-            launcher.prepare(&kernel.map(|tensor, _| (tensor.offset_bytes, tensor.shape)))?;
-        }
-    }
+    launcher.prepare_program(program)?;
     let (group_offsets_bytes, generator) = (vec![0; program.groups.len()], Generator::new(0));
     let mut rehearsal = Rehearsal { bound, inputs, launcher, stream, arena, group_offsets_bytes, generator };
     let loads = Residency::streamed(bound).stages;

@@ -10,7 +10,6 @@ pub use outbox::{OUTBOX_BYTES, Sink};
 pub use spool::Spool;
 
 use crate::backend::Opened;
-
 use crate::cuda::Gpu;
 use crate::error::{Error, Result};
 use crate::inputs::Inputs;

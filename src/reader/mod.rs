@@ -14,7 +14,6 @@ pub use files::{Files, Io, Source};
 pub use pieces::{Piece, Weights};
 
 use crate::backend::Uplink;
-
 use crate::error::{Error, Result};
 use crate::sync::{Monitor, OnExit};
 use h3run_plan::{Load, StageLoads};

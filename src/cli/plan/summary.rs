@@ -28,7 +28,6 @@ pub struct StageSummary {
     /// This and the bound include the resident layers.
     pub peak_bytes: u64,
     pub lower_bound_bytes: u64,
-
     pub read_bytes: u64,
     /// Layers that are used more than once, and how many of those are read only once.
     pub reused_layers: usize,

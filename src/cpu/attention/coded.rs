@@ -1,7 +1,7 @@
 //! 8-bit attention, rounded where the GPU rounds. The CPU never runs a model this way, so these are plain loops.
 
 use super::tiles::{PLACES, is_kept, rows_of};
-use crate::coding::{from_e4m3, rotate, to_e4m3};
+use crate::coding::{E4M3_MAX, from_e4m3, largest, rotate, to_e4m3};
 use crate::cpu::memory::{Matrix, Workspace};
 use h3run_plan::{CodedAttention, QuantiseTiles, TileCodes};
 
@@ -12,11 +12,6 @@ const TOP_WEIGHT_LOG2: f32 = 8.0;
 const BIAS: f32 = 1.5 * (1 << 23) as f32;
 
 const HEAD_MAX: usize = 128;
-
-/// NaN if any value is.
-fn largest(values: &[f32]) -> f32 {
-    f32::from_bits(values.iter().fold(LARGEST_MIN.to_bits(), |largest, value| value.abs().to_bits().max(largest)))
-}
 
 fn to_int8(codes: &mut [i8], values: &[f32], scale: f32) {
     let inverse = scale.recip();
@@ -39,7 +34,7 @@ pub fn quantise(kernel: QuantiseTiles<Matrix>, workspace: &Workspace) {
                 }
             }
             rotate(k, ROTATION);
-            let (key_scale, value_scale) = (largest(k) / 127.0, largest(v) / 448.0);
+            let (key_scale, value_scale) = (largest(k, LARGEST_MIN) / 127.0, largest(v, LARGEST_MIN) / E4M3_MAX);
             codes.measures.row_mut(code_row).copy_from_slice(&[key_scale, value_scale, rows.len() as f32]);
             to_int8(codes.keys.row_mut(code_row), k, key_scale);
             for (index, code) in codes.values.row_mut::<u8>(code_row).iter_mut().enumerate() {
@@ -68,7 +63,7 @@ pub fn attend(CodedAttention { queries, codes, value_means, pattern }: CodedAtte
 fn attend_one(query: &mut [f32], codes: &TileCodes<Matrix>, code_rows: impl Iterator<Item = usize>, means: &[f32]) {
     let (size, mut query_codes) = (query.len(), [0; HEAD_MAX]);
     rotate(query, ROTATION);
-    let code_scale = largest(query) * (1.0 / 127.0);
+    let code_scale = largest(query, LARGEST_MIN) * (1.0 / 127.0);
     to_int8(&mut query_codes, query, code_scale);
     let query_scale = code_scale * (std::f32::consts::LOG2_E / (size as f32).sqrt());
 
