@@ -23,10 +23,11 @@ apt_install() {
 
 need_ffmpeg() { type ffprobe &>/dev/null || apt_install ffmpeg; }
 
-need_cross_tools() {
-  type aarch64-linux-gnu-g++ qemu-aarch64 &>/dev/null ||
-    apt_install gcc-aarch64-linux-gnu g++-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
+need_cross_compiler() {
+  type aarch64-linux-gnu-g++ &>/dev/null || apt_install gcc-aarch64-linux-gnu g++-aarch64-linux-gnu libc6-dev-arm64-cross
 }
+
+need_qemu() { type qemu-aarch64 &>/dev/null || apt_install qemu-user; }
 
 # Runs the demo in an empty folder outside the checkout. The arguments start the binary.
 check_demo() (

@@ -11,7 +11,7 @@ permissions:
 jobs:
   check:
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 40
     steps:
       - uses: actions/checkout@v4
         with:
@@ -19,4 +19,5 @@ jobs:
       # A fixed version, so that a new release's lints cannot fail an unrelated change.
       - run: rustup toolchain install 1.95.0 --profile minimal --component clippy,rustfmt
       - run: rustup default 1.95.0
+      # With no GPU here, this installs NVRTC and compiles every kernel for sm_80, sm_90 and sm_121.
       - run: .ci/run --full
