@@ -185,17 +185,19 @@ template <DType TYPE, u32 HEAD, u32 QUERIES, u32 KEYS> struct Warp {
     }
 };
 
-// The grid is (blocks of queries, query heads, sequences).
+// The whole grid is (blocks of queries, query heads, sequences). One launch takes the part of it from `first_block` on.
 template <DType TYPE, u32 HEAD>
-__device__ inline void attend(Matrix qkv, u32 key_value_heads, u32 length, bool causal) {
+__device__ inline void attend(Matrix qkv, u32 query_heads, u32 key_value_heads, u32 length, bool causal,
+                              uint3 first_block) {
     constexpr u32 KEYS = 4096 / pitch(HEAD);
     __shared__ __align__(128) Tile<QUERIES, HEAD> queries;
     __shared__ __align__(128) Tile<KEYS, HEAD> keys, values;
 
-    const u32 first_query = blockIdx.x * QUERIES, query_heads = gridDim.y;
-    const u32 key_head = query_heads + blockIdx.y / (query_heads / key_value_heads);
-    unsigned short* q = qkv.at<unsigned short>(blockIdx.z * length, blockIdx.y * HEAD);
-    const unsigned short* k = qkv.at<unsigned short>(blockIdx.z * length, key_head * HEAD);
+    const u32 first_query = (first_block.x + blockIdx.x) * QUERIES, head = first_block.y + blockIdx.y;
+    const u32 first_row = (first_block.z + blockIdx.z) * length;
+    const u32 key_head = query_heads + head / (query_heads / key_value_heads);
+    unsigned short* q = qkv.at<unsigned short>(first_row, head * HEAD);
+    const unsigned short* k = qkv.at<unsigned short>(first_row, key_head * HEAD);
     const unsigned short* v = k + key_value_heads * HEAD;
     const u32 key_end = causal ? min(length, first_query + QUERIES) : length;
     const u32 unmasked_end = causal ? first_query : length;
@@ -228,10 +230,10 @@ __device__ inline void attend(Matrix qkv, u32 key_value_heads, u32 length, bool 
 
 }  // namespace flash
 
-#define ATTENTION(name, type, head)                                                              \
-    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2)                              \
-        name(Matrix qkv, u32 key_value_heads, u32 length, u32 causal) {                          \
-        flash::attend<type, head>(qkv, key_value_heads, length, causal);                         \
+#define ATTENTION(name, type, head)                                                                         \
+    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2)                                         \
+        name(Matrix qkv, u32 query_heads, u32 key_value_heads, u32 length, u32 causal, uint3 first_block) { \
+        flash::attend<type, head>(qkv, query_heads, key_value_heads, length, causal, first_block);          \
     }
 
 ATTENTION(attention_bf16_64, BF16, 64)

@@ -241,8 +241,13 @@ __device__ inline void quantise_queries(Tile<QUERIES, HEAD>& codes, float* scale
 
 // Every tile in order, for the 128 queries of a block. The grid is (blocks of queries, heads).
 struct DenseWalk {
-    const u32 tiles, head = blockIdx.y, query_tile = blockIdx.x * (flash::QUERIES / ROWS);
+    const u32 tiles, head, query_tile;
     u32 tile = 0;
+
+    __device__ DenseWalk(u32 tiles, uint3 first_block)
+        : tiles(tiles),
+          head(first_block.y + blockIdx.y),
+          query_tile((first_block.x + blockIdx.x) * (flash::QUERIES / ROWS)) {}
 
     __device__ u32 next() { return tile < tiles ? tile++ : NO_TILE; }
 };
@@ -333,15 +338,16 @@ extern "C" __global__ void quantise_tiles(Matrix keys, Matrix values, Matrix key
     }
 }
 
-#define CODED_ATTENTION(dense_name, sparse_name, head)                                                          \
-    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2)                                             \
-        dense_name(Matrix q, coded::Codes codes, Matrix value_means) {                                          \
-        coded::attend<head, flash::QUERIES>(q, codes, value_means, {},                                          \
-                                            coded::DenseWalk{codes.keys.rows / gridDim.y});                     \
-    }                                                                                                           \
-    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2)                                             \
-        sparse_name(Matrix q, coded::Codes codes, Matrix value_means, tiled::Pattern pattern) {                 \
-        coded::attend<head, tiled::ROWS>(q, codes, value_means, pattern.rows_of_tile, tiled::Walk(pattern));    \
+#define CODED_ATTENTION(dense_name, sparse_name, head)                                                               \
+    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2)                                                  \
+        dense_name(Matrix q, coded::Codes codes, Matrix value_means, uint3 first_block) {                            \
+        const coded::DenseWalk walk(codes.keys.rows / (q.cols / head), first_block);                                 \
+        coded::attend<head, flash::QUERIES>(q, codes, value_means, {}, walk);                                        \
+    }                                                                                                                \
+    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2)                                                  \
+        sparse_name(Matrix q, coded::Codes codes, Matrix value_means, tiled::Pattern pattern, uint3 first_block) {   \
+        const tiled::Walk walk(pattern, first_block);                                                                \
+        coded::attend<head, tiled::ROWS>(q, codes, value_means, pattern.rows_of_tile, walk);                         \
     }
 
 CODED_ATTENTION(attention_8bit_64, attention_8bit_sparse_64, 64)

@@ -37,9 +37,9 @@ template <u32 HEAD> struct Share {
     }
 };
 
-template <u32 HEAD> __device__ inline void attend(Matrix qkv, const tiled::Pattern& pattern) {
+template <u32 HEAD> __device__ inline void attend(Matrix qkv, const tiled::Pattern& pattern, uint3 first_block) {
     __shared__ __align__(128) flash::Tile<ROWS, HEAD> queries, keys, values;
-    tiled::Walk walk(pattern);
+    tiled::Walk walk(pattern, first_block);
     unsigned short* q = qkv.at<unsigned short>(0, walk.head * HEAD);
     const unsigned short *k = q + qkv.cols / 3, *v = k + qkv.cols / 3;
     const float scale_log2 = flash::LOG2_E / sqrtf((float)HEAD);
@@ -78,9 +78,10 @@ template <u32 HEAD> __device__ inline void attend(Matrix qkv, const tiled::Patte
 
 }  // namespace sparse
 
-#define SPARSE_ATTENTION(name, head)                                                                          \
-    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2) name(Matrix qkv, tiled::Pattern pattern) { \
-        sparse::attend<head>(qkv, pattern);                                                                   \
+#define SPARSE_ATTENTION(name, head)                                    \
+    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2)     \
+        name(Matrix qkv, tiled::Pattern pattern, uint3 first_block) {   \
+        sparse::attend<head>(qkv, pattern, first_block);                \
     }
 
 SPARSE_ATTENTION(attention_sparse_64, 64)

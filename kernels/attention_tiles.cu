@@ -35,14 +35,15 @@ struct Walk {
 
     // The dense tiles of all heads come first, since one of those that began last would run long after the rest.
     // Within either kind, blocks of one head are neighbours, and share its keys and values through the L2 cache.
-    __device__ Walk(const Pattern& pattern) {
-        const u32 tiles = pattern.kept.rows, dense_blocks = gridDim.x / tiles * pattern.dense_tiles;
-        const bool is_dense = blockIdx.x < dense_blocks;
-        const u32 index = is_dense ? blockIdx.x : blockIdx.x - dense_blocks;
+    __device__ Walk(const Pattern& pattern, uint3 first_block) {
+        const u32 tiles = pattern.kept.rows, block = first_block.x + blockIdx.x;
+        word_count = (tiles + 31) / 32;
+        const u32 heads = pattern.kept.cols / (4 * word_count), dense_blocks = heads * pattern.dense_tiles;
+        const bool is_dense = block < dense_blocks;
+        const u32 index = is_dense ? block : block - dense_blocks;
         const u32 count = is_dense ? pattern.dense_tiles : tiles - pattern.dense_tiles;
         head = index / count;
         query_tile = index % count + (is_dense ? 0 : pattern.dense_tiles);
-        word_count = (tiles + 31) / 32;
         words = (const u32*)pattern.kept.at<unsigned char>(query_tile, 4 * head * word_count);
         bits = words[0];
     }
@@ -119,14 +120,15 @@ extern "C" __global__ void tile_means(Matrix x, Matrix rows_of_tile, Matrix y) {
 // A block ranks all tiles for a few tiles of queries of one head, in its own rows of `ranks`, and then goes on to
 // others. So the scores of all heads never exist at once. They are f32: a choice is not continuous in its score.
 extern "C" __global__ void __launch_bounds__(tiled::SELECT_THREADS, 2)
-    select_tiles(Matrix means, Matrix kept, Matrix ranks, u32 heads, u32 size, u32 dense_tiles, u32 kept_tiles) {
+    select_tiles(Matrix means, Matrix kept, Matrix ranks, u32 heads, u32 size, u32 dense_tiles, u32 kept_tiles,
+                 u32 first_item, u32 end_item) {
     using namespace tiled;
     __shared__ __align__(16) Vector queries[HEAD_MAX / VECTOR][RANKED_TILES];
     const u32 tiles = means.rows, runs = (tiles + RANKED_TILES - 1) / RANKED_TILES;
     u32* own_ranks = ranks.at<u32>(blockIdx.x * RANKED_TILES, 0);
     // Known here, so that loads need not branch on it.
     means.dtype = F32;
-    for (u32 item = blockIdx.x; item < heads * runs; item += gridDim.x) {
+    for (u32 item = first_item + blockIdx.x; item < end_item; item += gridDim.x) {
         const u32 head = item / runs, first = item % runs * RANKED_TILES;
         const u32 own_query = threadIdx.x % RANKED_TILES, own_vector = threadIdx.x / RANKED_TILES;
         if (own_vector < size / VECTOR) {

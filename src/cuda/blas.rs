@@ -1,196 +1,350 @@
-//! Products through cuBLASLt, with their descriptors made beforehand and their workspace in the arena.
+//! Matmuls through cuBLASLt, with their descriptors made beforehand and their workspace in the arena.
 //!
-//! Each shape takes the heuristic's first choice. Timing the candidates would let rounding differ between runs.
+//! One algorithm serves every row count of a matmul, and it never splits a sum. So a row's result does not depend on
+//! which chunk the row is in. Candidates are not timed, since that would let rounding differ between runs.
 
-use super::compile::missing_library;
 use super::driver::Span;
+use super::loader::{self, Loaded, Version, functions};
 use crate::error::{Error, Result};
-use cudarc::cublaslt::{result, sys};
+use cudarc::cublaslt::sys::{
+    cublasComputeType_t as ComputeType, cublasLtHandle_t as Handle, cublasLtMatmulAlgo_t as Algorithm,
+    cublasLtMatmulDesc_t as Operation, cublasLtMatmulDescAttributes_t as OperationAttribute,
+    cublasLtMatmulHeuristicResult_t as Heuristic, cublasLtMatmulPreference_t as Preference,
+    cublasLtMatmulPreferenceAttributes_t as PreferenceAttribute, cublasLtMatrixLayout_t as Layout,
+    cublasLtReductionScheme_t as ReductionScheme, cublasStatus_t as Status, cudaDataType as DataType,
+};
 use cudarc::driver::CudaStream;
 use h3run_plan::{DType, Linear, Shape};
 use std::collections::HashMap;
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::ptr::{from_ref, null_mut};
+use std::sync::OnceLock;
+
+/// The heuristic is always asked about this many rows. At other counts it has been seen to pick a stream-K kernel
+/// that is over three times slower on GB10.
+const HEURISTIC_ROWS: u32 = 4096;
+/// cuBLASLt gains nothing from a coarser alignment.
+const ALIGNMENT_BYTES_MAX: u64 = 256;
+
+/// A host or device address, as the C API takes it.
+type Pointer = *const c_void;
+
+functions!(CublasLt {
+    fn cublasLtGetVersion() -> usize;
+    fn cublasLtCreate(*mut Handle) -> Status;
+    fn cublasLtDestroy(Handle) -> Status;
+    fn cublasLtMatmulDescCreate(*mut Operation, ComputeType, DataType) -> Status;
+    fn cublasLtMatmulDescSetAttribute(Operation, OperationAttribute, Pointer, usize) -> Status;
+    fn cublasLtMatmulDescDestroy(Operation) -> Status;
+    fn cublasLtMatrixLayoutCreate(*mut Layout, DataType, u64, u64, i64) -> Status;
+    fn cublasLtMatrixLayoutDestroy(Layout) -> Status;
+    fn cublasLtMatmulPreferenceCreate(*mut Preference) -> Status;
+    fn cublasLtMatmulPreferenceSetAttribute(Preference, PreferenceAttribute, Pointer, usize) -> Status;
+    fn cublasLtMatmulPreferenceDestroy(Preference) -> Status;
+    fn cublasLtMatmulAlgoGetHeuristic(
+        Handle, Operation, Layout, Layout, Layout, Layout, Preference, c_int, *mut Heuristic, *mut c_int
+    ) -> Status;
+    fn cublasLtMatmulAlgoCheck(
+        Handle, Operation, Layout, Layout, Layout, Layout, *const Algorithm, *mut Heuristic
+    ) -> Status;
+    fn cublasLtMatmul(
+        Handle, Operation, Pointer, Pointer, Layout, Pointer, Layout, Pointer, Pointer, Layout, Pointer, Layout,
+        *const Algorithm, Pointer, usize, Pointer
+    ) -> Status;
+});
+
+fn library() -> Result<&'static Loaded<CublasLt>> {
+    static LIBRARY: OnceLock<Option<Loaded<CublasLt>>> = OnceLock::new();
+    let version_of = |api: &CublasLt| {
+        // SAFETY: the call needs no handle and no GPU.
+        let number = unsafe { (api.cublasLtGetVersion)() } as u32;
+        Some([number / 10_000, number / 100 % 100, number % 100])
+    };
+    let loaded = LIBRARY.get_or_init(|| loader::load("cublasLt", version_of)).as_ref();
+    loaded.ok_or_else(|| loader::unusable("cuBLASLt (libcublasLt.so.13) is not installed", "libcublas-13-1"))
+}
+
+/// Fails if cuBLASLt is missing.
+pub fn version() -> Result<Version> {
+    Ok(library()?.version)
+}
+
+fn check(status: Status) -> Result {
+    match status {
+        Status::CUBLAS_STATUS_SUCCESS => Ok(()),
+        Status::CUBLAS_STATUS_ALLOC_FAILED => {
+            Err(Error::DoesNotFit("cuBLASLt could not allocate memory; close other programs or lower --memory".into()))
+        }
+        _ => Err(Error::Failed(format!("cuBLASLt failed with {status:?}"))),
+    }
+}
 
 /// An operand's address, or any offset that is aligned alike, and its shape.
 pub type Placed = (u64, Shape);
 
-/// For the weight, `x` and `y`: the shape, and the alignment in bytes.
-type Key = [(Shape, u32); 3];
+/// What cuBLASLt is told about a matmul. Both arrays are in the order weight, `x`, `y`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Problem {
+    shapes: [Shape; 3],
+    alignments_bytes: [u32; 3],
+}
+
+impl Problem {
+    fn of(Linear { x, weight, y, .. }: &Linear<Placed>) -> Self {
+        // This is the alignment that every row has, so it is the same wherever a chunk of rows begins.
+        let alignment_bytes = |&(address, shape): &Placed| {
+            1 << (address | (u64::from(shape.stride) * shape.dtype.bytes()) | ALIGNMENT_BYTES_MAX).trailing_zeros()
+        };
+        Self { shapes: [weight.1, x.1, y.1], alignments_bytes: [weight, x, y].map(alignment_bytes) }
+    }
+
+    fn with_rows(self, rows: u32) -> Self {
+        let [weight, x, y] = self.shapes;
+        Self { shapes: [weight, Shape { rows, ..x }, Shape { rows, ..y }], ..self }
+    }
+}
+
+/// One of cuBLASLt's opaque objects, which is destroyed when this is dropped.
+struct Owned<T: Copy> {
+    raw: T,
+    destroy: unsafe extern "C" fn(T) -> Status,
+}
+
+impl<T> Owned<*mut T> {
+    fn new(
+        create: impl FnOnce(&mut *mut T) -> Status,
+        destroy: unsafe extern "C" fn(*mut T) -> Status,
+    ) -> Result<Self> {
+        let mut raw = null_mut();
+        check(create(&mut raw)).map(|()| Self { raw, destroy })
+    }
+}
+
+impl<T: Copy> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: the object is live, and is not used again.
+        unsafe { (self.destroy)(self.raw) };
+    }
+}
+
+/// cuBLASLt's matrices are column-major, so these describe `yᵀ = weight xᵀ`, on the transposes that lie in memory.
+struct Descriptors {
+    operation: Owned<Operation>,
+    weight: Owned<Layout>,
+    x: Owned<Layout>,
+    y: Owned<Layout>,
+}
 
 pub struct Blas {
-    handle: sys::cublasLtHandle_t,
+    api: CublasLt,
+    prepared: HashMap<Problem, (Descriptors, Algorithm)>,
+    handle: Owned<Handle>,
     workspace: Span,
-    products: HashMap<Key, Product>,
 }
 
-// SAFETY: cuBLASLt's handles may be used from any thread.
+// SAFETY: cuBLASLt's objects may be used from any thread.
 unsafe impl Send for Blas {}
-
-struct Product {
-    operation: sys::cublasLtMatmulDesc_t,
-    layouts: [sys::cublasLtMatrixLayout_t; 3],
-    preference: sys::cublasLtMatmulPreference_t,
-    algorithm: sys::cublasLtMatmulAlgo_t,
-}
-
-impl From<result::CublasError> for Error {
-    fn from(error: result::CublasError) -> Self {
-        Self::Failed(format!("cuBLASLt failed with {:?}", error.0))
-    }
-}
-
-fn key(Linear { x, weight, y, .. }: &Linear<Placed>) -> Key {
-    [weight, x, y].map(|&(address, shape)| (shape, 1 << (address | 256).trailing_zeros()))
-}
-
-/// Major, minor and patch.
-pub fn cublaslt_version() -> Result<[usize; 3]> {
-    // SAFETY: loading NVIDIA's library runs only its own initialisers.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(missing_library("cuBLASLt (libcublasLt.so.13)", "libcublas-13-0"));
-    }
-    // SAFETY: the library is loaded, and the call needs no handle and no GPU.
-    let version = unsafe { sys::cublasLtGetVersion() };
-    Ok([version / 10_000, version / 100 % 100, version % 100])
-}
 
 impl Blas {
     pub fn new(workspace: Span) -> Result<Self> {
-        cublaslt_version()?;
-        Ok(Self { handle: result::create_handle()?, workspace, products: HashMap::new() })
+        let api = library()?.functions;
+        // SAFETY: the pointer is to a live handle.
+        let handle = Owned::new(|handle| unsafe { (api.cublasLtCreate)(handle) }, api.cublasLtDestroy)?;
+        Ok(Self { api, prepared: HashMap::new(), handle, workspace })
     }
 
     pub fn prepare(&mut self, linear: &Linear<Placed>) -> Result {
-        let key = key(linear);
-        if !self.products.contains_key(&key) {
-            self.products.insert(key, self.choose(key)?);
+        let problem = Problem::of(linear);
+        if !self.prepared.contains_key(&problem) {
+            let descriptors = self.describe(problem)?;
+            let usual = self.first_choice(problem.with_rows(HEURISTIC_ROWS)).ok();
+            // Should cuBLASLt refuse the usual algorithm at this row count, another one is better than no video.
+            let algorithm = match usual.filter(|algorithm| self.supports(&descriptors, algorithm)) {
+                Some(algorithm) => algorithm,
+                None => self.first_choice(problem)?,
+            };
+            self.prepared.insert(problem, (descriptors, algorithm));
         }
         Ok(())
     }
 
-    /// cuBLASLt's matrices are column-major, so it computes `yᵀ = weight xᵀ` from the transposes that lie in memory.
-    fn choose(&self, key: Key) -> Result<Product> {
-        use sys::cublasLtMatmulPreferenceAttributes_t::*;
+    fn describe(&self, Problem { shapes: [weight, x, y], .. }: Problem) -> Result<Descriptors> {
         const TRANSPOSE: i32 = 1;
-        let algorithm = sys::cublasLtMatmulAlgo_t { data: [0; 8] };
-        let mut p = Product { operation: null_mut(), layouts: [null_mut(); 3], preference: null_mut(), algorithm };
-        // Plain f32 accumulation: f32 operands are not rounded to tf32.
-        // For e4m3 the default scale mode is the scalar one, which alone both GB10 and Hopper have, with scales of 1.
-        p.operation = if key[0].0.dtype == DType::I8 {
-            result::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32I, data_type(DType::I32))?
-        } else {
-            result::create_matmul_desc(sys::cublasComputeType_t::CUBLAS_COMPUTE_32F, data_type(DType::F32))?
+        let api = &self.api;
+        // Floats are summed in plain f32, so f32 operands are not rounded to tf32. FP8 keeps the default scale mode, a
+        // scalar of 1, which is the only mode that GB10 and Hopper share.
+        let (compute_type, scale_type) = match weight.dtype {
+            DType::I8 => (ComputeType::CUBLAS_COMPUTE_32I, DataType::CUDA_R_32I),
+            _ => (ComputeType::CUBLAS_COMPUTE_32F, DataType::CUDA_R_32F),
         };
-        p.preference = result::create_matmul_pref()?;
-        for (layout, (shape, _)) in p.layouts.iter_mut().zip(key) {
-            *layout = result::create_matrix_layout(
-                data_type(shape.dtype),
-                shape.cols.into(),
-                shape.rows.into(),
-                shape.stride.into(),
-            )?;
-        }
-        let ([weight, x, y], [weight_alignment, x_alignment, y_alignment]) = (p.layouts, key.map(|(_, bytes)| bytes));
-        let choices = [
-            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, weight_alignment),
-            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, x_alignment),
-            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, y_alignment),
-            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, y_alignment),
-            // The other ways of splitting a sum round its parts to the output's type.
-            (
-                CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
-                sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32,
-            ),
-        ];
-        // SAFETY: the descriptors are live, and each attribute has the type and the size that is documented for it.
+        // SAFETY: each call writes one object through a live pointer, and the attribute has its documented type.
         unsafe {
-            let transpose_a = sys::cublasLtMatmulDescAttributes_t::CUBLASLT_MATMUL_DESC_TRANSA;
-            result::set_matmul_desc_attribute(p.operation, transpose_a, untyped(&TRANSPOSE), size_of::<i32>())?;
-            let workspace_bytes = untyped(&self.workspace.bytes);
-            result::set_matmul_pref_attribute(
-                p.preference,
-                CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
-                workspace_bytes,
-                size_of::<u64>(),
-            )?;
-            for (attribute, value) in choices {
-                result::set_matmul_pref_attribute(p.preference, attribute, untyped(&value), size_of::<u32>())?;
-            }
-            let found = result::get_matmul_algo_heuristic(self.handle, p.operation, weight, x, y, y, p.preference);
-            p.algorithm =
-                found.map_err(|e| Error::Failed(format!("cuBLASLt has no kernel for {key:?}: {:?}", e.0)))?.algo;
+            let create = |raw: &mut _| (api.cublasLtMatmulDescCreate)(raw, compute_type, scale_type);
+            let operation = Owned::new(create, api.cublasLtMatmulDescDestroy)?;
+            let transpose_a = OperationAttribute::CUBLASLT_MATMUL_DESC_TRANSA;
+            check((api.cublasLtMatmulDescSetAttribute)(operation.raw, transpose_a, untyped(&TRANSPOSE), 4))?;
+            let layout = |Shape { dtype, rows, cols, stride }| {
+                let create = |raw: &mut _| {
+                    (api.cublasLtMatrixLayoutCreate)(raw, data_type(dtype), cols.into(), rows.into(), stride.into())
+                };
+                Owned::new(create, api.cublasLtMatrixLayoutDestroy)
+            };
+            Ok(Descriptors { operation, weight: layout(weight)?, x: layout(x)?, y: layout(y)? })
         }
-        Ok(p)
+    }
+
+    /// The heuristic's first choice among the algorithms that do not split sums.
+    fn first_choice(&self, problem: Problem) -> Result<Algorithm> {
+        use PreferenceAttribute::*;
+        let (api, Descriptors { operation, weight, x, y }) = (&self.api, self.describe(problem)?);
+        let [weight_alignment, x_alignment, y_alignment] = problem.alignments_bytes;
+        let no_split = ReductionScheme::CUBLASLT_REDUCTION_SCHEME_NONE as u32;
+        let attributes: [(_, &[u8]); _] = [
+            (CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, bytemuck::bytes_of(&self.workspace.bytes)),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, bytemuck::bytes_of(&weight_alignment)),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, bytemuck::bytes_of(&x_alignment)),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, bytemuck::bytes_of(&y_alignment)),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, bytemuck::bytes_of(&y_alignment)),
+            (CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, bytemuck::bytes_of(&no_split)),
+        ];
+        let (mut found, mut count) = (empty_heuristic(), 0);
+        // SAFETY: the objects are live, each attribute has its documented type, and there is room for one result.
+        let status = unsafe {
+            let create = |raw: &mut _| (api.cublasLtMatmulPreferenceCreate)(raw);
+            let preference = Owned::new(create, api.cublasLtMatmulPreferenceDestroy)?;
+            for (attribute, value) in attributes {
+                let set = api.cublasLtMatmulPreferenceSetAttribute;
+                check(set(preference.raw, attribute, value.as_ptr().cast(), value.len()))?;
+            }
+            let ask = api.cublasLtMatmulAlgoGetHeuristic;
+            ask(
+                self.handle.raw,
+                operation.raw,
+                weight.raw,
+                x.raw,
+                y.raw,
+                y.raw,
+                preference.raw,
+                1,
+                &mut found,
+                &mut count,
+            )
+        };
+        if count == 0 {
+            return Err(Error::Failed(format!("cuBLASLt has no kernel for {problem:?}: {status:?}")));
+        }
+        check(status).and(check(found.state)).map(|()| found.algo)
+    }
+
+    fn supports(&self, Descriptors { operation, weight, x, y }: &Descriptors, algorithm: &Algorithm) -> bool {
+        let (ask, mut found) = (self.api.cublasLtMatmulAlgoCheck, empty_heuristic());
+        // SAFETY: the objects are live, and there is room for the result.
+        let status =
+            unsafe { ask(self.handle.raw, operation.raw, weight.raw, x.raw, y.raw, y.raw, algorithm, &mut found) };
+        check(status).and(check(found.state)).is_ok() && found.workspaceSize as u64 <= self.workspace.bytes
     }
 
     pub fn multiply(&self, stream: &CudaStream, linear: &Linear<Placed>) -> Result {
-        let unprepared = || Error::Failed(format!("no product was prepared for {linear:?}"));
-        let Product { operation, layouts: [weight, x, y], algorithm, .. } =
-            self.products.get(&key(linear)).ok_or_else(unprepared)?;
-        let pointer = |operand: Placed| operand.0 as *mut c_void;
-        // Both have the type of the sums.
+        let unprepared = || Error::Failed(format!("no matmul was prepared for {linear:?}"));
+        let (Descriptors { operation, weight, x, y }, algorithm) =
+            self.prepared.get(&Problem::of(linear)).ok_or_else(unprepared)?;
+        let address = |operand: Placed| operand.0 as Pointer;
+        // Alpha and beta have the type of the sums.
         let [alpha, beta] = [linear.factor, linear.accumulate.into()]
             .map(|factor: f32| if linear.x.1.dtype == DType::I8 { factor as u32 } else { factor.to_bits() });
         stream.context().bind_to_thread()?;
         // SAFETY: the descriptors are live and describe these operands, which are device memory. With a beta of zero
         // the stale contents of `y` are not read.
-        Ok(unsafe {
-            result::matmul(
-                self.handle,
-                *operation,
+        check(unsafe {
+            (self.api.cublasLtMatmul)(
+                self.handle.raw,
+                operation.raw,
                 untyped(&alpha),
+                address(linear.weight),
+                weight.raw,
+                address(linear.x),
+                x.raw,
                 untyped(&beta),
-                pointer(linear.weight),
-                *weight,
-                pointer(linear.x),
-                *x,
-                pointer(linear.y),
-                *y,
-                pointer(linear.y),
-                *y,
+                address(linear.y),
+                y.raw,
+                address(linear.y),
+                y.raw,
                 algorithm,
-                self.workspace.address as *mut c_void,
+                self.workspace.address as Pointer,
                 self.workspace.bytes as usize,
                 stream.cu_stream().cast(),
             )
-        }?)
+        })
     }
 }
 
-fn untyped<T>(value: &T) -> *const c_void {
+fn untyped<T>(value: &T) -> Pointer {
     from_ref(value).cast()
 }
 
-fn data_type(dtype: DType) -> sys::cudaDataType {
+fn empty_heuristic() -> Heuristic {
+    let (algo, state) = (Algorithm { data: [0; 8] }, Status::CUBLAS_STATUS_SUCCESS);
+    Heuristic { algo, workspaceSize: 0, state, wavesCount: 0.0, reserved: [0; 4] }
+}
+
+fn data_type(dtype: DType) -> DataType {
     match dtype {
-        DType::F32 => sys::cudaDataType::CUDA_R_32F,
-        DType::Bf16 => sys::cudaDataType::CUDA_R_16BF,
-        DType::F16 => sys::cudaDataType::CUDA_R_16F,
-        DType::I32 => sys::cudaDataType::CUDA_R_32I,
-        DType::U8 => sys::cudaDataType::CUDA_R_8U,
-        DType::I8 => sys::cudaDataType::CUDA_R_8I,
-        DType::F8 => sys::cudaDataType::CUDA_R_8F_E4M3,
+        DType::F32 => DataType::CUDA_R_32F,
+        DType::Bf16 => DataType::CUDA_R_16BF,
+        DType::F16 => DataType::CUDA_R_16F,
+        DType::I32 => DataType::CUDA_R_32I,
+        DType::U8 => DataType::CUDA_R_8U,
+        DType::I8 => DataType::CUDA_R_8I,
+        DType::F8 => DataType::CUDA_R_8F_E4M3,
     }
 }
 
-impl Drop for Product {
-    fn drop(&mut self) {
-        // SAFETY: each descriptor that is not null is live, and is not used again.
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::gpu;
+    use std::cell::RefCell;
+
+    thread_local! {
+        /// The row count of the latest layout, and then that count and the reduction mask of each heuristic query.
+        static SEEN: RefCell<(u64, Vec<(u64, u32)>)> = RefCell::default();
+    }
+
+    unsafe extern "C" fn spy_on_layout(raw: *mut Layout, kind: DataType, cols: u64, rows: u64, stride: i64) -> Status {
+        SEEN.with_borrow_mut(|seen| seen.0 = rows);
+        // SAFETY: the arguments are passed on unchanged.
+        unsafe { (library().unwrap().functions.cublasLtMatrixLayoutCreate)(raw, kind, cols, rows, stride) }
+    }
+
+    unsafe extern "C" fn spy_on_preference(
+        raw: Preference,
+        name: PreferenceAttribute,
+        value: Pointer,
+        size: usize,
+    ) -> Status {
+        // SAFETY: the mask is a u32, and the arguments are passed on unchanged.
         unsafe {
-            _ = (!self.operation.is_null()).then(|| result::destroy_matmul_desc(self.operation));
-            _ = (!self.preference.is_null()).then(|| result::destroy_matmul_pref(self.preference));
-            self.layouts
-                .iter()
-                .filter(|layout| !layout.is_null())
-                .for_each(|&layout| _ = result::destroy_matrix_layout(layout));
+            if name == PreferenceAttribute::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK {
+                SEEN.with_borrow_mut(|(rows, queries)| queries.push((*rows, *value.cast())));
+            }
+            (library().unwrap().functions.cublasLtMatmulPreferenceSetAttribute)(raw, name, value, size)
         }
     }
-}
 
-impl Drop for Blas {
-    fn drop(&mut self) {
-        // SAFETY: the handle is live, and is not used again.
-        _ = unsafe { result::destroy_handle(self.handle) };
+    #[test]
+    fn cuda_every_chunk_of_a_matmul_gets_one_algorithm_that_splits_no_sum() {
+        let Some(gpu) = gpu() else { return };
+        let _context = gpu.context().unwrap();
+        let mut blas = Blas::new(Span { address: 0, bytes: 32 << 20 }).unwrap();
+        blas.api.cublasLtMatrixLayoutCreate = spy_on_layout;
+        blas.api.cublasLtMatmulPreferenceSetAttribute = spy_on_preference;
+        // Rows of 80 bytes give chunks whose first addresses are aligned differently.
+        for (first_row, rows) in [(0, 8192), (8192, 5454), (3, 1), (8, 130)] {
+            let chunk = |cols| (2 * first_row * u64::from(cols), Shape::dense(DType::Bf16, rows, cols));
+            blas.prepare(&Linear::new(chunk(14_336), (0, Shape::dense(DType::Bf16, 40, 14_336)), chunk(40))).unwrap();
+        }
+        assert_eq!(SEEN.take().1, [(4096, 0); 4]);
+        let algorithms = Vec::from_iter(blas.prepared.values().map(|(_, algorithm)| algorithm.data));
+        assert_eq!(algorithms, [algorithms[0]; 4]);
     }
 }

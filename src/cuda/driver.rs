@@ -1,5 +1,6 @@
 //! The CUDA driver: finding the GPU, its memory, and launches that do not allocate.
 
+use super::loader::{CUDA_MAJOR, Version};
 use crate::error::{Error, Result};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
 use cudarc::driver::{CudaContext, CudaStream, DriverError, result};
@@ -14,7 +15,8 @@ const ARGUMENTS_MAX: usize = 12;
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
         let cause = error.error_string().map(CStr::to_string_lossy).unwrap_or_default();
-        Self::Failed(format!("CUDA failed with {:?}: {cause}", error.0))
+        let message = format!("CUDA failed with {:?}: {cause}", error.0);
+        if error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY { Self::DoesNotFit(message) } else { Self::Failed(message) }
     }
 }
 
@@ -26,8 +28,10 @@ pub struct Gpu {
     pub architecture: u32,
     /// Its memory is the host's.
     pub is_unified: bool,
-    /// 13000 for CUDA 13.0.
-    pub driver_version: i32,
+    /// The CUDA release that the driver supports.
+    pub driver_version: Version,
+    /// Identifies it to other processes, whatever their `CUDA_VISIBLE_DEVICES`.
+    pub uuid: String,
     context: OnceLock<Arc<CudaContext>>,
 }
 
@@ -38,7 +42,15 @@ impl Gpu {
         if !unsafe { sys::is_culib_present() } {
             return Err("the NVIDIA driver (libcuda.so.1) is not installed".into());
         }
-        let gpu = Self::query().map_err(|error| format!("the NVIDIA driver finds no GPU ({:?})", error.0))?;
+        let no_gpu = |error: DriverError| format!("the NVIDIA driver finds no GPU ({:?})", error.0);
+        // cudarc panics at a function that the driver lacks, so this must be the first call.
+        let version @ [major, minor, _] = driver_version().map_err(no_gpu)?;
+        if major < CUDA_MAJOR {
+            return Err(format!(
+                "the NVIDIA driver is for CUDA {major}.{minor}, and h3run needs driver 580 (CUDA 13) or later"
+            ));
+        }
+        let gpu = Self::query(version).map_err(no_gpu)?;
         if gpu.architecture < ARCHITECTURE_MIN {
             return Err(format!(
                 "the {} is sm_{}, and h3run needs sm_{ARCHITECTURE_MIN} or later",
@@ -48,12 +60,10 @@ impl Gpu {
         Ok(gpu)
     }
 
-    fn query() -> Result<Self, DriverError> {
+    fn query(driver_version: Version) -> Result<Self, DriverError> {
         use CUdevice_attribute::*;
         result::init()?;
-        let (device, mut driver_version) = (result::device::get(0)?, 0);
-        // SAFETY: the pointer is to a live integer.
-        unsafe { sys::cuDriverGetVersion(&mut driver_version) }.result()?;
+        let device = result::device::get(0)?;
         // SAFETY: the device came from the driver.
         let attribute = |attribute| unsafe { result::device::get_attribute(device, attribute) };
         let major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
@@ -62,6 +72,7 @@ impl Gpu {
             architecture: (10 * major + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?) as u32,
             is_unified: attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
             driver_version,
+            uuid: hex::encode(bytemuck::bytes_of(&result::device::get_uuid(device)?.bytes)),
             context: OnceLock::new(),
         })
     }
@@ -79,6 +90,14 @@ impl Gpu {
     pub fn free_bytes(&self) -> Result<u64> {
         Ok(self.context()?.mem_get_info()?.0 as u64)
     }
+}
+
+/// Every driver has this function, and it works before `cuInit`.
+fn driver_version() -> Result<Version, DriverError> {
+    let mut number = 0;
+    // SAFETY: the pointer is to a live integer.
+    unsafe { sys::cuDriverGetVersion(&mut number) }.result()?;
+    Ok([number / 1000, number % 1000 / 10, 0].map(|part| part as u32))
 }
 
 fn allocation_error(error: DriverError, bytes: u64, kind: &str) -> Error {

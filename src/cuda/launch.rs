@@ -4,6 +4,7 @@ use super::arguments::{Operand, feed, m, product};
 use super::attention;
 use super::blas::{Blas, Placed};
 use super::driver::{Argument, Module, Span};
+use super::grid::LAUNCH_FLOPS_MAX;
 use crate::error::{Error, Result};
 use cudarc::driver::CudaStream;
 use h3run_plan::{AddNorm, Kernel, Linear, Op, Product, Program, QkNormRope, Shape};
@@ -48,11 +49,13 @@ pub struct Launcher {
     module: Module,
     blas: Blas,
     stream: Arc<CudaStream>,
+    /// Attention is cut into launches of at most this much arithmetic. Only tests change it.
+    pub launch_flops_max: u64,
 }
 
 impl Launcher {
     pub fn new(module: Module, stream: Arc<CudaStream>, workspace: Span) -> Result<Self> {
-        Ok(Self { module, blas: Blas::new(workspace)?, stream })
+        Ok(Self { module, blas: Blas::new(workspace)?, stream, launch_flops_max: LAUNCH_FLOPS_MAX })
     }
 
     /// Does whatever allocating a later launch of this kernel would need.

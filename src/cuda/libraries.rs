@@ -1,9 +1,12 @@
 //! Whether NVIDIA's libraries are installed, and which ones this process finds.
 
-use super::blas::{Blas, cublaslt_version};
-use super::compile::nvrtc_version;
+use super::blas::{self, Blas};
 use super::driver::{Gpu, Span};
+use super::loader::Version;
 use crate::error::Result;
+
+/// The first cuBLASLt with kernels that are tuned for GB10.
+const TUNED_CUBLASLT: Version = [13, 1, 0];
 
 pub struct Library {
     pub version: String,
@@ -17,20 +20,30 @@ pub fn driver(gpu: &Gpu) -> Library {
 }
 
 pub fn nvrtc() -> Result<Library> {
-    Ok(Library { version: dotted(nvrtc_version()?), path: loaded("libnvrtc.so") })
+    Ok(Library { version: dotted(super::nvrtc::version()?), path: loaded("libnvrtc.so") })
 }
 
 /// Without a GPU the library loads, but cannot start.
 pub fn cublaslt(gpu: Option<&Gpu>) -> Result<Library> {
-    let [major, minor, patch] = cublaslt_version()?;
+    let [major, minor, patch] = blas::version()?;
     gpu.map(Gpu::context).transpose()?;
     let (started, path) = (Blas::new(Span { address: 0, bytes: 0 }), loaded("libcublasLt.so"));
     gpu.and(Some(started)).transpose()?;
     Ok(Library { version: format!("{major}.{minor}.{patch}"), path })
 }
 
-fn dotted(version: i32) -> String {
-    format!("{}.{}", version / 1000, version % 1000 / 10)
+/// What to tell the user if cuBLASLt works, but is slower than it could be.
+pub fn cublaslt_warning() -> Option<String> {
+    let version = blas::version().ok().filter(|version| *version < TUNED_CUBLASLT)?;
+    Some(format!(
+        "cuBLASLt is {}, which lacks the best kernels for GB10; install {} or later (libcublas-13-1) for full speed",
+        dotted(version),
+        dotted(TUNED_CUBLASLT)
+    ))
+}
+
+fn dotted([major, minor, _]: Version) -> String {
+    format!("{major}.{minor}")
 }
 
 /// Links have been followed, so the name ends in the whole version.
@@ -53,6 +66,5 @@ mod tests {
         assert!(version_in(&loaded("libc.so").unwrap()).is_some_and(|version| version.starts_with('6')));
         assert_eq!(loaded("libabsent.so"), None);
         assert_eq!(version_in("/usr/lib/aarch64-linux-gnu/libcuda.so.580.95.05"), Some("580.95.05"));
-        assert_eq!(dotted(12_080), "12.8");
     }
 }

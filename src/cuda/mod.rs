@@ -4,12 +4,16 @@ mod arguments;
 mod attention;
 #[allow(unsafe_code)]
 mod blas;
-#[allow(unsafe_code)]
 mod compile;
 #[allow(unsafe_code)]
 mod driver;
+mod grid;
 mod launch;
 pub mod libraries;
+#[allow(unsafe_code)]
+mod loader;
+#[allow(unsafe_code)]
+mod nvrtc;
 pub mod rehearsal;
 #[cfg(test)]
 mod tests;
@@ -43,9 +47,9 @@ struct CudaUplink {
     arena: Arc<DeviceMemory>,
 }
 
-/// Names a library that is missing, with what to install, before anything is fetched or allocated.
+/// Names a library that is missing or too old, with what to install, before anything is fetched or allocated.
 pub fn check_libraries() -> Result {
-    compile::nvrtc_version().and_then(|_| blas::cublaslt_version()).map(drop)
+    nvrtc::version().and_then(|_| blas::version()).map(drop)
 }
 
 /// Compiles the kernels, and makes every allocation.

@@ -32,6 +32,42 @@ fn cuda_attention_offsets_do_not_wrap_at_32_bits() {
     }
 }
 
+#[test]
+fn cuda_attention_in_many_launches_gives_the_bytes_of_one() {
+    let Some(mut t) = with_fp8() else { return };
+    let (qkv, heads) = (t.random(Bf16, [RAGGED.rows(), 3 * 128]), heads(2, 64));
+    let [queries, keys, values] = [(); 3].map(|()| t.random(Bf16, [RAGGED.rows(), 128]));
+    let (pattern, means) = (random_pattern(&mut t, RAGGED, 2), t.random(F32, [1, 128]));
+    let in_8_bits = |pattern: Option<Pattern<Data>>| {
+        let table = pattern.as_ref().map(|pattern| pattern.rows_of_tile.clone());
+        let quantise = quantiser([keys.clone(), values.clone()], [means.clone(), means.clone()], 64, table);
+        let codes = codes_from_cpu(quantise).unwrap();
+        CodedAttention { queries: queries.clone(), codes, value_means: means.clone(), pattern }.into()
+    };
+    let kernels: [Kernel<Data>; _] = [
+        Attention { qkv: t.random(Bf16, [2 * 130, 3 * 128]), heads, sequences: 2, causal: true }.into(),
+        SparseAttention { qkv, pattern: pattern.clone(), heads }.into(),
+        in_8_bits(None),
+        in_8_bits(Some(pattern)),
+        SelectTiles {
+            means: t.random(F32, [40, 3 * 128]),
+            kept: Data::blank(DType::U8, [40, 2 * kept_bytes(40)]),
+            ranks: Some(Data::blank(DType::I32, [2 * RANKED_TILES, 40])),
+            heads,
+            dense_tiles: 3,
+            kept_tiles: 9,
+        }
+        .into(),
+    ];
+    for kernel in &kernels {
+        let [whole, block_by_block] = [u64::MAX, 0].map(|flops| {
+            t.launcher.launch_flops_max = flops;
+            t.run_on_gpu(kernel).unwrap().remove(0).1
+        });
+        assert!(whole == block_by_block, "{:?}", kernel.map(|data, _| data.shape));
+    }
+}
+
 /// A mask would not do: a weight of zero does not cancel a NaN.
 #[test]
 fn cuda_sparse_attention_and_its_twin_never_read_a_tile_that_is_not_kept() {

@@ -1,7 +1,8 @@
 //! What the compiler makes of the kernels. These tests need NVRTC, but no GPU.
 
-use crate::cuda::compile::{Image, compile, nvrtc_version};
+use crate::cuda::compile::SOURCE;
 use crate::cuda::launch::kernel_names;
+use crate::cuda::nvrtc::{self, Image};
 use crate::testing::checks::skip;
 
 /// The starts of the names of the kernels that read a layer's activations.
@@ -39,11 +40,11 @@ fn load_widths_bytes(ptx: &str, name: &str) -> Vec<u32> {
 /// With `--nocapture` it prints each kernel's registers, shared memory and loads.
 #[test]
 fn kernels_compile_for_every_architecture_with_wide_loads_and_no_spills() {
-    if let Err(error) = nvrtc_version() {
-        return skip("cuda", &error.to_string());
+    if let Err(error) = nvrtc::version() {
+        return skip("nvrtc", &error.to_string());
     }
     for architecture in [80, 90, 121] {
-        let (cubin, log) = compile(architecture, Image::Cubin).unwrap();
+        let (cubin, log) = nvrtc::compile(SOURCE, architecture, Image::Cubin).unwrap();
         assert!(cubin.starts_with(b"\x7fELF") && !log.contains("warning"), "{log}");
         for name in names() {
             let mut report = log.lines().skip_while(|line| !line.ends_with(&format!("Function properties for {name}")));
@@ -56,7 +57,7 @@ fn kernels_compile_for_every_architecture_with_wide_loads_and_no_spills() {
         }
     }
     for architecture in [90, 121] {
-        let ptx = String::from_utf8(compile(architecture, Image::Ptx).unwrap().0).unwrap();
+        let ptx = String::from_utf8(nvrtc::compile(SOURCE, architecture, Image::Ptx).unwrap().0).unwrap();
         for name in names().filter(|name| HOT.iter().any(|start| name.starts_with(start))) {
             let widths_bytes = load_widths_bytes(&ptx, name);
             let count = |bytes: u32| widths_bytes.iter().filter(|&&width| width == bytes).count();

@@ -45,7 +45,7 @@ pub const CASES: &[(&str, Case)] = &[
 ];
 
 pub struct Twins {
-    launcher: Launcher,
+    pub(super) launcher: Launcher,
     stream: Arc<CudaStream>,
     _workspace: DeviceMemory,
     pub(super) generator: Generator,
