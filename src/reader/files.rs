@@ -1,14 +1,16 @@
 //! The ways of reading a weight file. None leaves weights in this process's memory.
 
-use super::ALIGNMENT_BYTES;
 use crate::error::{Error, Result};
-use memmap2::MmapMut;
-use rustix::fs::{Advice, OFlags, fadvise};
+use rustix::fs::{Advice, OFlags, fadvise, fcntl_setfl};
+use rustix::io::Errno;
 use std::fs::File;
 use std::io;
 use std::num::NonZeroU64;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+
+/// The page cache holds a file in units of up to this size, and drops only those that a request covers whole.
+const FOLIO_BYTES_MAX: u64 = 2 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Io {
@@ -23,70 +25,77 @@ pub trait Source: Sync {
     fn read_at(&self, file: usize, buffer: &mut [u8], offset_bytes: u64) -> io::Result<usize>;
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Method {
-    Direct,
-    /// For a file system that refuses direct reads: through the page cache, and then out of it.
-    Evicting,
-    Cached,
+pub struct Files {
+    files: Vec<File>,
+    io: Io,
 }
-
-pub struct Files(Vec<(File, Method)>);
 
 impl Files {
     pub fn open(paths: &[PathBuf], io: Io) -> Result<Self> {
-        let open = |path: &Path| match io {
-            Io::Mapped => Ok((File::open(path)?, Method::Cached)),
-            Io::Direct => open_direct(path).or_else(|_| open_evicting(path)),
+        let open = |path: &Path| {
+            let file = File::open(path)?;
+            if io == Io::Direct {
+                // A file system may refuse the flag. Reads then go through the cache, and what the kernel read ahead
+                // would stay there.
+                _ = fcntl_setfl(&file, OFlags::DIRECT);
+                _ = fadvise(&file, 0, None, Advice::Random);
+            }
+            Ok(file)
         };
-        let files = paths.iter().map(|path| open(path).map_err(|error| Error::bad_file(path, error)));
-        files.collect::<Result<_>>().map(Self)
+        let files = paths.iter().map(|path| open(path).map_err(|error: io::Error| Error::bad_file(path, error)));
+        Ok(Self { files: files.collect::<Result<_>>()?, io })
     }
 
     #[cfg(test)]
     pub fn as_if_direct_reads_were_refused(paths: &[PathBuf]) -> Self {
-        Self(paths.iter().map(|path| open_evicting(path).unwrap()).collect())
+        let this = Self::open(paths, Io::Direct).unwrap();
+        this.files.iter().for_each(|file| fcntl_setfl(file, OFlags::empty()).unwrap());
+        this
     }
 }
 
-/// Some file systems accept the flag and then refuse the read, so this tries one.
-fn open_direct(path: &Path) -> io::Result<(File, Method)> {
-    let file = File::options().read(true).custom_flags(OFlags::DIRECT.bits() as i32).open(path)?;
-    file.read_at(&mut MmapMut::map_anon(ALIGNMENT_BYTES)?, ALIGNMENT_BYTES as u64)?;
-    Ok((file, Method::Direct))
-}
-
-fn open_evicting(path: &Path) -> io::Result<(File, Method)> {
-    let file = File::open(path)?;
-    // What the kernel read ahead would stay in the cache. Advice may be refused.
-    _ = fadvise(&file, 0, None, Advice::Random);
-    Ok((file, Method::Evicting))
-}
-
 impl Source for Files {
+    /// Nothing is mapped, since a mapping raises SIGBUS if the file shrinks or the disk fails during the copy.
     fn read_at(&self, file: usize, buffer: &mut [u8], offset_bytes: u64) -> io::Result<usize> {
-        let (file, method) = &self.0[file];
-        match method {
-            // At the end of a file, an unaligned offset may be refused where a plain read would give nothing.
-            Method::Direct => file
-                .read_at(buffer, offset_bytes)
-                .or_else(|error| if file.metadata()?.len() <= offset_bytes { Ok(0) } else { Err(error) }),
-            Method::Evicting => {
-                let count = file.read_at(buffer, offset_bytes)?;
-                _ = fadvise(file, offset_bytes, NonZeroU64::new(buffer.len() as u64), Advice::DontNeed);
-                Ok(count)
-            }
-            // Not a mapping, which raises SIGBUS if the file shrinks or the disk fails during the copy.
-            Method::Cached => file.read_at(buffer, offset_bytes),
+        let file = &self.files[file];
+        if self.io == Io::Mapped {
+            return file.read_at(buffer, offset_bytes);
         }
+        // Whether a direct read works depends on the file system and on the memory that it lands in, which on CUDA is
+        // the driver's. So the only sound probe is the real read. After a refusal, this file is read through the cache.
+        let count = file.read_at(buffer, offset_bytes).or_else(|error| match Errno::from_io_error(&error) {
+            Some(Errno::INVAL | Errno::FAULT | Errno::NOMEM | Errno::OPNOTSUPP) => {
+                fcntl_setfl(file, OFlags::empty())?;
+                file.read_at(buffer, offset_bytes)
+            }
+            _ => Err(error),
+        })?;
+        // Compressed btrfs and ext4 with data=journal accept a direct read, and then silently buffer it.
+        let start_bytes = offset_bytes / FOLIO_BYTES_MAX * FOLIO_BYTES_MAX;
+        let end_bytes = (offset_bytes + count as u64).next_multiple_of(FOLIO_BYTES_MAX);
+        _ = fadvise(file, start_bytes, NonZeroU64::new(end_bytes - start_bytes), Advice::DontNeed);
+        Ok(count)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::reader::ALIGNMENT_BYTES;
     use std::sync::Barrier;
     use std::thread;
+
+    /// A misaligned buffer stands for pinned memory that the kernel cannot read into directly.
+    #[test]
+    fn memory_that_direct_reads_refuse_is_filled_through_the_cache() {
+        let shard = tempfile::NamedTempFile::new_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
+        let bytes = Vec::from_iter((0..2 * ALIGNMENT_BYTES).map(|index| (index % 251) as u8));
+        shard.as_file().write_all_at(&bytes, 0).unwrap();
+        let mut pages = memmap2::MmapMut::map_anon(3 * ALIGNMENT_BYTES).unwrap();
+        let (files, buffer) = (Files::open(&[shard.path().into()], Io::Direct).unwrap(), &mut pages[1..=bytes.len()]);
+        assert_eq!(files.read_at(0, buffer, 0).unwrap(), bytes.len());
+        assert!(*buffer == bytes);
+    }
 
     /// The reader turns a read of no bytes into its error for a file that has become shorter.
     #[test]

@@ -164,8 +164,15 @@ fn direct_reading_leaves_nothing_in_the_page_cache() {
     }
     let groups = vec![Piece::new(Some(0), 0, COPY, 0).split(BYTES as u64 / 2).collect()];
     let weights = Weights { files: vec![file.path().into()], groups, tables: Vec::new() };
-    for (io, mib) in [(Io::Direct, 3), (Io::Mapped, 5)] {
-        stream(&Files::open(&weights.files, io).unwrap(), &weights, BYTES).unwrap();
-        assert_eq!(is_cached(mib).is_ok(), io == Io::Mapped);
+    let open = |io| Files::open(&weights.files, io).unwrap();
+    // The last reading finds the file in the cache, as it would on a file system that buffers direct reads.
+    for (files, mib, stays) in [
+        (open(Io::Direct), 2, false),
+        (Files::as_if_direct_reads_were_refused(&weights.files), 3, false),
+        (open(Io::Mapped), 5, true),
+        (open(Io::Direct), 7, false),
+    ] {
+        stream(&files, &weights, BYTES).unwrap();
+        assert_eq!(is_cached(mib).is_ok(), stays, "{mib}");
     }
 }
