@@ -50,7 +50,8 @@ pub fn decode(DecodeArgs { latents: path, weights: flags, run }: &DecodeArgs) ->
     let machine = Machine::for_decoder(run.device, model).usable()?;
     let (target, budget) = (weights::target(run, &machine)?, Budget::available(machine.gpu())?.capped(run.memory));
     let program = trace_decoding(model, &request, target);
-    let plan = Planner { model, target, budget: &budget, envelope: None }.plan(&program, &request)?;
+    let planner = Planner { model, target, budget: &budget, envelope: None };
+    let plan = planner.plan(&program, &request)?;
     say(format_args!("Memory forecast: {}, of a budget of {budget}", plan.forecast));
 
     let stop = stop_on_signals()?;
@@ -59,7 +60,9 @@ pub fn decode(DecodeArgs { latents: path, weights: flags, run }: &DecodeArgs) ->
     Journal::report_killed(&folder);
     let weights = checkpoint.locate(&program.groups, &[], &stop)?;
     let inputs = Inputs::new(&program, &checkpoint.config, &request, 0, latents.to_tables());
-    let mut runner = Runner::open(&machine, run, &stop, &folder, (plan.forecast, plan.origin.clone()))?;
+    let smallest = || planner.smallest_arena_bytes(&program);
+    let mut runner = Runner::open(&machine, run, &stop, &folder, (plan.forecast, plan.origin), smallest)?;
+    let plan = planner.plan_within(&program, &request, runner.arena_bytes())?;
     let mut outputs = Outputs::new(&destinations, None, latents, model, &request, &[])?;
     runner.run(&plan, &inputs, &weights, None, &mut outputs)?;
     outputs.finish()?.iter().try_for_each(|path| print(format_args!("Output written to: {}", path.display())))?;

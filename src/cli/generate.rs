@@ -68,7 +68,8 @@ pub fn generate(args: &GenerateArgs) -> Result {
     if takes.len() > 1 {
         say(format_args!("{} takes share one arena. Memory forecast: {}", takes.len(), forecast.0));
     }
-    let runner = work.run(|| Runner::open(&machine, run, &stop, &takes[0].folder, forecast))?;
+    let smallest = || work.smallest_arena_bytes(&subjects[0].request);
+    let runner = work.run(|| Runner::open(&machine, run, &stop, &takes[0].folder, forecast, smallest))?;
     states.iter().for_each(State::remove);
     runner.finish(began.elapsed().as_secs_f64(), resumed_at_pass)
 }

@@ -3,19 +3,22 @@
 use super::args::{IoChoice, RunArgs};
 use super::progress::Progress;
 use super::report::{PeakMeter, Report};
+use super::say;
 use super::setup::Machine;
 use crate::error::{Error, Result};
 use crate::executor::{Executor, Job, Sink, Spool, Timings};
 use crate::inputs::Inputs;
 use crate::output::PendingFile;
 use crate::planning::system::HostMemory;
-use crate::planning::{Budget, Forecast, Origin, Plan};
+use crate::planning::{Budget, Claim, Forecast, Origin, Plan, Watchdog};
 use crate::reader::{Files, Io, Weights};
 use crate::resume::Journal;
+use h3run_plan::Bytes;
 use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use std::cell::LazyCell;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
 
 pub struct Runner<'a> {
     machine: &'a Machine,
@@ -25,6 +28,8 @@ pub struct Runner<'a> {
     origin: Origin,
     /// Gone once the run is interrupted.
     executor: Option<Executor>,
+    watchdog: Watchdog,
+    _claim: Claim,
     meter: PeakMeter,
     journal: Journal,
     timings: Timings,
@@ -48,16 +53,46 @@ impl<'a> Runner<'a> {
     pub fn open(
         machine: &'a Machine,
         args: &'a RunArgs,
-        stop: &'a AtomicBool,
+        stop: &'a Arc<AtomicBool>,
         folder: &Path,
-        (forecast, origin): (Forecast, Origin),
+        (mut forecast, origin): (Forecast, Origin),
+        smallest_arena_bytes: impl FnOnce() -> u64,
     ) -> Result<Self> {
-        // A download can take hours, so the memory is looked at again.
-        Budget::confirm_available(machine.gpu(), forecast.arena_bytes + forecast.staging_bytes)?;
+        let (gpu, smallest_bytes) = (machine.gpu(), LazyCell::new(smallest_arena_bytes));
+        gpu.and_then(|_| crate::cuda::libraries::cublaslt_warning())
+            .inspect(|text| say(format_args!("warning: {text}")));
+        let (claim, budget) = Budget::claim(gpu, forecast.total_bytes())?;
+        if !budget.still_has(forecast.total_bytes()) {
+            let overhead_bytes = forecast.total_bytes() - forecast.arena_bytes;
+            forecast.arena_bytes = budget
+                .bytes
+                .checked_sub(overhead_bytes)
+                .filter(|bytes| *bytes >= *smallest_bytes)
+                .ok_or_else(|| {
+                Error::DoesNotFit(format!("not enough memory: there is now only {budget}; run the command again"))
+            })?;
+            say(format_args!("note: there is now only {budget}, so fewer layers are resident: {forecast}"));
+        }
         let (journal, mut meter) = (Journal::begin(folder, format!("{forecast} ({origin})")), PeakMeter::start()?);
-        meter.sample(machine.gpu());
-        let executor = Some(Executor::open(machine.gpu(), forecast.arena_bytes)?);
-        Ok(Self { machine, args, stop, forecast, origin, executor, meter, journal, timings: Timings::default() })
+        meter.sample(gpu);
+        let watchdog =
+            Watchdog::start(Budget::shortage_check(gpu), stop.clone(), |error| say(format_args!("error: {error}")))?;
+        let executor = loop {
+            match Executor::open(gpu, forecast.arena_bytes) {
+                Err(Error::DoesNotFit(_)) if forecast.arena_bytes > *smallest_bytes => {
+                    let refused = Bytes(forecast.arena_bytes);
+                    let spare_bytes = (forecast.arena_bytes - *smallest_bytes) / 2;
+                    forecast.arena_bytes = *smallest_bytes + if spare_bytes < 256 << 20 { 0 } else { spare_bytes };
+                    say(format_args!(
+                        "warning: an arena of {refused} could not be allocated, so h3run tries {}, with fewer resident layers",
+                        Bytes(forecast.arena_bytes)
+                    ));
+                }
+                opened => break Some(opened?),
+            }
+        };
+        let timings = Timings::default();
+        Ok(Self { machine, args, stop, forecast, origin, executor, watchdog, _claim: claim, meter, journal, timings })
     }
 
     pub fn arena_bytes(&self) -> u64 {
@@ -84,11 +119,7 @@ impl<'a> Runner<'a> {
             observer: &progress,
             stop,
         };
-        let mut shortage = None;
         let watch = |stage: &str, status: &str| {
-            if shortage.is_none() {
-                shortage = Budget::shortage(gpu).inspect(|_| stop.store(true, Relaxed));
-            }
             meter.sample(gpu);
             journal.note(stage, || status.trim().into());
         };
@@ -97,7 +128,7 @@ impl<'a> Runner<'a> {
             Err(Error::Interrupted) => {
                 // Freeing would first wait for the block that is queued. The end of the process frees it all sooner.
                 std::mem::forget(executor.take());
-                return Err(shortage.unwrap_or(Error::Interrupted));
+                return Err(self.watchdog.explain(Error::Interrupted));
             }
             Err(error) => return Err(error),
         }
@@ -107,7 +138,8 @@ impl<'a> Runner<'a> {
     /// `auto` uses the page cache only beside a GPU with memory of its own, and only if all the weights fit in it.
     fn io(&self, weights: &Weights) -> Result<Io> {
         let weight_bytes: u64 = weights.groups.iter().flatten().map(|piece| piece.bytes as u64).sum();
-        let cache_holds_all = weight_bytes + self.forecast.allowance_bytes < HostMemory::read()?.available_bytes;
+        let cache_holds_all =
+            weight_bytes + self.forecast.allowance_bytes < HostMemory::for_this_process()?.available_bytes;
         Ok(match self.args.io {
             IoChoice::Mapped => Io::Mapped,
             IoChoice::Auto if self.machine.gpu().is_some_and(|gpu| !gpu.is_unified) && cache_holds_all => Io::Mapped,

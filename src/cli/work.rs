@@ -99,6 +99,17 @@ impl<'a> Work<'a> {
 
     /// For all the programs, with the origin of the first take's plan. `idle` stands in where nothing is left to do.
     pub fn forecast(&self, idle: &Request) -> Result<(Forecast, Origin)> {
+        let programs = self.programs(idle);
+        let needs =
+            programs.map(|((program, planner), request)| planner.plan(&program, request).map(|plan| plan.needs()));
+        self.planner.share_arena(&needs.collect::<Result<Vec<_>>>()?)
+    }
+
+    pub fn smallest_arena_bytes(&self, idle: &Request) -> u64 {
+        self.programs(idle).map(|((program, planner), _)| planner.smallest_arena_bytes(&program)).max().unwrap_or(0)
+    }
+
+    fn programs<'s>(&'s self, idle: &'s Request) -> impl Iterator<Item = ((Program, Planner<'a>), &'s Request)> {
         let mut steps = Vec::from_iter(&self.steps);
         steps.dedup_by_key(|step| (step.take.subject, step.first_pass));
         let own = steps.into_iter().map(|step| (self.program_of(step), &step.subject.request));
@@ -109,10 +120,7 @@ impl<'a> Work<'a> {
             .steps
             .is_empty()
             .then(|| (trace_decoding(self.planner.model, idle, self.planner.target), self.unbounded_planner()));
-        let programs = own.chain(shared.flatten()).chain(stand_in.map(|program| (program, idle)));
-        let needs =
-            programs.map(|((program, planner), request)| planner.plan(&program, request).map(|plan| plan.needs()));
-        self.planner.share_arena(&needs.collect::<Result<Vec<_>>>()?)
+        own.chain(shared.flatten()).chain(stand_in.map(move |program| (program, idle)))
     }
 
     /// Whatever can still be refused is tried before `allocate`.

@@ -1,5 +1,6 @@
 //! How much memory a run may take.
 
+use super::claims::{Claim, Claims};
 use super::system::HostMemory;
 use crate::cuda::Gpu;
 use crate::error::{Error, Result};
@@ -31,27 +32,60 @@ impl Budget {
         Self::of_host(SPARK, "on an idle DGX Spark")
     }
 
-    /// What this machine has now. On unified memory CUDA's own figure counts the page cache as used, so it is ignored.
+    /// What this machine has now, less what other runs have claimed.
     pub fn available(gpu: Option<&Gpu>) -> Result<Self> {
+        let now = Self::measure(gpu)?;
+        Ok(now.less_claims(&Claims::lock(pool_of(gpu))))
+    }
+
+    /// Claims up to `wanted_bytes`, so that runs which start later leave them alone. Also returns the budget from which
+    /// they were taken, which is smaller than before if another run has made its claim in the meantime.
+    pub fn claim(gpu: Option<&Gpu>, wanted_bytes: u64) -> Result<(Claim, Self)> {
+        let now = Self::measure(gpu)?;
+        let (claims, available_bytes) = (Claims::lock(pool_of(gpu)), now.available_bytes);
+        let budget = now.less_claims(&claims);
+        Ok((claims.add(wanted_bytes.min(budget.bytes), available_bytes), budget))
+    }
+
+    /// What this machine has now, whoever has claimed it.
+    pub fn measure(gpu: Option<&Gpu>) -> Result<Self> {
         match gpu {
             Some(gpu) if !gpu.is_unified => {
                 Ok(Self::less_reserve(gpu.free_bytes()?, DISCRETE_RESERVE_BYTES, "free on the GPU"))
             }
-            // A cgroup does not count what a GPU allocates.
-            Some(_) => Ok(Self::of_host(HostMemory::read()?, "available")),
-            None => {
-                let host = HostMemory::read()?;
-                let limited = HostMemory::of_cgroup().filter(|cgroup| cgroup.available_bytes < host.available_bytes);
-                let of_host = Self::of_host(host, "available");
-                Ok(limited.map_or(of_host, |cgroup| Self::of_host(cgroup, "left under the cgroup's limit")))
-            }
+            _ => Self::of_host_now(gpu.is_some()),
         }
     }
 
-    /// Refuses if what is about to be allocated is no longer there. Small changes are what the reserve is for.
+    /// On unified memory CUDA's own figure counts the page cache as used, so it is ignored. So is the cgroup, which
+    /// does not count what a GPU allocates.
+    fn of_host_now(is_for_gpu: bool) -> Result<Self> {
+        let host = HostMemory::read()?;
+        let usable = if is_for_gpu { host } else { HostMemory::for_this_process()? };
+        let is_limited = usable.total_bytes != host.total_bytes;
+        Ok(Self::of_host(usable, if is_limited { "left under the cgroup's limit" } else { "available" }))
+    }
+
+    fn less_claims(self, claims: &Claims) -> Self {
+        match self.available_bytes - claims.unclaimed_bytes(self.available_bytes) {
+            0 => self,
+            claimed_bytes => Self {
+                bytes: self.bytes.saturating_sub(claimed_bytes),
+                source: format!("{}, and {} that other runs have claimed", self.source, Bytes(claimed_bytes)),
+                ..self
+            },
+        }
+    }
+
+    /// Whether `needed_bytes`, which were planned a while ago, are still there. The reserve absorbs small changes.
+    pub fn still_has(&self, needed_bytes: u64) -> bool {
+        needed_bytes <= self.bytes + self.reserve_bytes / 2
+    }
+
+    /// Refuses if what is about to be allocated is no longer there.
     pub fn confirm_available(gpu: Option<&Gpu>, needed_bytes: u64) -> Result {
-        let now = Self::available(gpu)?;
-        if needed_bytes > now.bytes + now.reserve_bytes / 2 {
+        let now = Self::measure(gpu)?;
+        if !now.still_has(needed_bytes) {
             let needed = Bytes(needed_bytes);
             return Err(Error::DoesNotFit(format!(
                 "the arena needs {needed}, and there is now only {now}; run the command again"
@@ -60,10 +94,11 @@ impl Budget {
         Ok(())
     }
 
-    /// Why a run must stop now, if the host's memory has fallen to half the reserve. A run may itself take all but the
-    /// reserve, and a GPU with memory of its own cannot freeze the machine.
-    pub fn shortage(gpu: Option<&Gpu>) -> Option<Error> {
-        gpu.is_none_or(|gpu| gpu.is_unified).then(|| Self::available(gpu).ok()?.as_shortage())?
+    /// A check for the watchdog: it says why a run must stop, once the host's memory has fallen to half the reserve.
+    /// A run may itself take all but the reserve. A GPU with memory of its own cannot freeze the machine.
+    pub fn shortage_check(gpu: Option<&Gpu>) -> impl Fn() -> Option<Error> + use<> {
+        let (is_for_gpu, shares_memory) = (gpu.is_some(), gpu.is_none_or(|gpu| gpu.is_unified));
+        move || shares_memory.then(|| Self::of_host_now(is_for_gpu).ok()?.as_shortage())?
     }
 
     fn as_shortage(&self) -> Option<Error> {
@@ -94,6 +129,11 @@ impl Budget {
         let source = format!("{} {place}, less a reserve of {}", Bytes(bytes), Bytes(reserve_bytes));
         Self { bytes: bytes.saturating_sub(reserve_bytes), available_bytes: bytes, reserve_bytes, source }
     }
+}
+
+/// The memory that a run's arena comes out of.
+fn pool_of(gpu: Option<&Gpu>) -> &str {
+    gpu.filter(|gpu| !gpu.is_unified).map_or("host", |gpu| &gpu.uuid)
 }
 
 impl fmt::Display for Budget {

@@ -2,12 +2,16 @@
 
 mod baked;
 mod budget;
+mod claims;
 pub mod system;
 #[cfg(test)]
 mod tests;
+mod watchdog;
 
 use baked::{BAKED, Baked};
 pub use budget::Budget;
+pub use claims::Claim;
+pub use watchdog::Watchdog;
 
 use crate::error::{Error, Result};
 use crate::{executor, output, reader};
@@ -147,6 +151,11 @@ impl Planner<'_> {
         };
         let arena_bytes = most(|needs| needs.forecast.arena_bytes).min(floor.arena_bytes + spare_bytes);
         Ok((Forecast { arena_bytes, ..floor }, all.first().map_or(Origin::Request, |needs| needs.origin.clone())))
+    }
+
+    /// The arena of the program's smallest plan, with no resident layer. A baked plan may need more.
+    pub fn smallest_arena_bytes(&self, program: &Program) -> u64 {
+        self.envelope.map_or_else(|| Demand::of(program).place().arena_bytes(), |(_, layout)| layout.arena_bytes())
     }
 
     fn bind_baked<'p>(&self, program: &'p Program, fits: impl Fn(&Layout) -> bool) -> Option<(Bound<'p>, Origin)> {

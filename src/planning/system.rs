@@ -33,24 +33,31 @@ impl HostMemory {
         }
     }
 
-    /// The tightest limit on this process's cgroup or on one above it.
-    pub fn of_cgroup() -> Option<Self> {
+    /// What this process can fill, with its own pages or with the page cache: the host's memory or the cgroup's.
+    pub fn for_this_process() -> Result<Self> {
+        let host = Self::read()?;
+        Ok(Self::of_cgroup().filter(|cgroup| cgroup.available_bytes < host.available_bytes).unwrap_or(host))
+    }
+
+    /// The tightest limit on this process's cgroup or on one above it. `memory.high` counts as a limit: above it the
+    /// kernel throttles the process almost to a halt.
+    fn of_cgroup() -> Option<Self> {
         Self::of_cgroup_in(Path::new("/sys/fs/cgroup"), &read_to_string("/proc/self/cgroup").ok()?)
     }
 
     fn of_cgroup_in(root: &Path, membership: &str) -> Option<Self> {
         let limits = membership.lines().filter_map(|line| {
             let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
-            // The mount point, the limit, the usage, and the prefix of hierarchical counts, in versions 2 and 1.
-            let (mount, limit, usage, prefix) = match controllers {
-                "" => ("", "memory.max", "memory.current", ""),
-                "memory" => ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+            // The mount point, the limits, the usage, and the prefix of hierarchical counts, in versions 2 and 1.
+            let (mount, limits, usage, prefix) = match controllers {
+                "" => ("", &["memory.max", "memory.high"][..], "memory.current", ""),
+                "memory" => ("memory", &["memory.limit_in_bytes"][..], "memory.usage_in_bytes", "total_"),
                 _ => return None,
             };
             Some(Path::new(group).ancestors().filter_map(move |group| {
                 let read = |file| read_to_string(root.join(mount).join(group).join(file)).unwrap_or_default();
-                let (total_bytes, used_bytes) =
-                    (read(limit).trim().parse::<u64>().ok()?, read(usage).trim().parse::<u64>().ok()?);
+                let number = |file| read(file).trim().parse::<u64>().ok();
+                let (total_bytes, used_bytes) = (limits.iter().copied().filter_map(number).min()?, number(usage)?);
                 let counts = read("memory.stat");
                 let cached =
                     ["active_file", "inactive_file"].iter().filter_map(|key| field(&counts, &format!("{prefix}{key}")));
@@ -89,6 +96,14 @@ mod tests {
         ];
         assert_eq!(cgroups(&files, "0::/jobs/mine\n"), Some(HostMemory { total_bytes: 1000, available_bytes: 700 }));
         assert_eq!(cgroups(&files, "0::/other\n"), None);
+    }
+
+    #[test]
+    fn the_lower_of_memory_high_and_memory_max_is_the_limit() {
+        for (high, max) in [("600", "max"), ("600", "1000"), ("max", "600"), ("1000", "600")] {
+            let files = [("job/memory.high", high), ("job/memory.max", max), ("job/memory.current", "100")];
+            assert_eq!(cgroups(&files, "0::/job"), Some(HostMemory { total_bytes: 600, available_bytes: 500 }));
+        }
     }
 
     #[test]

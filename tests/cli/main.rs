@@ -13,6 +13,7 @@ mod hub_server;
 mod inputs;
 mod layouts;
 mod loras;
+mod machine;
 mod planning;
 mod resuming;
 mod tensors;

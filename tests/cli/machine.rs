@@ -1,0 +1,160 @@
+//! Runs on a machine that is short of memory, is shared with other runs, or has old CUDA libraries.
+
+use super::{Run, SMALL, Sandbox, checks};
+use serde_json::Value;
+use std::io::Write;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+/// It runs for minutes, so it ends only when a test ends it.
+const ENDLESS: &str = "--model-path model --prompt fox --device cpu --short-edge 256 --passes 400 --output out";
+const TINY_ON_CUDA: &str =
+    "--model-path model --prompt fox --device cuda --height 32 --width 32 --num-frames 22 --steps 3";
+
+/// Ends its process, however the test ends.
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+fn wait_until(what: &str, mut is_done: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !is_done() {
+        assert!(began.elapsed() < Duration::from_secs(120), "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+impl Sandbox {
+    /// A machine of 8 GiB, whose reserve is 1 GiB. The file is changed in place, since it is mounted.
+    fn set_available_mib(&self, mib: u64) {
+        let mut file = std::fs::File::options().write(true).create(true).truncate(false).open(self.path("meminfo"));
+        let text = format!("MemTotal: 8388608 kB\nMemAvailable: {:>10} kB\n", mib << 10);
+        file.as_mut().unwrap().write_all(text.as_bytes()).unwrap();
+    }
+
+    /// The command sees the sandbox's `meminfo`, `shm` and `cgroup` in place of the machine's.
+    fn on_own_machine(&self, words: &str) -> Command {
+        let mounts = "mount --bind meminfo /proc/meminfo && mount --bind shm /dev/shm && \
+                      mount --bind cgroup /sys/fs/cgroup && exec \"$0\" \"$@\"";
+        let mut unshare = Command::new("unshare");
+        unshare.args(["--map-root-user", "--mount", "sh", "-c", mounts, env!("CARGO_BIN_EXE_h3run")]);
+        self.confined(unshare, words)
+    }
+
+    fn with_own_machine(available_mib: u64) -> Option<Self> {
+        let sandbox = Self::new();
+        sandbox.set_available_mib(available_mib);
+        ["shm", "cgroup"].iter().for_each(|folder| std::fs::create_dir(sandbox.path(folder)).unwrap());
+        let works = sandbox.on_own_machine("--version").output().is_ok_and(|output| output.status.success());
+        if !works {
+            checks::skip("namespaces", "`unshare` cannot make a mount namespace here");
+        }
+        works.then_some(sandbox)
+    }
+
+    fn budget_mib(&self) -> u64 {
+        let plan = Run::of(&mut self.on_own_machine(&format!("plan --model-path model {SMALL} --format json")));
+        serde_json::from_str::<Value>(&plan.succeeds().stdout).unwrap()["budget_bytes"].as_u64().unwrap() >> 20
+    }
+
+    /// Runs with some of the simulator's settings, and without computing anything.
+    fn simulated(&self, words: &str, variables: &[(&str, &str)]) -> Run {
+        Run::of(self.command(words).env("CUDASIM_DRY", "1").envs(variables.iter().copied()))
+    }
+}
+
+fn has_simulator() -> bool {
+    let is_simulated = std::env::var_os("CUDASIM").is_some();
+    if !is_simulated {
+        checks::skip("simulator", "only the CUDA simulator can pretend this");
+    }
+    is_simulated
+}
+
+#[test]
+fn low_memory_ends_a_run_with_its_state_kept_even_if_the_terminal_is_frozen() {
+    for is_frozen in [false, true] {
+        let Some(sandbox) = Sandbox::with_own_machine(6000) else { return };
+        let (reader, mut terminal) = std::io::pipe().unwrap();
+        let words = ENDLESS.replace("256", "64");
+        let mut run = Running(sandbox.on_own_machine(&words).stderr(terminal.try_clone().unwrap()).spawn().unwrap());
+        let has_state = || sandbox.list("out").iter().any(|name| name.ends_with(".resume"));
+        wait_until("a pass is saved", has_state);
+        if is_frozen {
+            // Nobody reads the pipe, so this fills it, and the run's next line blocks.
+            std::thread::spawn(move || terminal.write_all(&vec![b' '; 1 << 21]));
+        } else {
+            drop(terminal);
+        }
+        sandbox.set_available_mib(300);
+        wait_until("the run ends", || run.0.try_wait().unwrap().is_some());
+        assert!(run.0.wait().unwrap().code() == Some(3) && has_state());
+        if !is_frozen {
+            let said = std::io::read_to_string(reader).unwrap();
+            assert!(said.contains("stopped before the machine could freeze") && said.contains("300.0 MiB"), "{said}");
+        }
+    }
+}
+
+#[test]
+fn a_second_run_counts_the_claim_of_the_first() {
+    let Some(sandbox) = Sandbox::with_own_machine(1024 + 600) else { return };
+    assert_eq!(sandbox.budget_mib(), 600);
+    let first = Running(sandbox.on_own_machine(ENDLESS).stderr(Stdio::null()).spawn().unwrap());
+    wait_until("the first run has made its claim", || sandbox.list("out").len() > 1);
+    let second = || Run::of(&mut sandbox.on_own_machine(&format!("--model-path model --prompt fox {SMALL}")));
+    second().fails(3, &["that other runs have claimed"]);
+    drop(first);
+    second().succeeds();
+    assert_eq!(sandbox.list("shm"), [""; 0]);
+}
+
+#[test]
+fn a_cgroups_memory_high_lowers_the_budget() {
+    let Some(sandbox) = Sandbox::with_own_machine(6000) else { return };
+    for (file, bytes) in [("high", 800 << 20), ("current", 100 << 20)] {
+        sandbox.write(&format!("cgroup/memory.{file}"), format!("{bytes}\n"));
+    }
+    // The reserve is an eighth of the limit.
+    assert_eq!(sandbox.budget_mib(), 800 - 100 - 100);
+}
+
+#[test]
+fn cuda_an_arena_that_cannot_be_allocated_shrinks_down_to_the_smallest_plan() {
+    if !has_simulator() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let run = |limit_mib: u64| {
+        let words = format!("{TINY_ON_CUDA} --transformer deep --report report.json");
+        sandbox.simulated(&words, &[("CUDASIM_ALLOC_LIMIT_MIB", &limit_mib.to_string())])
+    };
+    // Its resident layers take most of the arena.
+    let mut model = h3run_plan::Model::from_toml(include_str!("../../src/checkpoint/tiny.toml"));
+    (model.transformer.ffn_dim, model.transformer.num_layers) = (4096, 12);
+    h3run::for_benchmarks::write_random_model(&sandbox.path("deep"), &model).unwrap();
+    let report = || serde_json::from_slice::<Value>(&sandbox.read("report.json")).unwrap();
+    let arena_mib = || report()["arena_bytes"].as_u64().unwrap() >> 20;
+    assert!(!run(1000).succeeds().stderr.contains("could not be allocated"));
+    let whole_mib = arena_mib();
+    assert!(run(whole_mib).succeeds().stderr.contains("fewer resident layers"));
+    assert!(arena_mib() < whole_mib);
+    run(16).fails(3, &["could not allocate", "drop_caches"]);
+}
+
+#[test]
+fn cuda_an_old_driver_is_refused_and_an_old_cublaslt_is_warned_of() {
+    if !has_simulator() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let run = |variable, version| sandbox.simulated(TINY_ON_CUDA, &[(variable, version)]);
+    run("CUDASIM_DRIVER_VERSION", "12040").fails(2, &["for CUDA 12.4", "driver 580"]);
+    let said = run("CUDASIM_CUBLASLT_VERSION", "130002").succeeds().stderr;
+    assert!(said.contains("warning: cuBLASLt is 13.0") && said.contains("13.1"), "{said}");
+    assert!(!run("CUDASIM_CUBLASLT_VERSION", "130100").succeeds().stderr.contains("cuBLASLt"));
+}
