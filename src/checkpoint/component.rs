@@ -52,6 +52,7 @@ impl Found {
         let (store, folder) = match place {
             Place::Folder { store, root, name } => (store.clone(), format!("{root}{name}")),
             Place::File(path) => return Self::of_file(path, component, qkv_layout),
+            Place::Unfetched { store, file } => return Self::of_file(&store.path(file), component, qkv_layout),
         };
         let file = format!("{folder}/config.json");
         let fields: Map<String, Value> = store.json(&file)?;
@@ -100,7 +101,18 @@ impl Found {
     }
 
     fn parse<T: DeserializeOwned>(&self, fields: Map<String, Value>) -> Result<T> {
-        serde_json::from_value(fields.into()).map_err(|error| self.damaged(error))
+        serde_json::from_value(fields.into()).map_err(|error| self.of_another_model().unwrap_or(self.damaged(error)))
+    }
+
+    /// Other diffusers models have the same folders as H3, and their configs say what they are.
+    fn of_another_model(&self) -> Option<Error> {
+        let (file, fields) = self.config.as_ref()?;
+        let class = fields.get("_class_name")?.as_str().filter(|class| !class.contains("H3"))?;
+        let (store, flag) = (&self.catalog.store, flag_of(self.component));
+        let source = store.repo().map_or_else(|| store.path("").display().to_string(), |repo| repo.id());
+        Some(Error::BadInput(format!(
+            "{source} is not an H3 model: its {file} describes a {class:?}; give H3's with --model-path or {flag}"
+        )))
     }
 
     fn fields(&self) -> Option<Map<String, Value>> {

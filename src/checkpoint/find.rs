@@ -2,12 +2,12 @@
 
 use super::catalog::Catalog;
 use super::names::QkvLayout;
-use super::{Store, flag_of, folder_of};
+use super::{COMFY_ID, OFFICIAL_ID, Store, Stores, flag_of, folder_of};
 use crate::error::{Error, Result};
 use h3run_plan::{Component, TEXT_LAYERS};
+use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::sync::atomic::AtomicBool;
 
 /// Below one of ComfyUI's folders, where people sort their models into more.
 const DEPTH_MAX: usize = 3;
@@ -20,13 +20,17 @@ pub enum Place {
         name: String,
     },
     File(PathBuf),
+    /// A file of a Hub repository. It has no config, so nothing is known of the part until it has been fetched.
+    Unfetched {
+        store: Rc<Store>,
+        file: String,
+    },
 }
 
 pub struct Finder<'a> {
     /// Text and keyframes have one DiT, and references another.
     pub has_references: bool,
-    /// Whether large files may be fetched from the Hub to see what they hold.
-    pub may_download: bool,
+    pub stores: &'a Stores,
     pub notes: &'a mut Vec<String>,
 }
 
@@ -42,7 +46,7 @@ impl Finder<'_> {
             return in_folder(path);
         }
         if path.is_dir() || (path.extension().is_none_or(|ending| ending != "safetensors") && Store::is_hub_id(path)) {
-            return self.within(&Rc::new(Store::open(flag_of(component), path)?), component);
+            return self.within(&self.stores.open(flag_of(component), path)?, component);
         }
         // A file of an official folder means that folder, which has the config and says the order of rows.
         let name = file_name(path);
@@ -65,7 +69,7 @@ impl Finder<'_> {
     pub fn within(&mut self, store: &Rc<Store>, component: Component) -> Result<Place> {
         match self.configured_folder(store, component)? {
             Some(place) => Ok(place),
-            None => self.loose_file(store, component).map(Place::File),
+            None => self.loose_file(store, component),
         }
     }
 
@@ -92,6 +96,14 @@ impl Finder<'_> {
         candidates.push((format!("{partition}/"), original));
         candidates.extend((!is_dit(component)).then(|| (format!("{other}/"), original)));
 
+        // The official repository holds the same weights in both layouts, so take the one that has most in the cache.
+        if store.is_hub() {
+            candidates.sort_by_cached_key(|(root, name)| {
+                let files = weight_files(&store.path(&format!("{root}{name}")), 1);
+                Reverse(files.iter().filter_map(|file| Some(file.metadata().ok()?.len())).sum::<u64>())
+            });
+        }
+
         // A partial download may have every config, and the weights of only one layout.
         let mut without_weights = None;
         for (root, name) in candidates {
@@ -107,7 +119,7 @@ impl Finder<'_> {
         Ok(without_weights)
     }
 
-    fn loose_file(&mut self, store: &Store, component: Component) -> Result<PathBuf> {
+    fn loose_file(&mut self, store: &Rc<Store>, component: Component) -> Result<Place> {
         let (folders, usual) = self.comfy_names(component);
         let (root, flag) = (store.path(""), flag_of(component));
         let models = if root.join("models").is_dir() && !root.join(folders[0]).is_dir() {
@@ -136,34 +148,50 @@ impl Finder<'_> {
         if component == Component::TextEncoder && candidates.iter().any(|path| is_named_for_h3(path)) {
             candidates.retain(|path| is_named_for_h3(path));
         }
+        let usual_file = format!("{}/{usual}", folders[0]);
         let (path, reason) = match (&candidates[..], candidates.iter().find(|path| file_name(path) == usual)) {
             ([only], _) => (only.clone(), "the only one for this request".into()),
             (all, Some(path)) => (path.clone(), format!("ComfyUI's default among {}; {flag} takes another", all.len())),
-            ([], _) if store.is_hub() && self.may_download => {
-                let file = format!("{}/{usual}", folders[0]);
-                store.fetch(std::slice::from_ref(&file), &AtomicBool::new(false))?;
-                (store.path(&file), "ComfyUI's default".into())
-            }
-            ([], _) => {
-                let (config, [partition, _]) = (folder_of(component), self.partitions());
-                return Err(refusal.unwrap_or_else(|| {
-                    Error::bad_file(
-                        &root,
-                        format!(
-                            "it has no {config}/config.json as in the diffusers layout, no {partition}/ folder, and no \
-                             file like ComfyUI's {}/{usual}; give a whole checkpoint, or that part with {flag}",
-                            folders[0]
-                        ),
-                    )
-                }));
-            }
+            ([], _) if store.offers(&usual_file)? => (store.path(&usual_file), "ComfyUI's default".into()),
+            ([], _) => return Err(refusal.map_or_else(|| self.lacks(store, component, &usual_file), Ok)?),
             (all, None) => {
                 let list = String::from_iter(all.iter().map(|path| format!("\n  {flag} {}", path.display())));
                 return Err(Error::bad_file(&root, format!("it holds several files that would do; choose one:{list}")));
             }
         };
         self.notes.push(format!("Found {}: {} ({reason})", folder_of(component), path.display()));
-        Ok(path)
+        Ok(if path.exists() { Place::File(path) } else { Place::Unfetched { store: store.clone(), file: usual_file } })
+    }
+
+    /// The error for a store in which a component was not found.
+    fn lacks(&self, store: &Rc<Store>, component: Component, comfy_file: &str) -> Result<Error> {
+        let (folder, flag, [partition, _]) = (folder_of(component), flag_of(component), self.partitions());
+        let lack = format!(
+            "it has no {folder}/config.json as in the diffusers layout, no {partition}/ folder, and no file like \
+             ComfyUI's {comfy_file}"
+        );
+        let remedy = format!("give a whole checkpoint, or that part with {flag}");
+        let Some(id) = store.repo().map(|repo| repo.id()) else {
+            return Ok(Error::bad_file(&store.path(""), format!("{lack}; {remedy}")));
+        };
+        Ok(Error::BadInput(if self.has_dit(store)? {
+            format!("{id}: {lack}; {remedy}")
+        } else {
+            format!(
+                "{id} is not an H3 model in a layout that h3run can fetch: {lack}; give the id of one, such as \
+                 {OFFICIAL_ID} or {COMFY_ID}, or download an H3 file and give it with {flag}"
+            )
+        }))
+    }
+
+    fn has_dit(&self, store: &Rc<Store>) -> Result<bool> {
+        for dit in [Component::Transformer, Component::TransformerRef] {
+            let (folders, usual) = self.comfy_names(dit);
+            if self.configured_folder(store, dit)?.is_some() || store.offers(&format!("{}/{usual}", folders[0]))? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// The folders in which ComfyUI looks, and the file that its templates load.

@@ -6,7 +6,8 @@ use h3run_plan::{Bytes, DType};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
+use std::num::NonZeroU64;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -48,7 +49,7 @@ impl Header {
         Err(Error::bad_file(path, problem))
     }
 
-    fn parse(mut file: &File) -> io::Result<(Metadata, u64)> {
+    fn parse(file: &File) -> io::Result<(Metadata, u64)> {
         let file_bytes = file.metadata()?.len();
         let at_least = |needed_bytes: u64| match needed_bytes.saturating_sub(file_bytes) {
             0 => Ok(()),
@@ -58,7 +59,7 @@ impl Header {
         _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::Random);
         at_least(LENGTH_BYTES)?;
         let mut length = [0; LENGTH_BYTES as usize];
-        file.read_exact(&mut length)?;
+        read_uncached(file, &mut length, 0)?;
         let header_bytes = u64::from_le_bytes(length);
         for (magic, format) in [(&b"GGUF"[..], "GGUF"), (b"PK\x03\x04", "a PyTorch or zip archive")] {
             if length.starts_with(magic) {
@@ -78,7 +79,7 @@ impl Header {
         let data_offset_bytes = LENGTH_BYTES + header_bytes;
         at_least(data_offset_bytes)?;
         let mut text = vec![0; header_bytes as usize];
-        file.read_exact(&mut text)?;
+        read_uncached(file, &mut text, LENGTH_BYTES)?;
         let metadata: Metadata = serde_json::from_slice(&text)
             .map_err(|error| io::Error::other(format!("its header is damaged ({error})")))?;
         // Trailing bytes are harmless, and some published files have them.
@@ -117,7 +118,7 @@ impl Header {
             return Err(self.mismatch(format!("`{name}` is missing or far too large")));
         };
         let mut bytes = vec![0; count];
-        let read = self.file.read_exact_at(&mut bytes, offset_bytes);
+        let read = read_uncached(&self.file, &mut bytes, offset_bytes);
         read.map(|()| bytes).map_err(|error| Error::bad_file(&self.path, format!("cannot read it: {error}")))
     }
 
@@ -141,6 +142,20 @@ impl Header {
             format!("{problem}; the weights and any config.json must come from one H3 checkpoint"),
         )
     }
+}
+
+/// Reads, and then drops those pages from the page cache. Each tag or scale of a few bytes would keep a page there.
+fn read_uncached(file: &File, buffer: &mut [u8], offset_bytes: u64) -> io::Result<()> {
+    file.read_exact_at(buffer, offset_bytes)?;
+    // The kernel drops only the pages that the range covers whole.
+    let page_bytes = rustix::param::page_size() as u64;
+    let start_bytes = offset_bytes - offset_bytes % page_bytes;
+    let end_bytes = (offset_bytes + buffer.len() as u64).next_multiple_of(page_bytes);
+    // No length at all would mean the rest of the file.
+    if let length @ Some(_) = NonZeroU64::new(end_bytes - start_bytes) {
+        _ = rustix::fs::fadvise(file, start_bytes, length, rustix::fs::Advice::DontNeed);
+    }
+    Ok(())
 }
 
 pub fn dtype_of(stored: Dtype) -> Option<DType> {

@@ -1,14 +1,13 @@
 //! From the weights that a program names to ranges of files. Only these need to exist.
 
+use super::Checkpoint;
 use super::catalog::{Catalog, Stored};
 use super::names::Rows;
-use super::{Checkpoint, Store};
 use crate::error::{Error, Result};
 use crate::reader::{Conversion, Piece, Weights};
 use h3run_plan::{Component, DType, Group, Part, Quantising};
 use safetensors::Dtype;
 use std::ops::Range;
-use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
 
 /// NVFP4's block scales can be moved only in whole tiles of this many rows.
@@ -31,21 +30,15 @@ impl Checkpoint {
         Ok(weights)
     }
 
-    /// All at once for each store, so that the disk space is checked and the size is told before any of it.
     fn fetch(&self, groups: &[Group], stop: &AtomicBool) -> Result {
-        let mut wanted: Vec<(&Rc<Store>, Vec<String>)> = Vec::new();
+        let mut wanted = Vec::new();
         for (group, part) in groups.iter().flat_map(|group| group.parts.iter().map(move |part| (group, part))) {
             let (catalog, name) = self.source(group.component, part)?;
             if catalog.store.is_hub() {
-                let index =
-                    wanted.iter().position(|(store, _)| Rc::ptr_eq(store, &catalog.store)).unwrap_or_else(|| {
-                        wanted.push((&catalog.store, Vec::new()));
-                        wanted.len() - 1
-                    });
-                wanted[index].1.push(catalog.file_of(&name)?.into());
+                wanted.push((catalog.store.clone(), catalog.file_of(&name)?.into()));
             }
         }
-        wanted.iter().try_for_each(|(store, files)| store.fetch(files, stop))
+        self.stores.fetch(&wanted, stop)
     }
 
     /// The catalog that has a part, and its name there. The last LoRA that replaces a tensor wins.

@@ -3,6 +3,7 @@
 mod catalog;
 mod component;
 mod find;
+mod gather;
 mod header;
 mod infer;
 mod locate;
@@ -11,6 +12,7 @@ mod names;
 mod packing;
 mod recipe;
 mod store;
+mod stores;
 pub mod tiny;
 mod tokenizer;
 
@@ -31,8 +33,10 @@ use lora::Lora;
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
+use stores::Stores;
 
 pub const OFFICIAL_ID: &str = "MiniMaxAI/MiniMax-H3";
+const COMFY_ID: &str = "Comfy-Org/MiniMax-H3";
 const FIRST_GATE: &str = "transformer_blocks.0.attn.to_gate_compress.weight";
 
 pub const COMPONENTS: [Component; 5] = [
@@ -74,7 +78,7 @@ pub struct Choice {
     pub audio_vae: Option<PathBuf>,
     pub tokenizer: Option<PathBuf>,
     pub qkv_layout: Option<QkvLayout>,
-    /// Each with its strength.
+    /// Each a local path or a file on the Hub, with its strength.
     pub loras: Vec<(PathBuf, f32)>,
     pub sparsity: Option<f64>,
 }
@@ -86,6 +90,8 @@ pub enum Purpose {
     Run,
     /// Assume the official one, offline. Nothing large is fetched.
     Plan,
+    /// As `Run`, but from the newest commit of each Hub repository. See [`Checkpoint::finish_refresh`].
+    Refresh,
 }
 
 #[derive(Clone, Debug)]
@@ -103,15 +109,20 @@ pub struct Checkpoint {
     parts: Vec<Found>,
     loras: Vec<Lora>,
     choice: Choice,
+    stores: Stores,
     base: OnceCell<Rc<Store>>,
 }
 
 impl Checkpoint {
     /// The parts that a request with these conditions uses. It reads headers and configs, but no weight.
+    /// A Hub file that has no config must be fetched for its header, which `Purpose::Plan` refuses to do.
     pub fn open(choice: Choice, conditions: &[Condition], purpose: Purpose) -> Result<Self> {
         let dit = Component::transformer_for(conditions);
-        let mut this = Self::empty(choice)?;
-        this.add(&[dit, Component::TextEncoder, Component::VideoVae, Component::AudioVae], purpose)?;
+        let mut this = Self::empty(choice, purpose)?;
+        let components = [dit, Component::TextEncoder, Component::VideoVae, Component::AudioVae];
+        let unfetched = this.add_at_hand(&components, purpose)?;
+        let hub_loras = this.find_loras()?;
+        this.add_unfetched(unfetched, hub_loras, purpose)?;
         this.add_loras(dit)?;
         if !conditions.is_empty() {
             this.config.model.check_encoders().map_err(|problem| this.blame(problem))?;
@@ -121,16 +132,23 @@ impl Checkpoint {
 
     /// Only the two VAEs. The rest of the model is a stand-in that must not be traced.
     pub fn open_decoders(choice: Choice) -> Result<Self> {
-        let mut this = Self::empty(choice)?;
-        this.add(&[Component::VideoVae, Component::AudioVae], Purpose::Run)?;
+        let mut this = Self::empty(choice, Purpose::Run)?;
+        let unfetched = this.add_at_hand(&[Component::VideoVae, Component::AudioVae], Purpose::Run)?;
+        this.add_unfetched(unfetched, Vec::new(), Purpose::Run)?;
         Ok(this)
     }
 
-    fn empty(choice: Choice) -> Result<Self> {
+    /// Makes later runs use the commits that `Purpose::Refresh` opened. Call it once all files are fetched and checked.
+    pub fn finish_refresh(&self) -> Result {
+        self.stores.finish_refresh()
+    }
+
+    fn empty(choice: Choice, purpose: Purpose) -> Result<Self> {
         let [video_statistics, audio_statistics] = [Component::VideoVae, Component::AudioVae].map(Statistics::official);
         let config = Config { model: Model::official(), video_statistics, audio_statistics };
         let (recipe, notes, parts, loras, base) = Default::default();
-        let this = Self { config, recipe, notes, parts, loras, choice, base };
+        let stores = Stores::new(purpose == Purpose::Refresh);
+        let this = Self { config, recipe, notes, parts, loras, choice, stores, base };
         this.choice.model_path.as_ref().map(|_| this.base()).transpose()?;
         Ok(this)
     }
@@ -139,30 +157,9 @@ impl Checkpoint {
         if let Some(store) = self.base.get() {
             return Ok(store.clone());
         }
-        let store = Store::open("--model-path", self.choice.model_path.as_deref().unwrap_or(Path::new(OFFICIAL_ID)))?;
-        Ok(self.base.get_or_init(|| Rc::new(store)).clone())
-    }
-
-    fn add(&mut self, components: &[Component], purpose: Purpose) -> Result {
-        let (mut notes, has_references) = (Vec::new(), components.contains(&Component::TransformerRef));
-        for &component in components {
-            let mut finder = Finder { has_references, may_download: purpose == Purpose::Run, notes: &mut notes };
-            let Choice { model_path, transformer, text_encoder, vae, audio_vae, .. } = &self.choice;
-            let given = match component {
-                Component::TextEncoder => text_encoder,
-                Component::Transformer | Component::TransformerRef => transformer,
-                Component::VideoVae => vae,
-                Component::AudioVae => audio_vae,
-            };
-            let place = match given {
-                Some(path) => finder.given(path, component)?,
-                None if model_path.is_none() && purpose == Purpose::Plan => continue,
-                None => finder.within(&self.base()?, component)?,
-            };
-            self.read(&place, component, &mut notes)?;
-        }
-        self.notes = notes;
-        self.config.model.check().map_err(|problem| self.blame(problem))
+        let store =
+            self.stores.open("--model-path", self.choice.model_path.as_deref().unwrap_or(Path::new(OFFICIAL_ID)))?;
+        Ok(self.base.get_or_init(|| store).clone())
     }
 
     fn read(&mut self, place: &Place, component: Component, notes: &mut Vec<String>) -> Result {
@@ -175,7 +172,7 @@ impl Checkpoint {
                 (model.transformer, model.variant.time_curve) = found.dit()?;
                 self.recipe = match place {
                     Place::Folder { store, root, .. } => Recipe::of_checkpoint(store, root)?,
-                    Place::File(path) => Recipe::known_for(path).unwrap_or_default(),
+                    _ => Recipe::known_for(&found.catalog.path()).unwrap_or_default(),
                 };
                 notes.extend(found.describe_qkv(self.choice.qkv_layout.is_some())?);
             }
@@ -212,7 +209,7 @@ impl Checkpoint {
         for (index, lora) in (0..).zip(&self.loras) {
             let finder = Finder {
                 has_references: dit == Component::TransformerRef,
-                may_download: false,
+                stores: &self.stores,
                 notes: &mut Vec::new(),
             };
             if finder.is_for_other_partition(&lora.catalog.path()) {
@@ -267,7 +264,7 @@ impl Checkpoint {
     pub fn own_tokenizer(&self) -> Result<Option<Tokenizer>> {
         let vocab_size = self.config.model.text_encoder.vocab_size;
         if let Some(path) = &self.choice.tokenizer {
-            return Tokenizer::given(path, vocab_size).map(Some);
+            return Tokenizer::given(&self.stores, path, vocab_size).map(Some);
         }
         // One that lies beside a loose file may be another model's.
         let in_folder = self.part(Component::TextEncoder).filter(|found| found.has_config());

@@ -78,7 +78,9 @@ impl Recipe {
         {
             let (config, model_index) =
                 (format!("{root}{folder}/scheduler_config.json"), format!("{root}model_index.json"));
-            if store.has(&config)? {
+            // The original layout has its shifts in the index, and asking the Hub for more would fail offline.
+            let may_have_config = root.is_empty() || store.path(&config).exists() || !store.is_hub();
+            if may_have_config && store.has(&config)? {
                 recipe.shifts[index] = scheduler_shift(store, &config)?;
             } else if store.has(&model_index)? {
                 let shift = store.json::<Value>(&model_index)?["_minimax_h3"]["sigma_shift_scales"][stream].as_f64();

@@ -20,10 +20,7 @@ impl Store {
     /// `path` is what `flag` was given.
     pub fn open(flag: &str, path: &Path) -> Result<Self> {
         let problem = match path.to_str().filter(|_| Self::is_hub_id(path)) {
-            Some(id) => {
-                let is_official = id.split('@').next() == Some(super::OFFICIAL_ID);
-                return Ok(Self::Hub { repo: Box::new(hub::Repo::open(id, hub::Settings::from_env()?)?), is_official });
-            }
+            Some(id) => return Self::on_hub(id, false),
             None if path.is_dir() => return Ok(Self::Folder(path.into())),
             None if path.exists() => {
                 "it is a file, which --transformer, --text-encoder, --vae or --audio-vae would take"
@@ -37,6 +34,19 @@ impl Store {
         )))
     }
 
+    pub(super) fn on_hub(id: &str, refresh: bool) -> Result<Self> {
+        let open = if refresh { hub::Repo::begin_refresh } else { hub::Repo::open };
+        let is_official = id.split('@').next() == Some(super::OFFICIAL_ID);
+        Ok(Self::Hub { repo: Box::new(open(id, hub::Settings::from_env()?)?), is_official })
+    }
+
+    /// The Hub id and the path in that repository, if `path` has the form owner/name[@revision]/file.safetensors.
+    /// A local folder of the same spelling wins, so that a mistyped file name in it is reported as such.
+    pub fn split_hub_file(path: &Path) -> Option<(&str, &str)> {
+        let is_remote = path.extension()? == "safetensors" && !path.parent()?.exists();
+        hub::split_file_id(path.to_str().filter(|_| is_remote)?)
+    }
+
     /// What exists wins over a Hub id of the same spelling.
     pub fn is_hub_id(path: &Path) -> bool {
         path.symlink_metadata().is_err() && path.to_str().is_some_and(hub::is_id)
@@ -47,6 +57,10 @@ impl Store {
         let name = path.file_name().and_then(|name| name.to_str());
         let name = name.ok_or_else(|| Error::bad_file(path, "its name is not UTF-8 text; rename it"))?;
         Ok((Rc::new(Self::Folder(path.parent().unwrap_or(path).into())), name.into()))
+    }
+
+    pub fn repo(&self) -> Option<&hub::Repo> {
+        if let Self::Hub { repo, .. } = self { Some(repo) } else { None }
     }
 
     pub fn is_hub(&self) -> bool {
@@ -70,6 +84,11 @@ impl Store {
             Self::Folder(_) => Ok(self.path(file).symlink_metadata().is_ok()),
             Self::Hub { repo, .. } => repo.fetch_if_exists(file),
         }
+    }
+
+    /// Whether a large file is on the Hub, without fetching it.
+    pub fn offers(&self, file: &str) -> Result<bool> {
+        self.repo().map_or(Ok(false), |repo| repo.offers(file))
     }
 
     pub fn fetch(&self, large_files: &[String], stop: &AtomicBool) -> Result {

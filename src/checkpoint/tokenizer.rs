@@ -1,6 +1,6 @@
 //! From a prompt to token ids, with no chat template and no start or end token.
 
-use super::Store;
+use super::{Store, Stores};
 use crate::error::{Error, Result};
 use serde::Deserialize;
 use std::collections::BTreeMap;
@@ -39,7 +39,7 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     /// From `--tokenizer`: the file, its folder, or a checkpoint.
-    pub fn given(path: &Path, vocab_size: u32) -> Result<Self> {
+    pub fn given(stores: &Stores, path: &Path, vocab_size: u32) -> Result<Self> {
         if path.is_file() {
             let (store, file) = Store::beside(path)?;
             return Self::read(store, file, SETTINGS_FILE, vocab_size);
@@ -50,11 +50,14 @@ impl Tokenizer {
                 path.display()
             ))
         };
-        Self::within(&Rc::new(Store::open("--tokenizer", path)?), vocab_size)?.ok_or_else(missing)
+        Self::within(&stores.open("--tokenizer", path)?, vocab_size)?.ok_or_else(missing)
     }
 
     pub fn within(store: &Rc<Store>, vocab_size: u32) -> Result<Option<Self>> {
-        for folder in ["tokenizer/", "", "FL2VA/tokenizer/", "Ref2VA/tokenizer/", "processor/"] {
+        let mut folders = ["tokenizer/", "", "FL2VA/tokenizer/", "Ref2VA/tokenizer/", "processor/"];
+        // One that is in the Hub's cache needs no network.
+        folders.sort_by_key(|folder| store.is_hub() && !store.path(&format!("{folder}{TOKENIZER_FILE}")).exists());
+        for folder in folders {
             let file = format!("{folder}{TOKENIZER_FILE}");
             if store.has(&file)? {
                 return Self::read(store.clone(), file, &format!("{folder}{SETTINGS_FILE}"), vocab_size).map(Some);
@@ -65,7 +68,7 @@ impl Tokenizer {
 
     /// It is fetched once, and then comes from the Hub's cache.
     pub fn official(vocab_size: u32) -> Result<Self> {
-        Self::given(Path::new(super::OFFICIAL_ID), vocab_size).map_err(|error| match error {
+        Self::given(&Stores::default(), Path::new(super::OFFICIAL_ID), vocab_size).map_err(|error| match error {
             Error::Interrupted => error,
             _ => Error::BadInput(format!(
                 "these weights have no tokenizer, and fetching one failed; give --tokenizer. The cause: {error}"
@@ -117,7 +120,7 @@ mod tests {
     use crate::testing::tiny_folder;
 
     fn tokenize(path: &Path, text: &str, vocab_size: u32) -> Result<Vec<u32>> {
-        Tokenizer::given(path, vocab_size)?.encode(text)
+        Tokenizer::given(&Stores::default(), path, vocab_size)?.encode(text)
     }
 
     #[test]

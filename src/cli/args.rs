@@ -24,6 +24,8 @@ pub struct Cli {
 pub enum Command {
     /// Print the memory plan of a request. Reads no weight, and needs no GPU and no prompt
     Plan(Box<PlanArgs>),
+    /// Fetch the files that a request needs from the Hub, and stop. Needs no GPU and no prompt
+    Pull(Box<PullArgs>),
     /// Run the whole pipeline on a tiny random model. The result is noise
     Demo(DemoArgs),
     /// Make the video of latents that --save-latents wrote
@@ -102,7 +104,7 @@ pub struct WeightArgs {
     /// A tokenizer.json or its folder [default: the checkpoint's, or else fetched once from the Hub]
     #[arg(long, value_name = "PATH")]
     pub tokenizer: Option<PathBuf>,
-    /// A LoRA in any naming style. Repeatable
+    /// A LoRA in any naming style: a local file, or owner/name[@revision]/file.safetensors on the Hub. Repeatable
     #[arg(long, value_name = "FILE[:STRENGTH]", visible_alias = "lora-path")]
     pub lora: Vec<PathBuf>,
     /// In place of :STRENGTH, once for each --lora [default: 1]
@@ -252,6 +254,15 @@ pub struct PlanArgs {
     /// `svg` draws addresses against time
     #[arg(long, value_enum, default_value_t)]
     pub format: PlanFormat,
+    #[command(flatten)]
+    pub generate: GenerateArgs,
+}
+
+#[derive(Args)]
+pub struct PullArgs {
+    /// Moves each cached revision to the Hub's newest commit, once its files are fetched and checked
+    #[arg(long)]
+    pub refresh: bool,
     #[command(flatten)]
     pub generate: GenerateArgs,
 }

@@ -7,6 +7,7 @@ mod demo;
 mod generate;
 mod plan;
 mod progress;
+mod pull;
 mod report;
 mod runner;
 mod setup;
@@ -27,6 +28,7 @@ pub fn main() -> ExitCode {
     let result = parse().and_then(|cli| match cli.command {
         None => generate::generate(&cli.generate),
         Some(Command::Plan(args)) => plan::plan(&args),
+        Some(Command::Pull(args)) => pull::pull(&args),
         Some(Command::Demo(args)) => demo::demo(args),
         Some(Command::Decode(args)) => decode::decode(&args),
         Some(Command::Doctor(args)) => crate::doctor::run(&args),

@@ -3,7 +3,7 @@
 use super::args::{AttentionChoice, LinearChoice, RunArgs, WeightArgs};
 use super::say;
 use super::setup::Machine;
-use crate::checkpoint::{Checkpoint, Choice};
+use crate::checkpoint::{Checkpoint, Choice, Store};
 use crate::cuda::Gpu;
 use crate::error::{Error, Result};
 use h3run_plan::{ARCHITECTURE_8BIT_MIN, DType, Device, Kernel, Op, Products, Program, Target, TimeCurve};
@@ -46,7 +46,7 @@ fn split_strength(given: &Path) -> Result<(PathBuf, Option<f32>)> {
     };
     match super::args::strength(text) {
         Ok(strength) => Ok((path.into(), Some(strength))),
-        Err(remedy) if Path::new(path).exists() => {
+        Err(remedy) if Path::new(path).exists() || Store::split_hub_file(Path::new(path)).is_some() => {
             Err(Error::BadInput(format!("--lora {}: after the colon, {remedy}", given.display())))
         }
         Err(_) => Ok((given.into(), None)),

@@ -19,6 +19,7 @@ use std::sync::atomic::AtomicBool;
 use indicatif::DecimalBytes;
 
 use super::names::{Commit, Etag, Id, RepoPath};
+use super::notice::Notice;
 use super::wait;
 use crate::error::{Error, Result};
 
@@ -46,11 +47,32 @@ impl Snapshot {
     pub fn create(cache: &Path, id: &Id, commit: Commit) -> Result<Self> {
         let snapshot = Self::new(cache, id, commit);
         fs::create_dir_all(&snapshot.folder).map_err(disk_error(&snapshot.folder))?;
-        if id.revision.as_str() != snapshot.commit.as_str() {
-            let path = ref_path(cache, id);
-            write_atomically(&path, snapshot.commit.as_str()).map_err(disk_error(&path))?;
-        }
         Ok(snapshot)
+    }
+
+    /// Makes the id's revision stand for this snapshot in later runs.
+    pub fn write_ref(&self, id: &Id) -> Result {
+        if id.revision.as_str() == self.commit.as_str() {
+            return Ok(());
+        }
+        let path = self.repo_folder.join("refs").join(id.revision.as_str());
+        write_atomically(&path, self.commit.as_str()).map_err(disk_error(&path))
+    }
+
+    /// The files that have been fetched into it.
+    pub fn files(&self) -> Vec<RepoPath> {
+        let (mut files, mut folders) = (Vec::new(), vec![self.folder.clone()]);
+        while let Some(folder) = folders.pop() {
+            for path in folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()) {
+                if path.is_file() {
+                    let name = path.strip_prefix(&self.folder).ok().and_then(Path::to_str);
+                    files.extend(name.and_then(|name| RepoPath::parse(name).ok()));
+                } else if !path.is_symlink() {
+                    folders.push(path);
+                }
+            }
+        }
+        files
     }
 
     pub fn has(&self, file: &RepoPath) -> bool {
@@ -109,7 +131,7 @@ impl Snapshot {
         // Where the file system cannot lock, go on regardless: rival writers put the same bytes at the same offsets.
         let is_held = || matches!(file.try_lock(), Err(TryLockError::WouldBlock));
         if is_held() {
-            crate::cli::say(format_args!("Waiting for another download to release {}", path.display()));
+            Notice::WaitingForLock { path: &path }.tell();
             while is_held() {
                 wait::pause(wait::POLL_PERIOD, stop)?;
             }
@@ -173,6 +195,10 @@ fn write_atomically(path: &Path, text: &str) -> io::Result<()> {
     let mut file =
         tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(create_parent(path)?)?;
     file.write_all(text.as_bytes())?;
+    // Without the sync, a power cut could replace a good ref with an empty file.
+    if !text.is_empty() {
+        file.as_file().sync_data()?;
+    }
     file.persist(path)?;
     Ok(())
 }

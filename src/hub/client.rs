@@ -1,33 +1,58 @@
 //! The Hub's HTTP protocol: its URLs, redirects and refusals.
 
+use std::io::{self, Read};
 use std::iter;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use ureq::http::{Method, Request, Response};
-use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
-use url::Url;
+use serde::Deserialize;
+use ureq::Body;
+use ureq::http::{Method, Response, Uri};
 
-use super::names::{Commit, Etag, Id, RepoPath};
+use super::answer::{self, header};
+use super::names::{Commit, Etag, GIT_FILE_BYTES_MAX, Id, RepoPath};
+use super::notice::{LOGIN_REMEDY, Notice};
+use super::transport::Transport;
 use super::wait::{self, Background};
-use super::{Settings, cache};
+use super::{Settings, address, cache};
 use crate::error::{Error, Result};
 
 const REDIRECTS_MAX: usize = 10;
 /// Few, so that a wrong endpoint is reported promptly.
 const QUERY_RETRIES: u32 = 2;
+/// The Hub counts requests in windows of five minutes, so a longer pause than this is not one of its rate limits.
+const REQUESTED_PAUSE_MAX: Duration = Duration::from_secs(15 * 60);
+const REQUESTED_PAUSES_MAX: u32 = 5;
+
+/// A commit, and its files if the server lists them.
+pub struct Revision {
+    pub commit: Commit,
+    pub files: Option<Vec<String>>,
+}
+
+pub enum Lookup {
+    Found(RemoteFile),
+    /// The Hub says that the commit has no such file.
+    Absent,
+    /// A bare 404, with which a mirror answers for an absent file and for an unknown commit alike.
+    NotFound,
+}
 
 pub struct RemoteFile {
     pub path: RepoPath,
     pub etag: Etag,
     pub size_bytes: u64,
-    url: Url,
+    url: Uri,
 }
 
 pub enum Failure {
     /// Another attempt may succeed.
     Passing(String),
+    /// The server asks for a pause before the next attempt.
+    RateLimited {
+        answer: String,
+        pause: Duration,
+    },
     Final(Error),
 }
 
@@ -44,78 +69,108 @@ impl From<ureq::Error> for Failure {
 }
 
 pub struct Client {
-    agent: Agent,
-    endpoint: Url,
+    transport: Transport,
+    endpoint: Uri,
     id: Id,
     settings: Settings,
+    is_token_rejected: AtomicBool,
 }
 
 impl Client {
     pub fn new(id: &Id, settings: &Settings) -> Result<Self> {
-        let endpoint = Url::parse(settings.endpoint.trim_end_matches('/')).ok();
-        let endpoint = endpoint.filter(|url| matches!(url.scheme(), "http" | "https")).ok_or_else(|| {
+        let endpoint = address::parse(settings.endpoint.trim()).ok_or_else(|| {
             Error::BadInput(format!("HF_ENDPOINT is {:?}; set it to an http or https URL", settings.endpoint))
         })?;
         if settings.token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
             return Err(Error::BadInput("the Hub token has characters that no token has; set HF_TOKEN again".into()));
         }
-        // ring lacks post-quantum key exchange, but it is a small fraction of the C that aws-lc has to compile.
-        #[allow(deprecated)]
-        let tls = TlsConfig::builder()
-            .root_certs(RootCerts::PlatformVerifier)
-            .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-        let timeout = Some(settings.timeout);
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("h3run/", env!("CARGO_PKG_VERSION")))
-            .accept_encoding("identity")
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .timeout_resolve(timeout)
-            .timeout_connect(timeout)
-            .timeout_send_request(timeout)
-            .timeout_recv_response(timeout)
-            .timeout_per_read(timeout);
-        Ok(Self { agent: config.build().into(), endpoint, id: id.clone(), settings: settings.clone() })
+        let (transport, is_token_rejected) = (Transport::new(settings), AtomicBool::new(false));
+        Ok(Self { transport, endpoint, id: id.clone(), settings: settings.clone(), is_token_rejected })
     }
 
-    pub fn model_page(&self) -> Url {
-        self.url([self.id.owner.as_str(), &self.id.name])
+    pub fn model_page(&self) -> String {
+        address::below(&self.endpoint, [self.id.owner.as_str(), &self.id.name])
     }
 
-    /// The commit to which the revision points now.
-    pub fn commit(&self, stop: &AtomicBool) -> Result<Commit> {
-        let Id { owner, name, revision } = &self.id;
+    /// What a branch, a tag or a commit's hash stands for now.
+    pub fn revision(&self, revision: &str, stop: &AtomicBool) -> Result<Revision> {
+        #[derive(Default, Deserialize)]
+        struct Model {
+            sha: String,
+            siblings: Option<Vec<Sibling>>,
+        }
+        #[derive(Deserialize)]
+        struct Sibling {
+            rfilename: String,
+        }
+        let Id { owner, name, .. } = &self.id;
         self.require_online(&format!("{owner}/{name}@{revision} is not a local folder, and"))?;
-        let url = self.url(["api", "models", owner, name, "revision", revision.as_str()]);
+        let url = self.url(["api", "models", owner, name, "revision", revision])?;
         let json = self.retry(QUERY_RETRIES, stop, || {
-            let mut response = self.follow(Method::GET, &url, 0, stop)?.ok_or_else(|| self.no_such_repository())?;
-            Ok(response.body_mut().read_to_vec()?)
+            let mut response = self.follow(Method::GET, &url, 0, stop)?;
+            match response.status().as_u16() {
+                // Every repository has a main branch.
+                404 if revision == "main" => Err(self.no_such_repository().into()),
+                404 => Err(self.no_such_revision().into()),
+                _ => Ok(response.body_mut().read_to_vec()?),
+            }
         })?;
-        let model: serde_json::Value = serde_json::from_slice(&json).unwrap_or_default();
-        model["sha"].as_str().and_then(Commit::parse).ok_or_else(|| self.unlike_a_hub("gave no valid commit hash"))
+        let Model { sha, siblings } = serde_json::from_slice(&json).unwrap_or_default();
+        Ok(Revision {
+            commit: Commit::parse(&sha).ok_or_else(|| self.unlike_a_hub("gave no valid commit hash"))?,
+            files: siblings.map(|siblings| siblings.into_iter().map(|sibling| sibling.rfilename).collect()),
+        })
     }
 
-    /// `None` if the commit has no such file.
-    pub fn describe(&self, commit: &Commit, file: &RepoPath, stop: &AtomicBool) -> Result<Option<RemoteFile>> {
+    pub fn look_up(&self, commit: &Commit, file: &RepoPath, stop: &AtomicBool) -> Result<Lookup> {
         let Id { owner, name, .. } = &self.id;
         self.require_online(&format!("{file} of {owner}/{name}"))?;
-        let url = self.url([owner, name, "resolve", commit.as_str()].into_iter().chain(file.as_str().split('/')));
+        let url = self.url([owner, name, "resolve", commit.as_str()].into_iter().chain(file.as_str().split('/')))?;
         let response = self.retry(QUERY_RETRIES, stop, || self.follow(Method::HEAD, &url, 0, stop))?;
-        let Some(response) = response else { return Ok(None) };
-        let etag = header(&response, "x-linked-etag").or(header(&response, "etag")).and_then(Etag::parse);
-        let size = header(&response, "x-linked-size").or(header(&response, "content-length"));
-        match (etag, size.and_then(|text| text.parse().ok())) {
-            (Some(etag), Some(size_bytes)) => Ok(Some(RemoteFile { path: file.clone(), etag, size_bytes, url })),
-            _ => Err(self.unlike_a_hub(&format!("gave no valid ETag and size for {file}"))),
+        if response.status() == 404 {
+            return Ok(if header(&response, "x-error-code").is_some() { Lookup::Absent } else { Lookup::NotFound });
         }
+        let etag = header(&response, "x-linked-etag").or(header(&response, "etag")).and_then(Etag::parse);
+        let etag = etag.ok_or_else(|| self.unlike_a_hub(&format!("gave no valid ETag for {file}")))?;
+        let size_bytes = match stated_size_bytes(&response) {
+            Some(size_bytes) => size_bytes,
+            None => self.retry(QUERY_RETRIES, stop, || self.measure_bytes(file, &url, stop))?,
+        };
+        Ok(Lookup::Found(RemoteFile { path: file.clone(), etag, size_bytes, url }))
+    }
+
+    /// Finds a size that HEAD did not give. GET usually states it, and failing that a small file is read and counted.
+    fn measure_bytes(&self, file: &RepoPath, url: &Uri, stop: &AtomicBool) -> Result<u64, Failure> {
+        let response = self.contents(file, url, 0, stop)?;
+        if let Some(size_bytes) = stated_size_bytes(&response) {
+            return Ok(size_bytes);
+        }
+        let mut body = response.into_body().into_reader().take(GIT_FILE_BYTES_MAX + 1);
+        match Background::start(iter::once_with(move || io::copy(&mut body, &mut io::sink())))?.next(stop)? {
+            Some(Ok(size_bytes)) if size_bytes <= GIT_FILE_BYTES_MAX => Ok(size_bytes),
+            Some(Ok(_)) => Err(self.unlike_a_hub(&format!("gave no size for {file}")).into()),
+            _ => Err(Failure::Passing(format!("{file} broke off"))),
+        }
+    }
+
+    fn contents(
+        &self,
+        file: &RepoPath,
+        url: &Uri,
+        from_byte: u64,
+        stop: &AtomicBool,
+    ) -> Result<Response<Body>, Failure> {
+        let response = self.follow(Method::GET, url, from_byte, stop)?;
+        if response.status() == 404 {
+            return Err(self.unlike_a_hub(&format!("no longer has {file}")).into());
+        }
+        Ok(response)
     }
 
     /// Asks for a file from `from_byte` on. Returns the offset at which the body really begins, which is never later.
     /// Each call starts from the Hub, because the addresses to which it redirects expire.
     pub fn get(&self, remote: &RemoteFile, from_byte: u64, stop: &AtomicBool) -> Result<(u64, Body), Failure> {
-        let response = self.follow(Method::GET, &remote.url, from_byte, stop)?;
-        let response = response.ok_or_else(|| self.unlike_a_hub(&format!("no longer has {}", remote.path)))?;
+        let response = self.contents(&remote.path, &remote.url, from_byte, stop)?;
         let start_byte = match response.status().as_u16() {
             206 => header(&response, "content-range")
                 .and_then(|range| range.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok())
@@ -133,31 +188,34 @@ impl Client {
         mut attempt: impl FnMut() -> Result<T, Failure>,
     ) -> Result<T> {
         let mut pauses = (0..retries).map(|doublings| self.settings.retry_pause.saturating_mul(1 << doublings));
-        loop {
-            match (attempt(), pauses.next()) {
-                (Ok(value), _) => return Ok(value),
-                (Err(Failure::Final(error)), _) => return Err(error),
-                (Err(Failure::Passing(_)), Some(pause)) => wait::pause(pause, stop)?,
-                (Err(Failure::Passing(cause)), None) => {
-                    return Err(Error::Failed(format!(
-                        "cannot fetch {}: {cause}; check --model-path, the network and HF_ENDPOINT, \
-                         then run again to resume",
-                        self.model_page()
-                    )));
+        let mut requested_pauses = 0;
+        let cause = loop {
+            match attempt() {
+                Ok(value) => return Ok(value),
+                Err(Failure::Final(error)) => return Err(error),
+                Err(Failure::Passing(cause)) => match pauses.next() {
+                    Some(pause) => wait::pause(pause, stop)?,
+                    None => break format!("{cause}; check the model's id, the network and HF_ENDPOINT"),
+                },
+                Err(Failure::RateLimited { answer, pause }) => {
+                    requested_pauses += 1;
+                    if pause > REQUESTED_PAUSE_MAX || requested_pauses > REQUESTED_PAUSES_MAX {
+                        break format!(
+                            "{answer}; wait {} s, or get a higher limit with `hf auth login`",
+                            pause.as_secs()
+                        );
+                    }
+                    Notice::RateLimited { answer: &answer, pause }.tell();
+                    wait::pause(pause, stop)?;
                 }
             }
-        }
+        };
+        Err(Error::Failed(format!("cannot fetch {}: {cause}, then run again to resume", self.model_page())))
     }
 
-    /// Follows redirects to a success, or to `None` if there is no such file. ureq could follow them itself,
+    /// Follows redirects to a success, or to a 404 that the caller must interpret. ureq could follow them itself,
     /// but a large file's hash and size are headers of the redirect.
-    fn follow(
-        &self,
-        method: Method,
-        url: &Url,
-        from_byte: u64,
-        stop: &AtomicBool,
-    ) -> Result<Option<Response<Body>>, Failure> {
+    fn follow(&self, method: Method, url: &Uri, from_byte: u64, stop: &AtomicBool) -> Result<Response<Body>, Failure> {
         let mut url = url.clone();
         let mut linked_etag = None;
         for _ in 0..=REDIRECTS_MAX {
@@ -167,78 +225,86 @@ impl Client {
             if let Some(etag) = &linked_etag {
                 response.headers_mut().insert("x-linked-etag", etag.clone());
             }
-            if header(&response, "x-error-code") == Some("EntryNotFound") {
-                return Ok(None);
-            }
-            if !response.status().is_success() && !response.status().is_redirection() {
-                return Err(self.refusal(&url, &response));
-            }
+            let status = response.status();
+            let is_not_found = status == 404
+                && header(&response, "x-error-code").map_or(self.is_endpoint(&url), |code| code == "EntryNotFound");
             let is_described = linked_etag.is_some() && header(&response, "x-linked-size").is_some();
-            if response.status().is_success() || (method == Method::HEAD && is_described) {
-                return Ok(Some(response));
+            if is_not_found
+                || status.is_success()
+                || (status.is_redirection() && method == Method::HEAD && is_described)
+            {
+                return Ok(response);
+            }
+            if !status.is_redirection() {
+                return Err(self.refusal(&url, &mut response));
             }
             url = header(&response, "location")
-                .and_then(|location| url.join(location).ok())
-                .filter(|next| next.scheme() == "https" || next.scheme() == url.scheme())
+                .and_then(|location| address::resolve(&url, location))
+                .filter(|next| address::is_encrypted(next) || !address::is_encrypted(&url))
                 .ok_or_else(|| self.unlike_a_hub("redirected to an invalid or unencrypted address"))?;
         }
         Err(self.unlike_a_hub("redirected too many times").into())
     }
 
-    fn send(&self, method: &Method, url: &Url, from_byte: u64, stop: &AtomicBool) -> Result<Response<Body>, Failure> {
-        wait::check(stop)?;
-        let mut request = Request::builder().method(method).uri(url.as_str());
-        if let Some(token) = self.settings.token.as_ref().filter(|_| self.is_endpoint(url)) {
-            request = request.header("authorization", format!("Bearer {token}"));
+    /// The Hub refuses an expired token even for a public model, so a token that it refuses is left out from then on.
+    fn send(&self, method: &Method, url: &Uri, from_byte: u64, stop: &AtomicBool) -> Result<Response<Body>, Failure> {
+        let is_token_wanted = self.is_endpoint(url) && !self.is_token_rejected.load(Ordering::Relaxed);
+        if let Some(token) = self.settings.token.as_deref().filter(|_| is_token_wanted) {
+            let mut response = self.transport.send(method, url, Some(token), from_byte, stop)?;
+            if response.status() != 401 {
+                return Ok(response);
+            }
+            self.is_token_rejected.store(true, Ordering::Relaxed);
+            Notice::TokenRejected { answer: &answer::describe(url, &mut response) }.tell();
         }
-        if from_byte > 0 {
-            request = request.header("range", format!("bytes={from_byte}-"));
-        }
-        let agent = self.agent.clone();
-        let call = Background::start(iter::once_with(move || agent.run(request.body(())?)))?;
-        Ok(call.next(stop)?.unwrap_or(Err(ureq::Error::ConnectionFailed))?)
+        self.transport.send(method, url, None, from_byte, stop)
     }
 
-    fn refusal(&self, url: &Url, response: &Response<Body>) -> Failure {
-        let (page, status) = (self.model_page(), response.status());
-        let answer = format!("{} answered {status}", url.host_str().unwrap_or_default());
-        let is_token_bad = header(response, "x-error-message").is_some_and(|text| text.contains("Invalid credentials"));
-        Failure::Final(match (header(response, "x-error-code"), status.as_u16()) {
-            (Some("RevisionNotFound"), _) => Error::BadInput(self.no_such_revision()),
+    fn refusal(&self, url: &Uri, response: &mut Response<Body>) -> Failure {
+        let (page, answer) = (self.model_page(), answer::describe(url, response));
+        let status = response.status().as_u16();
+        if let (429 | 503, Some(pause)) = (status, answer::requested_pause(response)) {
+            return Failure::RateLimited { answer, pause };
+        }
+        let error = match (header(response, "x-error-code"), status) {
+            (Some("RevisionNotFound"), _) => self.no_such_revision(),
             (Some("GatedRepo"), _) => Error::BadInput(format!(
-                "the model is gated; accept its licence at {page}, and set HF_TOKEN to a token of that account"
+                "the model is gated; accept its licence at {page}, and with that account {LOGIN_REMEDY}"
             )),
-            (_, 401) if is_token_bad => {
-                Error::BadInput("the Hub rejected the token; set HF_TOKEN to a valid one".into())
-            }
             (Some("RepoNotFound"), _) => self.no_such_repository(),
             (_, 408 | 429 | 500..) => return Failure::Passing(answer),
             _ if !self.is_endpoint(url) => return Failure::Passing(answer),
             // So as not to reveal private repositories, the Hub answers 401 for those that do not exist.
-            (_, 401 | 404) => self.no_such_repository(),
+            (_, 401) => self.no_such_repository(),
             (_, 403) => Error::BadInput(format!(
-                "{answer}; accept the licence at {page}, and set HF_TOKEN to a token that may read the model"
+                "{page} may not be read; check the spelling, and that any mirror in HF_ENDPOINT has this model; \
+                 if it needs a login, {LOGIN_REMEDY}"
             )),
-            _ => self.unlike_a_hub(&format!("answered {status}")),
-        })
+            _ => self.unlike_a_hub("refused the request"),
+        };
+        Failure::Final(error.within(&format!("{answer}: ")))
     }
 
     fn no_such_repository(&self) -> Error {
         let Id { owner, name, .. } = &self.id;
         Error::BadInput(format!(
             "{owner}/{name} is neither a local folder nor a repository at {}; \
-             check the spelling of --model-path or, if the repository is private, set HF_TOKEN",
+             check the spelling or, if the repository is private, {LOGIN_REMEDY}",
             self.endpoint
         ))
     }
 
-    fn no_such_revision(&self) -> String {
+    fn no_such_revision(&self) -> Error {
         let (page, ref_path) = (self.model_page(), cache::ref_path(&self.settings.cache, &self.id));
-        if ref_path.is_file() {
-            format!("{page} no longer has the cached commit; delete {} to use the newest", ref_path.display())
+        Error::BadInput(if ref_path.is_file() {
+            format!(
+                "{page} no longer has the cached commit; to use the newest, run `h3run pull --refresh` with the same \
+                 flags, or delete {}",
+                ref_path.display()
+            )
         } else {
-            format!("{page} has no revision {}; check what follows the @ in --model-path", self.id.revision)
-        }
+            format!("{page} has no revision {}; check the id, and what follows its @", self.id.revision)
+        })
     }
 
     fn unlike_a_hub(&self, behaviour: &str) -> Error {
@@ -251,24 +317,22 @@ impl Client {
         }
         Err(Error::BadInput(format!(
             "{subject} is not in the cache at {}, and offline mode is on; \
-             unset HF_HUB_OFFLINE for one run, or give --model-path a folder",
+             unset HF_HUB_OFFLINE for one run, or give a local path",
             self.settings.cache.display()
         )))
     }
 
-    fn is_endpoint(&self, url: &Url) -> bool {
-        url.origin() == self.endpoint.origin()
+    fn is_endpoint(&self, url: &Uri) -> bool {
+        address::have_same_origin(url, &self.endpoint)
     }
 
-    fn url<'a>(&self, segments: impl IntoIterator<Item = &'a str>) -> Url {
-        let mut url = self.endpoint.clone();
-        if let Ok(mut path) = url.path_segments_mut() {
-            path.pop_if_empty().extend(segments);
-        }
-        url
+    fn url<'a>(&self, segments: impl IntoIterator<Item = &'a str>) -> Result<Uri> {
+        address::parse(&address::below(&self.endpoint, segments)).ok_or_else(|| {
+            Error::BadInput(format!("a name is too long for a URL of {}; check the id", self.model_page()))
+        })
     }
 }
 
-fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
+fn stated_size_bytes(response: &Response<Body>) -> Option<u64> {
+    header(response, "x-linked-size").or(header(response, "content-length"))?.parse().ok()
 }

@@ -1,26 +1,33 @@
 //! Fetches files from the Hugging Face Hub into the cache that Python's `huggingface_hub` uses.
 
+mod address;
+mod answer;
 mod cache;
 mod client;
 mod download;
 mod names;
+mod notice;
 mod progress;
+mod proxy;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod transport;
 mod wait;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
-
-use indicatif::DecimalBytes;
 
 use crate::error::{Error, Result};
 use cache::Snapshot;
-use client::{Client, RemoteFile};
-use names::{Id, RepoPath};
+use client::{Client, Lookup, RemoteFile};
+pub use names::split_file_id;
+use names::{Commit, Id, RepoPath};
+use notice::Notice;
 use progress::Progress;
+pub use proxy::Proxies;
 pub use settings::Settings;
 
 static NEVER_STOP: AtomicBool = AtomicBool::new(false);
@@ -32,20 +39,75 @@ pub fn is_id(text: &str) -> bool {
 
 /// One commit of a model repository.
 pub struct Repo {
+    id: Id,
     client: Client,
     snapshot: Snapshot,
+    /// The commit's files, once the server has been asked. Some servers do not list them.
+    listing: OnceLock<Option<Vec<String>>>,
+    /// During a refresh, the commit that other runs use until it is finished.
+    replaced_commit: Option<Commit>,
 }
 
 impl Repo {
     /// Fixes one commit. A revision that the cache already knows is used with no network at all.
     pub fn open(id: &str, settings: Settings) -> Result<Self> {
         let id = Id::parse(id)?;
-        let client = Client::new(&id, &settings)?;
-        let snapshot = match Snapshot::find(&settings.cache, &id) {
-            Some(snapshot) => snapshot,
-            None => Snapshot::create(&settings.cache, &id, client.commit(&NEVER_STOP)?)?,
+        let Some(snapshot) = Snapshot::find(&settings.cache, &id) else {
+            let repo = Self::at_newest_commit(id, &settings)?;
+            return repo.snapshot.write_ref(&repo.id).map(|()| repo);
         };
-        Ok(Self { client, snapshot })
+        let client = Client::new(&id, &settings)?;
+        Ok(Self { id, client, snapshot, listing: OnceLock::new(), replaced_commit: None })
+    }
+
+    /// Fixes the commit to which the revision points on the Hub now. The cache keeps the old one as that revision
+    /// until [`Self::finish_refresh`], so that a refresh which fails changes nothing for other runs.
+    pub fn begin_refresh(id: &str, settings: Settings) -> Result<Self> {
+        if settings.offline {
+            return Err(Error::BadInput(
+                "--refresh needs the Hub, and offline mode is on; unset HF_HUB_OFFLINE".into(),
+            ));
+        }
+        let Some(old) = Snapshot::find(&settings.cache, &Id::parse(id)?) else { return Self::open(id, settings) };
+        let repo = Self::at_newest_commit(Id::parse(id)?, &settings)?;
+        // Unchanged files are linked at once, since what is cached decides which layout and which files a run takes.
+        for file in old.files().iter().filter(|file| !repo.snapshot.has(file)) {
+            let remote = repo.describe(file, &NEVER_STOP)?;
+            if let Some(remote) = remote.filter(|remote| download::is_finished(&repo.snapshot, remote)) {
+                repo.snapshot.link(file, &remote.etag)?;
+            }
+        }
+        Ok(Self { replaced_commit: Some(old.commit), ..repo })
+    }
+
+    pub fn finish_refresh(&self) -> Result {
+        let Some(old_commit) = self.replaced_commit.as_ref().map(Commit::as_str) else { return Ok(()) };
+        self.snapshot.write_ref(&self.id)?;
+        Notice::Refreshed { id: &self.id(), old_commit, new_commit: self.snapshot.commit.as_str() }.tell();
+        Ok(())
+    }
+
+    fn at_newest_commit(id: Id, settings: &Settings) -> Result<Self> {
+        let client = Client::new(&id, settings)?;
+        let revision = client.revision(id.revision.as_str(), &NEVER_STOP)?;
+        let snapshot = Snapshot::create(&settings.cache, &id, revision.commit)?;
+        Ok(Self { id, client, snapshot, listing: revision.files.into(), replaced_commit: None })
+    }
+
+    /// As owner/name, with any revision other than main.
+    pub fn id(&self) -> String {
+        self.id.to_string()
+    }
+
+    /// Whether `id` is a way of writing this repository and revision.
+    pub fn is_named(&self, id: &str) -> bool {
+        Id::parse(id).is_ok_and(|id| id == self.id)
+    }
+
+    /// Whether the repository has a file. Nothing is fetched.
+    pub fn offers(&self, file: &str) -> Result<bool> {
+        let file = RepoPath::parse(file)?;
+        Ok(self.snapshot.has(&file) || self.describe(&file, &NEVER_STOP)?.is_some())
     }
 
     /// The snapshot folder, in which fetched files appear under their repository paths.
@@ -83,12 +145,8 @@ impl Repo {
         let mut progress = Progress::silent();
         if needed_bytes > 0 {
             self.snapshot.check_space(needed_bytes)?;
-            crate::cli::say(format_args!(
-                "Fetching {} to {}\nUse of the model is subject to its licence: see {}",
-                DecimalBytes(needed_bytes),
-                self.folder().display(),
-                self.client.model_page()
-            ));
+            Notice::Fetching { bytes: needed_bytes, folder: self.folder(), model_page: &self.client.model_page() }
+                .tell();
             progress = Progress::new(needed_bytes);
         }
         missing.iter().try_for_each(|remote| download::run(&self.client, &self.snapshot, remote, &mut progress, stop))
@@ -98,10 +156,29 @@ impl Repo {
         if self.snapshot.is_known_absent(file) {
             return Ok(None);
         }
-        let remote = self.client.describe(&self.snapshot.commit, file, stop)?;
-        if remote.is_none() {
+        let is_surely_absent = match self.client.look_up(&self.snapshot.commit, file, stop)? {
+            Lookup::Found(remote) => return Ok(Some(remote)),
+            Lookup::Absent => true,
+            // The marker is permanent and other tools trust it too, so a bare 404 alone is not enough to write one.
+            Lookup::NotFound => {
+                self.listing(stop)?.is_some_and(|files| !files.iter().any(|name| name == file.as_str()))
+            }
+        };
+        if is_surely_absent {
             self.snapshot.remember_absent(file);
         }
-        Ok(remote)
+        Ok(None)
+    }
+
+    fn listing(&self, stop: &AtomicBool) -> Result<Option<&[String]>> {
+        if let Some(listing) = self.listing.get() {
+            return Ok(listing.as_deref());
+        }
+        // The revision's name is tried first, because a mirror may know no other.
+        let mut revision = self.client.revision(self.id.revision.as_str(), stop)?;
+        if revision.commit != self.snapshot.commit {
+            revision = self.client.revision(self.snapshot.commit.as_str(), stop)?;
+        }
+        Ok(self.listing.get_or_init(|| revision.files).as_deref())
     }
 }

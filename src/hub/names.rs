@@ -4,7 +4,10 @@ use std::fmt::{self, Display};
 
 use crate::error::{Error, Result};
 
-#[derive(Clone)]
+/// The Hub keeps anything larger outside git.
+pub const GIT_FILE_BYTES_MAX: u64 = 64 << 20;
+
+#[derive(Clone, PartialEq)]
 pub struct Id {
     pub owner: String,
     pub name: String,
@@ -22,6 +25,21 @@ impl Id {
             _ => Err(Error::BadInput(format!("{text:?} is not a Hub id; write owner/name or owner/name@revision"))),
         }
     }
+}
+
+impl Display for Id {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}/{}", self.owner, self.name)?;
+        if self.revision.as_str() == "main" { Ok(()) } else { write!(formatter, "@{}", self.revision) }
+    }
+}
+
+/// Splits `owner/name[@revision]/path` into the id and the path. Only a revision such as `refs/pr/1` may have slashes.
+pub fn split_file_id(text: &str) -> Option<(&str, &str)> {
+    let id_segments = if text.split('/').nth(1)?.ends_with("@refs") { 4 } else { 2 };
+    let (slash, _) = text.match_indices('/').nth(id_segments - 1)?;
+    let (id, file) = (&text[..slash], &text[slash + 1..]);
+    (Id::parse(id).is_ok() && RepoPath::parse(file).is_ok()).then_some((id, file))
 }
 
 fn is_hub_name(text: &str) -> bool {
@@ -62,7 +80,7 @@ impl Display for RepoPath {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Commit(String);
 
 impl Commit {
@@ -89,7 +107,8 @@ impl Etag {
         &self.0
     }
 
-    /// Large files are tagged with their SHA-256, small ones with their git object id.
+    /// Large files are tagged with their SHA-256. Small ones are tagged with their git object id, which looks the same
+    /// in a repository that uses SHA-256.
     pub fn sha256_hex(&self) -> Option<&str> {
         (self.0.len() == 64 && is_hex(&self.0)).then_some(&self.0)
     }

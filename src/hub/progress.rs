@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use indicatif::{DecimalBytes, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::cli::say;
+use super::notice::Notice;
 
 const LINE_PERIOD: Duration = Duration::from_secs(30);
 const TEMPLATE: &str = "{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
@@ -30,8 +30,8 @@ impl Progress {
         self.bar.inc(bytes);
         if self.last_line.take_if(|time| time.elapsed() >= LINE_PERIOD).is_some() {
             self.last_line = Some(Instant::now());
-            let (done, total) = (DecimalBytes(self.bar.position()), DecimalBytes(self.bar.length().unwrap_or(0)));
-            say(format_args!("Fetched {done} of {total}, {} left", HumanDuration(self.bar.eta())));
+            let (done_bytes, total_bytes) = (self.bar.position(), self.bar.length().unwrap_or(0));
+            Notice::Fetched { done_bytes, total_bytes, time_left: self.bar.eta() }.tell();
         }
     }
 

@@ -1,9 +1,10 @@
 //! The environment variables that Hugging Face's own tools obey.
 
 use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::Proxies;
 use crate::error::{Error, Result};
 
 /// Not `Debug`, so that the token cannot reach a log.
@@ -14,6 +15,7 @@ pub struct Settings {
     pub endpoint: String,
     pub token: Option<String>,
     pub offline: bool,
+    pub proxies: Proxies,
     /// How long a connection may stay silent.
     pub timeout: Duration,
     /// The pause after a first failure. It doubles with each further one.
@@ -30,11 +32,7 @@ impl Settings {
         let flag = |names: &[&str]| {
             first(names).is_some_and(|value| matches!(value.to_uppercase().as_str(), "1" | "ON" | "YES" | "TRUE"))
         };
-        let path = |names: &[&str]| {
-            let home_text = || home.as_ref().and_then(|home| home.to_str());
-            first(names)
-                .map(|text| PathBuf::from(&*shellexpand::full_with_context_no_errors(&text, home_text, &lookup)))
-        };
+        let path = |names: &[&str]| first(names).map(|text| expand_path(&text, home.as_deref(), &lookup));
 
         let hf_home = path(&["HF_HOME"])
             .or_else(|| Some(path(&["XDG_CACHE_HOME"])?.join("huggingface")))
@@ -67,10 +65,29 @@ impl Settings {
             endpoint: first(&["HF_ENDPOINT"]).unwrap_or_else(|| "https://huggingface.co".into()),
             token,
             offline: flag(&["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"]),
+            proxies: Proxies::from_variables(&lookup),
             timeout: Duration::from_secs(timeout_seconds.into()),
             retry_pause: Duration::from_secs(1),
         })
     }
+}
+
+/// Expands a leading `~`, `$NAME` and `${NAME}`. As in Python, a variable that is not set is left as it is written.
+fn expand_path(text: &str, home: Option<&Path>, lookup: impl Fn(&str) -> Option<String>) -> PathBuf {
+    let (mut expanded, mut rest) = match (home, text.strip_prefix('~')) {
+        (Some(home), Some(rest)) if rest.is_empty() || rest.starts_with('/') => (home.as_os_str().to_owned(), rest),
+        _ => (Default::default(), text),
+    };
+    while let Some((before, after)) = rest.split_once('$') {
+        let (name, following) = after.strip_prefix('{').and_then(|inner| inner.split_once('}')).unwrap_or_else(|| {
+            after.split_at(after.find(|c: char| !c.is_ascii_alphanumeric() && c != '_').unwrap_or(after.len()))
+        });
+        expanded.push(before);
+        expanded.push(lookup(name).as_deref().unwrap_or(&rest[before.len()..rest.len() - following.len()]));
+        rest = following;
+    }
+    expanded.push(rest);
+    expanded.into()
 }
 
 fn clean_token(text: &str) -> Option<String> {

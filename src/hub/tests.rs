@@ -40,6 +40,7 @@ impl Fixture {
             endpoint: server.endpoint(),
             token: None,
             offline: false,
+            proxies: Proxies::default(),
             timeout: Duration::from_secs(60),
             retry_pause: Duration::from_millis(1),
         };
@@ -124,6 +125,16 @@ fn ids_are_told_from_paths() {
 }
 
 #[test]
+fn a_files_id_is_split_after_its_revision() {
+    assert_eq!(split_file_id("a/b/c/d.x"), Some(("a/b", "c/d.x")));
+    assert_eq!(split_file_id("a/b@v1/d.x"), Some(("a/b@v1", "d.x")));
+    assert_eq!(split_file_id("a/b@refs/pr/1/c/d.x"), Some(("a/b@refs/pr/1", "c/d.x")));
+    for path in ["a/d.x", "/a/b/d.x", "./a/b/d.x", "a/b/../d.x"] {
+        assert_eq!(split_file_id(path), None, "{path}");
+    }
+}
+
+#[test]
 fn variables_are_read_with_pythons_precedence() {
     let home = tempfile::tempdir().unwrap();
     let read = |variables: &[(&str, &str)]| {
@@ -135,6 +146,11 @@ fn variables_are_read_with_pythons_precedence() {
     assert_eq!(cache(&[("XDG_CACHE_HOME", "~/x")]), home.path().join("x/huggingface/hub"));
     assert_eq!(cache(&[("XDG_CACHE_HOME", "~/x"), ("HF_HOME", "~/$A"), ("A", "h")]), home.path().join("h/hub"));
     assert_eq!(cache(&[("HF_HOME", "~/h"), ("HF_HUB_CACHE", "~/c")]), home.path().join("c"));
+    assert_eq!(cache(&[("HF_HUB_CACHE", "~")]), home.path());
+    assert_eq!(
+        cache(&[("HF_HUB_CACHE", "/${A}b/$A.c/$Ab/${B}/~/${A/$"), ("A", "$x")]),
+        Path::new("/$xb/$x.c/$Ab/${B}/~/${A/$")
+    );
 
     let token = |variables| read(variables).unwrap().token;
     assert_eq!(token(&[]), None);
@@ -379,6 +395,117 @@ fn a_silent_or_malformed_endpoint_is_named() {
     }
     hub.settings.endpoint = "no scheme".into();
     assert_error(hub.open(ID), BAD_INPUT, &["HF_ENDPOINT"]);
+}
+
+#[test]
+fn a_mirrors_bare_404_is_an_absent_file_and_is_remembered_if_its_listing_agrees() {
+    for lists_no_files in [false, true] {
+        let hub = Fixture::new();
+        hub.server.behaviour().is_mirror = true;
+        hub.server.behaviour().lists_no_files = lists_no_files;
+        // The first file is looked for with the listing in hand, and the second from a cached revision.
+        for file in ["first.json", "second.json"] {
+            assert!(!hub.open(ID).unwrap().fetch_if_exists(file).unwrap());
+            assert_eq!(hub.cached(&format!(".no_exist/{COMMIT}/{file}")).exists(), !lists_no_files);
+        }
+        hub.assert_fetches(SHARD);
+    }
+}
+
+#[test]
+fn a_mirrors_other_refusals_are_told_apart() {
+    let hub = Fixture::new();
+    hub.server.behaviour().is_mirror = true;
+    assert_error(hub.open("owner/model@v9"), BAD_INPUT, &["no revision v9"]);
+    assert_error(hub.open("owner/other"), BAD_INPUT, &["403 Forbidden (not mirrored)", "owner/other", "HF_ENDPOINT"]);
+    write(hub.cached("refs/main"), "e".repeat(40));
+    write(hub.cached(&format!("snapshots/{}/README.md", "e".repeat(40))), "");
+    assert_error(hub.fetch(&[SHARD]), BAD_INPUT, &["no longer has the cached commit", "h3run pull --refresh"]);
+}
+
+#[test]
+fn a_rate_limit_is_waited_out_only_if_it_is_used_up_and_ends_soon() {
+    let hub = Fixture::new();
+    let limit = |name, value: &str| (429, vec![(name, value.to_owned())]);
+    let start = Instant::now();
+    hub.server.behaviour().refusals = [limit("ratelimit", r#""api";r=9;t=299"#), limit("retry-after", "0")].into();
+    hub.assert_fetches("config.json");
+    assert!((1..100).contains(&start.elapsed().as_secs()));
+
+    hub.server.behaviour().refusals = [limit("retry-after", "86399")].into();
+    assert_error(hub.fetch(&[SHARD]), FAILED, &["429", "wait 86400 s", "hf auth login"]);
+
+    hub.server.forget_requests();
+    hub.server.behaviour().refusals = [limit("ratelimit", r#""resolvers";r=0;t=299"#)].into();
+    let start = Instant::now();
+    let outcome = hub.fetch_and_interrupt(|| start.elapsed() > Duration::from_millis(300));
+    assert!(matches!(outcome, Err(Error::Interrupted)) && hub.server.requests().len() <= 1);
+}
+
+#[test]
+fn the_hubs_own_message_is_shown_without_control_characters() {
+    let hub = Fixture::new();
+    hub.server.behaviour().refusals = [(403, vec![("x-error-message", "Access\tis\u{9b}disabled.".into())])].into();
+    assert_error(hub.open(ID), BAD_INPUT, &["403 Forbidden (Access is disabled.)"]);
+}
+
+#[test]
+fn an_expired_token_is_sent_once_and_a_gated_model_then_names_the_login() {
+    let mut hub = Fixture::new();
+    hub.settings.token = Some("expired".into());
+    hub.server.behaviour().rejects_tokens = true;
+    hub.assert_fetches(SHARD);
+    assert_eq!(hub.server.requests().iter().filter(|request| request.authorization.is_some()).count(), 1);
+    hub.server.behaviour().required_token = Some("fresh".into());
+    assert_error(hub.fetch(&[UNHASHED]), BAD_INPUT, &["gated", "hf auth login"]);
+}
+
+#[test]
+fn a_sha256_repositorys_object_id_is_checked_as_one() {
+    let hub = Fixture::new();
+    // From `printf '{}' | git hash-object --stdin`, in a repository made with `--object-format=sha256`.
+    let object_id = "f1763e2b60578aec547424aecd0574d432968c9d845353fcdc2e1ecb809596d2";
+    hub.server.publish(ID, &"c".repeat(64), &hub.served(""));
+    hub.server.behaviour().etags.insert("config.json".into(), object_id.into());
+    hub.server.behaviour().faults = [Fault::FlipLastByte; 2].into();
+    assert_error(hub.fetch(&["config.json"]), FAILED, &["SHA-256"]);
+    hub.fetch(&["config.json"]).unwrap();
+    assert_eq!(fs::read_to_string(hub.open(ID).unwrap().folder().join("config.json")).unwrap(), "{}");
+}
+
+#[test]
+fn a_size_that_head_leaves_out_is_found_with_get() {
+    for methods in [vec!["HEAD"], vec!["HEAD", "GET"]] {
+        let hub = Fixture::new();
+        hub.server.behaviour().is_mirror = true;
+        hub.server.behaviour().methods_without_length = methods;
+        hub.assert_fetches("config.json");
+        hub.assert_fetches(SHARD);
+    }
+}
+
+#[test]
+fn https_proxy_is_used_although_all_proxy_names_socks() {
+    use std::io::{BufRead, BufReader};
+    let mut hub = Fixture::new();
+    let proxy = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let (proxy_address, endpoint) = (proxy.local_addr().unwrap(), hub.server.endpoint());
+    let (sender, request_lines) = std::sync::mpsc::channel();
+    thread::spawn(move || {
+        proxy.incoming().try_for_each(|stream| sender.send(BufReader::new(stream.unwrap()).lines().next()))
+    });
+    hub.settings.proxies = Proxies::from_variables(|name| match name {
+        "https_proxy" => Some(format!("http://{proxy_address}")),
+        "all_proxy" => Some(format!("socks5://{proxy_address}")),
+        _ => None,
+    });
+    assert_error(hub.open(ID), BAD_INPUT, &["all_proxy", "SOCKS", "http_proxy"]);
+
+    hub.settings.endpoint = endpoint.replace("http", "https");
+    assert_error(hub.open(ID), FAILED, &[&format!("through the proxy {proxy_address}")]);
+    let line = request_lines.try_recv().unwrap().unwrap().unwrap();
+    assert_eq!(line, format!("CONNECT {} HTTP/1.1", endpoint.trim_start_matches("http://")));
+    assert!(hub.server.requests().is_empty());
 }
 
 #[test]

@@ -59,10 +59,8 @@ pub fn write_comfy(sandbox: &Sandbox) -> &'static str {
     "--model-path base --transformer dit --text-encoder text --vae vae"
 }
 
-#[test]
-fn the_official_halves_are_read_directly_or_through_their_parent() {
-    let sandbox = Sandbox::with_base();
-    symlink(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/golden/inputs/wide.png"), sandbox.path("wide.png")).unwrap();
+/// Writes the original layout, in `h3/FL2VA` and `h3/Ref2VA`.
+pub fn write_halves(sandbox: &Sandbox) {
     for (half, dit) in [("FL2VA", "transformer"), ("Ref2VA", "transformer_ref")] {
         let write =
             |file: &str, tensors: &Tensors| tensors::write(&sandbox.path(&format!("h3/{half}/{file}")), tensors, &[]);
@@ -84,6 +82,13 @@ fn the_official_halves_are_read_directly_or_through_their_parent() {
             .iter()
             .for_each(|name| symlink(model().join(name), sandbox.path(&format!("h3/{half}/{name}"))).unwrap());
     }
+}
+
+#[test]
+fn the_official_halves_are_read_directly_or_through_their_parent() {
+    let sandbox = Sandbox::with_base();
+    symlink(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/golden/inputs/wide.png"), sandbox.path("wide.png")).unwrap();
+    write_halves(&sandbox);
     let (base, reference) = (
         "--model-path base --video-shift 5 --audio-shift 2",
         "--reference-image wide.png --reference-image-short-edge 32",

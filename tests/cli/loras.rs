@@ -136,6 +136,12 @@ fn a_wide_adaln_lora_goes_on_a_rank_16_base_and_not_on_a_table() {
         .fails(2, &["adaln_proj.linear.lora_A", "pruned DiT", "_pruned_comfyui", "rank-16"]);
 }
 
+/// A LoRA for every matrix of the DiT's blocks, under the names of ComfyUI's Turbo LoRAs.
+pub fn comfy_lora() -> Tensors {
+    let stacked = tensors::original_dit(&Adapted::new(dit(), tensors::is_block_matrix).factors, None);
+    renamed(&stacked, |name| format!("diffusion_model.{name}"))
+}
+
 fn lora_on_quantised_weights(choices: &[(&str, f64)]) {
     let sandbox = Sandbox::with_base();
     if choices[0].0.contains("cuda") && !sandbox.has_gpu() {

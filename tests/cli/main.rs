@@ -4,6 +4,7 @@ mod bad_input;
 mod batches;
 #[path = "../common/checks.rs"]
 mod checks;
+mod first_run;
 mod fuzz;
 mod generating;
 mod golden;
@@ -14,6 +15,7 @@ mod inputs;
 mod layouts;
 mod loras;
 mod planning;
+mod pulling;
 mod resuming;
 mod tensors;
 
@@ -47,7 +49,8 @@ impl Sandbox {
 
     /// With a link to the model of [`tensors::model`] in `base`, and no other.
     fn with_base() -> Self {
-        let sandbox = Self(tempfile::tempdir().unwrap());
+        // The system's temporary folder may be in memory, where no page can leave the page cache.
+        let sandbox = Self(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
         std::os::unix::fs::symlink(tensors::model(), sandbox.path("base")).unwrap();
         sandbox
     }
@@ -107,6 +110,14 @@ impl Sandbox {
     fn confined(&self, mut command: Command, words: &str) -> Command {
         command.current_dir(self.0.path()).args(words.split_whitespace());
         command.env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hf")).env("HF_HUB_CACHE", self.path("hf/hub"));
+        command
+    }
+
+    /// It reaches `server`, and no other Hub.
+    fn online(&self, server: &hub_server::HubServer, words: &str) -> Command {
+        let mut command = self.command(words);
+        command.env("HF_HUB_OFFLINE", "0").env("HF_ENDPOINT", server.endpoint()).env("no_proxy", "*");
+        command.env("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1");
         command
     }
 

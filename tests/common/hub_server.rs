@@ -1,4 +1,4 @@
-//! A mock Hub on loopback that serves one folder as one repository and records the requests it gets.
+//! A mock Hub on loopback that serves folders as repositories, and records the requests it gets.
 //!
 //! As on the real Hub, a `.safetensors` file redirects to another origin and has its hash and size on the redirect,
 //! and any other file redirects to a relative address.
@@ -14,7 +14,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fs, thread};
 
-/// The repository's only commit. `main` and `refs/pr/1` point to it.
+use serde_json::json;
+
+/// A repository's first commit. `main` and `refs/pr/1` point to its latest.
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 
 #[derive(Clone, Debug)]
@@ -50,13 +52,28 @@ pub struct Behaviour {
     /// Headers whose values are replaced in every response that has them. Names are in lower case.
     pub header_overrides: HashMap<&'static str, String>,
     pub claimed_commit: Option<String>,
+    /// Answers as a real mirror does: with no redirects, no error codes, and 403 for a repository that it lacks.
+    pub is_mirror: bool,
+    pub lists_no_files: bool,
+    /// Replies to requests with these methods have no Content-Length.
+    pub methods_without_length: Vec<&'static str>,
+    /// Every request that has a token gets 401.
+    pub rejects_tokens: bool,
+    /// Each request takes a status and its headers from the front, in place of its reply.
+    pub refusals: VecDeque<(u16, Vec<(&'static str, String)>)>,
+}
+
+struct Snapshot {
+    repo: String,
+    commit: String,
+    folder: PathBuf,
 }
 
 pub struct HubServer(Arc<State>);
 
 struct State {
-    repo: String,
-    folder: PathBuf,
+    snapshots: Mutex<Vec<Snapshot>>,
+    transfers: Mutex<Vec<(String, usize)>>,
     hub: SocketAddr,
     storage: SocketAddr,
     behaviour: Mutex<Behaviour>,
@@ -69,8 +86,8 @@ impl HubServer {
     pub fn start(repo: &str, folder: &Path) -> Self {
         let [hub, storage] = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let state = Arc::new(State {
-            repo: repo.into(),
-            folder: folder.into(),
+            snapshots: Mutex::default(),
+            transfers: Mutex::default(),
             hub: hub.local_addr().unwrap(),
             storage: storage.local_addr().unwrap(),
             behaviour: Mutex::default(),
@@ -86,7 +103,15 @@ impl HubServer {
                 }
             });
         }
-        Self(state)
+        let server = Self(state);
+        server.publish(repo, COMMIT, folder);
+        server
+    }
+
+    /// Adds a repository, or a newer commit of one.
+    pub fn publish(&self, repo: &str, commit: &str, folder: &Path) {
+        let snapshot = Snapshot { repo: repo.into(), commit: commit.into(), folder: folder.into() };
+        self.0.snapshots.lock().unwrap().push(snapshot);
     }
 
     /// The value for `HF_ENDPOINT`.
@@ -104,14 +129,12 @@ impl HubServer {
 
     pub fn forget_requests(&self) {
         self.0.requests.lock().unwrap().clear();
+        self.0.transfers.lock().unwrap().clear();
     }
 
     /// The file and first byte of each request for contents, in order.
     pub fn transfers(&self) -> Vec<(String, usize)> {
-        let transfer = |request: Request| {
-            Some((request.path.strip_prefix("/contents/")?.to_owned(), request.range_start.unwrap_or(0)))
-        };
-        self.requests().into_iter().filter(|request| request.method == "GET").filter_map(transfer).collect()
+        self.0.transfers.lock().unwrap().clone()
     }
 }
 
@@ -162,7 +185,9 @@ impl State {
         let mut behaviour = self.behaviour.lock().unwrap();
         let reply = self.reply(&request, &mut behaviour);
         let mut head = format!("HTTP/1.1 {} Mock\r\nconnection: close\r\n", reply.status);
-        for (name, value) in reply.headers.iter().chain([&("content-length", reply.body.len().to_string())]) {
+        let has_length = !behaviour.methods_without_length.contains(&request.method.as_str());
+        let length = has_length.then(|| ("content-length", reply.body.len().to_string()));
+        for (name, value) in reply.headers.iter().chain(&length) {
             head += &format!("{name}: {}\r\n", behaviour.header_overrides.get(name).unwrap_or(value));
         }
         drop(behaviour);
@@ -181,34 +206,71 @@ impl State {
     }
 
     fn reply(&self, request: &Request, behaviour: &mut Behaviour) -> Reply {
-        let error = |status, code| Reply::new(status).with("x-error-code", code);
-        if let Some(revision) = request.path.strip_prefix(&format!("/api/models/{}/revision/", self.repo)) {
-            if !["main", "refs/pr/1", COMMIT].contains(&revision) {
-                return error(404, "RevisionNotFound");
-            }
-            let commit = behaviour.claimed_commit.as_deref().unwrap_or(COMMIT);
-            return Reply { body: format!(r#"{{"id":"{}","sha":"{commit}"}}"#, self.repo).into(), ..Reply::new(200) };
+        if let Some((status, headers)) = behaviour.refusals.pop_front() {
+            return Reply { headers, ..Reply::new(status) };
         }
-        let resolved = request.path.strip_prefix(&format!("/{}/resolve/", self.repo));
-        let file = match resolved.and_then(|rest| rest.split_once('/')) {
-            Some(("main" | COMMIT, file)) => Some(file),
-            Some(_) => return error(404, "RevisionNotFound"),
-            None => request.path.strip_prefix("/contents/"),
+        if behaviour.rejects_tokens && request.authorization.is_some() {
+            return Reply::new(401).with("x-error-message", "Invalid credentials in Authorization header");
+        }
+        let snapshots = self.snapshots.lock().unwrap();
+        if let Some((index, file)) = request.path.strip_prefix("/contents/").and_then(|rest| rest.split_once('/')) {
+            return self.file_reply(request, behaviour, &snapshots[index.parse::<usize>().unwrap()], file, None);
+        }
+        let route = match request.path.strip_prefix("/api/models/") {
+            Some(rest) => rest.split_once("/revision/").map(|(repo, revision)| (repo, revision, None)),
+            None => request.path[1..]
+                .split_once("/resolve/")
+                .and_then(|(repo, rest)| rest.split_once('/').map(|(revision, file)| (repo, revision, Some(file)))),
         };
-        let Some(file) = file else { return Reply::new(401) };
+        let Some((repo, revision, file)) = route.filter(|route| snapshots.iter().any(|known| known.repo == route.0))
+        else {
+            return match behaviour.is_mirror {
+                true => Reply { body: b"not mirrored\n".into(), ..Reply::new(403) },
+                false => Reply::new(401),
+            };
+        };
+        let is_asked =
+            |known: &Snapshot| known.repo == repo && ["main", "refs/pr/1", &known.commit].contains(&revision);
+        let Some(index) = snapshots.iter().rposition(is_asked) else {
+            return behaviour.error(404, "RevisionNotFound");
+        };
+        let snapshot = &snapshots[index];
+        if let Some(file) = file {
+            return self.file_reply(request, behaviour, snapshot, file, (!behaviour.is_mirror).then_some(index));
+        }
+        let mut model = json!({ "id": repo, "sha": behaviour.claimed_commit.as_ref().unwrap_or(&snapshot.commit) });
+        if !behaviour.lists_no_files {
+            let names = files_below(&snapshot.folder).into_iter();
+            model["siblings"] =
+                names.map(|path| json!({ "rfilename": path.strip_prefix(&snapshot.folder).unwrap() })).collect();
+        }
+        Reply { body: model.to_string().into(), ..Reply::new(200) }
+    }
+
+    /// The contents, or with `redirect_index` a redirect to those of the snapshot that has that index.
+    fn file_reply(
+        &self,
+        request: &Request,
+        behaviour: &mut Behaviour,
+        snapshot: &Snapshot,
+        file: &str,
+        redirect_index: Option<usize>,
+    ) -> Reply {
         let required = behaviour.required_token.as_ref().map(|token| format!("Bearer {token}"));
         if !request.to_storage_host && required.is_some() && request.authorization != required {
-            return error(if request.authorization.is_some() { 403 } else { 401 }, "GatedRepo");
+            return behaviour.error(if request.authorization.is_some() { 403 } else { 401 }, "GatedRepo");
         }
-        let Ok(contents) = fs::read(self.folder.join(file)) else {
-            return error(404, "EntryNotFound").with("x-repo-commit", COMMIT);
-        };
+        let Ok(contents) = fs::read(snapshot.folder.join(file)) else { return behaviour.error(404, "EntryNotFound") };
         let etag = format!("\"{}\"", behaviour.etags.get(file).cloned().unwrap_or_else(|| made_up_etag(&contents)));
-        let location = format!("/contents/{}?signature=%22x%22", percent_encode(file));
-        if resolved.is_none() {
+        let Some(index) = redirect_index else {
+            if request.method == "GET" {
+                self.transfers.lock().unwrap().push((file.into(), request.range_start.unwrap_or(0)));
+            }
             let etag = if request.to_storage_host { format!("\"{}\"", "f".repeat(64)) } else { etag };
-            contents_reply(request, behaviour, contents).with("etag", etag)
-        } else if file.ends_with(".safetensors") {
+            return contents_reply(request, behaviour, contents).with("etag", etag);
+        };
+        let location = format!("/contents/{index}/{}?signature=%22x%22", percent_encode(file));
+        if file.ends_with(".safetensors") {
             Reply::new(302)
                 .with("location", format!("http://{}{location}", self.storage))
                 .with("x-linked-etag", etag)
@@ -216,8 +278,19 @@ impl State {
         } else {
             Reply::new(307).with("location", location)
         }
-        .with("x-repo-commit", COMMIT)
+        .with("x-repo-commit", &snapshot.commit)
     }
+}
+
+impl Behaviour {
+    fn error(&self, status: u16, code: &str) -> Reply {
+        if self.is_mirror { Reply::new(status) } else { Reply::new(status).with("x-error-code", code) }
+    }
+}
+
+pub fn files_below(folder: &Path) -> Vec<PathBuf> {
+    let paths = folder.read_dir().into_iter().flatten().map(|entry| entry.unwrap().path());
+    paths.flat_map(|path| if path.is_dir() { files_below(&path) } else { vec![path] }).collect()
 }
 
 fn contents_reply(request: &Request, behaviour: &mut Behaviour, mut body: Vec<u8>) -> Reply {
