@@ -21,7 +21,7 @@ use std::path::{Path, PathBuf};
 /// The program, its threads' stacks, what the tokenizer leaves behind, and the block on its way to or from the spool.
 const PROCESS_BYTES: u64 = 160 << 20;
 /// The context, the kernels and cuBLASLt. It has not been measured on a GPU.
-const CUDA_BYTES: u64 = 512 << 20;
+pub const CUDA_BYTES: u64 = 512 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Origin {
