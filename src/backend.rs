@@ -1,6 +1,6 @@
 //! What the executor and the reader need of a device.
 //!
-//! Nothing but `prepare` may allocate, except to report a failure.
+//! Nothing but `prepare` and `run_timed` may allocate, except to report a failure.
 
 use crate::error::Result;
 use h3run_plan::{Kernel, Program, Shape};
@@ -13,6 +13,9 @@ pub struct View {
     pub shape: Shape,
 }
 
+/// Waits for one kernel to finish, and gives the seconds that the device spent on it.
+pub type Stopwatch = Box<dyn FnOnce() -> Result<f64> + Send>;
+
 /// An arena, and a queue of work on it that runs in order.
 pub trait Backend: Send {
     /// The size of the thread pool in which the other methods must be called.
@@ -22,6 +25,9 @@ pub trait Backend: Send {
     fn prepare(&mut self, program: &Program) -> Result;
 
     fn run(&mut self, kernel: &Kernel<View>) -> Result;
+
+    /// Like `run`, it does not wait for the kernel, so that timing leaves the device as busy as a run does.
+    fn run_timed(&mut self, kernel: &Kernel<View>) -> Result<Stopwatch>;
 
     fn upload(&mut self, offset_bytes: u64, bytes: &[u8]) -> Result;
 

@@ -14,7 +14,8 @@ use std::process::Command;
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 /// What `echo hello | git hash-object --stdin` prints.
 const HELLO_IN_GIT: &str = "ce013625030ba8dba906f756967f9e9ca394464a";
-const ONLY_FILES: &str = "--skip disk,kernels,speed";
+const TINY_MODEL: &str = include_str!("../src/checkpoint/tiny.toml");
+const ONLY_FILES: &str = "--skip context,parts,disk,kernels,pipeline,rows,speed";
 
 /// An empty working folder, with a Hub cache of its own.
 struct Sandbox(tempfile::TempDir);
@@ -97,18 +98,20 @@ fn without_a_gpu_it_does_the_rest_and_says_what_it_skipped() {
     }
     assert!(text(&report["software"]["driver"]["problem"]).contains("nvidia-driver"));
     assert_eq!(report["memory"]["budget_bytes"], 64 << 20);
-    for check in ["kernels", "speed"] {
+    for check in ["context", "kernels", "pipeline", "rows", "speed"] {
         assert_eq!(report[check], json!({ "status": "skipped", "reason": "there is no usable GPU" }));
     }
-    assert!(sandbox.run("--skip disk").stdout.ends_with("These were skipped: disk, files, kernels, speed.\n"));
+    let skipped = "No check failed. These were skipped: context, disk, files, kernels, parts, pipeline, rows, speed.\n";
+    assert!(sandbox.run("--skip disk").stdout.ends_with(skipped));
     assert_eq!(sandbox.run("--format json --skip disk --require-gpu").report(1)["software"]["status"], "failed");
 }
 
 #[test]
 fn the_disk_is_read_through_the_models_files_or_one_that_is_not_left_behind() {
     let sandbox = Sandbox::new();
-    let disk =
-        |words: &str| sandbox.run(&format!("--format json --skip kernels,speed {words}")).report(0)["disk"].take();
+    let disk = |words: &str| {
+        sandbox.run(&format!("--format json --skip context,parts,kernels,pipeline,rows,speed {words}")).report(0)["disk"].take()
+    };
     let temporary = disk("--read 3MiB");
     if temporary["reason"].as_str().is_some_and(|reason| reason.contains("in memory")) {
         return checks::skip("disk", "the target folder is in memory");
@@ -186,6 +189,39 @@ fn a_local_download_is_verified_by_its_notes_and_the_rest_is_said_to_have_no_has
 }
 
 #[test]
+fn a_model_that_lacks_a_part_or_a_shard_fails_and_each_is_named() {
+    let sandbox = Sandbox::new();
+    let model = sandbox.path(format!("hub/models--a--b/snapshots/{COMMIT}"));
+    h3run::for_benchmarks::write_random_model(&model, &h3run_plan::Model::from_toml(TINY_MODEL)).unwrap();
+    sandbox.write("hub/models--a--b/refs/main", COMMIT);
+    symlink(&model, sandbox.path("model")).unwrap();
+    let run =
+        |words: &str| sandbox.run(&format!("--skip context,disk,kernels,pipeline,rows,speed --model-path {words}"));
+    let missing = |expected: &[&str]| {
+        let parts = run("a/b --format json").report(2)["parts"].take();
+        let missing = parts["missing"].as_array().unwrap();
+        assert!(
+            missing.len() == expected.len() && missing.iter().zip(expected).all(|(a, e)| text(a).contains(e)),
+            "{parts}"
+        );
+        assert!(text(&parts["reason"]).contains("h3run pull --model-path a/b"));
+    };
+
+    // Only references need this DiT.
+    fs::remove_dir_all(model.join("transformer_ref")).unwrap();
+    assert_eq!(run("a/b --format json").report(0)["parts"]["status"], "ok");
+    let shards = ["text_encoder/shard-1.safetensors", "transformer/shard-2.safetensors"];
+    shards.iter().for_each(|shard| fs::remove_file(model.join(shard)).unwrap());
+    missing(&shards);
+    ["transformer", "vae"].iter().for_each(|part| fs::remove_dir_all(model.join(part)).unwrap());
+    missing(&["the DiT: ", "the video VAE: "]);
+
+    let printed = run("model");
+    assert!(printed.status == Some(2) && printed.stderr.contains("these checks failed: parts"));
+    assert!(printed.stdout.contains("download what is missing") && !printed.stdout.contains("No check failed"));
+}
+
+#[test]
 fn a_bad_request_is_refused_before_any_check() {
     let sandbox = Sandbox::new();
     sandbox.write("empty/README.md", "");
@@ -196,6 +232,10 @@ fn a_bad_request_is_refused_before_any_check() {
         ("--width 100", "multiples of 32"),
         ("--num-frames 4294967295", "4294967295 frames"),
         ("--tokens 0", "0 tokens"),
+        ("--passes 0", "--passes"),
+        ("--passes 501", "1..=500"),
+        ("--seconds nan", "from 0.01 to 150"),
+        ("--seconds 5 --num-frames 124", "cannot be used with"),
     ] {
         let run = sandbox.run(words);
         assert!(
@@ -208,24 +248,42 @@ fn a_bad_request_is_refused_before_any_check() {
 }
 
 /// In its dry mode the simulator checks every launch, but computes nothing. A GPU runs it all.
+fn run_dry(words: &str) -> Run {
+    Sandbox::new().run_with(&format!("--format json --read 1MiB {words}"), &[("CUDASIM_DRY", "1")])
+}
+
 #[test]
 fn cuda_the_default_request_is_timed_within_the_budget() {
-    let sandbox = Sandbox::new();
-    let run = |words: &str| sandbox.run_with(&format!("--format json --read 1MiB {words}"), &[("CUDASIM_DRY", "1")]);
-    let report = run("--skip kernels --memory 7GiB").report(0);
+    let report = run_dry("--skip kernels,pipeline,rows --memory 7GiB").report(0);
     if report["software"]["gpu"].is_null() {
         return checks::skip("cuda", "there is no GPU");
     }
-    assert_eq!((&report["speed"]["rows"], &report["speed"]["passes"]), (&json!(38_222), &json!(49)));
+    let speed = &report["speed"];
+    assert_eq!([&speed["rows"], &speed["passes"], &speed["lora"]["rank"]], [&json!(38_222), &json!(49), &json!(128)]);
+    assert_eq!((&speed["status"], &speed["has_wrong_results"]), (&json!("ok"), &json!(false)));
+    assert_eq!(speed["encoders"][1]["stages"][2]["name"], "audio_encode");
     assert!(report["memory"]["forecast_bytes"].as_u64().unwrap() <= 7 << 30);
+    assert!(report["context"]["measured_bytes"].is_u64() && report["context"]["allowance_bytes"] == 512 << 20);
 
-    let starved = run("--memory 900MiB").report(1);
-    assert_eq!(starved["kernels"]["status"], "skipped");
+    let starved = run_dry("--memory 600MiB").report(1);
+    assert!(["context", "kernels", "pipeline", "rows"].iter().all(|check| starved[check]["status"] == "skipped"));
     assert!(["memory", "speed"].iter().all(|check| text(&starved[check]["reason"]).contains("not enough memory")));
+}
 
-    if std::env::var_os("CUDASIM").is_some() {
-        let wrong = run("").report(1);
-        assert!(text(&wrong["kernels"]["reason"]).contains("the GPU differs from the CPU"));
-        assert_eq!(wrong["speed"]["status"], "skipped");
+/// A dry simulator's results are all zeros, so it stands in for a GPU that computes wrongly.
+#[test]
+fn cuda_a_gpu_with_wrong_results_is_still_timed() {
+    if std::env::var_os("CUDASIM").is_none() {
+        return checks::skip("simulator", "only the CUDA simulator gives wrong results on demand");
     }
+    let report = run_dry("--skip rows --width 64 --height 32 --seconds 1.5 --passes 8 --tokens 3").report(1);
+    for check in ["kernels", "pipeline"] {
+        assert!(text(&report[check]["reason"]).contains("the GPU differs from the CPU"));
+    }
+    let speed = &report["speed"];
+    assert_eq!(
+        [&speed["has_wrong_results"], &speed["frames"], &speed["passes"]],
+        [&json!(true), &json!(39), &json!(8)]
+    );
+    assert_eq!(speed["modes"][0]["flags"], "--linear bf16");
 }

@@ -17,13 +17,14 @@ mod tests;
 mod transformer;
 mod video;
 
-use crate::backend::{Backend, Opened, Uplink, View};
+use crate::backend::{Backend, Opened, Stopwatch, Uplink, View};
 use crate::error::{Error, Result};
 use crate::reader;
 use h3run_plan::{Bytes, Kernel, Program};
 use memmap2::MmapMut;
 use memory::{Arena, ArenaWriter};
 use std::ops::Range;
+use std::time::Instant;
 
 struct Cpu {
     arena: Arena,
@@ -84,6 +85,13 @@ impl Backend for Cpu {
             Kernel::Downsample(k) => audio::downsample(k),
         }
         Ok(())
+    }
+
+    fn run_timed(&mut self, kernel: &Kernel<View>) -> Result<Stopwatch> {
+        let began = Instant::now();
+        self.run(kernel)?;
+        let seconds = began.elapsed().as_secs_f64();
+        Ok(Box::new(move || Ok(seconds)))
     }
 
     fn upload(&mut self, offset_bytes: u64, bytes: &[u8]) -> Result {

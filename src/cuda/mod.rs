@@ -6,18 +6,18 @@ mod attention;
 mod blas;
 #[allow(unsafe_code)]
 mod compile;
+pub mod context;
 #[allow(unsafe_code)]
 mod driver;
 mod launch;
 pub mod libraries;
-pub mod rehearsal;
 #[cfg(test)]
 mod tests;
 pub mod twins;
 
 pub use driver::Gpu;
 
-use crate::backend::{Backend, Opened, Uplink, View};
+use crate::backend::{Backend, Opened, Stopwatch, Uplink, View};
 use crate::error::Result;
 use crate::reader;
 use arguments::Operand;
@@ -104,6 +104,15 @@ impl Backend for Cuda {
                 Operand::new(self.span(view.offset_bytes, view.shape.extent_bytes() as usize), view.shape)
             }),
         )
+    }
+
+    fn run_timed(&mut self, kernel: &Kernel<View>) -> Result<Stopwatch> {
+        let event = || self.stream.context().new_event(Some(CU_EVENT_BLOCKING_SYNC));
+        let (start, end) = (event()?, event()?);
+        start.record(&self.stream)?;
+        self.run(kernel)?;
+        end.record(&self.stream)?;
+        Ok(Box::new(move || Ok(f64::from(start.elapsed_ms(&end)?) / 1e3)))
     }
 
     fn upload(&mut self, offset_bytes: u64, bytes: &[u8]) -> Result {

@@ -24,6 +24,8 @@ const TEMPLATE: &str = "Hashing {wide_bar} {decimal_bytes} of {decimal_total_byt
 pub struct Listing {
     pub folder: PathBuf,
     pub files: Vec<PathBuf>,
+    /// If the folder is the cache's copy of a model on the Hub.
+    pub hub_id: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -44,12 +46,13 @@ struct Damage {
 
 /// Everything in a folder, or in the cache for a Hub id.
 pub fn list(model_path: &Path) -> Result<Listing> {
-    let folder = match model_path.to_str().filter(|_| Store::is_hub_id(model_path)) {
+    let hub_id = model_path.to_str().filter(|_| Store::is_hub_id(model_path));
+    let folder = match hub_id {
         Some(id) => {
             let settings = hub::Settings { offline: true, ..hub::Settings::from_env()? };
             let absent = Error::BadInput(format!(
                 "--model-path {id}: there is no such folder, and no such model in the cache at {}; the doctor \
-                 downloads nothing, so generate a video first",
+                 downloads nothing, so run `h3run pull --model-path {id}` first",
                 settings.cache.display()
             ));
             hub::Repo::open(id, settings).map_err(|_| absent)?.folder().into()
@@ -62,7 +65,7 @@ pub fn list(model_path: &Path) -> Result<Listing> {
         return Err(Error::bad_file(&folder, "it has no .safetensors file; give --model-path a model's folder"));
     }
     files.sort();
-    Ok(Listing { folder, files })
+    Ok(Listing { folder, files, hub_id: hub_id.map(String::from) })
 }
 
 fn is_weights(path: &Path) -> bool {
@@ -86,7 +89,7 @@ fn walk(folder: &Path, seen: &mut BTreeSet<PathBuf>, files: &mut Vec<PathBuf>) -
     Ok(())
 }
 
-pub fn check(Listing { folder, files }: &Listing) -> Result<Outcome<Checked>> {
+pub fn check(Listing { folder, files, .. }: &Listing) -> Result<Outcome<Checked>> {
     let hashes = Vec::from_iter(files.iter().map(|path| Hash::recorded_for(path)));
     let hashed = files.iter().zip(&hashes).filter(|(_, hash)| hash.is_some());
     let style = ProgressStyle::with_template(TEMPLATE).unwrap_or_else(|_| ProgressStyle::default_bar());

@@ -1,16 +1,12 @@
-//! Every CUDA kernel against its twin on the CPU.
+//! Every CUDA kernel against its reference on the CPU.
 
-use super::{Findings, Outcome};
+use super::{DISTRUST, Findings, Outcome, lack_of_memory};
 use crate::cuda::Gpu;
 use crate::cuda::twins::{CASES, Twins};
 use crate::error::{Error, Result};
-use crate::planning::Budget;
 use h3run_plan::Bytes;
 use serde::Serialize;
 use std::fmt;
-
-/// The process, the compiler and the context. The operands take a few MiB.
-const NEEDED: Bytes = Bytes(1 << 30);
 
 #[derive(Serialize)]
 pub struct Kernels {
@@ -25,9 +21,8 @@ struct Case {
 }
 
 pub fn check(gpu: &Gpu, cap: Option<Bytes>) -> Result<Outcome<Kernels>> {
-    let budget = Budget::available(Some(gpu))?.capped(cap);
-    if budget.bytes < NEEDED.0 {
-        return Ok(Outcome::Skipped(format!("it needs {NEEDED}, and there is {budget}")));
+    if let Some(reason) = lack_of_memory(gpu, cap)? {
+        return Ok(Outcome::Skipped(reason));
     }
     let mut twins = Twins::new(gpu)?;
     let cases = CASES.iter().map(|&(name, case)| Case { name, problem: case(&mut twins).err().map(|e| e.to_string()) });
@@ -52,7 +47,7 @@ impl fmt::Display for Kernels {
         writeln!(f, "{} of {all} cases agree with the CPU, over {} launches", all - wrong, self.launches)?;
         self.failures().try_for_each(|(name, problem)| writeln!(f, "{name}: {problem}"))?;
         if wrong > 0 {
-            writeln!(f, "Videos from this GPU cannot be trusted. Report this as a bug, with all of this output.")?;
+            writeln!(f, "{DISTRUST}")?;
         }
         Ok(())
     }

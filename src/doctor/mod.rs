@@ -1,29 +1,40 @@
 //! `h3run doctor`: checks this machine, and needs no weights.
 
+mod context;
 mod disk;
 mod files;
 mod hashes;
 mod kernels;
 mod machine;
+mod parts;
+mod pipeline;
+mod random;
+mod report;
+mod rows;
 mod speed;
+mod trial;
 mod work;
 
-use crate::cli::print;
-use crate::cuda::Gpu;
+use crate::cuda::{self, Gpu};
 use crate::error::{Error, Result};
+use crate::planning::Budget;
 use clap::ValueEnum;
-use h3run_plan::{Bytes, FRAMES_MAX, Model, Request, Schedule, round_frames};
-use serde::Serialize;
-use serde_json::{Map, Value, json};
-use std::fmt::Display;
+use h3run_plan::{Bytes, FRAMES_MAX, FRAMES_PER_SECOND, Model, PASSES_MAX, Request, Schedule, round_frames};
+use report::{Findings, Format, Outcome, Report};
 use std::path::PathBuf;
 
-/// Those of the official recipe. Only their number matters here.
-const PASSES: u32 = 49;
+/// What every comparison with the CPU says when it fails.
+const DISTRUST: &str = "Videos from this GPU cannot be trusted. Report this as a bug, with all of this output.";
+/// The stages that take nearly all of a run's time.
+const DENOISE: &str = "denoise";
+const VIDEO_DECODE: &str = "video_decode";
+const FASTH3_SPARSITY: f64 = 0.9;
+/// Enough for the process, the compiler and the CUDA context, and for operands of a few MiB.
+const SMALL_CHECK_BYTES: Bytes = Bytes(1 << 30);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Also checks this model's files, by the hashes that the Hub's cache records. Nothing is downloaded
+    /// Also checks that this model has all its parts, and its files by the hashes that the Hub's cache records. Nothing is downloaded
     #[arg(long, value_name = "FOLDER|ID")]
     model_path: Option<PathBuf>,
     /// Checks to leave out
@@ -38,7 +49,7 @@ pub struct Args {
     /// How much to read from the disk
     #[arg(long, value_name = "SIZE", default_value = "2GiB")]
     read: Bytes,
-    /// Of the request that is timed
+    /// Of the request that is checked at full size and timed
     #[arg(long, value_name = "PIXELS", default_value_t = 1344)]
     width: u32,
     /// Likewise
@@ -47,6 +58,12 @@ pub struct Args {
     /// Likewise
     #[arg(long, value_name = "N", default_value_t = 124)]
     num_frames: u32,
+    /// Its length, in place of --num-frames
+    #[arg(long, conflicts_with = "num_frames", value_parser = seconds)]
+    seconds: Option<f64>,
+    /// Its DiT passes. They scale the expected time, and do not make the doctor take longer
+    #[arg(long, value_name = "N", default_value_t = 49, value_parser = clap::value_parser!(u32).range(1..=i64::from(PASSES_MAX)))]
+    passes: u32,
     /// Of its prompt
     #[arg(long, value_name = "N", default_value_t = 512)]
     tokens: u32,
@@ -56,79 +73,82 @@ pub struct Args {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Check {
+    Context,
+    Parts,
     Files,
     Disk,
     Kernels,
+    Pipeline,
+    Rows,
     Speed,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Format {
-    Text,
-    Json,
-}
-
-/// What a check found. It is shown as it is, and has no line of its own for a title.
-trait Findings: Display + Serialize {
-    /// What is wrong, if anything.
-    fn problem(&self) -> Option<Error> {
-        None
-    }
-
-    /// Whether it could not look at everything, so that "ok" would mislead.
-    fn is_partial(&self) -> bool {
-        false
-    }
-}
-
-enum Outcome<T> {
-    Found(T),
-    Skipped(String),
-}
-
-struct Report {
-    format: Format,
-    sections: Map<String, Value>,
-    problems: Vec<Error>,
+fn seconds(text: &str) -> Result<f64, String> {
+    let (min, max) = (0.01, f64::from(FRAMES_MAX / FRAMES_PER_SECOND));
+    let seconds = text.trim().parse().ok().filter(|seconds| (min..=max).contains(seconds));
+    seconds.ok_or_else(|| format!("give a number from {min} to {max}"))
 }
 
 pub fn run(args: &Args) -> Result {
-    let schedule = Schedule::even(PASSES, [1.0; 2]).map_err(Error::Failed)?;
-    let Args { width, height, num_frames, tokens, .. } = *args;
-    let frames = if num_frames > FRAMES_MAX { num_frames } else { round_frames(num_frames) };
-    let request = Request { width, height, frames, tokens, schedule, conditions: Default::default() };
-    request.check().map_err(Error::BadInput)?;
+    let (request, cap) = (args.request()?, args.memory);
     let listing = args.model_path.as_deref().map(files::list).transpose()?;
     let (model, found) = (Model::official(), Gpu::find());
-    let mut report = Report { format: args.format, sections: Map::new(), problems: Vec::new() };
+    let mut report = Report::new(args.format);
+    let gpu = found.as_ref().map_err(|_| "there is no usable GPU");
 
+    // This is measured first and reported later, because the next two checks make the context.
+    let context = args.unless_skipped(Check::Context, gpu, |gpu| context::measure(gpu, cap));
     report.add("software", Ok(Outcome::Found(machine::software(&found, args.require_gpu))))?;
-    let mut obstacle = match &found {
-        Err(_) => Some("there is no usable GPU"),
-        Ok(_) => (!report.problems.is_empty()).then_some("the software is not complete"),
-    };
-    let gpu = found.as_ref().ok();
-    report.add("memory", machine::memory(gpu, args.memory, &model, &request).map(Outcome::Found))?;
+    report.add("memory", machine::memory(gpu.ok(), cap, &model, &request).map(Outcome::Found))?;
+    let ready =
+        gpu.and_then(|gpu| if report.has_failed("software") { Err("the software is not complete") } else { Ok(gpu) });
+    report.add("context", args.unless_skipped(Check::Context, ready, |_| context))?;
 
-    let files = args.unless_skipped(Check::Files, listing.as_ref().ok_or("there is no --model-path"), files::check);
-    report.add("files", files)?;
+    let listed = listing.as_ref().ok_or("there is no --model-path");
+    report
+        .add("parts", args.unless_skipped(Check::Parts, listed, |listing| Ok(Outcome::Found(parts::check(listing)))))?;
+    report.add("files", args.unless_skipped(Check::Files, listed, files::check))?;
     let disk = args.unless_skipped(Check::Disk, Ok(listing.as_ref()), |listing| disk::measure(listing, args.read));
-    let disk = report.add("disk", disk)?;
+    let disk_bytes_per_second = report.add("disk", disk)?.map(|disk| disk.bytes_per_second);
 
-    let usable =
-        |obstacle: Option<&'static str>| gpu.filter(|_| obstacle.is_none()).ok_or(obstacle.unwrap_or_default());
-    let kernels = args.unless_skipped(Check::Kernels, usable(obstacle), |gpu| kernels::check(gpu, args.memory));
-    // A kernel that faults spoils the context for everything after it.
-    if report.add("kernels", kernels)?.is_some_and(|kernels| kernels.problem().is_some()) {
-        obstacle = Some("some kernels are wrong");
-    }
-    let disk_bytes_per_second = disk.map(|disk| disk.bytes_per_second);
-    let measure = |gpu| speed::measure(gpu, args.memory, &model, &request, disk_bytes_per_second).map(Outcome::Found);
-    report.add("speed", args.unless_skipped(Check::Speed, usable(obstacle), measure))?;
+    // A wrong result leaves the GPU usable, but after a kernel faults, every later CUDA call of the process fails.
+    let has_faulted = "a kernel faulted in an earlier check, and CUDA cannot go on; name that check in --skip";
+    let usable = || ready.and_then(|gpu| if cuda::context::is_usable(gpu) { Ok(gpu) } else { Err(has_faulted) });
+    report.add("kernels", args.unless_skipped(Check::Kernels, usable(), |gpu| kernels::check(gpu, cap)))?;
+    let check = |gpu| Outcome::unless_too_large(pipeline::check(gpu, cap));
+    report.add("pipeline", args.unless_skipped(Check::Pipeline, usable(), check))?;
+    let check = |gpu| Outcome::unless_too_large(rows::check(gpu, cap, &model, &request));
+    report.add("rows", args.unless_skipped(Check::Rows, usable(), check))?;
+
+    let has_wrong_results = ["kernels", "pipeline", "rows"].iter().any(|name| report.has_failed(name));
+    let measure = |gpu| {
+        let mut speed = speed::measure(gpu, cap, &model, &request, disk_bytes_per_second)?;
+        speed.has_wrong_results |= has_wrong_results;
+        Ok(Outcome::Found(speed))
+    };
+    report.add("speed", args.unless_skipped(Check::Speed, usable(), measure))?;
     report.finish()
 }
 
+/// Why a check with small operands cannot run, if there is too little memory even for that.
+fn lack_of_memory(gpu: &Gpu, cap: Option<Bytes>) -> Result<Option<String>> {
+    let budget = Budget::available(Some(gpu))?.capped(cap);
+    Ok((budget.bytes < SMALL_CHECK_BYTES.0).then(|| format!("it needs {SMALL_CHECK_BYTES}, and there is {budget}")))
+}
+
 impl Args {
+    fn request(&self) -> Result<Request> {
+        let Self { width, height, num_frames, seconds, passes, tokens, .. } = *self;
+        // Only the number of passes matters here, so the schedule has no shift.
+        let schedule =
+            Schedule::even(passes, [1.0; 2]).map_err(|problem| Error::BadInput(format!("--passes: {problem}")))?;
+        let frames = seconds.map_or(num_frames, |seconds| (seconds * f64::from(FRAMES_PER_SECOND)).round() as u32);
+        let frames = if frames > FRAMES_MAX { frames } else { round_frames(frames) };
+        let request = Request { width, height, frames, tokens, schedule, conditions: Default::default() };
+        request.check().map_err(Error::BadInput)?;
+        Ok(request)
+    }
+
     fn unless_skipped<N, T>(
         &self,
         check: Check,
@@ -139,56 +159,6 @@ impl Args {
             _ if self.skip.contains(&check) => Ok(Outcome::Skipped("--skip names it".into())),
             Err(reason) => Ok(Outcome::Skipped(reason.into())),
             Ok(needed) => run(needed),
-        }
-    }
-}
-
-impl Report {
-    /// Text is printed at once, so that what was found survives a later check that hangs.
-    fn add<T: Findings>(&mut self, name: &str, outcome: Result<Outcome<T>>) -> Result<Option<T>> {
-        let (mut section, body, problem, found) = match outcome {
-            Ok(Outcome::Found(found)) => (json!(found), found.to_string(), found.problem(), Some(found)),
-            Ok(Outcome::Skipped(reason)) => (json!({ "reason": reason }), reason, None, None),
-            Err(error) => (json!({}), error.to_string(), Some(error), None),
-        };
-        let status = match (&problem, &found) {
-            (Some(_), _) => "failed",
-            (None, Some(found)) if found.is_partial() => "partial",
-            (None, Some(_)) => "ok",
-            (None, None) => "skipped",
-        };
-        section["status"] = status.into();
-        if let Some(problem) = problem {
-            section["reason"] = problem.to_string().into();
-            self.problems.push(problem);
-        }
-        self.sections.insert(name.into(), section);
-        if self.format == Format::Text {
-            let lines = body.lines().map(|line| format!("  {line}").trim_end().to_owned() + "\n");
-            print(format_args!("{name}: {status}\n{}", String::from_iter(lines)))?;
-        }
-        Ok(found)
-    }
-
-    fn finish(mut self) -> Result {
-        let named = |status: &str| {
-            let names = self.sections.iter().filter(|(_, section)| section["status"] == status);
-            Vec::from_iter(names.map(|(name, _)| name.as_str())).join(", ")
-        };
-        let (skipped, failed) = (named("skipped"), named("failed"));
-        if self.format == Format::Json {
-            self.sections.extend([("version".into(), 1.into()), ("ok".into(), failed.is_empty().into())]);
-            print(format_args!("{:#}", Value::Object(self.sections)))?;
-        } else if failed.is_empty() && skipped.is_empty() {
-            print("All is well.")?;
-        } else if failed.is_empty() {
-            print(format_args!("No check failed. These were skipped: {skipped}."))?;
-        }
-        let summary = format!("these checks failed: {failed}");
-        match &self.problems[..] {
-            [] => Ok(()),
-            all if all.iter().any(|problem| matches!(problem, Error::BadInput(_))) => Err(Error::BadInput(summary)),
-            _ => Err(Error::Failed(summary)),
         }
     }
 }

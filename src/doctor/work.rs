@@ -1,6 +1,8 @@
 //! What a kernel is called in the report, and how much it has to do.
 
-use h3run_plan::{Access, AttentionKernel, DType, Feed, Kernel, Request, Shape, SparseTiling, TILE_ROWS, Tensor};
+use h3run_plan::{
+    Access, AttentionKernel, DType, Feed, Kernel, Op, Request, Shape, SparseTiling, Stage, TILE_ROWS, Tensor,
+};
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -25,6 +27,10 @@ pub struct Work {
     pub flops: f64,
     /// Each operand is counted once, and twice if it is updated.
     pub bytes: u64,
+}
+
+pub fn kernels(stage: &Stage) -> impl Iterator<Item = &Kernel<Tensor>> {
+    stage.ops.iter().filter_map(|op| if let Op::Compute(kernel) = op { Some(kernel) } else { None })
 }
 
 /// Equal for kernels that take the same time, wherever their operands lie.

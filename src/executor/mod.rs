@@ -9,13 +9,13 @@ mod walk;
 pub use outbox::{OUTBOX_BYTES, Sink};
 pub use spool::Spool;
 
-use crate::backend::Opened;
+use crate::backend::{Backend, Opened, View};
 use crate::cuda::Gpu;
 use crate::error::{Error, Result};
 use crate::inputs::Inputs;
 use crate::reader::{Reader, Source, Weights};
 use crate::{cpu, cuda};
-use h3run_plan::{Bound, Device, Residency, Target};
+use h3run_plan::{Bound, Device, Kernel, Residency, Stage, Target, Tensor};
 use outbox::Outbox;
 use std::sync::atomic::AtomicBool;
 
@@ -38,6 +38,27 @@ pub trait Observer: Sync {
 
     /// The last op has finished.
     fn finished(&self);
+}
+
+/// For a run whose progress is not shown.
+pub struct Unobserved;
+
+impl Observer for Unobserved {
+    fn advanced(&self, _: usize, _: usize) {}
+    fn finished(&self) {}
+}
+
+/// Stands between the executor and the back end, so that the doctor can time or check each kernel of a real run.
+/// It may allocate and block, which is why an ordinary run has none.
+pub trait Probe: Send {
+    /// Must run `placed`, which is `traced` with its operands' places in the arena.
+    fn run(
+        &mut self,
+        stage: &Stage,
+        traced: &Kernel<Tensor>,
+        placed: &Kernel<View>,
+        backend: &mut dyn Backend,
+    ) -> Result;
 }
 
 #[derive(Debug, Default, serde::Serialize)]
@@ -95,12 +116,19 @@ impl Executor {
     }
 
     pub fn run(&mut self, job: &Job, sink: &mut dyn Sink) -> Result<Timings> {
+        self.run_probed(job, sink, None)
+    }
+
+    /// The same, with every kernel passed through `probe` if there is one.
+    pub fn run_probed(&mut self, job: &Job, sink: &mut dyn Sink, probe: Option<&mut dyn Probe>) -> Result<Timings> {
+        let stops_at_non_finite = !sink.takes_non_finite();
         let (Self { opened: Opened { backend, uplinks }, pool }, program) = (self, job.bound.program());
         assert_eq!(job.bound.buffer(program.workspace.buffer).offset_bytes, 0, "every plan has the workspace first");
         backend.prepare(program)?;
         let (reader, outbox) = (Reader::new(job.source, job.weights, &job.residency.stages), Outbox::new());
         outbox.serve(sink, || {
-            reader.serve(uplinks, || pool.install(|| walk::Walk::new(job, backend.as_mut(), &reader, &outbox).run()))
+            let walk = || walk::Walk::new(job, backend.as_mut(), &reader, &outbox, stops_at_non_finite).run(probe);
+            reader.serve(uplinks, || pool.install(walk))
         })
     }
 }

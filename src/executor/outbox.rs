@@ -14,6 +14,11 @@ pub const OUTBOX_BYTES: u64 = (BLOCKS * BLOCK_BYTES) as u64;
 pub trait Sink: Send {
     /// The next bytes of a result: whole elements, in the order of the program's `Download` ops.
     fn accept(&mut self, output: Output, bytes: &[u8]) -> Result;
+
+    /// Whether the run should go on after a result that has a NaN or an infinity, and leave the sink to judge it.
+    fn takes_non_finite(&self) -> bool {
+        false
+    }
 }
 
 struct Parcel {

@@ -20,13 +20,6 @@ impl Sink for Results {
     }
 }
 
-struct Unobserved;
-
-impl Observer for Unobserved {
-    fn advanced(&self, _: usize, _: usize) {}
-    fn finished(&self) {}
-}
-
 struct Fixture {
     gpu: Option<Gpu>,
     program: Program,

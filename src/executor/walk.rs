@@ -1,7 +1,7 @@
 //! The hot path: each op in turn. Nothing here allocates, except to report a failure.
 
 use super::outbox::Outbox;
-use super::{Job, StageTiming, Timings};
+use super::{Job, Probe, StageTiming, Timings};
 use crate::backend::{Backend, View};
 use crate::error::{Error, Result};
 use crate::reader::Reader;
@@ -16,6 +16,7 @@ pub struct Walk<'a> {
     backend: &'a mut dyn Backend,
     reader: &'a Reader<'a>,
     outbox: &'a Outbox,
+    stops_at_non_finite: bool,
     /// Where each group lay when it was last acquired.
     group_offsets_bytes: Vec<u64>,
     /// Between the arena and the spool.
@@ -24,24 +25,31 @@ pub struct Walk<'a> {
 }
 
 impl<'a> Walk<'a> {
-    pub fn new(job: &'a Job, backend: &'a mut dyn Backend, reader: &'a Reader, outbox: &'a Outbox) -> Self {
+    pub fn new(
+        job: &'a Job,
+        backend: &'a mut dyn Backend,
+        reader: &'a Reader,
+        outbox: &'a Outbox,
+        stops_at_non_finite: bool,
+    ) -> Self {
         let program = job.bound.program();
         let passes = program.ops().filter(|op| matches!(op, Op::EndPass)).count();
         let timings =
             Timings { pass_seconds: Vec::with_capacity(passes), stages: Vec::with_capacity(program.stages.len()) };
         let block = vec![0; job.spool.map_or(0, |_| SPOOL_BLOCK_BYTES)];
-        Self { job, block, backend, reader, outbox, group_offsets_bytes: vec![0; program.groups.len()], timings }
+        let group_offsets_bytes = vec![0; program.groups.len()];
+        Self { job, block, backend, reader, outbox, stops_at_non_finite, group_offsets_bytes, timings }
     }
 
-    pub fn run(mut self) -> Result<Timings> {
+    pub fn run(mut self, mut probe: Option<&mut dyn Probe>) -> Result<Timings> {
         for (index, stage) in self.job.bound.program().stages.iter().enumerate() {
-            self.run_stage(index, stage)?;
+            self.run_stage(index, stage, &mut probe)?;
         }
         self.job.observer.finished();
         Ok(self.timings)
     }
 
-    fn run_stage(&mut self, index: usize, stage: &Stage) -> Result {
+    fn run_stage(&mut self, index: usize, stage: &Stage, probe: &mut Option<&mut dyn Probe>) -> Result {
         let (began, loads) = (Instant::now(), &self.job.residency.stages[index]);
         let (mut pass_began, mut read_wait) = (began, Duration::ZERO);
         let (mut acquires, mut releases, mut tiles) = (0, 0, 0);
@@ -51,7 +59,13 @@ impl<'a> Walk<'a> {
                 return Err(Error::Interrupted);
             }
             match *op {
-                Op::Compute(ref kernel) => self.backend.run(&kernel.map(|tensor, _| self.view(tensor)))?,
+                Op::Compute(ref kernel) => {
+                    let placed = kernel.map(|tensor, _| self.view(tensor));
+                    match probe {
+                        Some(probe) => probe.run(stage, kernel, &placed, self.backend)?,
+                        None => self.backend.run(&placed)?,
+                    }
+                }
                 Op::Upload(input, ref tensor) => {
                     self.backend.upload(self.view(tensor).offset_bytes, self.job.inputs.bytes(input))?;
                 }
@@ -136,7 +150,7 @@ impl<'a> Walk<'a> {
     fn download(&mut self, output: Output, view: View) -> Result {
         self.outbox.send(output, view.shape, |offset_bytes, bytes| {
             self.backend.download(view.offset_bytes + offset_bytes, bytes)?;
-            check_finite(output, bytes)
+            if self.stops_at_non_finite { check_finite(output, bytes) } else { Ok(()) }
         })
     }
 }

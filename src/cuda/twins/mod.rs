@@ -140,18 +140,23 @@ fn runs(shape: Shape) -> (u64, impl Iterator<Item = u64>) {
     (shape.elements() / count * shape.dtype.bytes(), starts)
 }
 
-/// By `|actual - expected| / |expected|` over each run of elements. A NaN on either side fails.
-fn compare(shape: Shape, actual: &[f32], expected: &[f32], run: usize, limit: f64) -> Result {
+/// `|actual - expected| / |expected|`. It is NaN if either side has one, so test that it is within a limit, and never
+/// that it is above one.
+pub fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
     let norm = |values: &mut dyn Iterator<Item = f64>| values.map(|value| value * value).sum::<f64>().sqrt();
+    let distance = norm(&mut actual.iter().zip(expected).map(|(&a, &e)| f64::from(a) - f64::from(e)));
+    if distance == 0.0 { 0.0 } else { distance / norm(&mut expected.iter().map(|&e| f64::from(e))) }
+}
+
+/// By the relative error of each run of elements. A NaN on either side fails.
+fn compare(shape: Shape, actual: &[f32], expected: &[f32], run: usize, limit: f64) -> Result {
     for (index, (actual, expected)) in actual.chunks(run).zip(expected.chunks(run)).enumerate() {
-        let distance = norm(&mut actual.iter().zip(expected).map(|(&a, &e)| f64::from(a) - f64::from(e)));
-        let size = norm(&mut expected.iter().map(|&e| f64::from(e)));
-        if !(0.0..=limit * size).contains(&distance) {
+        let error = relative_error(actual, expected);
+        if !(0.0..=limit).contains(&error) {
             let (Shape { dtype, rows, cols, .. }, row) = (shape, index * run / shape.cols as usize);
             return Err(Error::Failed(format!(
-                "from row {row} of a {rows}x{cols} {dtype:?} result, the GPU differs from the CPU by {:.1e}, and the \
-                 limit is {limit:.1e}",
-                distance / size
+                "from row {row} of a {rows}x{cols} {dtype:?} result, the GPU differs from the CPU by {error:.1e}, and \
+                 the limit is {limit:.1e}"
             )));
         }
     }

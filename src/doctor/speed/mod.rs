@@ -1,30 +1,27 @@
 //! How long a request takes. A model with the real widths and a few layers runs on random weights, and its kernels'
 //! times are then summed over the ops of the model at its real depth.
 
+mod encoders;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod text;
+mod timer;
 
-use super::Findings;
-use super::work::{Family, Work, kept_share, signature};
-use crate::checkpoint::{Config, Statistics};
+use super::random::with_small_text_encoder;
+use super::work::{Family, Work, kept_share, kernels, signature};
+use super::{DENOISE, FASTH3_SPARSITY, Findings};
 use crate::cli::say;
 use crate::cuda::Gpu;
-use crate::cuda::rehearsal::rehearse;
 use crate::error::{Error, Result};
-use crate::inputs::{Inputs, Tables};
 use crate::planning::{Budget, Planner};
-use h3run_plan::{
-    ARCHITECTURE_8BIT_MIN, Bytes, Component, Device, Kernel, Model, Op, Products, Request, Schedule, Stage, Target,
-    Tensor,
-};
+use encoders::EncodedInput;
+use h3run_plan::{ARCHITECTURE_8BIT_MIN, Adapter, Bytes, Device, Model, Products, Request, Stage, Target};
 use serde::Serialize;
-use std::collections::HashMap;
+use timer::{Samples, Timer};
 
 /// The last layer ends differently, so two are needed. A third gives a median.
 const LAYERS: u32 = 3;
-const FASTH3_SPARSITY: f64 = 0.9;
-const DENOISE: &str = "denoise";
+const LORA_RANK: u32 = 128;
 
 #[derive(Serialize)]
 pub struct Speed {
@@ -33,7 +30,23 @@ pub struct Speed {
     frames: u32,
     rows: u32,
     passes: u32,
+    /// A comparison with the CPU failed, or a timed result was not finite. A wrong kernel may also be too fast.
+    pub has_wrong_results: bool,
+    /// The first result that had a NaN or an infinity.
+    non_finite: Option<String>,
     modes: Vec<Mode>,
+    /// This is not among the `modes`, because scripts pass their flags to real runs, and these name no LoRA file.
+    lora: Option<Lora>,
+    encoders: Vec<EncodedInput>,
+    /// The LoRA and the encoders are left out if they do not fit, since the request itself does not need them.
+    untimed: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Lora {
+    rank: u32,
+    #[serde(flatten)]
+    mode: Mode,
 }
 
 #[derive(Serialize)]
@@ -70,9 +83,6 @@ struct Step {
     total_flops: f64,
 }
 
-/// The seconds of every call of each kernel, by its signature.
-type Samples = HashMap<String, Vec<f64>>;
-
 pub fn measure(
     gpu: &Gpu,
     cap: Option<Bytes>,
@@ -82,45 +92,98 @@ pub fn measure(
 ) -> Result<Speed> {
     let has_fp8 = gpu.architecture >= ARCHITECTURE_8BIT_MIN;
     let attention = if has_fp8 { " --attention 8bit" } else { "" };
+    let int8 = format!("--linear int8{attention}");
     let choices = [
         (Products::Exact, None, "--linear bf16".into()),
-        (Products::Int8, None, format!("--linear int8{attention}")),
+        (Products::Int8, None, int8.clone()),
         (Products::Fp8, None, format!("--linear fp8{attention}")),
-        (Products::Int8, Some(FASTH3_SPARSITY), format!("--linear int8{attention} --vsa-sparsity {FASTH3_SPARSITY}")),
+        (Products::Int8, Some(FASTH3_SPARSITY), format!("{int8} --vsa-sparsity {FASTH3_SPARSITY}")),
     ];
-    let one_pass = Request { schedule: Schedule::even(1, [1.0; 2]).map_err(Error::Failed)?, ..request.clone() };
-    let (passes, mut samples, mut modes) = (request.schedule.passes(), Samples::new(), Vec::new());
+    let (mut timer, mut modes, mut untimed) = (Timer::new(gpu, cap), Vec::new(), Vec::new());
     for (products, sparsity, flags) in choices.into_iter().filter(|choice| has_fp8 || choice.0 != Products::Fp8) {
         say(format_args!("Timing the kernels of {flags}"));
-        let (mut model, budget) = (model.clone(), Budget::available(Some(gpu))?.capped(cap));
+        let mut model = model.clone();
         model.variant.sparsity = sparsity;
-        let is_attention_8bit = has_fp8 && products != Products::Exact;
-        let target = Target { products, is_attention_8bit, ..Target::new(Device::Cuda) };
-        let planner = Planner { model: &model, target, budget: &budget, envelope: None };
-        let read_bytes = read_bytes(&planner, request)?;
-        // The decoders are the same in every mode.
-        samples.extend(time_kernels(gpu, &planner, &one_pass, modes.is_empty())?);
-
-        let mut mode = Mode { flags, pass_seconds: 0.0, request_seconds: None, stages: Vec::new() };
-        for (stage, read_bytes) in planner.trace(&one_pass).stages.iter().zip(read_bytes) {
-            let steps = tally(stage, &samples, kept_share(request, sparsity))?;
-            let mut kernel_seconds = steps.iter().map(|step| step.seconds).sum();
-            if stage.name == DENOISE {
-                mode.pass_seconds = kernel_seconds;
-                kernel_seconds *= f64::from(passes);
-            }
-            let read_seconds = disk_bytes_per_second.map(|rate| read_bytes as f64 / rate);
-            let seconds = read_seconds.unwrap_or(0.0).max(kernel_seconds);
-            mode.stages.push(StageTime { name: stage.name, seconds, kernel_seconds, read_seconds, steps });
-        }
-        mode.request_seconds = sparsity.is_none().then(|| mode.stages.iter().map(|stage| stage.seconds).sum());
-        if sparsity.is_some() {
-            mode.stages.retain(|stage| stage.name == DENOISE);
-        }
-        modes.push(mode);
+        modes.push(time_mode(&mut timer, &model, request, products, flags, disk_bytes_per_second)?);
     }
+
+    say(format_args!("Timing the kernels of {int8} with a LoRA"));
+    let lora = time_mode(&mut timer, &with_lora(model), request, Products::Int8, int8, disk_bytes_per_second);
+    let lora = if_it_fits("a LoRA", lora, &mut untimed)?.map(|mode| Lora { rank: LORA_RANK, mode });
+    let mut encoders = Vec::new();
+    for (input, condition) in encoders::inputs(request) {
+        say(format_args!("Timing the encoders on a {input}"));
+        let timed = encoders::time(&mut timer, model, input, condition);
+        encoders.extend(if_it_fits(&format!("the encoders on a {input}"), timed, &mut untimed)?);
+    }
+
     let Request { width, height, frames, .. } = *request;
-    Ok(Speed { width, height, frames, rows: request.rows(), passes, modes })
+    let (rows, passes, non_finite) = (request.rows(), request.schedule.passes(), timer.non_finite);
+    let has_wrong_results = non_finite.is_some();
+    Ok(Speed { width, height, frames, rows, passes, has_wrong_results, non_finite, modes, lora, encoders, untimed })
+}
+
+fn if_it_fits<T>(what: &str, timed: Result<T>, untimed: &mut Vec<String>) -> Result<Option<T>> {
+    if let Err(Error::DoesNotFit(reason)) = &timed {
+        // Any further lines advise on the size of a request that the user did not make.
+        untimed.push(format!("{what}: {}", reason.lines().next().unwrap_or_default()));
+        return Ok(None);
+    }
+    timed.map(Some)
+}
+
+/// With a LoRA on every matrix of the DiT's blocks.
+fn with_lora(model: &Model) -> Model {
+    let mut adapted = model.clone();
+    for (name, shape) in model.dit_shapes() {
+        let is_in_block = name.starts_with("transformer_blocks.") && !name.contains("adaln");
+        if let (true, Some(module), &[_, inputs]) = (is_in_block, name.strip_suffix(".weight"), &shape[..]) {
+            let adapter = Adapter { lora: 0, rank: Some(LORA_RANK), inputs, scale: 0.5 };
+            adapted.variant.adapters.insert(module.into(), vec![adapter]);
+        }
+    }
+    adapted
+}
+
+fn time_mode(
+    timer: &mut Timer,
+    model: &Model,
+    request: &Request,
+    products: Products,
+    flags: String,
+    disk_bytes_per_second: Option<f64>,
+) -> Result<Mode> {
+    let is_attention_8bit = timer.gpu.architecture >= ARCHITECTURE_8BIT_MIN && products != Products::Exact;
+    let target = Target { products, is_attention_8bit, ..Target::new(Device::Cuda) };
+    let budget = Budget::available(Some(timer.gpu))?.capped(timer.cap);
+    let planner = Planner { model, target, budget: &budget, envelope: None };
+    let read_bytes = read_bytes(&planner, request)?;
+
+    // The text encoder and the decoders are the same in every mode, so only the first mode times them.
+    let (is_first, one_pass) = (timer.samples.is_empty(), super::trial::with_one_pass(request)?);
+    let mut shallow = if is_first { model.clone() } else { with_small_text_encoder(model) };
+    shallow.transformer.num_layers = model.transformer.num_layers.min(LAYERS);
+    shallow.vae.decoder_num_layers = model.vae.decoder_num_layers.min(LAYERS);
+    timer.time(&shallow, &one_pass, target, is_first, |stage| is_first || stage == DENOISE)?;
+
+    let sparsity = model.variant.sparsity;
+    let mut mode = Mode { flags, pass_seconds: 0.0, request_seconds: None, stages: Vec::new() };
+    for (stage, read_bytes) in planner.trace(&one_pass).stages.iter().zip(read_bytes) {
+        let steps = tally(stage, &timer.samples, kept_share(request, sparsity))?;
+        let mut kernel_seconds = steps.iter().map(|step| step.seconds).sum();
+        if stage.name == DENOISE {
+            mode.pass_seconds = kernel_seconds;
+            kernel_seconds *= f64::from(request.schedule.passes());
+        }
+        let read_seconds = disk_bytes_per_second.map(|rate| read_bytes as f64 / rate);
+        let seconds = read_seconds.unwrap_or(0.0).max(kernel_seconds);
+        mode.stages.push(StageTime { name: stage.name, seconds, kernel_seconds, read_seconds, steps });
+    }
+    mode.request_seconds = sparsity.is_none().then(|| mode.stages.iter().map(|stage| stage.seconds).sum());
+    if sparsity.is_some() {
+        mode.stages.retain(|stage| stage.name == DENOISE);
+    }
+    Ok(mode)
 }
 
 /// What each stage of a real run would read within this budget. It refuses what a run would refuse.
@@ -131,33 +194,6 @@ fn read_bytes(planner: &Planner, request: &Request) -> Result<Vec<u64>> {
         let parts = stage.loads.iter().flat_map(|load| &program.groups[load.group as usize].parts);
         parts.map(|part| part.elements * part.published.bytes()).sum()
     })))
-}
-
-fn time_kernels(gpu: &Gpu, planner: &Planner, request: &Request, decodes: bool) -> Result<Samples> {
-    let mut model = planner.model.clone();
-    model.transformer.num_layers = model.transformer.num_layers.min(LAYERS);
-    model.vae.decoder_num_layers = model.vae.decoder_num_layers.min(LAYERS);
-    let planner = Planner { model: &model, ..*planner };
-    let program = planner.trace(request);
-    // No layer is resident, so this is the least that a run would take.
-    let bound = planner.plan(&program, request)?.bound;
-    Budget::confirm_available(Some(gpu), bound.layout().arena_bytes())?;
-
-    let [video_statistics, audio_statistics] = [Component::VideoVae, Component::AudioVae].map(Statistics::official);
-    let config = Config { model: model.clone(), video_statistics, audio_statistics };
-    let inputs = Inputs::new(&program, &config, request, 0, Tables::new());
-    let last = program.stages.iter().position(|stage| stage.name == DENOISE).filter(|_| !decodes);
-    let times = rehearse(gpu, &bound, &inputs, last.map_or(program.stages.len(), |index| index + 1))?;
-    let mut samples = Samples::new();
-    for (kernel, seconds) in program.stages.iter().flat_map(kernels).zip(times.concat()) {
-        samples.entry(signature(kernel)).or_default().push(seconds);
-    }
-    samples.values_mut().for_each(|seconds| seconds.sort_by(f64::total_cmp));
-    Ok(samples)
-}
-
-fn kernels(stage: &Stage) -> impl Iterator<Item = &Kernel<Tensor>> {
-    stage.ops.iter().filter_map(|op| if let Op::Compute(kernel) = op { Some(kernel) } else { None })
 }
 
 fn tally(stage: &Stage, samples: &Samples, kept_share: f64) -> Result<Vec<Step>> {
@@ -186,4 +222,12 @@ impl StageTime {
     }
 }
 
-impl Findings for Speed {}
+impl Findings for Speed {
+    fn problem(&self) -> Option<Error> {
+        self.non_finite.clone().map(Error::Failed)
+    }
+
+    fn is_partial(&self) -> bool {
+        !self.untimed.is_empty()
+    }
+}

@@ -2,12 +2,24 @@
 
 use super::*;
 use crate::checkpoint::tiny;
+use crate::executor::Sink;
+use crate::testing::allocations::share_hot_threads;
 use crate::testing::gpu;
-use h3run_plan::trace;
+use h3run_plan::{Output, Schedule, trace};
 
-fn request([width, height, frames]: [u32; 3], tokens: u32, passes: u32) -> Request {
+pub fn request([width, height, frames]: [u32; 3], tokens: u32, passes: u32) -> Request {
     let schedule = Schedule::even(passes, [1.0; 2]).unwrap();
     Request { width, height, frames, tokens, schedule, conditions: Default::default() }
+}
+
+pub fn narrow_model() -> Model {
+    let mut model = tiny::model();
+    // 8-bit matmuls need multiples of 16.
+    (model.transformer.hidden_size, model.transformer.ffn_dim) = (64, 96);
+    // The simulator is slow over this many samples.
+    (model.audio_vae.resblock_kernel_sizes, model.audio_vae.resblock_dilation_sizes) = (vec![3], vec![vec![1]]);
+    model.audio_vae.decoder_dim = 32;
+    model
 }
 
 /// One pass of the default request, in which every kernel takes a second.
@@ -45,16 +57,34 @@ fn a_pass_does_the_arithmetic_that_the_models_dimensions_call_for() {
     );
 }
 
+#[test]
+fn a_lora_adds_two_thin_matmuls_to_each_matrix_of_a_block() {
+    let target = Target { products: Products::Int8, ..Target::new(Device::Cuda) };
+    let flops = |model: &Model| pass(model, target).sum_over(Family::Products, |step| step.total_flops);
+    // The inputs and the outputs of q, k, v and out, and of up and down.
+    let sides = 4.0 * (5376.0 + 7168.0) + (5376.0 + 2.0 * 14_336.0) + (14_336.0 + 5376.0);
+    assert_eq!(
+        flops(&with_lora(&Model::official())) - flops(&Model::official()),
+        2.0 * 38_222.0 * 50.0 * 128.0 * sides
+    );
+}
+
+#[test]
+fn a_result_that_is_not_finite_is_noted_and_does_not_end_the_timing() {
+    let mut noted = None;
+    let mut watch = timer::FiniteWatch(&mut noted);
+    watch.accept(Output::Frames, &[0xff; 4]).unwrap();
+    watch.accept(Output::PromptEmbeds, &1f32.to_ne_bytes()).unwrap();
+    watch.accept(Output::Audio, &f32::NAN.to_ne_bytes()).unwrap();
+    assert!(watch.takes_non_finite());
+    assert_eq!(noted.unwrap(), "on random weights, the result Audio is not finite");
+}
+
 /// Every result stays finite, though the simulator's fresh memory is NaN, and every op of the deeper model has a time.
 #[test]
 fn cuda_a_few_layers_give_the_time_of_every_stage() {
     let Some(gpu) = gpu() else { return };
-    let mut model = tiny::model();
-    // 8-bit products need multiples of 16.
-    (model.transformer.hidden_size, model.transformer.ffn_dim) = (64, 96);
-    // The simulator is slow over this many samples.
-    (model.audio_vae.resblock_kernel_sizes, model.audio_vae.resblock_dilation_sizes) = (vec![3], vec![vec![1]]);
-    model.audio_vae.decoder_dim = 32;
+    let (_threads, model) = (share_hot_threads(), narrow_model());
     let speed = measure(&gpu, None, &model, &request([32, 32, 22], 3, 7), Some(1.0)).unwrap();
     let exact = &speed.modes[0];
     let names = Vec::from_iter(exact.stages.iter().map(|stage| stage.name));
@@ -65,4 +95,13 @@ fn cuda_a_few_layers_give_the_time_of_every_stage() {
     let attention = exact.stages[2].steps.iter().find(|step| step.work.name == "attention").unwrap();
     assert!(attention.calls == model.transformer.num_layers && attention.calls > LAYERS);
     assert!(speed.modes[1].stages[2].steps.iter().any(|step| step.work.name == "product" && step.work.dtype == "i8"));
+
+    assert!(speed.problem().is_none() && !speed.is_partial() && !speed.has_wrong_results, "{speed}");
+    let lora_steps = &speed.lora.as_ref().unwrap().mode.stages[2].steps;
+    assert!(lora_steps.iter().any(|step| step.work.name == "product" && step.work.shape[1] == LORA_RANK));
+    let names = |input: &EncodedInput| Vec::from_iter(input.stages.iter().map(|stage| stage.name)).join(" ");
+    assert_eq!(
+        Vec::from_iter(speed.encoders.iter().map(names)),
+        ["vision video_encode", "vision video_encode audio_encode"]
+    );
 }

@@ -1,6 +1,7 @@
 //! The times, as people read them.
 
-use super::{DENOISE, Family, Speed, StageTime, Step};
+use super::{DENOISE, EncodedInput, Family, Speed, StageTime, Step};
+use crate::doctor::VIDEO_DECODE;
 use std::fmt;
 
 /// A step with a smaller share of its stage gets no line.
@@ -8,30 +9,56 @@ const SHARE_MIN: f64 = 0.001;
 
 impl fmt::Display for Speed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { width, height, frames, rows, passes, modes } = self;
+        let Self { width, height, frames, rows, passes, modes, lora, encoders, untimed, .. } = self;
+        if self.has_wrong_results {
+            writeln!(f, "These times are from a GPU that gave wrong results, so they may mislead.")?;
+        }
+        self.non_finite.iter().try_for_each(|problem| writeln!(f, "{problem}"))?;
         writeln!(f, "{width}x{height}, {frames} frames, {rows} rows. A few layers ran, on random weights.")?;
         for (index, mode) in modes.iter().enumerate() {
             for stage in &mode.stages {
                 match stage.name {
                     DENOISE => stage.tabulate(f, &format!("A DiT pass with {}", mode.flags))?,
-                    "video_decode" if index == 0 => stage.tabulate(f, "The video decoder")?,
+                    VIDEO_DECODE if index == 0 => stage.tabulate(f, "The video decoder")?,
                     _ => {}
                 }
             }
         }
+        let lora =
+            lora.as_ref().map(|lora| (&lora.mode, format!("{} and a LoRA of rank {}", lora.mode.flags, lora.rank)));
+        if let Some((mode, title)) = &lora {
+            let mut passes = mode.stages.iter().filter(|stage| stage.name == DENOISE);
+            passes.try_for_each(|stage| stage.tabulate(f, &format!("A DiT pass with {title}")))?;
+        }
+        encoders.iter().try_for_each(|input| write!(f, "{input}"))?;
         writeln!(f, "\nExpected for {passes} passes, on a GPU that stays this cool:")?;
-        for mode in modes {
+        for (mode, title) in modes.iter().map(|mode| (mode, mode.flags.clone())).chain(lora) {
             let Some(seconds) = mode.request_seconds else { continue };
             let stages = mode.stages.iter().map(|stage| {
                 let is_waiting = stage.read_seconds > Some(stage.kernel_seconds);
                 format!("{} {}{}", stage.name, duration(stage.seconds), if is_waiting { " (disk)" } else { "" })
             });
-            writeln!(f, "{:>10}  {}\n{:12}{}", duration(seconds), mode.flags, "", Vec::from_iter(stages).join(", "))?;
+            writeln!(f, "{:>10}  {}\n{:12}{}", duration(seconds), title, "", Vec::from_iter(stages).join(", "))?;
         }
         if modes.iter().flat_map(|mode| &mode.stages).any(|stage| stage.read_seconds.is_none()) {
             writeln!(f, "The disk was not measured, so these leave out the reading of weights.")?;
         }
-        Ok(())
+        untimed.iter().try_for_each(|reason| writeln!(f, "Not timed: {reason}"))
+    }
+}
+
+impl fmt::Display for EncodedInput {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { input, width, height, frames, sound_seconds, stages } = self;
+        let footage = format!("a {input} of {width}x{height}x{frames}");
+        stages.iter().try_for_each(|stage| {
+            let title = match stage.name {
+                "vision" => format!("The vision tower, on {footage}"),
+                "video_encode" => format!("The video encoder, on {footage}"),
+                _ => format!("The audio encoder, on {sound_seconds:.1} s of sound"),
+            };
+            stage.tabulate(f, &title)
+        })
     }
 }
 
@@ -41,7 +68,7 @@ impl StageTime {
         let [products, attention, other] = [Family::Products, Family::Attention, Family::Other]
             .map(|family| 100.0 * self.sum_over(family, |step| step.seconds) / seconds);
         let total = duration(seconds);
-        writeln!(f, "\n{title}: {total}; products {products:.0} %, attention {attention:.0} %, other {other:.0} %")?;
+        writeln!(f, "\n{title}: {total}; matmuls {products:.0} %, attention {attention:.0} %, other {other:.0} %")?;
         writeln!(
             f,
             "  {:22}{:6}{:20}{:>10}{:>15}{:>7}{:>9}",

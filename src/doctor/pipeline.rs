@@ -1,0 +1,169 @@
+//! A whole run of the demo model on the GPU, against the same run on the CPU.
+//!
+//! The kernels have checks of their own. This one covers what lies between them: direct reads into pinned memory,
+//! copies on the readers' streams, the fences that free a slot of the ring, and the downloads.
+
+use super::trial::{Trial, Weights};
+use super::{DISTRUST, Findings};
+use crate::checkpoint::{Checkpoint, Choice, Purpose, tiny};
+use crate::conditions::present;
+use crate::cuda::Gpu;
+use crate::cuda::twins::operands::decode;
+use crate::cuda::twins::relative_error;
+use crate::error::{Error, Result};
+use crate::executor::Sink;
+use h3run_plan::{Bytes, Condition, DType, Device, Footage, Output, Request, Role, Schedule, Target};
+use serde::Serialize;
+use std::collections::BTreeMap;
+use std::fmt;
+
+/// The GPU computes in 16 bits and the CPU in f32, which makes them differ by about 1e-2.
+const ERROR_MAX: f64 = 4e-2;
+/// With two, the DiT's layers are read a second time into slots that the first pass has used.
+const PASSES: u32 = 2;
+const MID_GREY: f32 = 127.5;
+
+#[derive(Serialize)]
+pub struct Pipeline {
+    stages: Vec<&'static str>,
+    /// The weights that went through the reader to the GPU.
+    read_bytes: u64,
+    error_limit: f64,
+    results: Vec<Comparison>,
+}
+
+#[derive(Serialize)]
+struct Comparison {
+    name: &'static str,
+    /// Relative to the CPU's result. It is NaN if either side has one, which JSON shows as null.
+    error: f64,
+}
+
+/// The values of each kind of result. The latents are those of every pass.
+#[derive(Default)]
+struct Results(BTreeMap<&'static str, Vec<f32>>);
+
+impl Sink for Results {
+    fn accept(&mut self, output: Output, bytes: &[u8]) -> Result {
+        let name = match output {
+            Output::PromptEmbeds => "prompt_embeds",
+            Output::Latents { .. } => "latents",
+            Output::AudioLatents { .. } => "audio_latents",
+            Output::TileProbes => "tile_probes",
+            Output::Frames => "video",
+            Output::Audio => "audio",
+        };
+        let values = self.0.entry(name).or_default();
+        match output {
+            // Counted from black, a flat grey picture would be close to any other.
+            Output::Frames => values.extend(bytes.iter().map(|&level| f32::from(level) - MID_GREY)),
+            _ => values.extend(decode(DType::F32, bytes)),
+        }
+        Ok(())
+    }
+
+    fn takes_non_finite(&self) -> bool {
+        true
+    }
+}
+
+pub fn check(gpu: &Gpu, cap: Option<Bytes>) -> Result<Pipeline> {
+    let folder = tempfile::tempdir().and_then(|folder| tiny::write(folder.path(), &tiny::model()).map(|()| folder));
+    let folder = folder.map_err(|error| {
+        let temporary = std::env::temp_dir();
+        Error::Failed(format!(
+            "cannot write the demo model in {}: {error}; set TMPDIR to another folder",
+            temporary.display()
+        ))
+    })?;
+    // A reference clip with sound takes the run through all three encoders.
+    let clip = Footage { size: [32, 32], frames: 13 };
+    let items = vec![Condition { role: Role::Reference, footage: Some(clip), sound_latents: 3 }];
+    let choice = Choice { model_path: Some(folder.path().into()), ..Choice::default() };
+    let checkpoint = Checkpoint::open(choice, &items, Purpose::Run)?;
+    let (token_ids, conditions) = present(&checkpoint.tokenizer()?, "A fox.", items)?;
+    let schedule = Schedule::even(PASSES, checkpoint.recipe.shifts).map_err(Error::Failed)?;
+    let request = Request { width: 32, height: 32, frames: 22, tokens: token_ids.len() as u32, schedule, conditions };
+
+    let run = |gpu, device| {
+        let weights = Weights::Stored { checkpoint: &checkpoint, token_ids: &token_ids };
+        // Small chunks take even this request through the loops over rows more than once.
+        let (target, mut results) = (Target { chunk_rows: 64, ..Target::new(device) }, Results::default());
+        let trial = Trial { gpu, cap, weights, request: &request, target, decodes: true };
+        trial.prepare(|job, executor| executor.run(job, &mut results)).map(|timings| (results, timings.stages))
+    };
+    let ((actual, stages), (expected, _)) = (run(Some(gpu), Device::Cuda)?, run(None, Device::Cpu)?);
+    Ok(Pipeline {
+        stages: stages.iter().map(|stage| stage.name).collect(),
+        read_bytes: stages.iter().map(|stage| stage.read_bytes).sum(),
+        error_limit: ERROR_MAX,
+        results: compare(&actual, &expected),
+    })
+}
+
+fn compare(actual: &Results, expected: &Results) -> Vec<Comparison> {
+    Vec::from_iter(expected.0.iter().map(|(&name, expected)| {
+        let actual = actual.0.get(name).filter(|actual| actual.len() == expected.len());
+        Comparison { name, error: actual.map_or(f64::INFINITY, |actual| relative_error(actual, expected)) }
+    }))
+}
+
+impl Comparison {
+    fn problem(&self) -> Option<String> {
+        let Self { name, error } = self;
+        match error {
+            ..=ERROR_MAX => None,
+            _ if error.is_nan() => Some(format!("{name}: it has a NaN")),
+            _ => Some(format!("{name}: the GPU differs from the CPU by {error:.1e}, and the limit is {ERROR_MAX:.1e}")),
+        }
+    }
+}
+
+impl Findings for Pipeline {
+    fn problem(&self) -> Option<Error> {
+        self.results.iter().find_map(Comparison::problem).map(Error::Failed)
+    }
+}
+
+impl fmt::Display for Pipeline {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (stages, read) = (self.stages.len(), Bytes(self.read_bytes));
+        writeln!(f, "the demo model ran through {stages} stages, with {read} of weights streamed")?;
+        for result @ Comparison { name, error } in &self.results {
+            writeln!(f, "{}", result.problem().unwrap_or_else(|| format!("{name}: within {error:.1e} of the CPU")))?;
+        }
+        self.problem().map_or(Ok(()), |_| writeln!(f, "{DISTRUST}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::allocations::share_hot_threads;
+    use crate::testing::gpu;
+
+    #[test]
+    fn a_nan_a_wrong_value_or_a_short_result_fails() {
+        let results = |values: &[f32]| {
+            let mut results = Results::default();
+            results.accept(Output::Audio, bytemuck::cast_slice(values)).map(|()| results).unwrap()
+        };
+        let problem = |actual: &[f32]| compare(&results(actual), &results(&[1.0, 2.0]))[0].problem();
+        assert_eq!(problem(&[1.01, 2.0]), None);
+        assert_eq!(problem(&[1.0, f32::NAN]).unwrap(), "audio: it has a NaN");
+        for wrong in [&[1.0, 2.2][..], &[1.0], &[1.0, f32::INFINITY]] {
+            assert!(problem(wrong).unwrap().contains("differs from the CPU"));
+        }
+    }
+
+    #[test]
+    fn cuda_the_demo_model_runs_through_every_stage_and_agrees_with_the_cpu() {
+        let Some(gpu) = gpu() else { return };
+        let _threads = share_hot_threads();
+        let pipeline = check(&gpu, None).unwrap();
+        println!("{pipeline}");
+        assert!(pipeline.problem().is_none());
+        assert_eq!((pipeline.stages.len(), pipeline.results.len()), (8, 6));
+        assert!(pipeline.results.iter().all(|result| result.error > 0.0), "the two back ends must both have run");
+    }
+}

@@ -1,0 +1,249 @@
+//! Sampled rows of the hot kernels at full size, against the CPU.
+//!
+//! One layer of the DiT and one of the video decoder run through the real executor on random weights, so every kernel
+//! has the shapes, strides and offsets of a run. Before a kernel, some rows of its operands are copied to the host.
+//! The GPU then computes everything, and the CPU computes only those rows.
+
+mod attention;
+mod by_row;
+mod sample;
+#[cfg(test)]
+mod tests;
+
+use super::random::with_small_text_encoder;
+use super::trial::{Trial, Weights, with_one_pass};
+use super::work::{Work, kernels, signature};
+use super::{DENOISE, DISTRUST, FASTH3_SPARSITY, Findings, VIDEO_DECODE};
+use crate::backend::{Backend, View};
+use crate::cli::say;
+use crate::cuda::Gpu;
+use crate::error::{Error, Result};
+use crate::executor::{Probe, Sink};
+use crate::inputs::Generator;
+use attention::Attended;
+use h3run_plan::{
+    ARCHITECTURE_8BIT_MIN, AttentionKernel, Bytes, Device, Kernel, Model, Output, Products, Program, Request, Stage,
+    Target, Tensor,
+};
+use sample::Expected;
+use serde::Serialize;
+use std::collections::HashMap;
+use std::fmt;
+
+/// Of many calls with the same shapes, the first and about this many others are checked, the last among them.
+const CALLS_MAX: usize = 4;
+
+#[derive(Clone, Copy)]
+struct Mode {
+    products: Products,
+    is_attention_8bit: bool,
+    is_sparse: bool,
+}
+
+/// Between them, these have each kind of matmul and each kind of attention. The last two need FP8 tensor cores.
+const MODES: [Mode; 4] = [
+    Mode { products: Products::Exact, is_attention_8bit: false, is_sparse: false },
+    Mode { products: Products::Int8, is_attention_8bit: false, is_sparse: true },
+    Mode { products: Products::Fp8, is_attention_8bit: true, is_sparse: false },
+    Mode { products: Products::Int8, is_attention_8bit: true, is_sparse: true },
+];
+
+#[derive(Serialize)]
+pub struct Rows {
+    /// Of the request's sequence.
+    rows: u32,
+    cases: Vec<Case>,
+}
+
+/// All the checked calls of one kernel on one kind of tensor.
+#[derive(Serialize)]
+struct Case {
+    stage: &'static str,
+    name: &'static str,
+    dtype: String,
+    /// Of the call with the most rows, as in the `speed` check.
+    shape: Vec<u32>,
+    calls: usize,
+    compared_rows: usize,
+    /// The largest error of any row, as a share of its limit.
+    share_of_limit: f64,
+    /// Of the first row that was wrong.
+    problem: Option<String>,
+}
+
+pub fn check(gpu: &Gpu, cap: Option<Bytes>, model: &Model, request: &Request) -> Result<Rows> {
+    let (has_fp8, mut sampler) = (gpu.architecture >= ARCHITECTURE_8BIT_MIN, Sampler::new()?);
+    say(format_args!("Checking the hot kernels over {} rows", request.rows()));
+    for mode in MODES.into_iter().filter(|mode| has_fp8 || !mode.is_attention_8bit) {
+        let (model, request) = (mode.one_layer_of(model), with_one_pass(request)?);
+        mode.trial(gpu, cap, &model, &request).prepare(|job, executor| {
+            sampler.count_calls(job.bound.program());
+            executor.run_probed(job, &mut Discard, Some(&mut sampler))
+        })?;
+    }
+    Ok(Rows { rows: request.rows(), cases: sampler.cases })
+}
+
+impl Mode {
+    fn one_layer_of(self, model: &Model) -> Model {
+        let mut model = with_small_text_encoder(model);
+        (model.transformer.num_layers, model.vae.decoder_num_layers) = (1, 1);
+        model.variant.sparsity = self.is_sparse.then_some(FASTH3_SPARSITY);
+        model
+    }
+
+    fn trial<'a>(self, gpu: &'a Gpu, cap: Option<Bytes>, model: &'a Model, request: &'a Request) -> Trial<'a> {
+        let Self { products, is_attention_8bit, .. } = self;
+        let target = Target { products, is_attention_8bit, ..Target::new(Device::Cuda) };
+        // The decoder is the same in every mode.
+        Trial {
+            gpu: Some(gpu),
+            cap,
+            weights: Weights::Random(model),
+            request,
+            target,
+            decodes: products == Products::Exact,
+        }
+    }
+}
+
+/// The run's own results are of no use here. A NaN is reported with the kernel in which it is seen.
+struct Discard;
+
+impl Sink for Discard {
+    fn accept(&mut self, _: Output, _: &[u8]) -> Result {
+        Ok(())
+    }
+
+    fn takes_non_finite(&self) -> bool {
+        true
+    }
+}
+
+struct Sampler {
+    generator: Generator,
+    /// The executor's own pool has one thread.
+    pool: rayon::ThreadPool,
+    /// For each stage and signature: the calls so far, and the calls in all.
+    calls: HashMap<(&'static str, String), (usize, usize)>,
+    /// The keys and the values that were quantised last, to which the next 8-bit attention attends.
+    quantised: Option<[View; 2]>,
+    cases: Vec<Case>,
+}
+
+impl Sampler {
+    fn new() -> Result<Self> {
+        let pool = rayon::ThreadPoolBuilder::new().build();
+        let pool = pool.map_err(|error| Error::Failed(format!("cannot start a thread: {error}")))?;
+        Ok(Self { generator: Generator::new(2), pool, calls: HashMap::new(), quantised: None, cases: Vec::new() })
+    }
+
+    fn count_calls(&mut self, program: &Program) {
+        self.calls.clear();
+        for stage in program.stages.iter().filter(|stage| [DENOISE, VIDEO_DECODE].contains(&stage.name)) {
+            kernels(stage).for_each(|kernel| self.calls.entry((stage.name, signature(kernel))).or_default().1 += 1);
+        }
+    }
+
+    fn is_due(&mut self, stage: &Stage, kernel: &Kernel<Tensor>) -> bool {
+        self.calls.get_mut(&(stage.name, signature(kernel))).is_some_and(|(done, all)| {
+            *done += 1;
+            *done == 1 || (*all - *done).is_multiple_of(all.div_ceil(CALLS_MAX))
+        })
+    }
+
+    /// What the sampled rows of each result must hold after the kernel. It is empty for a kernel that is not hot.
+    fn expect(&mut self, kernel: &Kernel<View>, backend: &mut dyn Backend) -> Result<Vec<Expected>> {
+        match Attended::of(kernel, self.quantised) {
+            Some(attended) => Ok(vec![attended.expect(backend, &mut self.generator, &self.pool)?]),
+            None => by_row::expect(kernel, backend, &mut self.generator, self.pool.current_num_threads()),
+        }
+    }
+
+    fn case_for(&mut self, stage: &'static str, kernel: &Kernel<Tensor>) -> &mut Case {
+        let Work { name, dtype, shape, .. } = Work::of(kernel, 1.0);
+        let name = if matches!(kernel, Kernel::Linear(_)) { "matmul" } else { name };
+        let is_same =
+            |case: &Case| (case.stage, case.name, &case.dtype, &case.shape[1..]) == (stage, name, &dtype, &shape[1..]);
+        let (rows, index) = (shape[0], self.cases.iter().position(is_same).unwrap_or(self.cases.len()));
+        if index == self.cases.len() {
+            self.cases.push(Case {
+                stage,
+                name,
+                dtype,
+                shape,
+                calls: 0,
+                compared_rows: 0,
+                share_of_limit: 0.0,
+                problem: None,
+            });
+        }
+        let case = &mut self.cases[index];
+        case.shape[0] = case.shape[0].max(rows);
+        case
+    }
+}
+
+impl Probe for Sampler {
+    fn run(
+        &mut self,
+        stage: &Stage,
+        traced: &Kernel<Tensor>,
+        placed: &Kernel<View>,
+        backend: &mut dyn Backend,
+    ) -> Result {
+        if let Kernel::Attention(AttentionKernel::QuantiseTiles(k)) = placed {
+            self.quantised = Some([k.keys, k.values]);
+        }
+        let results = if self.is_due(stage, traced) { self.expect(placed, backend)? } else { Vec::new() };
+        backend.run(placed)?;
+        let Some(first) = results.first() else { return Ok(()) };
+        let case = self.case_for(stage.name, traced);
+        (case.calls, case.compared_rows) = (case.calls + 1, case.compared_rows + first.sample.rows.len());
+        for expected in &results {
+            let (share_of_limit, problem) = expected.compare(backend)?;
+            case.share_of_limit = case.share_of_limit.max(share_of_limit);
+            case.problem = case.problem.take().or(problem);
+        }
+        Ok(())
+    }
+}
+
+impl Rows {
+    fn failures(&self) -> impl Iterator<Item = String> {
+        self.cases.iter().filter_map(|case| Some(format!("{case}: {}", case.problem.as_ref()?)))
+    }
+}
+
+impl Findings for Rows {
+    fn problem(&self) -> Option<Error> {
+        self.failures().next().map(Error::Failed)
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let shape = Vec::from_iter(self.shape.iter().map(u32::to_string)).join("x");
+        write!(f, "{} {} {shape} in {}", self.name, self.dtype, self.stage)
+    }
+}
+
+impl fmt::Display for Rows {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (all, wrong) = (self.cases.len(), self.failures().count());
+        let compared: usize = self.cases.iter().map(|case| case.compared_rows).sum();
+        writeln!(
+            f,
+            "{} of {all} kernels agree with the CPU at {} rows, in {compared} sampled rows",
+            all - wrong,
+            self.rows
+        )?;
+        self.failures().try_for_each(|failure| writeln!(f, "{failure}"))?;
+        match self.cases.iter().max_by(|a, b| a.share_of_limit.total_cmp(&b.share_of_limit)) {
+            Some(case) if wrong == 0 => {
+                writeln!(f, "nearest to its limit, at {:.0} %: {case}", 100.0 * case.share_of_limit)
+            }
+            _ => writeln!(f, "{DISTRUST}"),
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! Times each kernel of a real run on random weights.
+//!
+//! The ops run in their real order on one another's results, so indices are valid, and caches are as warm as in a run.
+
+use crate::backend::{Backend, Stopwatch, View};
+use crate::cuda::Gpu;
+use crate::doctor::trial::{Trial, Weights};
+use crate::doctor::work::signature;
+use crate::error::Result;
+use crate::executor::{Probe, Sink};
+use h3run_plan::{Bytes, Kernel, Model, Output, Request, Stage, Target, Tensor};
+use std::collections::HashMap;
+
+/// The seconds of every call of each kernel, in rising order, by the kernel's signature.
+pub type Samples = HashMap<String, Vec<f64>>;
+
+pub struct Timer<'a> {
+    pub gpu: &'a Gpu,
+    pub cap: Option<Bytes>,
+    pub samples: Samples,
+    /// The first result that was not finite. Times that were taken on NaN flatter a GPU.
+    pub non_finite: Option<String>,
+}
+
+struct Stopwatches<F> {
+    is_timed: F,
+    /// Each with its kernel's signature.
+    started: Vec<(String, Stopwatch)>,
+}
+
+impl<F: Fn(&str) -> bool + Send> Probe for Stopwatches<F> {
+    fn run(
+        &mut self,
+        stage: &Stage,
+        traced: &Kernel<Tensor>,
+        placed: &Kernel<View>,
+        backend: &mut dyn Backend,
+    ) -> Result {
+        if !(self.is_timed)(stage.name) {
+            return backend.run(placed);
+        }
+        self.started.push((signature(traced), backend.run_timed(placed)?));
+        Ok(())
+    }
+}
+
+/// Drops the results, but remembers the first that is not finite.
+pub struct FiniteWatch<'a>(pub &'a mut Option<String>);
+
+impl Sink for FiniteWatch<'_> {
+    fn accept(&mut self, output: Output, bytes: &[u8]) -> Result {
+        let is_finite = || bytes.as_chunks().0.iter().all(|&value| f32::from_ne_bytes(value).is_finite());
+        if output != Output::Frames && !is_finite() {
+            self.0.get_or_insert_with(|| format!("on random weights, the result {output:?} is not finite"));
+        }
+        Ok(())
+    }
+
+    fn takes_non_finite(&self) -> bool {
+        true
+    }
+}
+
+impl<'a> Timer<'a> {
+    pub fn new(gpu: &'a Gpu, cap: Option<Bytes>) -> Self {
+        Self { gpu, cap, samples: Samples::new(), non_finite: None }
+    }
+
+    /// Adds samples for the kernels of the stages whose names `is_timed` accepts.
+    pub fn time(
+        &mut self,
+        model: &Model,
+        request: &Request,
+        target: Target,
+        decodes: bool,
+        is_timed: impl Fn(&str) -> bool + Send,
+    ) -> Result {
+        let trial =
+            Trial { gpu: Some(self.gpu), cap: self.cap, weights: Weights::Random(model), request, target, decodes };
+        let (mut stopwatches, mut samples) = (Stopwatches { is_timed, started: Vec::new() }, Samples::new());
+        trial.prepare(|job, executor| {
+            let sink = &mut FiniteWatch(&mut self.non_finite);
+            // The first round loads each kernel's code, and raises the clocks.
+            executor.run(job, sink)?;
+            executor.run_probed(job, sink, Some(&mut stopwatches))
+        })?;
+        for (signature, stopwatch) in stopwatches.started {
+            samples.entry(signature).or_default().push(stopwatch()?);
+        }
+        samples.values_mut().for_each(|seconds| seconds.sort_by(f64::total_cmp));
+        self.samples.extend(samples);
+        Ok(())
+    }
+}

@@ -1,0 +1,77 @@
+//! Sets up a run for the doctor's checks: traces it, plans it, finds its weights and opens the executor.
+
+use super::random;
+use crate::checkpoint::{Checkpoint, Config, Statistics};
+use crate::cuda::Gpu;
+use crate::error::{Error, Result};
+use crate::executor::{Executor, Job, Unobserved};
+use crate::inputs::Inputs;
+use crate::planning::{Budget, Planner};
+use crate::reader::{Files, Io};
+use h3run_plan::{Bytes, Component, Model, Request, Residency, Schedule, Scope, Target, trace_part};
+use std::sync::atomic::AtomicBool;
+
+#[derive(Clone, Copy)]
+pub enum Weights<'a> {
+    Random(&'a Model),
+    Stored { checkpoint: &'a Checkpoint, token_ids: &'a [u32] },
+}
+
+pub struct Trial<'a> {
+    /// `None` for the CPU.
+    pub gpu: Option<&'a Gpu>,
+    pub cap: Option<Bytes>,
+    pub weights: Weights<'a>,
+    pub request: &'a Request,
+    pub target: Target,
+    /// Whether the decoders run after the last pass.
+    pub decodes: bool,
+}
+
+impl Trial<'_> {
+    /// Gives `body` a job and an executor for it. No layer is resident, so the arena is the least that a run would
+    /// take, and every layer streams through the ring. It refuses what does not fit, as a run does.
+    pub fn prepare<R>(&self, body: impl FnOnce(&Job, &mut Executor) -> Result<R>) -> Result<R> {
+        let Self { gpu, cap, weights, request, target, decodes } = *self;
+        let (config, stop) = (weights.config(), AtomicBool::new(false));
+        let program = trace_part(&config.model, request, target, Scope { first_pass: 0, decodes, shared: None });
+        let budget = Budget::available(gpu)?.capped(cap);
+        let planner = Planner { model: &config.model, target, budget: &budget, envelope: None };
+        let bound = planner.plan(&program, request)?.bound;
+        let residency = Residency::streamed(&bound);
+        let weights = match weights {
+            Weights::Random(_) => random::weights(&program, &residency),
+            Weights::Stored { checkpoint, token_ids } => checkpoint.locate(&program.groups, &[token_ids], &stop)?,
+        };
+        let job = Job {
+            bound: &bound,
+            residency: &residency,
+            inputs: &Inputs::new(&program, &config, request, 0, random::pixels_and_sounds(&program)),
+            weights: &weights,
+            source: &Files::open(&weights.files, Io::Direct)?,
+            spool: None,
+            observer: &Unobserved,
+            stop: &stop,
+        };
+        Budget::confirm_available(gpu, residency.arena_bytes)?;
+        body(&job, &mut Executor::open(gpu, residency.arena_bytes)?)
+    }
+}
+
+impl Weights<'_> {
+    fn config(self) -> Config {
+        match self {
+            Self::Stored { checkpoint, .. } => checkpoint.config.clone(),
+            Self::Random(model) => {
+                let [video_statistics, audio_statistics] =
+                    [Component::VideoVae, Component::AudioVae].map(Statistics::official);
+                Config { model: model.clone(), video_statistics, audio_statistics }
+            }
+        }
+    }
+}
+
+/// Every pass runs the same kernels, so one is enough to check or to time them.
+pub fn with_one_pass(request: &Request) -> Result<Request> {
+    Ok(Request { schedule: Schedule::even(1, [1.0; 2]).map_err(Error::Failed)?, ..request.clone() })
+}
