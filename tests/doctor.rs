@@ -110,7 +110,8 @@ fn without_a_gpu_it_does_the_rest_and_says_what_it_skipped() {
 fn the_disk_is_read_through_the_models_files_or_one_that_is_not_left_behind() {
     let sandbox = Sandbox::new();
     let disk = |words: &str| {
-        sandbox.run(&format!("--format json --skip context,parts,kernels,pipeline,rows,speed {words}")).report(0)["disk"].take()
+        let run = sandbox.run(&format!("--format json --skip context,parts,kernels,pipeline,rows,speed {words}"));
+        run.report(0)["disk"].take()
     };
     let temporary = disk("--read 3MiB");
     if temporary["reason"].as_str().is_some_and(|reason| reason.contains("in memory")) {

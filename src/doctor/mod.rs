@@ -34,7 +34,7 @@ const SMALL_CHECK_BYTES: Bytes = Bytes(1 << 30);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Also checks that this model has all its parts, and its files by the hashes that the Hub's cache records. Nothing is downloaded
+    /// Also checks this model's parts, and its files by the hashes in the Hub's cache. Nothing is downloaded
     #[arg(long, value_name = "FOLDER|ID")]
     model_path: Option<PathBuf>,
     /// Checks to leave out
@@ -62,7 +62,8 @@ pub struct Args {
     #[arg(long, conflicts_with = "num_frames", value_parser = seconds)]
     seconds: Option<f64>,
     /// Its DiT passes. They scale the expected time, and do not make the doctor take longer
-    #[arg(long, value_name = "N", default_value_t = 49, value_parser = clap::value_parser!(u32).range(1..=i64::from(PASSES_MAX)))]
+    #[arg(long, value_name = "N", default_value_t = 49)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(PASSES_MAX)))]
     passes: u32,
     /// Of its prompt
     #[arg(long, value_name = "N", default_value_t = 512)]

@@ -107,6 +107,10 @@ impl Work {
             Kernel::Elementwise(_) => streaming("elementwise", result),
             Kernel::Stitch(_) => streaming("stitch", result),
             Kernel::Unfold(_) => streaming("unfold", result),
+            Kernel::UnfoldFrames(_) => streaming("unfold_frames", result),
+            Kernel::GroupNorm(_) => streaming("group_norm", result),
+            Kernel::Rope(_) => streaming("rope", result),
+            Kernel::Snake(_) => streaming("snake", result),
             _ => streaming("other", result),
         }
     }

@@ -78,7 +78,7 @@ fn cut_down(kernel: &Kernel<View>, generator: &mut Generator) -> Option<Kernel<S
     Some(sampled)
 }
 
-/// The classes have come back from the GPU, where a wrong kernel may have overwritten them, and the CPU indexes by them.
+/// The CPU indexes by the classes, which come from the GPU, where a wrong kernel may have overwritten them.
 fn check_classes(kernel: &Kernel<Data>) -> Result {
     let (classes, tables) = match kernel {
         Kernel::Residual(k) => (&k.classes, [k.branch.gate.as_ref(), None]),

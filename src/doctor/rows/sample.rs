@@ -102,7 +102,8 @@ impl Expected {
                     format!("row {row} of {rows} has a NaN")
                 } else {
                     format!(
-                        "in row {row} of {rows}, the GPU differs from the CPU by {error:.1e}, and the limit is {limit:.1e}"
+                        "in row {row} of {rows}, the GPU differs from the CPU by {error:.1e}, and the \
+                         limit is {limit:.1e}"
                     )
                 });
             }

@@ -218,7 +218,8 @@ fn tally(stage: &Stage, samples: &Samples, kept_share: f64) -> Result<Vec<Step>>
 
 impl StageTime {
     fn sum_over(&self, family: Family, of: impl Fn(&Step) -> f64) -> f64 {
-        self.steps.iter().filter(|step| step.work.family == family).map(of).sum()
+        // `sum` would give -0.0 for a family with no steps, and that prints with its sign.
+        self.steps.iter().filter(|step| step.work.family == family).fold(0.0, |sum, step| sum + of(step))
     }
 }
 

@@ -92,3 +92,30 @@ impl<'a> Timer<'a> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::doctor::DENOISE;
+    use crate::doctor::speed::tests::{narrow_model, request};
+    use crate::doctor::work::kernels;
+    use crate::testing::allocations::share_hot_threads;
+    use h3run_plan::Device;
+
+    #[test]
+    fn the_executor_gives_a_stopwatch_for_each_kernel_of_a_timed_stage() {
+        let (_threads, model, request) = (share_hot_threads(), narrow_model(), request([32, 32, 22], 3, 2));
+        let (weights, target) = (Weights::Random(&model), Target::new(Device::Cpu));
+        let trial = Trial { gpu: None, cap: None, weights, request: &request, target, decodes: false };
+        let (mut probe, mut non_finite) =
+            (Stopwatches { is_timed: |stage: &str| stage == DENOISE, started: Vec::new() }, None);
+        let expected = trial.prepare(|job, executor| {
+            executor.run_probed(job, &mut FiniteWatch(&mut non_finite), Some(&mut probe))?;
+            let timed = job.bound.program().stages.iter().filter(|stage| stage.name == DENOISE);
+            Ok(Vec::from_iter(timed.flat_map(kernels).map(signature)))
+        });
+        let signatures =
+            probe.started.into_iter().map(|(signature, stopwatch)| stopwatch().map(|_| signature).unwrap());
+        assert_eq!((Vec::from_iter(signatures), non_finite), (expected.unwrap(), None));
+    }
+}
