@@ -1,9 +1,12 @@
 """Times h3run beside PyTorch and diffusers: each kernel, a DiT pass, and the video decoder.
 
-python benches/compare.py target/release/h3run
+python benches/compare.py target/release/h3run [--only kernels,passes,decoder,streaming]
 
-It needs torch, diffusers and safetensors, and no weights or network. docs/speed.md describes the method.
+The kernels need only PyTorch. The other parts also need diffusers and safetensors. No part needs weights or a network.
+docs/speed.md describes the method.
 """
+
+from __future__ import annotations
 
 import argparse
 import json
@@ -12,14 +15,18 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import diffusers
 import torch
 from compare_h3run import H3run
-from compare_models import REAL, SMALL, Models, Size
+from compare_sizes import REAL, SMALL, Size
 from compare_torch import Torch
 
+if TYPE_CHECKING:
+    from compare_models import Models
+
+PARTS = ("kernels", "passes", "decoder", "streaming")
+DIFFUSERS_REMEDY = "pip install 'diffusers>=0.43' safetensors"
 FASTH3 = "--linear int8 --attention 8bit --vsa-sparsity 0.9"
 # Each mode's flags, and the most that its pass may take of diffusers' with the flash backend.
 MODES = {
@@ -104,13 +111,13 @@ def stage(report: dict[str, Any], name: str) -> Any:
     return next(stage for stage in report["stages"] if stage["name"] == name)
 
 
-def compare_passes(results: Results, h3run: H3run, models: Models, pytorch: Torch, modes: list[str]) -> None:
+def compare_passes(results: Results, h3run: H3run, models: Models) -> None:
     size = models.size
-    flash, default = (at_real_depth(size, pytorch.passes(models, backend)) for backend in ("_native_flash", "native"))
+    flash, default = (at_real_depth(size, models.time_passes(backend)) for backend in ("_native_flash", "native"))
     scaling = f"{size.depths[0]} and {size.depths[1]} blocks, scaled to {size.real_depth}"
     results.begin(f"A whole DiT pass, from {scaling}", "diffusers, flash")
     passes = {}
-    for flags in modes:
+    for flags in h3run.modes():
         folders = [models.dit(depth, has_gates="--vsa-sparsity" in flags) for depth in size.depths]
         passes[flags] = at_real_depth(size, [median_pass(h3run.generate(flags, folder)) for folder in folders])
         results.add(flags, passes[flags], flash, MODES.get(flags))
@@ -119,8 +126,8 @@ def compare_passes(results: Results, h3run: H3run, models: Models, pytorch: Torc
         results.add(flags, seconds, default)
 
 
-def compare_decoders(results: Results, h3run: H3run, models: Models, pytorch: Torch) -> None:
-    theirs = pytorch.decode(models)
+def compare_decoders(results: Results, h3run: H3run, models: Models) -> None:
+    theirs = models.time_decoder()
     report = h3run.generate("--passes 1", models.dit(models.size.depths[0]), models.vae())
     results.begin("The video decoder at its whole depth; h3run also loads it and feeds the MP4 encoder", "diffusers")
     results.add("decode", stage(report, "video_decode")["seconds"], theirs, DECODE_RATIO_MAX)
@@ -141,9 +148,16 @@ def compare_budgets(results: Results, h3run: H3run, models: Models) -> bool:
     return streamed_hash == resident_hash
 
 
+def parts(text: str) -> list[str]:
+    if unknown := [name for name in text.split(",") if name not in PARTS]:
+        raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(PARTS)}")
+    return [name for name in PARTS if name in text.split(",")]
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("h3run", help="the command that runs h3run")
+    parser.add_argument("--only", type=parts, default=PARTS, metavar="LIST", help=f"any of {','.join(PARTS)}")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries this script out")
     parser.add_argument("--h3run-device", choices=["cuda", "cpu"], help="if it is not PyTorch's")
     parser.add_argument("--scratch", type=Path, default=Path(), help="a folder on a disk, with 20 GB free")
@@ -154,7 +168,6 @@ def parse() -> argparse.Namespace:
 def main() -> None:
     args, began = parse(), time.perf_counter()
     torch.set_grad_enabled(False)
-    diffusers.logging.set_verbosity_error()
     if args.device == "cuda" and not torch.cuda.is_available():
         raise SystemExit("PyTorch finds no GPU; --device cpu tries this script at a small size")
     size, device = (REAL if args.device == "cuda" else SMALL), args.h3run_device or args.device
@@ -163,27 +176,43 @@ def main() -> None:
     if not results.has_targets:
         print("This is a trial at a small size. Its figures say nothing about a GPU.")
 
+    software, has_same_bytes = pytorch.describe(), None
+    # Each part that could not run, and why.
+    not_run: dict[str, str] = {}
     with tempfile.TemporaryDirectory(prefix="h3run-compare-", dir=args.scratch) as scratch:
-        h3run, modes = (
-            H3run(shlex.split(args.h3run), device, size, Path(scratch)),
-            ["--linear bf16", "--vsa-sparsity 0.9"],
-        )
-        if device == "cuda":
-            speed = h3run.time_kernels()
-            compare_kernels(results, speed, pytorch, size)
-            # These are the modes that this GPU has.
-            modes = [mode["flags"] for mode in speed["modes"]]
-        models = Models(size, args.device, Path(scratch))
-        compare_passes(results, h3run, models, pytorch, modes)
-        compare_decoders(results, h3run, models, pytorch)
-        has_same_bytes = compare_budgets(results, h3run, models)
+        h3run = H3run(shlex.split(args.h3run), device, size, Path(scratch))
+        model_parts = [part for part in args.only if part != "kernels"]
+        if "kernels" in args.only and device == "cuda":
+            compare_kernels(results, h3run.time_kernels(size), pytorch, size)
+        elif not model_parts:
+            not_run["kernels"] = "h3run times its kernels only with CUDA"
+        if model_parts:
+            try:
+                # This is imported here so that the kernels can be compared without diffusers.
+                from compare_models import Models
+            except ImportError as error:
+                not_run |= dict.fromkeys(model_parts, f"{error}; {DIFFUSERS_REMEDY}")
+            else:
+                models = Models(size, pytorch, Path(scratch))
+                software += f", with {models.software}"
+                print(f"\nThe models are built by {models.software}.")
+                if "passes" in model_parts:
+                    compare_passes(results, h3run, models)
+                if "decoder" in model_parts:
+                    compare_decoders(results, h3run, models)
+                if "streaming" in model_parts:
+                    has_same_bytes = compare_budgets(results, h3run, models)
 
-    missed = [row["name"] for row in results.rows if row["is_met"] is False]
-    print(f"\nTook {time.perf_counter() - began:.0f} s." + (f" Targets missed: {'; '.join(missed)}." if missed else ""))
     if args.json:
-        figures = {"version": 1, "software": pytorch.describe(), "has_same_bytes": has_same_bytes, "rows": results.rows}
-        args.json.write_text(json.dumps(figures, indent=2) + "\n")
-    raise SystemExit(1 if missed or not has_same_bytes else 0)
+        figures = {"version": 1, "software": software, "has_same_bytes": has_same_bytes, "rows": results.rows}
+        args.json.write_text(json.dumps(figures | {"not_run": not_run}, indent=2) + "\n")
+    print(f"\nTook {time.perf_counter() - began:.0f} s.", flush=True)
+    problems = [f"Could not compare {part}: {reason}" for part, reason in not_run.items()]
+    if missed := [row["name"] for row in results.rows if row["is_met"] is False]:
+        problems.append(f"Targets missed: {'; '.join(missed)}.")
+    if has_same_bytes is False:
+        problems.append("Streaming changed the bytes.")
+    raise SystemExit("\n".join(problems) or 0)
 
 
 if __name__ == "__main__":

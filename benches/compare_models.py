@@ -1,55 +1,24 @@
-"""The random models of compare.py. diffusers holds them, and h3run reads the same weights from files."""
+"""The random models of compare.py. diffusers runs them, and h3run reads the same weights from files.
+
+Only this module needs diffusers and safetensors.
+"""
 
 import json
-from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
+from compare_sizes import Size
+from compare_torch import Torch
+from diffusers import AutoencoderKLMiniMaxH3, MiniMaxH3Transformer3DModel
 from safetensors.torch import save_file
 
 # Of the tiny text encoder that h3run is given.
 TEXT_WIDTH = 40
 # Noise at full strength would take the MP4 encoder far longer than any real picture does.
 PICTURE_GAIN = 1 / 64
-
-
-@dataclass(frozen=True)
-class Size:
-    width: int
-    height: int
-    frames: int
-    tokens: int
-    # Where the models differ from diffusers' defaults, which are the official release's.
-    dit: dict[str, Any]
-    vae: dict[str, Any]
-    depths: tuple[int, int] = (2, 6)
-    real_depth: int = 50
-
-    @property
-    def latent_frames(self) -> int:
-        return (self.frames - 5) // 17 * 5 + 2
-
-    @property
-    def video_rows(self) -> int:
-        return self.latent_frames * (self.height // 32) * (self.width // 32)
-
-    @property
-    def audio_rows(self) -> int:
-        return 2 * round(self.frames * 40 / 24)
-
-    @property
-    def rows(self) -> int:
-        return self.tokens + self.audio_rows + self.video_rows
-
-
-REAL = Size(1344, 768, 124, 512, dit={}, vae={})
-SMALL = Size(
-    *(32, 32, 22, 8),
-    dit={"hidden_size": 256, "ffn_dim": 1024, "num_attention_heads": 2, "time_embed_dim": 32},
-    vae={"decoder_num_layers": 2, "decoder_num_attention_heads": 2},
-)
 
 
 def build(kind: Any, config: dict[str, Any], device: str, dtype: torch.dtype) -> Any:
@@ -79,24 +48,40 @@ def save_config(model: Any, folder: Path, **changes: Any) -> None:
 
 
 class Models:
-    def __init__(self, size: Size, device: str, scratch: Path) -> None:
-        self.size, self.scratch = size, scratch
-        torch.manual_seed(0)
-        config = size.dit | {"num_layers": size.depths[1], "text_dim": TEXT_WIDTH}
-        self.transformer = build(diffusers.MiniMaxH3Transformer3DModel, config, device, torch.bfloat16)
-        self.autoencoder = build(diffusers.AutoencoderKLMiniMaxH3, size.vae, device, torch.float16)
-        for parameter in self.autoencoder.decoder.proj_out.parameters():
-            parameter *= PICTURE_GAIN
+    """Each model is built when it is first used, so that a part of compare.py pays only for its own."""
 
-        # A file for each block and for each gate, so that every depth shares them.
+    def __init__(self, size: Size, pytorch: Torch, scratch: Path) -> None:
+        self.size, self.pytorch, self.scratch = size, pytorch, scratch
+        self.software = f"diffusers {diffusers.__version__}"
+        diffusers.logging.set_verbosity_error()
+        torch.manual_seed(0)
+
+    @cached_property
+    def transformer(self) -> Any:
+        config = self.size.dit | {"num_layers": self.size.depths[1], "text_dim": TEXT_WIDTH}
+        return build(MiniMaxH3Transformer3DModel, config, self.pytorch.device, torch.bfloat16)
+
+    @cached_property
+    def autoencoder(self) -> Any:
+        model = build(AutoencoderKLMiniMaxH3, self.size.vae, self.pytorch.device, torch.float16)
+        for parameter in model.decoder.proj_out.parameters():
+            parameter *= PICTURE_GAIN
+        return model
+
+    @cached_property
+    def shards(self) -> dict[str, str]:
+        """Saves the DiT, and gives each tensor's file. Each block and gate has its own, so that depths share them."""
         tensors = self.transformer.state_dict()
-        self.shards = {name: f"block{block_of(name)}.safetensors" for name in tensors}
-        for block in range(size.depths[1]):
+        shards = {name: f"block{block_of(name)}.safetensors" for name in tensors}
+        for block in range(self.size.depths[1]):
             name = f"transformer_blocks.{block}.attn.to_gate_compress.weight"
             tensors[name] = tensors[name.replace("to_gate_compress", "to_q")]
-            self.shards[name] = f"gate{block}.safetensors"
-        for shard in set(self.shards.values()):
-            save({name: tensor for name, tensor in tensors.items() if self.shards[name] == shard}, scratch / shard)
+            shards[name] = f"gate{block}.safetensors"
+        for shard in set(shards.values()):
+            save({name: tensor for name, tensor in tensors.items() if shards[name] == shard}, self.scratch / shard)
+        # h3run runs next, and needs the memory that building the model left in PyTorch's cache.
+        torch.cuda.empty_cache()
+        return shards
 
     def dit(self, depth: int, has_gates: bool = False) -> Path:
         """A folder with the first blocks, and with or without FastH3's gates."""
@@ -117,3 +102,35 @@ class Models:
         save(self.autoencoder.state_dict(), folder / "diffusion_pytorch_model.safetensors")
         save_config(self.autoencoder, folder)
         return folder
+
+    def time_passes(self, backend: str) -> list[float]:
+        """The seconds of a pass at each depth."""
+        size, pytorch, dit = self.size, self.pytorch, self.transformer
+        counts = torch.tensor([size.tokens, size.audio_rows, size.video_rows], device=pytorch.device)
+        text, audio, video = torch.arange(size.rows, device=pytorch.device).split(counts.tolist())
+        inputs = {
+            "hidden_states": pytorch.random(torch.float32, 1, size.video_rows, dit.proj_in.in_features),
+            "audio_hidden_states": pytorch.random(torch.float32, 1, size.audio_rows, dit.audio_proj_in.in_features),
+            "encoder_hidden_states": pytorch.random(torch.bfloat16, 1, size.tokens, TEXT_WIDTH),
+            "timestep": torch.tensor([0.3, 0.6], device=pytorch.device),
+            "timestep_indices": torch.tensor([0, 1, 0], device=pytorch.device).repeat_interleave(counts),
+            "token_tags": torch.tensor([1, 2, 0], device=pytorch.device).repeat_interleave(counts),
+            "position_ids": 30 * pytorch.random(torch.float32, size.rows, 3),
+            "text_indices": text,
+            "audio_indices": audio,
+            "video_indices": video,
+        }
+        dit.set_attention_backend(backend)
+        blocks, times = dit.transformer_blocks, []
+        for depth in size.depths:
+            dit.transformer_blocks = blocks[:depth]
+            times.append(pytorch.seconds(lambda: dit(**inputs)))
+        dit.transformer_blocks = blocks
+        return times
+
+    def time_decoder(self) -> float:
+        size, pytorch, vae = self.size, self.pytorch, self.autoencoder
+        shape = (vae.config.latent_channels, size.latent_frames, size.height // 16, size.width // 16)
+        latents = pytorch.random(torch.float32, 1, *shape)
+        vae.set_attention_backend("native")
+        return pytorch.seconds(lambda: vae.decode(latents), rounds=1)

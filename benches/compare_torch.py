@@ -1,13 +1,11 @@
-"""PyTorch's and diffusers' side of compare.py, in eager mode."""
+"""PyTorch's side of compare.py: its timer, and its nearest ops to h3run's kernels, in eager mode."""
 
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 
-import diffusers
 import torch
-from compare_models import TEXT_WIDTH, Models
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -27,7 +25,7 @@ class Torch:
 
     def describe(self) -> str:
         where = torch.cuda.get_device_name() if self.device == "cuda" else "the CPU"
-        return f"PyTorch {torch.__version__} and diffusers {diffusers.__version__} on {where}"
+        return f"PyTorch {torch.__version__} on {where}"
 
     def once(self, call: Call, count: int = 1) -> float:
         wait = torch.cuda.synchronize if self.device == "cuda" else torch.cpu.synchronize
@@ -60,9 +58,10 @@ class Torch:
         return self.known[key]
 
     def like(self, name: str, type_name: str, shape: list[int]) -> Call | None:
+        # This is the name that the doctor's JSON gives a matmul.
         if name == "product":
-            return self.product(type_name, *shape)
-        # A kernel that writes codes stands beside the plain one that it replaces.
+            return self.matmul(type_name, *shape)
+        # A kernel that quantises its output stands beside the plain one that it replaces.
         dtype = DTYPES.get(type_name, torch.bfloat16)
         # PyTorch's is always dense, and in 16 bits.
         if name.startswith("attention"):
@@ -76,7 +75,7 @@ class Torch:
             return self.qk_norm_rope(dtype, *shape)
         return None
 
-    def product(self, type_name: str, rows: int, outputs: int, inputs: int) -> Call:
+    def matmul(self, type_name: str, rows: int, outputs: int, inputs: int) -> Call:
         x, weight = (self.random(DTYPES.get(type_name, torch.bfloat16), count, inputs) for count in (rows, outputs))
         if type_name == "i8":
             x, weight = ((40 * operand).clamp(-127, 127).to(torch.int8) for operand in (x, weight))
@@ -112,35 +111,3 @@ class Torch:
             return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
         return lambda: (turn(q), turn(k))
-
-    def passes(self, models: Models, backend: str) -> list[float]:
-        """The seconds of a pass at each depth."""
-        size, dit = models.size, models.transformer
-        counts = torch.tensor([size.tokens, size.audio_rows, size.video_rows], device=self.device)
-        text, audio, video = torch.arange(size.rows, device=self.device).split(counts.tolist())
-        inputs = {
-            "hidden_states": self.random(torch.float32, 1, size.video_rows, dit.proj_in.in_features),
-            "audio_hidden_states": self.random(torch.float32, 1, size.audio_rows, dit.audio_proj_in.in_features),
-            "encoder_hidden_states": self.random(torch.bfloat16, 1, size.tokens, TEXT_WIDTH),
-            "timestep": torch.tensor([0.3, 0.6], device=self.device),
-            "timestep_indices": torch.tensor([0, 1, 0], device=self.device).repeat_interleave(counts),
-            "token_tags": torch.tensor([1, 2, 0], device=self.device).repeat_interleave(counts),
-            "position_ids": 30 * self.random(torch.float32, size.rows, 3),
-            "text_indices": text,
-            "audio_indices": audio,
-            "video_indices": video,
-        }
-        dit.set_attention_backend(backend)
-        blocks, times = dit.transformer_blocks, []
-        for depth in size.depths:
-            dit.transformer_blocks = blocks[:depth]
-            times.append(self.seconds(lambda: dit(**inputs)))
-        dit.transformer_blocks = blocks
-        return times
-
-    def decode(self, models: Models) -> float:
-        size, vae = models.size, models.autoencoder
-        shape = (vae.config.latent_channels, size.latent_frames, size.height // 16, size.width // 16)
-        latents = self.random(torch.float32, 1, *shape)
-        vae.set_attention_backend("native")
-        return self.seconds(lambda: vae.decode(latents), rounds=1)
