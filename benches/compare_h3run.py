@@ -40,7 +40,7 @@ class H3run:
 
     def time_kernels(self, size: Size) -> Any:
         """The doctor's timings. Whether its other checks pass is for `h3run doctor` itself to say."""
-        flags = ["--require-gpu", "--format", "json", "--skip", "disk,kernels", "--tokens", size.tokens]
+        flags = ["--require-gpu", "--format", "json", "--skip", "disk,kernels,pipeline,rows", "--tokens", size.tokens]
         done = self.run(["doctor", *flags, *canvas(size)], (0, CHECK_FAILED))
         report = json.loads(done.stdout or "{}")
         if not report.get("speed", {}).get("modes"):

@@ -3,6 +3,8 @@
 #[expect(dead_code, reason = "these tests compare no tensors")]
 #[path = "common/checks.rs"]
 mod checks;
+#[path = "common/paths.rs"]
+mod paths;
 
 use ring::digest::{SHA256, digest};
 use serde_json::{Value, json};
@@ -28,7 +30,7 @@ struct Run {
 
 impl Sandbox {
     fn new() -> Self {
-        Self(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap())
+        Self(tempfile::tempdir_in(paths::scratch()).unwrap())
     }
 
     /// Its folder exists.
@@ -52,7 +54,7 @@ impl Sandbox {
     }
 
     fn run_with(&self, words: &str, variables: &[(&str, &str)]) -> Run {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_h3run"));
+        let mut command = Command::new(paths::h3run());
         command.current_dir(self.0.path()).arg("doctor").args(words.split_whitespace());
         command.env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hf")).env("HF_HUB_CACHE", self.path("hub"));
         let output = command.envs(variables.iter().copied()).output().unwrap();

@@ -25,9 +25,8 @@ fn check(name: &str, device: &str) {
     if name == "references" && !has_ffmpeg() {
         return;
     }
-    std::os::unix::fs::symlink(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/golden/inputs"), sandbox.path("inputs"))
-        .unwrap();
-    let golden = std::fs::read(format!("{}/tests/golden/{name}.safetensors", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    std::os::unix::fs::symlink(crate::paths::in_checkout("tests/golden/inputs"), sandbox.path("inputs")).unwrap();
+    let golden = std::fs::read(crate::paths::in_checkout(&format!("tests/golden/{name}.safetensors"))).unwrap();
     let (_, header) = safetensors::SafeTensors::read_metadata(&golden).unwrap();
     let case: Case = serde_json::from_str(&header.metadata().as_ref().unwrap()["case"]).unwrap();
     let has_inputs = case.flags.iter().any(|flag| flag.contains("inputs/"));

@@ -87,7 +87,7 @@ pub fn write_halves(sandbox: &Sandbox) {
 #[test]
 fn the_official_halves_are_read_directly_or_through_their_parent() {
     let sandbox = Sandbox::with_base();
-    symlink(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/golden/inputs/wide.png"), sandbox.path("wide.png")).unwrap();
+    symlink(crate::paths::in_checkout("tests/golden/inputs/wide.png"), sandbox.path("wide.png")).unwrap();
     write_halves(&sandbox);
     let (base, reference) = (
         "--model-path base --video-shift 5 --audio-shift 2",
@@ -103,7 +103,7 @@ fn the_official_halves_are_read_directly_or_through_their_parent() {
 #[test]
 fn comfy_files_give_the_result_of_their_dequantised_weights() {
     let sandbox = Sandbox::with_base();
-    symlink(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/golden/inputs/wide.png"), sandbox.path("wide.png")).unwrap();
+    symlink(crate::paths::in_checkout("tests/golden/inputs/wide.png"), sandbox.path("wide.png")).unwrap();
     let equivalent = write_comfy(&sandbox);
     let (dump, said) = sandbox.dump(&format!("{COMFY} --image wide.png"));
     assert_dumps_close(&dump, &sandbox.dump(&format!("{equivalent} --image wide.png")).0, 1e-5);

@@ -41,7 +41,7 @@ impl Sandbox {
         let mounts = "mount --bind meminfo /proc/meminfo && mount --bind shm /dev/shm && \
                       mount --bind cgroup /sys/fs/cgroup && exec \"$0\" \"$@\"";
         let mut unshare = Command::new("unshare");
-        unshare.args(["--map-root-user", "--mount", "sh", "-c", mounts, env!("CARGO_BIN_EXE_h3run")]);
+        unshare.args(["--map-root-user", "--mount", "sh", "-c", mounts]).arg(crate::paths::h3run());
         self.confined(unshare, words)
     }
 

@@ -15,6 +15,8 @@ mod inputs;
 mod layouts;
 mod loras;
 mod machine;
+#[path = "../common/paths.rs"]
+mod paths;
 mod planning;
 mod pulling;
 mod resuming;
@@ -31,8 +33,8 @@ const SMALL: &str = "--device cpu --height 32 --width 32 --num-frames 22 --steps
 fn tiny_model() -> &'static Path {
     static FOLDER: OnceLock<PathBuf> = OnceLock::new();
     FOLDER.get_or_init(|| {
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap().keep();
-        let mut demo = Command::new(env!("CARGO_BIN_EXE_h3run"));
+        let folder = tempfile::tempdir_in(paths::scratch()).unwrap().keep();
+        let mut demo = Command::new(paths::h3run());
         Run::of(demo.current_dir(&folder).args("demo --device cpu --keep-model model".split(' '))).succeeds();
         folder.join("model")
     })
@@ -51,7 +53,7 @@ impl Sandbox {
     /// With a link to the model of [`tensors::model`] in `base`, and no other.
     fn with_base() -> Self {
         // The system's temporary folder may be in memory, where no page can leave the page cache.
-        let sandbox = Self(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+        let sandbox = Self(tempfile::tempdir_in(paths::scratch()).unwrap());
         std::os::unix::fs::symlink(tensors::model(), sandbox.path("base")).unwrap();
         sandbox
     }
@@ -78,13 +80,13 @@ impl Sandbox {
 
     /// It cannot reach the Hub, or the user's cache of it.
     fn command(&self, words: &str) -> Command {
-        self.confined(Command::new(env!("CARGO_BIN_EXE_h3run")), words)
+        self.confined(Command::new(paths::h3run()), words)
     }
 
     /// Under a limit of the shell's `ulimit`.
     fn limited(&self, limit: &str, words: &str) -> Run {
         let mut shell = Command::new("sh");
-        shell.args(["-c", &format!(r#"ulimit {limit} && exec "$0" "$@""#), env!("CARGO_BIN_EXE_h3run")]);
+        shell.args(["-c", &format!(r#"ulimit {limit} && exec "$0" "$@""#)]).arg(paths::h3run());
         Run::of(&mut self.confined(shell, words))
     }
 

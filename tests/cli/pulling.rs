@@ -12,7 +12,7 @@ const OFFICIAL: &str = "MiniMaxAI/MiniMax-H3";
 /// How much of these files is in the page cache. Where that cannot be measured, it says so aloud.
 pub fn page_cache_bytes(files: &[PathBuf]) -> Option<u64> {
     const TMPFS_MAGIC: u32 = 0x0102_1994;
-    let is_in_memory = rustix::fs::statfs(env!("CARGO_TARGET_TMPDIR")).unwrap().f_type as u32 == TMPFS_MAGIC;
+    let is_in_memory = rustix::fs::statfs(crate::paths::scratch()).unwrap().f_type as u32 == TMPFS_MAGIC;
     let output = Command::new("fincore").args(["--bytes", "--noheadings", "--output", "RES"]).args(files).output();
     let Some(output) = output.ok().filter(|_| !is_in_memory) else {
         checks::skip("fincore", "measuring the page cache needs util-linux's fincore, and a target folder on a disk");
@@ -25,7 +25,7 @@ pub fn page_cache_bytes(files: &[PathBuf]) -> Option<u64> {
 fn a_pulled_batch_runs_offline() {
     let sandbox = Sandbox::new();
     let server = HubServer::start(OFFICIAL, &sandbox.path("model"));
-    fs::copy(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/golden/inputs/wide.png"), sandbox.path("wide.png")).unwrap();
+    fs::copy(crate::paths::in_checkout("tests/golden/inputs/wide.png"), sandbox.path("wide.png")).unwrap();
     sandbox.write("takes.jsonl", "{\"seed\": 1}\n{\"image\": \"wide.png\"}");
     let flags = format!("--batch takes.jsonl {SMALL}");
     Run::of(&mut sandbox.online(&server, &format!("pull {flags}"))).succeeds();

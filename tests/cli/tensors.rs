@@ -82,7 +82,7 @@ pub fn model() -> &'static Path {
         (vae.decoder_num_layers, vae.decoder_num_attention_heads, vae.decoder_ffn_mult) = (1, 2, 2);
         (vae.encoder.block_out_channels, vae.encoder.layers_per_block) = (vec![32; 6], 1);
         (audio.latent_dim, audio.decoder_dim, audio.encoder.encoder_dim) = (64, 128, 2);
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap().keep();
+        let folder = tempfile::tempdir_in(crate::paths::scratch()).unwrap().keep();
         h3run::for_benchmarks::write_random_model(&folder, &model).unwrap();
         folder
     })
