@@ -3,7 +3,7 @@
 //! The file holds random bytes. `H3RUN_BENCH_FILE` names another of at least 2 GiB, such as a real shard.
 
 use criterion::{BatchSize, Criterion, SamplingMode, Throughput, criterion_group, criterion_main};
-use h3run::for_benchmarks::{Conversion, Files, Header, Io, Piece, Reader, Weights, open_cpu};
+use h3run::for_benchmarks::{Conversion, Files, Header, Io, Piece, Reader, WeightPieces, open_cpu};
 use h3run_plan::{DType, Load, StageLoads};
 use memmap2::{Advice, Mmap, MmapMut};
 use rustix::fs::OFlags;
@@ -33,7 +33,7 @@ fn streamer(path: &Path, io: Io, conversion: Conversion) -> impl FnMut() {
         let start = Piece::new(Some(0), group * GROUP_BYTES, conversion, 0);
         start.split(GROUP_BYTES / conversion.from.bytes()).collect()
     });
-    let weights = Weights { files: vec![path.into()], groups: groups.collect(), tables: Vec::new() };
+    let weights = WeightPieces { files: vec![path.into()], groups: groups.collect(), tables: Vec::new() };
     let loads = (0..weights.groups.len()).map(|index| Load {
         group: index as u32,
         offset_bytes: WORKSPACE_BYTES + index as u64 % 2 * GROUP_BYTES,
@@ -48,7 +48,7 @@ fn streamer(path: &Path, io: Io, conversion: Conversion) -> impl FnMut() {
             reader.advance((0, load));
             reader.wait_for(0, load, &AtomicBool::new(false))
         };
-        reader.serve(&mut opened.uplinks, || (0..weights.groups.len()).try_for_each(consume)).unwrap();
+        reader.serve(&mut opened.uploaders, || (0..weights.groups.len()).try_for_each(consume)).unwrap();
     }
 }
 

@@ -4,7 +4,7 @@
 // peak cannot make them underflow. And the tensor cores, whose FP8 sums are coarse, only ever sum one tile: each
 // tile's sums are scaled and added to the result by ordinary f32 arithmetic.
 
-namespace coded {
+namespace quantised {
 
 using flash::THREADS;
 using tiled::NO_ROW, tiled::NO_TILE, tiled::ROWS;
@@ -56,12 +56,12 @@ __device__ inline void multiply_e4m3(float (&c)[4], const u32 (&a)[4], u32 b0, u
 }
 
 __device__ inline u32 pack_e4m3(const float (&four)[4]) {
-    u32 codes;
+    u32 quantised;
     asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; "
         "mov.b32 %0, {low, high}; }"
-        : "=r"(codes)
+        : "=r"(quantised)
         : "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]));
-    return codes;
+    return quantised;
 }
 #else
 // Older GPUs have no FP8, and 8-bit attention is refused on them. The rest of the module must still compile.
@@ -81,11 +81,11 @@ template <u32 COUNT, u32 BYTES> struct Tile {
 
     // A lane gets two neighbouring scores from each of two products, and must give four neighbouring weights to the
     // next. With each run of 16 keys interleaved, those are the same four.
-    template <bool INTERLEAVES> __device__ void fetch(const unsigned char* codes) {
+    template <bool INTERLEAVES> __device__ void fetch(const unsigned char* quantised) {
         const u32 vector = threadIdx.x % VECTORS, row = threadIdx.x / VECTORS;
         const u32 place = INTERLEAVES ? (row & ~14u) | (row & 2) << 2 | (row & 12) >> 1 : row;
         const u32 first = address(place, vector);
-        const uint4* source = (const uint4*)codes + threadIdx.x;
+        const uint4* source = (const uint4*)quantised + threadIdx.x;
         UNROLLED(i, COUNT * VECTORS / THREADS) flash::start_copy(first + i * THREADS * 16, source + i * THREADS, true);
     }
 };
@@ -94,9 +94,9 @@ template <u32 HEAD> struct Stage {
     Tile<ROWS, HEAD> keys;
     Tile<HEAD, ROWS> values;
 
-    __device__ void fetch(const Codes& codes, u32 row) {
-        keys.template fetch<true>(codes.keys.at<unsigned char>(row, 0));
-        values.template fetch<false>(codes.values.at<unsigned char>(row, 0));
+    __device__ void fetch(const Codes& quantised, u32 row) {
+        keys.template fetch<true>(quantised.keys.at<unsigned char>(row, 0));
+        values.template fetch<false>(quantised.values.at<unsigned char>(row, 0));
     }
 };
 
@@ -217,7 +217,7 @@ template <u32 HEAD, u32 QUERIES> struct Warp {
 
 // Each query has a scale of its own, which also takes its scores to binary orders.
 template <u32 HEAD, u32 QUERIES>
-__device__ inline void quantise_queries(Tile<QUERIES, HEAD>& codes, float* scales, const Matrix& q,
+__device__ inline void quantise_queries(Tile<QUERIES, HEAD>& quantised, float* scales, const Matrix& q,
                                         const Matrix& rows_of_tile, u32 tile) {
     constexpr u32 VECTORS = HEAD / VECTOR, ROUNDS = QUERIES * VECTORS / THREADS;
     const u32 vector = threadIdx.x % VECTORS;
@@ -234,7 +234,7 @@ __device__ inline void quantise_queries(Tile<QUERIES, HEAD>& codes, float* scale
         u32 largest = largest_bits(v);
         for (u32 step = 1; step < VECTORS; step *= 2) largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, step));
         const float scale = __uint_as_float(largest) * (1.f / 127);
-        ((uint2*)codes.at(place, vector / 2))[vector % 2] = to_int8(v, __fdividef(1, scale));
+        ((uint2*)quantised.at(place, vector / 2))[vector % 2] = to_int8(v, __fdividef(1, scale));
         if (vector == 0) scales[place] = scale * (flash::LOG2_E / sqrtf((float)HEAD));
     }
 }
@@ -254,15 +254,15 @@ struct DenseWalk {
 
 // One tile arrives while the one before it is used.
 template <u32 HEAD, u32 QUERIES, typename Walk>
-__device__ inline void attend(Matrix q, const Codes& codes, const Matrix& value_means, const Matrix& rows_of_tile,
+__device__ inline void attend(Matrix q, const Codes& quantised, const Matrix& value_means, const Matrix& rows_of_tile,
                               Walk walk) {
     __shared__ __align__(128) Tile<QUERIES, HEAD> queries;
     __shared__ __align__(128) Stage<HEAD> stages[2];
-    const u32 first_tile = walk.head * (codes.keys.rows / (q.cols / HEAD));
+    const u32 first_tile = walk.head * (quantised.keys.rows / (q.cols / HEAD));
     q.data = q.at<unsigned short>(0, walk.head * HEAD);
 
     u32 tile = walk.next();
-    stages[0].fetch(codes, first_tile + tile);
+    stages[0].fetch(quantised, first_tile + tile);
     // There is no other room for the scales, and the second stage is not yet in use.
     quantise_queries(queries, (float*)&stages[1], q, rows_of_tile, walk.query_tile);
     __syncthreads();
@@ -271,10 +271,10 @@ __device__ inline void attend(Matrix q, const Codes& codes, const Matrix& value_
     const bool has_queries =
         !IS_SPARSE || __any_sync(ALL_LANES, *rows_of_tile.at<int>(walk.query_tile, warp.first_row) != NO_ROW);
     for (u32 stage = 0; tile != NO_TILE; stage ^= 1) {
-        const Measures measures = *(const Measures*)codes.measures.at<float>(first_tile + tile, 0);
+        const Measures measures = *(const Measures*)quantised.measures.at<float>(first_tile + tile, 0);
         tile = walk.next();
         flash::await_fetch();
-        if (tile != NO_TILE) stages[stage ^ 1].fetch(codes, first_tile + tile);
+        if (tile != NO_TILE) stages[stage ^ 1].fetch(quantised, first_tile + tile);
         if (!has_queries) continue;
         auto& [keys, values] = stages[stage];
         if (__any_sync(ALL_LANES, measures.rows < ROWS)) warp.template weigh<true>(queries, keys, measures);
@@ -290,8 +290,8 @@ __device__ inline void attend(Matrix q, const Codes& codes, const Matrix& value_
 
 // The grid is (tiles, heads), with a thread for each vector of each run of four rows.
 extern "C" __global__ void quantise_tiles(Matrix keys, Matrix values, Matrix key_means, Matrix value_means,
-                                          Matrix rows_of_tile, coded::Codes codes) {
-    using namespace coded;
+                                          Matrix rows_of_tile, quantised::Codes quantised) {
+    using namespace quantised;
     constexpr u32 RUN = 4, RUNS = ROWS / RUN;
     __shared__ u32 largest_of_warp[2][WARP];
     const u32 vectors = blockDim.x / RUNS, size = vectors * VECTOR, tile = blockIdx.x;
@@ -325,29 +325,29 @@ extern "C" __global__ void quantise_tiles(Matrix keys, Matrix values, Matrix key
     const u32 rows = __syncthreads_count(is_row), warp = threadIdx.x % (blockDim.x / WARP);
     UNROLLED(i, 2) largest[i] = __reduce_max_sync(ALL_LANES, largest_of_warp[i][warp]);
     const Measures measures = {__uint_as_float(largest[0]) / 127, __uint_as_float(largest[1]) / 448, (float)rows};
-    if (threadIdx.x == 0) *(Measures*)codes.measures.at<float>(code_row, 0) = measures;
+    if (threadIdx.x == 0) *(Measures*)quantised.measures.at<float>(code_row, 0) = measures;
 
     const float key_inverse = 1 / measures.key_scale, value_inverse = 1 / measures.value_scale;
     UNROLLED(j, RUN) {
-        *(uint2*)codes.keys.at<unsigned char>(code_row, (key.row + j) * size + key.col) = to_int8(k[j], key_inverse);
+        *(uint2*)quantised.keys.at<unsigned char>(code_row, (key.row + j) * size + key.col) = to_int8(k[j], key_inverse);
     }
     EACH(i) {
         u32 four = 0;
         UNROLLED(j, RUN) four |= to_e4m3(v[j].e[i] * value_inverse) << 8 * j;
-        *(u32*)codes.values.at<unsigned char>(code_row, (value.col + i) * ROWS + value.row) = four;
+        *(u32*)quantised.values.at<unsigned char>(code_row, (value.col + i) * ROWS + value.row) = four;
     }
 }
 
 #define CODED_ATTENTION(dense_name, sparse_name, head)                                                               \
     extern "C" __global__ void __launch_bounds__(flash::THREADS, 2)                                                  \
-        dense_name(Matrix q, coded::Codes codes, Matrix value_means, uint3 first_block) {                            \
-        const coded::DenseWalk walk(codes.keys.rows / (q.cols / head), first_block);                                 \
-        coded::attend<head, flash::QUERIES>(q, codes, value_means, {}, walk);                                        \
+        dense_name(Matrix q, quantised::Codes quantised, Matrix value_means, uint3 first_block) {                            \
+        const quantised::DenseWalk walk(quantised.keys.rows / (q.cols / head), first_block);                                 \
+        quantised::attend<head, flash::QUERIES>(q, quantised, value_means, {}, walk);                                        \
     }                                                                                                                \
     extern "C" __global__ void __launch_bounds__(flash::THREADS, 2)                                                  \
-        sparse_name(Matrix q, coded::Codes codes, Matrix value_means, tiled::Pattern pattern, uint3 first_block) {   \
+        sparse_name(Matrix q, quantised::Codes quantised, Matrix value_means, tiled::Pattern pattern, uint3 first_block) {   \
         const tiled::Walk walk(pattern, first_block);                                                                \
-        coded::attend<head, tiled::ROWS>(q, codes, value_means, pattern.rows_of_tile, walk);                         \
+        quantised::attend<head, tiled::ROWS>(q, quantised, value_means, pattern.rows_of_tile, walk);                         \
     }
 
 CODED_ATTENTION(attention_8bit_64, attention_8bit_sparse_64, 64)

@@ -4,7 +4,7 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 // As in plan/src/tensor.rs.
-enum DType : u32 { F32, BF16, F16, I32, U8, I8, F8 };
+enum DType : u32 { F32, BF16, F16, I32, U8, I8, F8, F4 };
 
 // An absent operand has no data. Kernels that wait on memory branch on the type at run time: every thread takes the
 // same branch, and one kernel then serves every mixture of types.
@@ -15,6 +15,8 @@ struct Matrix {
 
     // 64-bit: a long clip has tensors of more than 2^32 elements.
     template <typename T> __device__ T* at(u32 row, u32 col) const { return (T*)data + (u64)row * stride + col; }
+    // The same for 4-bit values, at an even column.
+    __device__ char* at_nibbles(u32 row, u32 col) const { return (char*)data + ((u64)row * stride + col) / 2; }
 };
 
 constexpr u32 WARP = 32;
@@ -29,7 +31,7 @@ template <DType TYPE> __device__ inline u32 pack(float low, float high) {
     return pair;
 }
 
-template <DType TYPE> __device__ inline float widen(u32 bits) {
+template <DType TYPE> __device__ inline float to_float(u32 bits) {
     if (TYPE == BF16) return __uint_as_float(bits << 16);
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)bits));
@@ -40,7 +42,7 @@ __device__ inline float load(const Matrix& m, u32 row, u32 col) {
     if (m.dtype == F32) return *m.at<float>(row, col);
     if (m.dtype == U8) return *m.at<unsigned char>(row, col);
     u32 bits = *m.at<unsigned short>(row, col);
-    return m.dtype == BF16 ? widen<BF16>(bits) : widen<F16>(bits);
+    return m.dtype == BF16 ? to_float<BF16>(bits) : to_float<F16>(bits);
 }
 
 __device__ inline void store(const Matrix& m, u32 row, u32 col, float value) {
@@ -56,8 +58,8 @@ struct Vector {
 #define EACH(i) UNROLLED(i, VECTOR)
 
 template <DType TYPE> __device__ inline Vector widen_vector(uint4 b) {
-    return {widen<TYPE>(b.x), widen<TYPE>(b.x >> 16), widen<TYPE>(b.y), widen<TYPE>(b.y >> 16),
-            widen<TYPE>(b.z), widen<TYPE>(b.z >> 16), widen<TYPE>(b.w), widen<TYPE>(b.w >> 16)};
+    return {to_float<TYPE>(b.x), to_float<TYPE>(b.x >> 16), to_float<TYPE>(b.y), to_float<TYPE>(b.y >> 16),
+            to_float<TYPE>(b.z), to_float<TYPE>(b.z >> 16), to_float<TYPE>(b.w), to_float<TYPE>(b.w >> 16)};
 }
 
 template <DType TYPE> __device__ inline uint4 pack_vector(const Vector& v) {

@@ -2,7 +2,7 @@
 
 __device__ inline u32 class_of(const Matrix& classes, u32 row) { return classes.data ? *classes.at<u32>(row, 0) : 0; }
 
-__device__ inline void add_branch(const Matrix& x, const Product& branch, const Matrix& gate, u32 row, u32 row_class,
+__device__ inline void add_branch(const Matrix& x, const MatmulOutput& branch, const Matrix& gate, u32 row, u32 row_class,
                                   u32 col) {
     Vector v = load_product(branch, row, col);
     multiply_vector(v, gate, row_class, col);
@@ -12,7 +12,7 @@ __device__ inline void add_branch(const Matrix& x, const Product& branch, const 
 
 // A block for each row, so that the row is still in cache when it is read again. A thread reads only what it wrote.
 extern "C" __global__ void __launch_bounds__(ROW_THREADS_MAX, 2)
-    add_norm(Matrix x, Product branch, Matrix gate, Matrix weight, Matrix scale, Matrix shift, Matrix classes, Feed y,
+    add_norm(Matrix x, MatmulOutput branch, Matrix gate, Matrix weight, Matrix scale, Matrix shift, Matrix classes, Activations y,
              u32 centred, float eps) {
     const u32 row = blockIdx.x, first = threadIdx.x * VECTOR, step = blockDim.x * VECTOR;
     const u32 row_class = class_of(classes, row);
@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS_MAX, 2)
 
 // A thread for each vector of the first `cols` columns: q and k, and v too if it changes. A head lies within one warp,
 // so its sum and its rotation are shuffles.
-extern "C" __global__ void qk_norm_rope(Matrix qkv, Product source, Matrix bias, Matrix weights, Matrix rope,
+extern "C" __global__ void qk_norm_rope(Matrix qkv, MatmulOutput source, Matrix bias, Matrix weights, Matrix rope,
                                         u32 first_position, u32 cols, u32 query_cols, u32 query_key_cols,
                                         u32 head_size, float eps) {
     const Cell cell = thread_cell(cols / VECTOR);
@@ -83,7 +83,7 @@ extern "C" __global__ void qk_norm_rope(Matrix qkv, Product source, Matrix bias,
 }
 
 // A block for each row. Two fit one of GB10's SMs; before sm_120 that many would spill.
-extern "C" __global__ void __launch_bounds__(ROW_THREADS_MAX, __CUDA_ARCH__ >= 1200 ? 2 : 1) swiglu(Product x, Feed y) {
+extern "C" __global__ void __launch_bounds__(ROW_THREADS_MAX, __CUDA_ARCH__ >= 1200 ? 2 : 1) swiglu(MatmulOutput x, Activations y) {
     const u32 cols = x.values.cols / 2;
     feed_row(y, cols, [&](u32 col) {
         Vector value = load_product(x, blockIdx.x, col), gate = load_product(x, blockIdx.x, cols + col);
@@ -93,7 +93,7 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS_MAX, __CUDA_ARCH__ >= 1
 }
 
 // A thread for each vector of `x`.
-extern "C" __global__ void gated_residual(Matrix x, Product branch, Matrix gate, Matrix classes) {
+extern "C" __global__ void gated_residual(Matrix x, MatmulOutput branch, Matrix gate, Matrix classes) {
     const Cell cell = thread_cell(x.cols / VECTOR);
     if (cell.row < x.rows) add_branch(x, branch, gate, cell.row, class_of(classes, cell.row), cell.col * VECTOR);
 }

@@ -1,45 +1,134 @@
 //! The ways in which a run can end badly, each with its exit status.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
 use std::path::Path;
+use std::sync::Arc;
 
 pub type Result<T = (), E = Error> = std::result::Result<T, E>;
 
-/// Each message names the file or flag, the cause and the remedy.
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum Error {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ErrorKind {
     /// A bad request or a bad file.
-    #[error("{0}")]
-    BadInput(String),
-    #[error("{0}")]
-    DoesNotFit(String),
-    #[error("interrupted")]
+    BadInput,
+    DoesNotFit,
     Interrupted,
-    #[error("{0}")]
-    Failed(String),
+    Failed,
+}
+
+/// Reads as `place: problem: source; remedy`. The parts are kept apart, so that no caller has to search the text.
+#[derive(Clone, Debug)]
+pub struct Error(Box<Parts>);
+
+#[derive(Clone, Debug)]
+struct Parts {
+    kind: ErrorKind,
+    /// The flags, files and lines at fault, outermost first.
+    places: Vec<String>,
+    problem: String,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
+    remedy: Option<String>,
 }
 
 impl Error {
+    pub fn new(kind: ErrorKind, problem: impl Display) -> Self {
+        Self(Box::new(Parts { kind, places: Vec::new(), problem: problem.to_string(), source: None, remedy: None }))
+    }
+
+    pub fn bad_input(problem: impl Display) -> Self {
+        Self::new(ErrorKind::BadInput, problem)
+    }
+
     pub fn bad_file(path: &Path, problem: impl Display) -> Self {
-        Self::BadInput(format!("{}: {problem}", path.display()))
+        Self::bad_input(problem).at(path.display())
     }
 
-    /// With `place` before its message.
-    pub fn within(self, place: &str) -> Self {
-        match self {
-            Self::BadInput(message) => Self::BadInput(format!("{place}{message}")),
-            Self::DoesNotFit(message) => Self::DoesNotFit(format!("{place}{message}")),
-            Self::Failed(message) => Self::Failed(format!("{place}{message}")),
-            Self::Interrupted => self,
+    pub fn does_not_fit(problem: impl Display) -> Self {
+        Self::new(ErrorKind::DoesNotFit, problem)
+    }
+
+    pub fn failed(problem: impl Display) -> Self {
+        Self::new(ErrorKind::Failed, problem)
+    }
+
+    pub fn interrupted() -> Self {
+        Self::new(ErrorKind::Interrupted, "interrupted")
+    }
+
+    /// Names the flag, file or line at fault, in front of any that is already named. An interruption has no place.
+    pub fn at(mut self, place: impl Display) -> Self {
+        if self.kind() != ErrorKind::Interrupted {
+            self.0.places.insert(0, place.to_string());
         }
+        self
     }
 
-    pub fn exit_status(&self) -> u8 {
+    pub fn caused_by(mut self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        self.0.source = Some(Arc::new(source));
+        self
+    }
+
+    /// Says what the user can do about it.
+    pub fn remedy(mut self, remedy: impl Display) -> Self {
+        self.0.remedy = Some(remedy.to_string());
+        self
+    }
+
+    /// For a caller that deals with the problem itself, and only reports it.
+    pub fn without_remedy(mut self) -> Self {
+        self.0.remedy = None;
+        self
+    }
+
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The outermost flag, file or line that the error names.
+    pub fn place(&self) -> Option<&str> {
+        self.0.places.first().map(String::as_str)
+    }
+}
+
+impl ErrorKind {
+    pub fn exit_status(self) -> u8 {
         match self {
-            Self::Failed(_) => 1,
-            Self::BadInput(_) => 2,
-            Self::DoesNotFit(_) => 3,
+            Self::Failed => 1,
+            Self::BadInput => 2,
+            Self::DoesNotFit => 3,
             Self::Interrupted => 130,
         }
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Parts { places, problem, source, remedy, .. } = &*self.0;
+        places.iter().try_for_each(|place| write!(f, "{place}: "))?;
+        f.write_str(problem)?;
+        source.iter().try_for_each(|source| write!(f, ": {source}"))?;
+        remedy.iter().try_for_each(|remedy| write!(f, "; {remedy}"))
+    }
+}
+
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::error::Error as _;
+    use std::io;
+
+    #[test]
+    fn an_error_reads_as_place_problem_source_and_remedy() {
+        let error = Error::bad_file(Path::new("a;b"), "cannot read it").caused_by(io::Error::other("no; never"));
+        let error = error.remedy("try again").at("line 2");
+        assert_eq!(error.to_string(), "line 2: a;b: cannot read it: no; never; try again");
+        assert!(error.source().unwrap().is::<io::Error>());
+        assert_eq!(error.without_remedy().to_string(), "line 2: a;b: cannot read it: no; never");
+        assert_eq!(Error::interrupted().at("line 2").to_string(), "interrupted");
     }
 }

@@ -4,34 +4,23 @@
 
 #![deny(unsafe_code)]
 
-mod backend;
-mod checkpoint;
 mod cli;
-mod coding;
-mod conditions;
-mod cpu;
-mod cuda;
 mod doctor;
 mod error;
-mod executor;
-mod footage;
-mod hub;
-mod inputs;
+mod events;
 mod media;
-mod output;
-mod planning;
-mod reader;
-mod resume;
-mod sync;
+mod pipeline;
+mod runtime;
 #[cfg(test)]
 mod testing;
+mod weights;
 
 pub use cli::main;
 
 /// For this package's benchmarks and tests only. It may change in any release.
 #[doc(hidden)]
 pub mod for_benchmarks {
-    pub use crate::checkpoint::{Header, tiny::write as write_random_model};
-    pub use crate::cpu::open as open_cpu;
-    pub use crate::reader::{Conversion, Files, Io, Piece, Reader, Weights};
+    pub use crate::runtime::cpu::open as open_cpu;
+    pub use crate::runtime::reader::{Conversion, Files, Io, Piece, Reader, WeightPieces};
+    pub use crate::weights::{Header, tiny::write as write_random_model};
 }

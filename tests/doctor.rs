@@ -16,7 +16,7 @@ use std::process::Command;
 const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 /// What `echo hello | git hash-object --stdin` prints.
 const HELLO_IN_GIT: &str = "ce013625030ba8dba906f756967f9e9ca394464a";
-const TINY_MODEL: &str = include_str!("../src/checkpoint/tiny.toml");
+const TINY_MODEL: &str = include_str!("../src/weights/tiny.toml");
 const ONLY_FILES: &str = "--skip context,parts,disk,kernels,pipeline,rows,speed";
 
 /// An empty working folder, with a Hub cache of its own.

@@ -152,6 +152,14 @@ impl Component {
     }
 }
 
+/// The `[y, x]` of each cell of a grid, two by two: the order of the vision tower's patches and of the DiT's latents.
+pub fn by_patch([width, height]: [u32; 2]) -> impl Iterator<Item = [u32; 2]> {
+    (0..width * height).map(move |index| {
+        let (patch, corner) = (index / 4, index % 4);
+        [patch / (width / 2) * 2 + corner / 2, patch % (width / 2) * 2 + corner % 2]
+    })
+}
+
 /// Refuses sizes at which counts could overflow, and sound with nothing to see.
 pub(crate) fn check(items: &[Condition]) -> Result<(), String> {
     let is_edge = |edge: u32| (1..=CONDITION_EDGE_PIXELS_MAX).contains(&edge) && edge.is_multiple_of(PATCH_PIXELS);

@@ -1,9 +1,9 @@
 //! An envelope is the set of requests that one plan serves, and the budget that the plan must meet.
 
 use crate::{
-    BindError, Bytes, Condition, Conditions, Demand, Device, EDGE_PIXELS_MAX, FRAMES_MAX, Footage, Layout, Model,
-    PATCH_PIXELS, Products, Request, Role, Schedule, Scope, Target, Tiling, bind, default_canvases, round_frames,
-    trace_part,
+    BindError, Bytes, Condition, Conditions, Demand, Device, EDGE_PIXELS_MAX, FRAMES_MAX, Footage, Layout,
+    MatmulPrecision, Model, PATCH_PIXELS, Request, Role, Schedule, Scope, Stage, Target, Tiling, bind,
+    default_canvases, round_frames, trace_part,
 };
 
 /// The weights that a plan is baked for.
@@ -35,8 +35,12 @@ impl BakedFor {
 
     /// One plan serves int8 files with int8 products and with exact ones.
     pub fn targets(self, device: Device) -> Vec<Target> {
-        let products: &[_] = if self == Self::Comfy { &[Products::Auto, Products::Exact] } else { &[Products::Auto] };
-        products.iter().map(|&products| Target { products, ..Target::new(device) }).collect()
+        let matmuls: &[_] = if self == Self::Comfy {
+            &[MatmulPrecision::Auto, MatmulPrecision::Exact]
+        } else {
+            &[MatmulPrecision::Auto]
+        };
+        matmuls.iter().map(|&matmuls| Target { matmuls, ..Target::new(device) }).collect()
     }
 }
 
@@ -49,7 +53,7 @@ pub enum EnvelopeError {
     #[error("{0}")]
     Invalid(String),
     #[error("{stage} needs {needed}, and `arena_max` is {budget}; raise it, or shrink the envelope")]
-    OverBudget { stage: &'static str, needed: Bytes, budget: Bytes },
+    OverBudget { stage: Stage, needed: Bytes, budget: Bytes },
     #[error("the planner made an unsound plan: {0}")]
     Unsound(#[from] BindError),
 }
@@ -108,7 +112,7 @@ impl Envelope {
                 .check_encoders()
                 .map_err(|(_, problem)| EnvelopeError::Invalid(format!("the model takes no inputs: {problem}")))?;
         }
-        let witnesses = self.witnesses(model, Target::new(self.device)).map_err(EnvelopeError::Invalid)?;
+        let worst_cases = self.worst_cases(model, Target::new(self.device)).map_err(EnvelopeError::Invalid)?;
         // Passes repeat the same lifetimes, so two stand for them all. A real request is verified whole.
         let last_passes = |request: &Request| Scope {
             first_pass: request.schedule.passes().saturating_sub(2),
@@ -117,7 +121,7 @@ impl Envelope {
         };
         let programs = || {
             targets.iter().flat_map(|&target| {
-                witnesses.iter().map(move |request| trace_part(model, request, target, last_passes(request)))
+                worst_cases.iter().map(move |request| trace_part(model, request, target, last_passes(request)))
             })
         };
         let mut demand = Demand::default();
@@ -128,7 +132,7 @@ impl Envelope {
         let largest = layout.largest_stage();
         if largest.peak_bytes > self.arena_max.0 {
             let needed = Bytes(largest.peak_bytes).rounded_up();
-            return Err(EnvelopeError::OverBudget { stage: largest.name, needed, budget: self.arena_max });
+            return Err(EnvelopeError::OverBudget { stage: largest.id, needed, budget: self.arena_max });
         }
         Ok(layout)
     }
@@ -170,7 +174,7 @@ impl Envelope {
     }
 
     /// The requests that maximise something. No one canvas does: tiles, for one, are not monotonic in area.
-    fn witnesses(&self, model: &Model, target: Target) -> Result<Vec<Request>, String> {
+    fn worst_cases(&self, model: &Model, target: Target) -> Result<Vec<Request>, String> {
         let requests = self.largest_requests()?;
         let measures = |request: &Request| {
             let tiling = Tiling::new(&model.vae, request);
@@ -190,13 +194,13 @@ impl Envelope {
             return Err("the envelope has no canvas; give `short_edge` or `canvases`".into());
         };
         // On a small canvas the decoder takes several chunks at once, which keeps other buffers alive together.
-        let mut witnesses = vec![self.largest_on([PATCH_PIXELS; 2], &first.schedule)?];
+        let mut worst_cases = vec![self.largest_on([PATCH_PIXELS; 2], &first.schedule)?];
         for measure in 0..measures(first).len() {
             let largest = requests.iter().max_by_key(|request| measures(request)[measure]).unwrap_or(first);
-            if !witnesses.contains(largest) {
-                witnesses.push(largest.clone());
+            if !worst_cases.contains(largest) {
+                worst_cases.push(largest.clone());
             }
         }
-        Ok(witnesses)
+        Ok(worst_cases)
     }
 }

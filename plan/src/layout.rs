@@ -1,5 +1,6 @@
 //! A plan: an offset and a capacity for each named buffer. This is all that is baked.
 
+use crate::Stage;
 use std::borrow::Cow;
 
 /// Of every buffer and every weight matrix. cuBLASLt asks this much of its workspace.
@@ -20,7 +21,7 @@ impl Buffer {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct StagePeak {
-    pub name: &'static str,
+    pub id: Stage,
     /// The end of the highest buffer that is alive in the stage. Resident layers start here.
     pub peak_bytes: u64,
     /// The most that is alive at once, which no placement can beat.

@@ -1,7 +1,7 @@
 //! What programs ask of an arena: how large each buffer must be, and which buffers are alive together.
 
 use crate::layout::ALIGNMENT_BYTES;
-use crate::{Base, Op, Program};
+use crate::{Base, Op, Program, Stage};
 use std::collections::HashSet;
 
 /// The union of the needs of one or more programs. Buffers are indices into `names`.
@@ -10,7 +10,7 @@ pub struct Demand {
     pub names: Vec<String>,
     pub capacities_bytes: Vec<u64>,
     /// For each stage, the different sets of buffers that are alive at one op, in order of first appearance.
-    pub stages: Vec<(&'static str, Vec<Vec<usize>>)>,
+    pub stages: Vec<(Stage, Vec<Vec<usize>>)>,
 }
 
 impl Demand {
@@ -31,7 +31,7 @@ impl Demand {
         let (mut lifetimes, mut alive) = (Lifetimes::of(program), Vec::new());
         for stage in &program.stages {
             let held: Vec<usize> = program.held(stage).map(|value| buffers[value.buffer as usize]).collect();
-            let moments = self.moments(stage.name);
+            let moments = self.moments(stage.id);
             let mut seen: HashSet<Vec<usize>> = moments.iter().cloned().collect();
             let mut moment = Vec::new();
             for (index, op) in stage.ops.iter().enumerate() {
@@ -59,7 +59,7 @@ impl Demand {
         })
     }
 
-    fn moments(&mut self, stage: &'static str) -> &mut Vec<Vec<usize>> {
+    fn moments(&mut self, stage: Stage) -> &mut Vec<Vec<usize>> {
         let index = self.stages.iter().position(|(name, _)| *name == stage).unwrap_or_else(|| {
             self.stages.push((stage, Vec::new()));
             self.stages.len() - 1

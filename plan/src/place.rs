@@ -117,7 +117,7 @@ impl<'a> Placer<'a> {
             capacity_bytes: capacities_bytes[buffer],
         });
         let stages = (stages.iter().zip(self.peaks_bytes(&offsets_bytes)).zip(&self.lower_bounds_bytes))
-            .map(|(((name, _), peak_bytes), &lower_bound_bytes)| StagePeak { name, peak_bytes, lower_bound_bytes });
+            .map(|(((id, _), peak_bytes), &lower_bound_bytes)| StagePeak { id: *id, peak_bytes, lower_bound_bytes });
         Layout { buffers: buffers.collect(), stages: stages.collect() }
     }
 }

@@ -1,8 +1,8 @@
 //! A traced request: stages of ops over values, each of which lives in a named buffer.
 
-use crate::{Access, Group, Kernel, SparseTable, Tensor};
+use crate::{Access, Group, Kernel, SparseTable, Stage, Tensor};
 
-/// Tables that the host computes before the first op. A number is an index into the conditions of the request.
+/// AdaLnTables that the host computes before the first op. A number is an index into the conditions of the request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Input {
     TextRope,
@@ -121,8 +121,8 @@ pub struct Value {
 }
 
 #[derive(Clone, Debug)]
-pub struct Stage {
-    pub name: &'static str,
+pub struct StageOps {
+    pub id: Stage,
     pub ops: Vec<Op>,
     /// The slots through which weights stream.
     pub ring: Value,
@@ -133,7 +133,7 @@ pub struct Stage {
 
 #[derive(Clone, Debug)]
 pub struct Program {
-    pub stages: Vec<Stage>,
+    pub stages: Vec<StageOps>,
     /// Names have no layer, pass or tile index, so every iteration lands on the same bytes.
     pub buffers: Vec<String>,
     pub values: Vec<Value>,
@@ -144,7 +144,7 @@ pub struct Program {
 
 impl Program {
     /// Memory that is in use from a stage's first op to its last. The reader writes outside the order of ops.
-    pub fn held(&self, stage: &Stage) -> impl Iterator<Item = Value> {
+    pub fn held(&self, stage: &StageOps) -> impl Iterator<Item = Value> {
         [self.workspace, stage.ring].into_iter().chain(stage.kept.map(|(_, place)| place))
     }
 

@@ -3,7 +3,7 @@
 //! This is the only thing that a budget changes. Spare memory above a stage's peak holds layers that are used more
 //! than once; the others take turns in the ring.
 
-use crate::{Bound, Op, Stage};
+use crate::{Bound, Op, StageOps};
 use std::collections::BTreeMap;
 
 /// One slot is filled while the other is used.
@@ -59,7 +59,7 @@ impl Residency {
 }
 
 impl StageLoads {
-    fn new(bound: &Bound, stage: &Stage, tail_offset_bytes: u64, tail_slots_max: u64) -> Self {
+    fn new(bound: &Bound, stage: &StageOps, tail_offset_bytes: u64, tail_slots_max: u64) -> Self {
         let mut uses = BTreeMap::new();
         for op in &stage.ops {
             if let Op::Acquire(group) = op {
@@ -81,7 +81,7 @@ impl StageLoads {
         Self { reused_layers: reused.len(), tail_bytes: tail_slots as u64 * stage.slot_bytes, ..plan }
     }
 
-    fn schedule(stage: &Stage, ring_offset_bytes: u64, homes: &BTreeMap<u32, u64>) -> Self {
+    fn schedule(stage: &StageOps, ring_offset_bytes: u64, homes: &BTreeMap<u32, u64>) -> Self {
         let mut plan = Self::default();
         // For each place that has been filled: its load, and the releases up to its latest use.
         let mut places: BTreeMap<u64, (usize, usize)> = BTreeMap::new();

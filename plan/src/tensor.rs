@@ -13,15 +13,30 @@ pub enum DType {
     I8 = 5,
     /// e4m3, which has no infinity.
     F8 = 6,
+    /// e2m1, two to a byte.
+    F4 = 7,
 }
 
 impl DType {
-    pub const fn bytes(self) -> u64 {
+    pub const fn bits(self) -> u64 {
         match self {
-            Self::F32 | Self::I32 => 4,
-            Self::Bf16 | Self::F16 => 2,
-            Self::U8 | Self::I8 | Self::F8 => 1,
+            Self::F32 | Self::I32 => 32,
+            Self::Bf16 | Self::F16 => 16,
+            Self::U8 | Self::I8 | Self::F8 => 8,
+            Self::F4 => 4,
         }
+    }
+
+    /// The size of one value, for a type that is no narrower than a byte.
+    pub const fn bytes(self) -> u64 {
+        self.bytes_of(1)
+    }
+
+    /// The size of `elements` values, which must fill whole bytes.
+    pub const fn bytes_of(self, elements: u64) -> u64 {
+        let bits = elements * self.bits();
+        assert!(bits.is_multiple_of(8), "a view of 4-bit values must start and end on a whole byte");
+        bits / 8
     }
 }
 
@@ -49,7 +64,7 @@ impl Shape {
 
     /// From the first element to the end of the last.
     pub const fn extent_bytes(self) -> u64 {
-        ((self.rows as u64 - 1) * self.stride as u64 + self.cols as u64) * self.dtype.bytes()
+        self.dtype.bytes_of((self.rows as u64 - 1) * self.stride as u64 + self.cols as u64)
     }
 }
 
@@ -106,6 +121,12 @@ impl Tensor {
         Self { shape, ..self }
     }
 
+    /// 4-bit values as the bytes that hold them, which is how files store them. Other tensors are returned unchanged.
+    pub(crate) fn as_stored(self) -> Self {
+        let Shape { dtype: DType::F4, rows, cols, stride } = self.shape else { return self };
+        Self { shape: Shape { dtype: DType::U8, rows, cols: cols / 2, stride: stride / 2 }, ..self }
+    }
+
     /// A single row, read as if it were repeated.
     pub(crate) fn broadcast(self, rows: u32) -> Self {
         assert_eq!(self.shape.rows, 1);
@@ -113,7 +134,7 @@ impl Tensor {
     }
 
     fn view(self, skipped_elements: u64, shape: Shape) -> Self {
-        Self { base: self.base, offset_bytes: self.offset_bytes + skipped_elements * shape.dtype.bytes(), shape }
+        Self { base: self.base, offset_bytes: self.offset_bytes + shape.dtype.bytes_of(skipped_elements), shape }
     }
 }
 

@@ -4,10 +4,10 @@ use crate::layout::ALIGNMENT_BYTES;
 use crate::program::Value;
 use crate::residency::RING_SLOTS;
 use crate::tensor::chunks;
-use crate::weights::{GroupBuilder, Weights};
+use crate::weights::{Declared, GroupBuilder};
 use crate::{
-    Base, Component, DType, Elementwise, Input, Item, Kernel, Linear, Op, Program, Shape, Spooled, Stage, Tensor,
-    Variant,
+    Base, Component, DType, Elementwise, Input, Item, Kernel, Matmul, Op, Program, Shape, Spooled, Stage, StageOps,
+    Tensor, Variant,
 };
 use std::ops::Range;
 
@@ -20,7 +20,7 @@ pub enum Device {
 
 /// The arithmetic of the DiT's products on a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Products {
+pub enum MatmulPrecision {
     /// int8 for weights that are stored so, and otherwise exact.
     Auto,
     Exact,
@@ -33,7 +33,7 @@ pub enum Products {
 pub struct Target {
     pub device: Device,
     /// These two mean nothing on the CPU, which computes in f32.
-    pub products: Products,
+    pub matmuls: MatmulPrecision,
     pub is_attention_8bit: bool,
     /// Rows that go through a product at once.
     pub chunk_rows: u32,
@@ -45,7 +45,7 @@ impl Target {
     /// At 8,192 rows a product takes twenty times as long as fetching its weights from memory, and at 32 tiles the
     /// decoder computes for longer than it takes to stream.
     pub const fn new(device: Device) -> Self {
-        Self { device, products: Products::Auto, is_attention_8bit: false, chunk_rows: 8192, batch_tiles: 32 }
+        Self { device, matmuls: MatmulPrecision::Auto, is_attention_8bit: false, chunk_rows: 8192, batch_tiles: 32 }
     }
 
     /// The type of a tensor that is `on_cuda` on a GPU.
@@ -68,7 +68,7 @@ pub(crate) struct Tracer<'a> {
     /// In a program for several takes: the one whose ops are being recorded, and whose inputs are in the spool.
     pub take: Option<u32>,
     program: Program,
-    stage: Stage,
+    stage: StageOps,
     /// The buffers of this stage, by their short names.
     names: Vec<(&'static str, u32)>,
 }
@@ -78,7 +78,7 @@ impl<'a> Tracer<'a> {
         let workspace = Value { buffer: 0, bytes: target.workspace_bytes() };
         let program =
             Program { stages: vec![], buffers: vec!["workspace".into()], values: vec![], groups: vec![], workspace };
-        let stage = Stage { name: "", ops: vec![], ring: workspace, slot_bytes: 0, kept: None };
+        let stage = StageOps { id: Stage::Text, ops: vec![], ring: workspace, slot_bytes: 0, kept: None };
         Self { target, variant, take: None, program, stage, names: vec![] }
     }
 
@@ -86,12 +86,12 @@ impl<'a> Tracer<'a> {
         self.program
     }
 
-    pub fn stage<R>(&mut self, name: &'static str, body: impl FnOnce(&mut Self) -> R) -> R {
-        (self.stage.name, self.stage.slot_bytes, self.stage.kept) = (name, 0, None);
+    pub fn stage<R>(&mut self, id: Stage, body: impl FnOnce(&mut Self) -> R) -> R {
+        (self.stage.id, self.stage.slot_bytes, self.stage.kept) = (id, 0, None);
         self.names.clear();
         let result = body(self);
         self.stage.ring = self.place("ring", RING_SLOTS as u64 * self.stage.slot_bytes);
-        self.program.stages.push(Stage { ops: std::mem::take(&mut self.stage.ops), ..self.stage });
+        self.program.stages.push(StageOps { ops: std::mem::take(&mut self.stage.ops), ..self.stage });
         result
     }
 
@@ -100,16 +100,16 @@ impl<'a> Tracer<'a> {
         component: Component,
         prefix: impl Into<String>,
         build: impl FnOnce(&mut GroupBuilder) -> T,
-    ) -> Weights<T> {
+    ) -> Declared<T> {
         let group = self.program.groups.len() as u32;
         let mut builder = GroupBuilder::new(group, component, prefix.into(), self.variant, self.target);
         let tensors = build(&mut builder);
         self.program.groups.push(builder.finish());
-        Weights { group, tensors }
+        Declared { group, tensors }
     }
 
     /// Runs `body` while `weights` hold a slot.
-    pub fn with<T, R>(&mut self, weights: &Weights<T>, body: impl FnOnce(&mut Self, &T) -> R) -> R {
+    pub fn with<T, R>(&mut self, weights: &Declared<T>, body: impl FnOnce(&mut Self, &T) -> R) -> R {
         let bytes = self.program.groups[weights.group as usize].bytes;
         self.stage.slot_bytes = self.stage.slot_bytes.max(bytes.next_multiple_of(ALIGNMENT_BYTES));
         self.push(Op::Acquire(weights.group));
@@ -119,7 +119,7 @@ impl<'a> Tracer<'a> {
     }
 
     /// Gives `weights` a place of their own until the stage ends. A stage has one such group.
-    pub fn keep<T>(&mut self, weights: Weights<T>) -> T {
+    pub fn keep<T>(&mut self, weights: Declared<T>) -> T {
         let place = self.place("kept_weights", self.program.groups[weights.group as usize].bytes);
         self.stage.kept = Some((weights.group, place));
         self.push(Op::Acquire(weights.group));
@@ -181,14 +181,14 @@ impl<'a> Tracer<'a> {
         self.elementwise(Elementwise::add(bias.broadcast(x.shape.rows), x))
     }
 
-    pub fn linear(&mut self, name: &'static str, x: Tensor, weight: Tensor) -> Tensor {
+    pub fn matmul(&mut self, name: &'static str, x: Tensor, weight: Tensor) -> Tensor {
         let y = self.buffer(name, x.shape.dtype, x.shape.rows, weight.shape.rows);
-        self.linear_into(y, x, weight)
+        self.matmul_into(y, x, weight)
     }
 
-    pub fn linear_into(&mut self, y: Tensor, x: Tensor, weight: Tensor) -> Tensor {
+    pub fn matmul_into(&mut self, y: Tensor, x: Tensor, weight: Tensor) -> Tensor {
         assert_eq!([x.shape.rows, weight.shape.rows, x.shape.cols], [y.shape.rows, y.shape.cols, weight.shape.cols]);
-        self.run(Kernel::Linear(Linear::new(x, weight, y)));
+        self.run(Kernel::Matmul(Matmul::new(x, weight, y)));
         y
     }
 
@@ -201,7 +201,7 @@ impl<'a> Tracer<'a> {
         let known = self.names.iter().find(|(known, _)| *known == name).map(|(_, buffer)| *buffer);
         let buffer = known.unwrap_or_else(|| {
             let buffer = self.program.buffers.len() as u32;
-            self.program.buffers.push(format!("{}.{name}", self.stage.name));
+            self.program.buffers.push(format!("{}.{name}", self.stage.id));
             self.names.push((name, buffer));
             buffer
         });

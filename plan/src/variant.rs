@@ -3,7 +3,7 @@
 //! Modules go by their diffusers names, whatever the files call them.
 
 use crate::{
-    Component, DType, Device, Model, ROTATION_MAX, Request, Schedule, TEXT_LAYERS, Target, round_frames, trace,
+    Component, Device, Model, QuantFormat, ROTATION_MAX, Request, Schedule, TEXT_LAYERS, Target, round_frames, trace,
 };
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ pub const FUSED_QKV: &str = "attn.to_qkv";
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Variant {
     /// The modules whose weights are quantised.
-    pub packings: BTreeMap<String, Packing>,
+    pub quantised: BTreeMap<String, StoredQuantisation>,
     pub adapters: BTreeMap<String, Vec<Adapter>>,
     pub time_curve: TimeCurve,
     /// With FastH3's gates: the share of video tiles that a tile of video does not attend to.
@@ -23,9 +23,8 @@ pub struct Variant {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Packing {
-    /// `I8`, `F8`, or `U8` for NVFP4.
-    pub codes: DType,
+pub struct StoredQuantisation {
+    pub format: QuantFormat,
     /// ConvRot's group of columns, or 1.
     pub rotation: u32,
     /// AWQ's factor for each input.
@@ -58,9 +57,9 @@ pub enum TimeCurve {
     Table { rows: u32, rank: u32 },
 }
 
-impl Packing {
-    pub const fn of(codes: DType, rotation: u32) -> Self {
-        Self { codes, rotation, has_input_scales: false, wants_full_precision: false }
+impl StoredQuantisation {
+    pub const fn of(format: QuantFormat, rotation: u32) -> Self {
+        Self { format, rotation, has_input_scales: false, wants_full_precision: false }
     }
 }
 
@@ -79,27 +78,34 @@ impl Model {
 
     /// The files that ComfyUI's templates load: a pruned int8 DiT, an NVFP4 text encoder and an int8 video decoder.
     pub fn comfy() -> Self {
-        let (mut model, mut packings) = (Self::official(), BTreeMap::new());
+        let (mut model, mut quantised) = (Self::official(), BTreeMap::new());
         let mut pack = |stack: &str, layers: u32, modules: &[&str], packing| {
             for layer in 0..layers {
-                packings.extend(modules.iter().map(|module| (format!("{stack}.{layer}.{module}"), packing)));
+                quantised.extend(modules.iter().map(|module| (format!("{stack}.{layer}.{module}"), packing)));
             }
         };
         let matrices = ["attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0", "ff.net.0.proj", "ff.net.2"];
-        let convrot = Packing::of(DType::I8, ROTATION_MAX);
+        let convrot = StoredQuantisation::of(QuantFormat::Int8, ROTATION_MAX);
         pack("transformer_blocks", model.transformer.num_layers, &matrices, convrot);
         pack("decoder.transformer_blocks", model.vae.decoder_num_layers, &matrices, convrot);
 
-        let (text, nvfp4) =
-            ("model.language_model.layers", Packing { wants_full_precision: true, ..Packing::of(DType::U8, 1) });
+        let (text, nvfp4) = (
+            "model.language_model.layers",
+            StoredQuantisation { wants_full_precision: true, ..StoredQuantisation::of(QuantFormat::Nvfp4, 1) },
+        );
         let widening = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.up_proj", "mlp.gate_proj"];
         pack(text, TEXT_LAYERS, &widening, nvfp4);
-        pack(text, TEXT_LAYERS, &["self_attn.o_proj", "mlp.down_proj"], Packing { has_input_scales: true, ..nvfp4 });
-        packings.insert("model.language_model.embed_tokens".into(), Packing::of(DType::I8, 1));
+        pack(
+            text,
+            TEXT_LAYERS,
+            &["self_attn.o_proj", "mlp.down_proj"],
+            StoredQuantisation { has_input_scales: true, ..nvfp4 },
+        );
+        quantised.insert("model.language_model.embed_tokens".into(), StoredQuantisation::of(QuantFormat::Int8, 1));
 
         model.text_encoder.num_hidden_layers = TEXT_LAYERS;
         let time_curve = TimeCurve::Table { rows: 1025, rank: 8 };
-        model.variant = Variant { packings, time_curve, is_audio_norm_folded: true, ..Variant::default() };
+        model.variant = Variant { quantised, time_curve, is_audio_norm_folded: true, ..Variant::default() };
         model
     }
 }

@@ -4,7 +4,7 @@
 //! destroys whatever shares its addresses, and checks that every read finds the value it names, fully written.
 
 use crate::layout::ALIGNMENT_BYTES;
-use crate::{Access, Base, Buffer, Bytes, Layout, Op, Program, Stage, StagePeak, Tensor};
+use crate::{Access, Base, Buffer, Bytes, Layout, Op, Program, Stage, StageOps, StagePeak, Tensor};
 use std::ops::Range;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -14,7 +14,7 @@ pub enum BindError {
     #[error("`{name}` needs {needed}, and the plan gives it {capacity}")]
     TooSmall { name: String, needed: Bytes, capacity: Bytes },
     #[error("in {stage}, `{name}` {problem}")]
-    Unsound { stage: &'static str, name: String, problem: &'static str },
+    Unsound { stage: Stage, name: String, problem: &'static str },
 }
 
 /// A program with a verified place for every buffer. The executor accepts nothing else.
@@ -52,8 +52,8 @@ pub fn bind<'a>(program: &'a Program, layout: &Layout) -> Result<Bound<'a>, Bind
         .collect::<Result<Vec<_>, _>>()?;
     let stages = (program.stages.iter())
         .map(|stage| {
-            let planned = layout.stages.iter().find(|planned| planned.name == stage.name);
-            planned.cloned().ok_or(BindError::Missing(stage.name.into()))
+            let planned = layout.stages.iter().find(|planned| planned.id == stage.id);
+            planned.cloned().ok_or(BindError::Missing(stage.id.to_string()))
         })
         .collect::<Result<Vec<_>, _>>()?;
 
@@ -73,7 +73,7 @@ pub fn bind<'a>(program: &'a Program, layout: &Layout) -> Result<Bound<'a>, Bind
                 Culprit::Buffer(index) => program.buffers[index].clone(),
                 Culprit::Group(index) => program.groups[index as usize].parts[0].name.clone(),
             };
-            BindError::Unsound { stage: stage.name, name, problem }
+            BindError::Unsound { stage: stage.id, name, problem }
         })?;
     }
     Ok(Bound { program, layout: layout.clone(), buffers, stages })
@@ -118,7 +118,7 @@ impl<'a> Arena<'a> {
         Self { program, buffers, overlaps, contents: vec![Contents::default(); buffers.len()], acquired: [None; 2] }
     }
 
-    fn play(&mut self, stage: &Stage, peak_bytes: u64) -> Checked {
+    fn play(&mut self, stage: &StageOps, peak_bytes: u64) -> Checked {
         self.begin(stage, peak_bytes)?;
         let mut operands = Vec::new();
         for op in &stage.ops {
@@ -147,7 +147,7 @@ impl<'a> Arena<'a> {
         Ok(())
     }
 
-    fn begin(&mut self, stage: &Stage, peak_bytes: u64) -> Checked {
+    fn begin(&mut self, stage: &StageOps, peak_bytes: u64) -> Checked {
         self.acquired = [None; 2];
         for (index, (contents, buffer)) in self.contents.iter_mut().zip(self.buffers).enumerate() {
             require(buffer.offset_bytes.is_multiple_of(ALIGNMENT_BYTES), Culprit::Buffer(index), "is misaligned")?;

@@ -1,7 +1,7 @@
 //! The weights that a program needs, in groups that arrive and leave together.
 
 use crate::layout::ALIGNMENT_BYTES;
-use crate::{Base, DType, Products, Shape, Target, Tensor, Variant};
+use crate::{Base, DType, MatmulPrecision, Shape, Target, Tensor, Variant};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Component {
@@ -28,11 +28,11 @@ pub struct Part {
     /// Only the rows that this prompt's tokens name are read, in the prompt's order.
     pub rows_of_prompt: Option<u32>,
     /// Its rows are quantised as they arrive.
-    pub quantising: Option<Quantising>,
+    pub quantise_on_load: Option<QuantiseOnLoad>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Quantising {
+pub struct QuantiseOnLoad {
     pub cols: u32,
     pub rotation: u32,
     /// Where the first row's scale goes, within the group.
@@ -47,7 +47,7 @@ pub struct Group {
 }
 
 /// A declared group, and the model's view of it.
-pub(crate) struct Weights<T> {
+pub(crate) struct Declared<T> {
     pub group: u32,
     pub tensors: T,
 }
@@ -61,7 +61,7 @@ pub(crate) struct GroupBuilder<'a> {
     pub target: Target,
     /// These two apply to what is declared next.
     pub published: DType,
-    pub products: Products,
+    pub matmuls: MatmulPrecision,
 }
 
 impl<'a> GroupBuilder<'a> {
@@ -71,7 +71,7 @@ impl<'a> GroupBuilder<'a> {
             Component::VideoVae | Component::AudioVae => DType::F32,
         };
         let group = Group { component, parts: Vec::new(), bytes: 0 };
-        Self { index, prefix, group, variant, target, published, products: Products::Exact }
+        Self { index, prefix, group, variant, target, published, matmuls: MatmulPrecision::Exact }
     }
 
     pub fn finish(self) -> Group {
@@ -118,13 +118,13 @@ impl<'a> GroupBuilder<'a> {
         self.group.parts.push(Part {
             name: self.full_name(name),
             shape: shape.into(),
-            published: if dtype.bytes() == 1 { dtype } else { self.published },
+            published: if dtype.bits() <= 8 { dtype } else { self.published },
             dtype,
             offset_bytes: place.offset_bytes,
             elements: place.shape.elements(),
             lora: None,
             rows_of_prompt: None,
-            quantising: None,
+            quantise_on_load: None,
         });
         &mut self.group.parts[index]
     }

@@ -158,12 +158,12 @@ fn mistakes_in_the_model_are_caught() {
     assert!(without(|op| matches!(op, Op::Acquire(_))).ends_with("is used while not acquired"));
     assert!(without(|op| matches!(op, Op::Release(_))).ends_with("is acquired while another group is held"));
 
-    let with_product = |change: fn(&mut Linear<Tensor>)| {
+    let with_product = |change: fn(&mut Matmul<Tensor>)| {
         let mut program = program.clone();
-        let products = program.stages[0].ops.iter_mut();
+        let matmuls = program.stages[0].ops.iter_mut();
         change(
-            products
-                .filter_map(|op| if let Op::Compute(Kernel::Linear(k)) = op { Some(k) } else { None })
+            matmuls
+                .filter_map(|op| if let Op::Compute(Kernel::Matmul(k)) = op { Some(k) } else { None })
                 .next()
                 .unwrap(),
         );
@@ -218,7 +218,7 @@ fn what_a_text_request_does_not_use_is_not_named() {
             .iter()
             .filter(|group| group.component == component)
             .flat_map(|group| &group.parts)
-            .map(|part| part.elements * part.published.bytes())
+            .map(|part| part.published.bytes_of(part.elements))
             .sum::<u64>()
     };
     let components = [
@@ -237,7 +237,7 @@ fn an_envelope_can_have_room_for_references() {
         "short_edge = 256\nreferences = [{ size = [512, 512] }, { size = [448, 256], frames = 39, sound = true }]";
     let envelope = Envelope::parse(&ENVELOPES[0].1.replace("short_edge = 480", room)).unwrap();
     let layout = envelope.plan(&Model::official(), &[Target::new(Device::Cuda)]).unwrap();
-    let stages = Vec::from_iter(layout.stages.iter().map(|stage| stage.name));
+    let stages = Vec::from_iter(layout.stages.iter().map(|stage| stage.id.name()));
     assert_eq!(stages[..4], ["vision", "text", "video_encode", "audio_encode"]);
 }
 

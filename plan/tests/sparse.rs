@@ -45,7 +45,7 @@ fn the_faster_forms_bind_in_little_more_memory() {
             let program = program(device, sparsity, is_8bit, frames);
             let layout = Demand::of(&program).place();
             bind(&program, &layout).unwrap();
-            layout.stages.iter().find(|stage| stage.name == "denoise").unwrap().peak_bytes >> 20
+            layout.stages.iter().find(|stage| stage.id.name() == "denoise").unwrap().peak_bytes >> 20
         };
         let exact_mib = peak_mib(Device::Cuda, None, false);
         let coded_mib = peak_mib(Device::Cuda, None, true);
@@ -60,7 +60,7 @@ fn the_faster_forms_bind_in_little_more_memory() {
 fn only_a_gpu_attends_in_8_bits() {
     for (device, sparsity) in [Device::Cpu, Device::Cuda].into_iter().flat_map(|d| [(d, None), (d, Some(0.0))]) {
         let program = program(device, sparsity, true, 22);
-        let is_coded = |op: &Op| matches!(op, Op::Compute(Kernel::Attention(AttentionKernel::Coded(_))));
+        let is_coded = |op: &Op| matches!(op, Op::Compute(Kernel::Attention(AttentionKernel::Quantised(_))));
         assert_eq!(program.ops().any(is_coded), device == Device::Cuda);
     }
 }
@@ -79,7 +79,7 @@ fn each_group_of_heads_gets_its_own_columns() {
             AttentionKernel::QuantiseTiles(k) => {
                 quantised.push([k.keys, k.values, k.key_means, k.value_means].map(head))
             }
-            AttentionKernel::Coded(CodedAttention {
+            AttentionKernel::Quantised(QuantisedAttention {
                 queries,
                 value_means,
                 pattern: Some(Pattern { kept, .. }),

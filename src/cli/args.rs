@@ -1,7 +1,7 @@
 //! The flags.
 
-use crate::checkpoint::QkvLayout;
-use crate::conditions::{Fit, Kind};
+use crate::media::{Fit, ReferenceKind};
+use crate::weights::QkvLayout;
 use clap::builder::RangedI64ValueParser;
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
 use h3run_plan::{
@@ -139,7 +139,7 @@ pub struct InputArgs {
 
 /// Three flags that make one list, since their order counts.
 #[derive(Clone, Default)]
-pub struct References(pub Vec<(Kind, PathBuf)>);
+pub struct References(pub Vec<(ReferenceKind, PathBuf)>);
 
 impl Args for References {
     fn augment_args(command: clap::Command) -> clap::Command {
@@ -148,7 +148,7 @@ impl Args for References {
             "A clip to refer to, as <Video 1>, with its soundtrack as <Audio 1>. Needs ffmpeg",
             "A sound to refer to, as <Audio 1>. Needs ffmpeg",
         ];
-        command.args(Kind::ALL.into_iter().zip(helps).map(|(kind, help)| {
+        command.args(ReferenceKind::ALL.into_iter().zip(helps).map(|(kind, help)| {
             let arg = Arg::new(kind.flag()).long(kind.flag()).value_name("FILE").help(help);
             arg.action(ArgAction::Append).allow_hyphen_values(true).value_parser(value_parser!(PathBuf))
         }))
@@ -161,7 +161,7 @@ impl Args for References {
 
 impl FromArgMatches for References {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let given = Kind::ALL.into_iter().flat_map(|kind| {
+        let given = ReferenceKind::ALL.into_iter().flat_map(|kind| {
             let paths = matches.get_many::<PathBuf>(kind.flag()).into_iter().flatten();
             matches.indices_of(kind.flag()).into_iter().flatten().zip(paths.map(move |path| (kind, path.clone())))
         });

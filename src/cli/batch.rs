@@ -35,7 +35,7 @@ pub struct Line {
 
 impl Line {
     pub fn blame(&self, error: Error) -> Error {
-        error.within(&self.place)
+        if self.place.is_empty() { error } else { error.at(self.place.trim_end_matches(": ")) }
     }
 }
 
@@ -45,7 +45,7 @@ pub fn lines(args: &GenerateArgs) -> Result<Vec<Line>> {
     let mut push = |line: Line| {
         takes += line.seeds.len();
         if takes > TAKES_MAX {
-            return Err(line.blame(Error::BadInput(format!("one command makes at most {TAKES_MAX} takes; split it"))));
+            return Err(line.blame(Error::bad_input(format!("one command makes at most {TAKES_MAX} takes; split it"))));
         }
         lines.push(line);
         Ok(())
@@ -57,7 +57,7 @@ pub fn lines(args: &GenerateArgs) -> Result<Vec<Line>> {
     let text = read_lines(path, FILE_BYTES_MAX)?;
     for (number, text) in (1..).zip(text.lines()).filter(|(_, text)| !text.trim().is_empty()) {
         let place = format!("--batch {}, line {number}: ", path.display());
-        let LineArgs { take, output } = parse(text).map_err(|problem| Error::BadInput(format!("{place}{problem}")))?;
+        let LineArgs { take, output } = parse(text).map_err(|problem| Error::bad_input(format!("{place}{problem}")))?;
         let seeds = take.seed.map_or_else(|| seeds.clone(), |seed| vec![seed]);
         push(Line { place, take: take.over(args.take.clone()), seeds, output })?;
     }

@@ -5,19 +5,18 @@ use super::runner::{Runner, stop_on_signals};
 use super::setup::Machine;
 use super::takes::Names;
 use super::{print, say, weights};
-use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
-use crate::inputs::Inputs;
-use crate::output::{About, Destinations, Latents, Outputs, format_of};
-use crate::planning::{Budget, Planner};
-use crate::resume::Journal;
+use crate::pipeline::output::{About, Destinations, Latents, Outputs, format_of};
+use crate::pipeline::planner::{Budget, Planner};
+use crate::pipeline::resume::Journal;
+use crate::weights::Checkpoint;
 use h3run_plan::trace_decoding;
 use std::time::Instant;
 
 pub fn decode(DecodeArgs { latents: path, weights: flags, run }: &DecodeArgs) -> Result {
     let began = Instant::now();
     if run.plan.is_some() {
-        return Err(Error::BadInput("--plan: decoding is planned at start; leave the flag out".into()));
+        return Err(Error::bad_input("--plan: decoding is planned at start; leave the flag out"));
     }
     let (latents, request) = Latents::read(path)?;
     format_of(request.width, request.height).check()?;
@@ -59,7 +58,7 @@ pub fn decode(DecodeArgs { latents: path, weights: flags, run }: &DecodeArgs) ->
     let folder = Names::new(run.report.as_deref())?.claim(&destinations)?;
     Journal::report_killed(&folder);
     let weights = checkpoint.locate(&program.groups, &[], &stop)?;
-    let inputs = Inputs::new(&program, &checkpoint.config, &request, 0, latents.to_tables());
+    let inputs = crate::pipeline::inputs::complete(latents.to_tables(), &program, &checkpoint.config, &request, 0);
     let smallest = || planner.smallest_arena_bytes(&program);
     let mut runner = Runner::open(&machine, run, &stop, &folder, (plan.forecast, plan.origin), smallest)?;
     let plan = planner.plan_within(&program, &request, runner.arena_bytes())?;

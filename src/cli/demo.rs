@@ -3,15 +3,15 @@
 use super::args::{DemoArgs, GenerateArgs, ScheduleArgs, SizeArgs, TakeArgs, WeightArgs};
 use super::generate::generate;
 use super::say;
-use crate::checkpoint::tiny;
 use crate::error::{Error, Result};
+use crate::weights::tiny;
 
 pub fn demo(DemoArgs { keep_model, run }: DemoArgs) -> Result {
-    let failed = |error| Error::Failed(format!("cannot write the demo's model: {error}"));
+    let failed = |error| Error::failed(format!("cannot write the demo's model: {error}"));
     let scratch = tempfile::tempdir().map_err(failed)?;
     let folder = keep_model.unwrap_or_else(|| scratch.path().join("demo"));
     if folder.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
-        return Err(Error::BadInput(format!(
+        return Err(Error::bad_input(format!(
             "--keep-model {}: the folder is not empty; name a new one",
             folder.display()
         )));

@@ -5,6 +5,7 @@ mod batch;
 mod decode;
 mod demo;
 mod generate;
+mod messages;
 mod plan;
 mod progress;
 mod pull;
@@ -25,6 +26,7 @@ use std::process::ExitCode;
 
 /// Runs `h3run` with this process's arguments.
 pub fn main() -> ExitCode {
+    crate::events::listen(messages::tell);
     let result = parse().and_then(|cli| match cli.command {
         None => generate::generate(&cli.generate),
         Some(Command::Plan(args)) => plan::plan(&args),
@@ -38,7 +40,7 @@ pub fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             say(format_args!("error: {error}"));
-            ExitCode::from(error.exit_status())
+            ExitCode::from(error.kind().exit_status())
         }
     }
 }
@@ -50,7 +52,7 @@ fn parse() -> Result<Cli> {
         if error.kind() != ErrorKind::UnknownArgument || !tunes_pytorch {
             error.exit()
         }
-        Error::BadInput(format!("{flag} tunes PyTorch, which h3run does not use; leave it out"))
+        Error::bad_input(format!("{flag} tunes PyTorch, which h3run does not use; leave it out"))
     })
 }
 
@@ -68,7 +70,7 @@ pub fn say(line: impl Display) {
 pub fn print(text: impl Display) -> Result {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::Failed(format!("standard output: {error}")))
+            Err(Error::failed(format!("standard output: {error}")))
         }
         _ => Ok(()),
     }

@@ -1,8 +1,8 @@
 //! Progress on standard error: a bar on a terminal, and plain lines elsewhere.
 
 use super::say;
-use crate::executor::Observer;
-use crate::sync::OnExit;
+use crate::runtime::executor::Observer;
+use crate::runtime::sync::OnExit;
 use h3run_plan::{Op, Output, Program};
 use indicatif::{FormattedDuration, ProgressBar, ProgressStyle};
 use std::sync::OnceLock;
@@ -33,7 +33,7 @@ struct StageProgress {
 impl Progress {
     pub fn new(program: &Program) -> Self {
         let stages = program.stages.iter().map(|stage| StageProgress {
-            name: stage.name,
+            name: stage.id.name(),
             steps: stage.ops.iter().filter(|op| matches!(op, Op::Release(_) | Op::EndTile)).count(),
             passes: stage.ops.iter().filter(|op| matches!(op, Op::EndPass)).count(),
             passes_before: stage

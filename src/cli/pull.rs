@@ -3,8 +3,8 @@
 use super::args::PullArgs;
 use super::takes::{self, Subject};
 use super::{batch, say, setup, weights};
-use crate::checkpoint::{Checkpoint, Purpose};
 use crate::error::{Error, Result};
+use crate::weights::{Checkpoint, Purpose};
 use h3run_plan::{Device, Target, trace};
 use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::flag::{register, register_conditional_shutdown};
@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 pub fn pull(PullArgs { refresh, generate: args }: &PullArgs) -> Result {
-    exit_on_signals().map_err(|error| Error::Failed(format!("cannot handle signals: {error}")))?;
+    exit_on_signals().map_err(|error| Error::failed(format!("cannot handle signals: {error}")))?;
     let mut lines = batch::lines(args)?;
     // Every prompt needs the same files.
     for line in lines.iter_mut().filter(|line| line.take.prompt_file.is_none()) {
@@ -43,7 +43,11 @@ pub fn pull(PullArgs { refresh, generate: args }: &PullArgs) -> Result {
 /// A download can end at any moment and be resumed, so there is nothing to clean up first.
 fn exit_on_signals() -> std::io::Result<()> {
     for signal in [SIGINT, SIGTERM] {
-        register_conditional_shutdown(signal, Error::Interrupted.exit_status().into(), Arc::new(true.into()))?;
+        register_conditional_shutdown(
+            signal,
+            crate::error::ErrorKind::Interrupted.exit_status().into(),
+            Arc::new(true.into()),
+        )?;
     }
     // With a handler, a limit on file sizes becomes an error of writing, which names its remedy.
     register(SIGXFSZ, Arc::default()).map(drop)

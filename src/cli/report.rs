@@ -1,12 +1,12 @@
 //! `--report`: what was planned, and what was measured.
 
 use super::setup::Machine;
-use crate::cuda::Gpu;
 use crate::error::Result;
-use crate::executor::Timings;
-use crate::output::PendingFile;
-use crate::planning::system::{HostMemory, resident_peak_bytes};
-use crate::planning::{Forecast, Origin};
+use crate::pipeline::memory::system::{HostMemory, resident_peak_bytes};
+use crate::pipeline::output::PendingFile;
+use crate::pipeline::planner::{Forecast, Origin};
+use crate::runtime::cuda::Gpu;
+use crate::runtime::executor::Timings;
 use std::io::Write;
 
 /// Resident memory leaves out what a GPU allocates, even on a Spark. So this also watches what is left.

@@ -6,13 +6,13 @@ use super::report::{PeakMeter, Report};
 use super::say;
 use super::setup::Machine;
 use crate::error::{Error, Result};
-use crate::executor::{Executor, Job, Sink, Spool, Timings};
-use crate::inputs::Inputs;
-use crate::output::PendingFile;
-use crate::planning::system::HostMemory;
-use crate::planning::{Budget, Claim, Forecast, Origin, Plan, Watchdog};
-use crate::reader::{Files, Io, Weights};
-use crate::resume::Journal;
+use crate::pipeline::memory::system::HostMemory;
+use crate::pipeline::output::PendingFile;
+use crate::pipeline::planner::{Budget, Claim, Forecast, Origin, Plan, Watchdog};
+use crate::pipeline::resume::Journal;
+use crate::runtime::executor::{Execution, Executor, Sink, Spool, Timings};
+use crate::runtime::inputs::Inputs;
+use crate::runtime::reader::{Files, Io, WeightPieces};
 use h3run_plan::Bytes;
 use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 use std::cell::LazyCell;
@@ -40,12 +40,12 @@ pub fn stop_on_signals() -> Result<Arc<AtomicBool>> {
     use signal_hook::flag::{register, register_conditional_shutdown};
     let stop = Arc::new(AtomicBool::new(false));
     let registered = [SIGINT, SIGTERM].into_iter().try_for_each(|signal| {
-        register_conditional_shutdown(signal, Error::Interrupted.exit_status().into(), stop.clone())?;
+        register_conditional_shutdown(signal, crate::error::ErrorKind::Interrupted.exit_status().into(), stop.clone())?;
         register(signal, stop.clone()).map(drop)
     });
     // Handled, a limit on file sizes is an error of writing, and not the end of the process.
     let registered = registered.and_then(|()| register(SIGXFSZ, Arc::default()));
-    registered.map(|_| stop).map_err(|error| Error::Failed(format!("cannot handle signals: {error}")))
+    registered.map(|_| stop).map_err(|error| Error::failed(format!("cannot handle signals: {error}")))
 }
 
 impl<'a> Runner<'a> {
@@ -59,7 +59,7 @@ impl<'a> Runner<'a> {
         smallest_arena_bytes: impl FnOnce() -> u64,
     ) -> Result<Self> {
         let (gpu, smallest_bytes) = (machine.gpu(), LazyCell::new(smallest_arena_bytes));
-        gpu.and_then(|_| crate::cuda::libraries::cublaslt_warning())
+        gpu.and_then(|_| crate::runtime::cuda::libraries::cublaslt_warning())
             .inspect(|text| say(format_args!("warning: {text}")));
         let (claim, budget) = Budget::claim(gpu, forecast.total_bytes())?;
         if !budget.still_has(forecast.total_bytes()) {
@@ -69,7 +69,7 @@ impl<'a> Runner<'a> {
                 .checked_sub(overhead_bytes)
                 .filter(|bytes| *bytes >= *smallest_bytes)
                 .ok_or_else(|| {
-                Error::DoesNotFit(format!("not enough memory: there is now only {budget}; run the command again"))
+                Error::does_not_fit(format!("not enough memory: there is now only {budget}; run the command again"))
             })?;
             say(format_args!("note: there is now only {budget}, so fewer layers are resident: {forecast}"));
         }
@@ -79,7 +79,10 @@ impl<'a> Runner<'a> {
             Watchdog::start(Budget::shortage_check(gpu), stop.clone(), |error| say(format_args!("error: {error}")))?;
         let executor = loop {
             match Executor::open(gpu, forecast.arena_bytes) {
-                Err(Error::DoesNotFit(_)) if forecast.arena_bytes > *smallest_bytes => {
+                Err(error)
+                    if error.kind() == crate::error::ErrorKind::DoesNotFit
+                        && forecast.arena_bytes > *smallest_bytes =>
+                {
                     let refused = Bytes(forecast.arena_bytes);
                     let spare_bytes = (forecast.arena_bytes - *smallest_bytes) / 2;
                     forecast.arena_bytes = *smallest_bytes + if spare_bytes < 256 << 20 { 0 } else { spare_bytes };
@@ -103,13 +106,13 @@ impl<'a> Runner<'a> {
         &mut self,
         plan: &Plan,
         inputs: &Inputs,
-        weights: &Weights,
+        weights: &WeightPieces,
         spool: Option<&Spool>,
         sink: &mut dyn Sink,
     ) -> Result {
         let (progress, source) = (Progress::new(plan.bound.program()), Files::open(&weights.files, self.io(weights)?)?);
         let (gpu, Self { stop, meter, journal, executor, .. }) = (self.machine.gpu(), &mut *self);
-        let job = Job {
+        let execution = Execution {
             bound: &plan.bound,
             residency: &plan.residency,
             inputs,
@@ -123,12 +126,12 @@ impl<'a> Runner<'a> {
             meter.sample(gpu);
             journal.note(stage, || status.trim().into());
         };
-        match progress.show_during(watch, || executor.as_mut().ok_or(Error::Interrupted)?.run(&job, sink)) {
+        match progress.show_during(watch, || executor.as_mut().ok_or(Error::interrupted())?.run(&execution, sink)) {
             Ok(timings) => self.timings.add(timings),
-            Err(Error::Interrupted) => {
+            Err(error) if error.kind() == crate::error::ErrorKind::Interrupted => {
                 // Freeing would first wait for the block that is queued. The end of the process frees it all sooner.
                 std::mem::forget(executor.take());
-                return Err(self.watchdog.explain(Error::Interrupted));
+                return Err(self.watchdog.explain(Error::interrupted()));
             }
             Err(error) => return Err(error),
         }
@@ -136,7 +139,7 @@ impl<'a> Runner<'a> {
     }
 
     /// `auto` uses the page cache only beside a GPU with memory of its own, and only if all the weights fit in it.
-    fn io(&self, weights: &Weights) -> Result<Io> {
+    fn io(&self, weights: &WeightPieces) -> Result<Io> {
         let weight_bytes: u64 = weights.groups.iter().flatten().map(|piece| piece.bytes as u64).sum();
         let cache_holds_all =
             weight_bytes + self.forecast.allowance_bytes < HostMemory::for_this_process()?.available_bytes;

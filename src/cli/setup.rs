@@ -2,12 +2,12 @@
 
 use super::args::{DeviceChoice, ScheduleArgs, SizeArgs, TakeArgs};
 use super::say;
-use crate::checkpoint::{Checkpoint, Recipe, read_text};
-use crate::conditions::{self, Fit, Sizing, Source};
-use crate::cuda::Gpu;
 use crate::error::{Error, Result};
-use crate::footage::Picture;
-use crate::output::format_of;
+use crate::media::footage::Picture;
+use crate::media::{self as conditions, Fit, InputFile, Sizing};
+use crate::pipeline::output::format_of;
+use crate::runtime::cuda::Gpu;
+use crate::weights::{Checkpoint, Recipe, read_text};
 use h3run_plan::{
     Bytes, Condition, Conditions, Device, Envelope, EnvelopeError, FRAMES_PER_SECOND, Layout, Model, Request, Role,
     Schedule, Target, canvas_for, round_frames,
@@ -39,11 +39,11 @@ pub fn prompt(args: &TakeArgs) -> Result<Option<String>> {
         (None, None) => return Ok(None),
     };
     if prompt.trim().is_empty() {
-        return Err(Error::BadInput(format!("{source}: the prompt is empty; describe the video")));
+        return Err(Error::bad_input(format!("{source}: the prompt is empty; describe the video")));
     }
     if prompt.len() as u64 > TEXT_FILE_BYTES_MAX {
         let limit = Bytes(TEXT_FILE_BYTES_MAX);
-        return Err(Error::BadInput(format!("{source}: the prompt is longer than the limit of {limit}; shorten it")));
+        return Err(Error::bad_input(format!("{source}: the prompt is longer than the limit of {limit}; shorten it")));
     }
     Ok(Some(prompt))
 }
@@ -69,7 +69,7 @@ pub struct Shape {
     frames: u32,
     default_steps: u32,
     schedule: ScheduleArgs,
-    pub sources: Vec<Source>,
+    pub sources: Vec<InputFile>,
 }
 
 impl Shape {
@@ -102,7 +102,7 @@ impl Shape {
 
         // As in the reference, a second keyframe is cropped to follow the first.
         for ((role, path), fit) in keyframes.into_iter().zip([args.inputs.fit.unwrap_or_default(), Fit::Crop]) {
-            shape.sources.push(Source::keyframe(path, role, [width, height], fit)?);
+            shape.sources.push(InputFile::keyframe(path, role, [width, height], fit)?);
         }
         let sizing = Sizing {
             image_short_edge: args.inputs.reference_image_short_edge.unwrap_or(DEFAULT_REFERENCE_SHORT_EDGE),
@@ -110,7 +110,7 @@ impl Shape {
             frames_max: shape.frames,
         };
         for (kind, path) in &args.inputs.references.0 {
-            shape.sources.push(Source::reference(*kind, path, &sizing)?);
+            shape.sources.push(InputFile::reference(*kind, path, &sizing)?);
         }
 
         if shape.frames != asked {
@@ -149,11 +149,11 @@ impl Shape {
         } else {
             (Schedule::at(&Vec::from_iter(timesteps.iter().map(|timestep| timestep / 1000.0)), shifts), "--timesteps")
         };
-        let schedule = schedule.map_err(|problem| Error::BadInput(format!("{flag}: {problem}")))?;
+        let schedule = schedule.map_err(|problem| Error::bad_input(format!("{flag}: {problem}")))?;
         let Self { width, height, frames, .. } = *self;
         let request =
             Request { width, height, frames, tokens: tokens.try_into().unwrap_or(u32::MAX), schedule, conditions };
-        request.check().map_err(Error::BadInput)?;
+        request.check().map_err(Error::bad_input)?;
         Ok(request)
     }
 }
@@ -184,9 +184,9 @@ impl Machine {
         match self {
             Self::NoGpu(reason) => {
                 let remedy = "install the driver, or give --device cpu, where a pass of the full model takes hours";
-                Err(Error::BadInput(format!("--device: there is no usable GPU, since {reason}; {remedy}")))
+                Err(Error::bad_input(format!("--device: there is no usable GPU, since {reason}; {remedy}")))
             }
-            Self::Gpu(_) => crate::cuda::check_libraries().map(|()| self),
+            Self::Gpu(_) => crate::runtime::cuda::check_libraries().map(|()| self),
             Self::Cpu => Ok(self),
         }
     }
@@ -256,7 +256,7 @@ impl<'a> EnvelopeFile<'a> {
 
     pub fn place(&self, model: &Model, target: Target) -> Result<Layout> {
         self.envelope.plan(model, &[target]).map_err(|error| match error {
-            EnvelopeError::OverBudget { .. } => Error::DoesNotFit(format!("{}: {error}", self.path.display())),
+            EnvelopeError::OverBudget { .. } => Error::does_not_fit(format!("{}: {error}", self.path.display())),
             _ => Error::bad_file(self.path, error),
         })
     }

@@ -3,12 +3,12 @@
 use super::args::GenerateArgs;
 use super::batch::Line;
 use super::setup::{self, Defaults, Shape};
-use crate::checkpoint::{Checkpoint, Tokenizer};
-use crate::conditions::present;
 use crate::error::{Error, Result};
-use crate::inputs::Tables;
-use crate::output::{About, Destinations, PendingFile};
-use crate::resume::{Fingerprint, Stamps};
+use crate::pipeline::output::{About, Destinations, PendingFile};
+use crate::pipeline::prompt::present;
+use crate::pipeline::resume::{Fingerprint, Stamps};
+use crate::runtime::inputs::Inputs;
+use crate::weights::{Checkpoint, Tokenizer};
 use h3run_plan::{Component, Request};
 use serde_json::{Value, json};
 use std::collections::BTreeSet;
@@ -41,7 +41,7 @@ pub struct Take {
 pub fn check_lines(lines: Vec<Line>) -> Result<Vec<Asked>> {
     let mut all: Vec<Asked> = Vec::new();
     for line in lines {
-        let missing = || Error::BadInput("there is no prompt; give --prompt or --prompt-file".into());
+        let missing = || Error::bad_input("there is no prompt; give --prompt or --prompt-file");
         let prompt = setup::prompt(&line.take)
             .and_then(|prompt| prompt.ok_or_else(missing))
             .map_err(|error| line.blame(error))?;
@@ -49,7 +49,7 @@ pub fn check_lines(lines: Vec<Line>) -> Result<Vec<Asked>> {
         let dit = |shape: &Shape| Component::transformer_for(&shape.conditions());
         if all.first().is_some_and(|first| dit(&first.shape) != dit(&shape)) {
             let problem = "takes with and without references use different DiTs; put them in separate batches";
-            return Err(line.blame(Error::BadInput(problem.into())));
+            return Err(line.blame(Error::bad_input(problem)));
         }
         all.push(Asked { line, prompt, shape });
     }
@@ -65,8 +65,8 @@ impl Subject {
     }
 
     /// Decodes its pictures, clips and sounds.
-    pub fn load_inputs(&self, stop: &AtomicBool) -> Result<Tables> {
-        let mut tables = Tables::new();
+    pub fn load_inputs(&self, stop: &AtomicBool) -> Result<Inputs> {
+        let mut tables = Inputs::new();
         let loaded =
             (0..).zip(&self.asked.shape.sources).try_for_each(|(item, source)| source.load(item, &mut tables, stop));
         loaded.map(|()| tables).map_err(|error| self.asked.line.blame(error))
@@ -154,7 +154,7 @@ impl Names {
     pub fn claim(&mut self, destinations: &Destinations) -> Result<PathBuf> {
         let files = Vec::from_iter(destinations.open()?.into_iter().flatten());
         if let Some(path) = files.iter().filter_map(PendingFile::fixed_path).find(|path| !self.0.insert(path.clone())) {
-            return Err(Error::BadInput(format!(
+            return Err(Error::bad_input(format!(
                 "two takes, or two of --output, --save-latents, --dump and --report, name the same file, {}; \
                  give each its own, or give --output a folder",
                 path.display()

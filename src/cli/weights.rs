@@ -3,22 +3,22 @@
 use super::args::{AttentionChoice, LinearChoice, RunArgs, WeightArgs};
 use super::say;
 use super::setup::Machine;
-use crate::checkpoint::{Checkpoint, Choice, Store};
-use crate::cuda::Gpu;
 use crate::error::{Error, Result};
-use h3run_plan::{ARCHITECTURE_8BIT_MIN, DType, Device, Kernel, Op, Products, Program, Target, TimeCurve};
+use crate::runtime::cuda::Gpu;
+use crate::weights::{Checkpoint, Store, WeightOptions};
+use h3run_plan::{ARCHITECTURE_8BIT_MIN, DType, Device, Kernel, MatmulPrecision, Op, Program, Target, TimeCurve};
 use std::path::{Path, PathBuf};
 
-pub fn choice(args: &WeightArgs) -> Result<Choice> {
+pub fn choice(args: &WeightArgs) -> Result<WeightOptions> {
     let WeightArgs {
         model_path, transformer, text_encoder, vae, audio_vae, tokenizer, qkv_layout, vsa_sparsity, ..
     } = args.clone();
     if !args.lora_strength.is_empty() && args.lora_strength.len() != args.lora.len() {
-        return Err(Error::BadInput("--lora-strength: give one for each --lora, or write --lora FILE:STRENGTH".into()));
+        return Err(Error::bad_input("--lora-strength: give one for each --lora, or write --lora FILE:STRENGTH"));
     }
     let loras = args.lora.iter().enumerate().map(|(index, given)| {
         match (split_strength(given)?, args.lora_strength.get(index)) {
-            ((_, Some(_)), Some(_)) => Err(Error::BadInput(format!(
+            ((_, Some(_)), Some(_)) => Err(Error::bad_input(format!(
                 "--lora {} has a strength, and so has --lora-strength; give one",
                 given.display()
             ))),
@@ -26,7 +26,7 @@ pub fn choice(args: &WeightArgs) -> Result<Choice> {
         }
     });
     let loras = loras.collect::<Result<_>>()?;
-    Ok(Choice {
+    Ok(WeightOptions {
         model_path,
         transformer,
         text_encoder,
@@ -47,7 +47,7 @@ fn split_strength(given: &Path) -> Result<(PathBuf, Option<f32>)> {
     match super::args::strength(text) {
         Ok(strength) => Ok((path.into(), Some(strength))),
         Err(remedy) if Path::new(path).exists() || Store::split_hub_file(Path::new(path)).is_some() => {
-            Err(Error::BadInput(format!("--lora {}: after the colon, {remedy}", given.display())))
+            Err(Error::bad_input(format!("--lora {}: after the colon, {remedy}", given.display())))
         }
         Err(_) => Ok((given.into(), None)),
     }
@@ -55,44 +55,44 @@ fn split_strength(given: &Path) -> Result<(PathBuf, Option<f32>)> {
 
 pub fn target(run: &RunArgs, machine: &Machine) -> Result<Target> {
     let (device, is_attention_8bit) = (machine.device(), run.attention == AttentionChoice::EightBit);
-    let products = match run.linear {
-        LinearChoice::Auto => Products::Auto,
-        LinearChoice::Bf16 => Products::Exact,
-        LinearChoice::Int8 => Products::Int8,
-        LinearChoice::Fp8 => Products::Fp8,
+    let matmuls = match run.linear {
+        LinearChoice::Auto => MatmulPrecision::Auto,
+        LinearChoice::Bf16 => MatmulPrecision::Exact,
+        LinearChoice::Int8 => MatmulPrecision::Int8,
+        LinearChoice::Fp8 => MatmulPrecision::Fp8,
     };
     if device == Device::Cpu {
-        if is_attention_8bit || matches!(products, Products::Int8 | Products::Fp8) {
+        if is_attention_8bit || matches!(matmuls, MatmulPrecision::Int8 | MatmulPrecision::Fp8) {
             say("note: the CPU computes in f32, so the 8-bit arithmetic that was asked for is not used");
         }
         return Ok(Target::new(device));
     }
     if let Some(Gpu { name, .. }) = machine.gpu().filter(|gpu| gpu.architecture < ARCHITECTURE_8BIT_MIN) {
         for (is_asked, flag, remedy) in [
-            (products == Products::Fp8, "--linear fp8", "--linear int8"),
+            (matmuls == MatmulPrecision::Fp8, "--linear fp8", "--linear int8"),
             (is_attention_8bit, "--attention 8bit", "--attention bf16"),
         ] {
             if is_asked {
-                return Err(Error::BadInput(format!("{flag}: the {name} has no FP8 tensor cores; use {remedy}")));
+                return Err(Error::bad_input(format!("{flag}: the {name} has no FP8 tensor cores; use {remedy}")));
             }
         }
     }
-    Ok(Target { products, is_attention_8bit, ..Target::new(device) })
+    Ok(Target { matmuls, is_attention_8bit, ..Target::new(device) })
 }
 
 /// Whatever makes the result differ from that of the unquantised model with dense attention.
 fn lossy_steps(checkpoint: &Checkpoint, target: Target, program: &Program) -> Vec<String> {
     let mut steps =
-        Vec::from_iter(checkpoint.describe_packings().map(|packings| format!("quantised weights ({packings})")));
+        Vec::from_iter(checkpoint.describe_quantised().map(|quantised| format!("quantised weights ({quantised})")));
     let variant = &checkpoint.config.model.variant;
     steps.extend((variant.time_curve != TimeCurve::Embedded).then(|| "pruned AdaLN".into()));
     for stage in &program.stages {
-        let coded = stage.ops.iter().find_map(|op| match op {
-            Op::Compute(Kernel::Linear(product)) => Some(product.x.shape.dtype).filter(|dtype| dtype.bytes() == 1),
+        let quantised = stage.ops.iter().find_map(|op| match op {
+            Op::Compute(Kernel::Matmul(product)) => Some(product.x.shape.dtype).filter(|dtype| dtype.bits() <= 8),
             _ => None,
         });
         let name = |dtype| if dtype == DType::I8 { "int8" } else { "FP8" };
-        steps.extend(coded.map(|dtype| format!("{} products in {}", name(dtype), stage.name)));
+        steps.extend(quantised.map(|dtype| format!("{} products in {}", name(dtype), stage.id)));
     }
     steps.extend(target.is_attention_8bit.then(|| "8-bit attention".into()));
     steps.extend(variant.sparsity.map(|sparsity| format!("sparse attention at {sparsity}")));

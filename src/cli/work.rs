@@ -6,13 +6,14 @@
 use super::runner::Runner;
 use super::takes::{Subject, Take};
 use super::{print, say};
-use crate::checkpoint::Checkpoint;
 use crate::error::{Error, Result};
-use crate::executor::{Sink, Spool};
-use crate::inputs::{self, Inputs, Tables};
-use crate::output::{About, Latents, Outputs};
-use crate::planning::{Forecast, Origin, Planner};
-use crate::resume::State;
+use crate::pipeline::inputs;
+use crate::pipeline::output::{About, Latents, Outputs};
+use crate::pipeline::planner::{Forecast, Origin, Planner};
+use crate::pipeline::resume::State;
+use crate::runtime::executor::{Sink, Spool};
+use crate::runtime::inputs::Inputs;
+use crate::weights::Checkpoint;
 use h3run_plan::{
     Item, Op, Output, Program, Request, Scope, Shared, Spooled, trace_decoding, trace_part, trace_shared,
 };
@@ -52,7 +53,7 @@ struct Nowhere;
 
 impl Sink for Nowhere {
     fn accept(&mut self, output: Output, _: &[u8]) -> Result {
-        Err(Error::Failed(format!("{output:?} has nowhere to go, which is a bug")))
+        Err(Error::failed(format!("{output:?} has nowhere to go, which is a bug")))
     }
 }
 
@@ -155,8 +156,8 @@ impl<'a> Work<'a> {
         Ok(runner)
     }
 
-    fn load_inputs(&self, step: &Step) -> Result<Tables> {
-        if step.only_decodes() { Ok(Tables::new()) } else { step.subject.load_inputs(self.stop) }
+    fn load_inputs(&self, step: &Step) -> Result<Inputs> {
+        if step.only_decodes() { Ok(Inputs::new()) } else { step.subject.load_inputs(self.stop) }
     }
 
     fn fill_spool(&self, program: &Program) -> Result<Spool> {
@@ -186,7 +187,7 @@ impl<'a> Work<'a> {
         runner.run(&plan, &Inputs::default(), &weights, Some(spool), &mut Nowhere)
     }
 
-    fn run_take(&self, runner: &mut Runner, step: &Step, mut tables: Tables, spool: Option<&Spool>) -> Result {
+    fn run_take(&self, runner: &mut Runner, step: &Step, mut tables: Inputs, spool: Option<&Spool>) -> Result {
         let (Step { take, subject: Subject { request, token_ids, .. }, state, first_pass, .. }, model) =
             (step, self.planner.model);
         let mut latents = Latents::new(model, request, About { passes_done: *first_pass, ..step.about.clone() });
@@ -204,7 +205,7 @@ impl<'a> Work<'a> {
         let (program, planner) = self.program_of(step);
         let plan = planner.plan_within(&program, request, runner.arena_bytes())?;
         let weights = self.checkpoint.locate(&program.groups, &[token_ids], self.stop)?;
-        let inputs = Inputs::new(&program, &self.checkpoint.config, request, take.seed, tables);
+        let inputs = crate::pipeline::inputs::complete(tables, &program, &self.checkpoint.config, request, take.seed);
         let mut outputs =
             Outputs::new(&take.destinations, Some(state.path.clone()), latents, model, request, token_ids)?;
         runner.run(&plan, &inputs, &weights, spool, &mut outputs)?;

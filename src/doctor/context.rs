@@ -1,11 +1,11 @@
 //! The memory that CUDA itself takes, against what every forecast allows for it.
 
 use super::{Findings, Outcome, lack_of_memory};
-use crate::cuda::Gpu;
-use crate::cuda::context::{overhead_bytes, used_bytes};
 use crate::error::Result;
-use crate::planning::CUDA_BYTES;
-use crate::planning::system::HostMemory;
+use crate::pipeline::memory::system::HostMemory;
+use crate::pipeline::planner::CUDA_BYTES;
+use crate::runtime::cuda::Gpu;
+use crate::runtime::cuda::context::{overhead_bytes, used_bytes};
 use h3run_plan::Bytes;
 use serde::Serialize;
 use std::fmt;

@@ -2,11 +2,11 @@
 
 use super::files::Listing;
 use super::{Findings, Outcome};
-use crate::backend::Uplink;
 use crate::error::{Error, Result};
-use crate::hub;
-use crate::inputs::Generator;
-use crate::reader::{self, Conversion, Files, Io, Piece, Reader, Weights};
+use crate::runtime::backend::Uploader;
+use crate::runtime::random::Generator;
+use crate::runtime::reader::{self, Conversion, Files, Io, Piece, Reader, WeightPieces};
+use crate::weights::hub;
 use h3run_plan::{Bytes, DType, Load, StageLoads};
 use memmap2::MmapMut;
 use rustix::fs::{Advice, fadvise};
@@ -108,7 +108,7 @@ fn write_temporary(folder: &Path, wanted_bytes: u64) -> io::Result<(File, u64)> 
 /// Staging memory that leads nowhere.
 struct Drain(MmapMut);
 
-impl Uplink for Drain {
+impl Uploader for Drain {
     fn staging(&mut self) -> &mut [u8] {
         &mut self.0
     }
@@ -121,7 +121,7 @@ impl Uplink for Drain {
 /// Aligned for direct reads, and present, so that no page fault is timed.
 pub fn staging(bytes: usize) -> Result<MmapMut> {
     let mut map =
-        MmapMut::map_anon(bytes).map_err(|error| Error::Failed(format!("no memory to read into: {error}")))?;
+        MmapMut::map_anon(bytes).map_err(|error| Error::failed(format!("no memory to read into: {error}")))?;
     _ = map.advise(memmap2::Advice::HugePage);
     map.fill(0);
     Ok(map)
@@ -132,15 +132,16 @@ fn time_reading(spans: &[(PathBuf, u64)]) -> Result<f64> {
     let copy = Conversion { from: DType::U8, to: DType::U8 };
     let pieces = spans.iter().enumerate().flat_map(|(file, span)| Piece::new(Some(file), 0, copy, 0).split(span.1));
     let files = spans.iter().map(|(path, _)| path.clone()).collect();
-    let weights = Weights { files, groups: vec![pieces.collect()], tables: Vec::new() };
+    let weights = WeightPieces { files, groups: vec![pieces.collect()], tables: Vec::new() };
     let loads = StageLoads { loads: vec![Load { group: 0, offset_bytes: 0, after_releases: 0 }], ..Default::default() };
-    let drain = |_| Ok(Box::new(Drain(staging(reader::THREAD_STAGING_BYTES)?)) as Box<dyn Uplink>);
-    let mut uplinks: Vec<_> = (0..reader::THREADS).map(drain).collect::<Result<_>>()?;
+    let drain = |_| Ok(Box::new(Drain(staging(reader::THREAD_STAGING_BYTES)?)) as Box<dyn Uploader>);
+    let mut uploaders: Vec<_> = (0..reader::THREADS).map(drain).collect::<Result<_>>()?;
     let source = Files::open(&weights.files, Io::Direct)?;
     let (reader, began) = (Reader::new(&source, &weights, &[loads]), Instant::now());
     reader.advance((0, 0));
-    reader
-        .serve(&mut uplinks, || reader.wait_for(0, 0, &AtomicBool::new(false)).map(|()| began.elapsed().as_secs_f64()))
+    reader.serve(&mut uploaders, || {
+        reader.wait_for(0, 0, &AtomicBool::new(false)).map(|()| began.elapsed().as_secs_f64())
+    })
 }
 
 impl Findings for Disk {}

@@ -2,11 +2,11 @@
 
 use super::hashes::Hash;
 use super::{Findings, Outcome, disk};
-use crate::checkpoint::{Header, Store};
 use crate::cli::say;
-use crate::error::{Error, Result};
-use crate::hub;
-use crate::reader::{Files, Io};
+use crate::error::{Error, ErrorKind, Result};
+use crate::runtime::reader::{Files, Io};
+use crate::weights::hub;
+use crate::weights::{Header, Store};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rayon::prelude::*;
 use serde::Serialize;
@@ -50,7 +50,7 @@ pub fn list(model_path: &Path) -> Result<Listing> {
     let folder = match hub_id {
         Some(id) => {
             let settings = hub::Settings { offline: true, ..hub::Settings::from_env()? };
-            let absent = Error::BadInput(format!(
+            let absent = Error::bad_input(format!(
                 "--model-path {id}: there is no such folder, and no such model in the cache at {}; the doctor \
                  downloads nothing, so run `h3run pull --model-path {id}` first",
                 settings.cache.display()
@@ -98,7 +98,7 @@ pub fn check(Listing { folder, files, .. }: &Listing) -> Result<Outcome<Checked>
 
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(THREADS_MAX);
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
-    let pool = pool.map_err(|error| Error::Failed(format!("cannot start a thread: {error}")))?;
+    let pool = pool.map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?;
     let jobs = files.par_iter().zip(&hashes).with_max_len(1);
     let verdicts: Vec<_> = pool.install(|| jobs.map(|(path, hash)| examine(path, hash.as_ref(), &bar)).collect());
 
@@ -108,7 +108,9 @@ pub fn check(Listing { folder, files, .. }: &Listing) -> Result<Outcome<Checked>
         match verdict {
             Ok(()) if hash.is_some() => verified.push(file),
             Ok(()) => unhashed.push(file),
-            Err(Error::BadInput(problem)) => damaged.push(Damage { file, problem: with_removal(path, problem) }),
+            Err(error) if error.kind() == ErrorKind::BadInput => {
+                damaged.push(Damage { file, problem: with_removal(path, error.to_string()) })
+            }
             Err(error) => return Err(error),
         }
     }
@@ -143,7 +145,7 @@ fn examine(path: &Path, hash: Option<&Hash>, bar: &ProgressBar) -> Result {
 
 impl Findings for Checked {
     fn problem(&self) -> Option<Error> {
-        self.damaged.first().map(|first| Error::BadInput(first.problem.clone()))
+        self.damaged.first().map(|first| Error::bad_input(first.problem.clone()))
     }
 
     fn is_partial(&self) -> bool {

@@ -1,7 +1,7 @@
 //! The hashes that Hugging Face's tools leave beside what they download.
 
-use crate::checkpoint::read_text;
-use crate::reader::{Files, Source};
+use crate::runtime::reader::{ByteSource, Files};
+use crate::weights::read_text;
 use ring::digest::{Algorithm, Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use std::io;
 use std::path::{Path, PathBuf};

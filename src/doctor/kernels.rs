@@ -1,9 +1,9 @@
 //! Every CUDA kernel against its reference on the CPU.
 
 use super::{DISTRUST, Findings, Outcome, lack_of_memory};
-use crate::cuda::Gpu;
-use crate::cuda::twins::{CASES, Twins};
 use crate::error::{Error, Result};
+use crate::runtime::cuda::Gpu;
+use crate::runtime::cuda::parity::{CASES, Parity};
 use h3run_plan::Bytes;
 use serde::Serialize;
 use std::fmt;
@@ -24,9 +24,10 @@ pub fn check(gpu: &Gpu, cap: Option<Bytes>) -> Result<Outcome<Kernels>> {
     if let Some(reason) = lack_of_memory(gpu, cap)? {
         return Ok(Outcome::Skipped(reason));
     }
-    let mut twins = Twins::new(gpu)?;
-    let cases = CASES.iter().map(|&(name, case)| Case { name, problem: case(&mut twins).err().map(|e| e.to_string()) });
-    Ok(Outcome::Found(Kernels { cases: cases.collect(), launches: twins.launches() }))
+    let mut parity = Parity::new(gpu)?;
+    let cases =
+        CASES.iter().map(|&(name, case)| Case { name, problem: case(&mut parity).err().map(|e| e.to_string()) });
+    Ok(Outcome::Found(Kernels { cases: cases.collect(), launches: parity.launches() }))
 }
 
 impl Kernels {
@@ -37,7 +38,7 @@ impl Kernels {
 
 impl Findings for Kernels {
     fn problem(&self) -> Option<Error> {
-        self.failures().next().map(|(name, problem)| Error::Failed(format!("{name}: {problem}")))
+        self.failures().next().map(|(name, problem)| Error::failed(format!("{name}: {problem}")))
     }
 }
 

@@ -1,11 +1,11 @@
 //! The GPU, NVIDIA's libraries and the memory.
 
 use super::Findings;
-use crate::cuda::Gpu;
-use crate::cuda::libraries::{self, Library};
 use crate::error::{Error, Result};
-use crate::planning::system::HostMemory;
-use crate::planning::{Budget, Planner};
+use crate::pipeline::memory::system::HostMemory;
+use crate::pipeline::planner::{Budget, Planner};
+use crate::runtime::cuda::Gpu;
+use crate::runtime::cuda::libraries::{self, Library};
 use h3run_plan::{Bytes, Device, Model, Request, Target};
 use serde::Serialize;
 use std::fmt;
@@ -40,7 +40,7 @@ struct Installed {
 /// Without a GPU, what is missing is named but is no failure: small models run on the CPU.
 pub fn software(found: &Result<Gpu, String>, requires_gpu: bool) -> Software {
     let gpu = found.as_ref().ok();
-    let driver = found.as_ref().map_err(|reason| Error::Failed(format!("{reason}; {DRIVER_REMEDY}")));
+    let driver = found.as_ref().map_err(|reason| Error::failed(format!("{reason}; {DRIVER_REMEDY}")));
     let [driver, nvrtc, cublaslt] =
         [driver.map(libraries::driver), libraries::nvrtc(), libraries::cublaslt(gpu)].map(|library| match library {
             Ok(Library { version, path }) => Installed { version: Some(version), path, problem: None },
@@ -59,7 +59,7 @@ pub fn software(found: &Result<Gpu, String>, requires_gpu: bool) -> Software {
 impl Findings for Software {
     fn problem(&self) -> Option<Error> {
         let first = [&self.driver, &self.nvrtc, &self.cublaslt].into_iter().find_map(|found| found.problem.clone());
-        first.filter(|_| self.is_needed).map(Error::Failed)
+        first.filter(|_| self.is_needed).map(Error::failed)
     }
 
     fn is_partial(&self) -> bool {
@@ -110,7 +110,7 @@ pub fn memory(gpu: Option<&Gpu>, cap: Option<Bytes>, model: &Model, request: &Re
 
 impl Findings for Memory {
     fn problem(&self) -> Option<Error> {
-        self.refusal.clone().map(Error::DoesNotFit)
+        self.refusal.clone().map(Error::does_not_fit)
     }
 }
 

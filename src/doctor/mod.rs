@@ -15,9 +15,9 @@ mod speed;
 mod trial;
 mod work;
 
-use crate::cuda::{self, Gpu};
 use crate::error::{Error, Result};
-use crate::planning::Budget;
+use crate::pipeline::memory::Budget;
+use crate::runtime::cuda::{self, Gpu};
 use clap::ValueEnum;
 use h3run_plan::{Bytes, FRAMES_MAX, FRAMES_PER_SECOND, Model, PASSES_MAX, Request, Schedule, round_frames};
 use report::{Findings, Format, Outcome, Report};
@@ -25,9 +25,7 @@ use std::path::PathBuf;
 
 /// What every comparison with the CPU says when it fails.
 const DISTRUST: &str = "Videos from this GPU cannot be trusted. Report this as a bug, with all of this output.";
-/// The stages that take nearly all of a run's time.
-const DENOISE: &str = "denoise";
-const VIDEO_DECODE: &str = "video_decode";
+
 const FASTH3_SPARSITY: f64 = 0.9;
 /// Enough for the process, the compiler and the CUDA context, and for operands of a few MiB.
 const SMALL_CHECK_BYTES: Bytes = Bytes(1 << 30);
@@ -142,11 +140,11 @@ impl Args {
         let Self { width, height, num_frames, seconds, passes, tokens, .. } = *self;
         // Only the number of passes matters here, so the schedule has no shift.
         let schedule =
-            Schedule::even(passes, [1.0; 2]).map_err(|problem| Error::BadInput(format!("--passes: {problem}")))?;
+            Schedule::even(passes, [1.0; 2]).map_err(|problem| Error::bad_input(format!("--passes: {problem}")))?;
         let frames = seconds.map_or(num_frames, |seconds| (seconds * f64::from(FRAMES_PER_SECOND)).round() as u32);
         let frames = if frames > FRAMES_MAX { frames } else { round_frames(frames) };
         let request = Request { width, height, frames, tokens, schedule, conditions: Default::default() };
-        request.check().map_err(Error::BadInput)?;
+        request.check().map_err(Error::bad_input)?;
         Ok(request)
     }
 

@@ -2,8 +2,8 @@
 
 use super::Findings;
 use super::files::Listing;
-use crate::checkpoint::{Checkpoint, Choice, Purpose};
 use crate::error::{Error, Result};
+use crate::weights::{Checkpoint, Purpose, WeightOptions};
 use h3run_plan::{Device, Request, Schedule, Target, round_frames, trace};
 use serde::Serialize;
 use std::fmt;
@@ -25,10 +25,10 @@ pub fn check(Listing { folder, hub_id, .. }: &Listing) -> Parts {
     let path = || Some(folder.clone());
     // A whole checkpoint is refused at its first absent part, so each part is first looked for alone.
     for (part, flag, choice) in [
-        ("the DiT", "--transformer", Choice { transformer: path(), ..Choice::default() }),
-        ("the text encoder", "--text-encoder", Choice { text_encoder: path(), ..Choice::default() }),
-        ("the video VAE", "--vae", Choice { vae: path(), ..Choice::default() }),
-        ("the audio VAE", "--audio-vae", Choice { audio_vae: path(), ..Choice::default() }),
+        ("the DiT", "--transformer", WeightOptions { transformer: path(), ..WeightOptions::default() }),
+        ("the text encoder", "--text-encoder", WeightOptions { text_encoder: path(), ..WeightOptions::default() }),
+        ("the video VAE", "--vae", WeightOptions { vae: path(), ..WeightOptions::default() }),
+        ("the audio VAE", "--audio-vae", WeightOptions { audio_vae: path(), ..WeightOptions::default() }),
     ] {
         // The other parts are then taken to be the official ones, which this one need not match. So the only errors
         // that count here are those from the search, which offer the part's flag as a remedy.
@@ -52,13 +52,13 @@ pub fn check(Listing { folder, hub_id, .. }: &Listing) -> Parts {
 
 /// Locates every tensor of the smallest request, which needs the same weights as any other without inputs.
 fn missing_shards(folder: &Path) -> Result<Vec<String>> {
-    let choice = Choice { model_path: Some(folder.into()), ..Choice::default() };
+    let choice = WeightOptions { model_path: Some(folder.into()), ..WeightOptions::default() };
     let checkpoint = Checkpoint::open(choice.clone(), &[], Purpose::Plan).or_else(|error| {
         // A FastH3 file may leave its sparsity to a flag. Any value needs the same tensors.
-        let sparse = Choice { sparsity: Some(super::FASTH3_SPARSITY), ..choice };
+        let sparse = WeightOptions { sparsity: Some(super::FASTH3_SPARSITY), ..choice };
         Checkpoint::open(sparse, &[], Purpose::Plan).map_err(|_| error)
     })?;
-    let (schedule, frames) = (Schedule::even(1, [1.0; 2]).map_err(Error::Failed)?, round_frames(1));
+    let (schedule, frames) = (Schedule::even(1, [1.0; 2]).map_err(Error::failed)?, round_frames(1));
     let request = Request { width: 32, height: 32, frames, tokens: 1, schedule, conditions: Default::default() };
     let mut problems: Vec<String> = Vec::new();
     // One group at a time, so that every absent shard is named, and not only the first.
@@ -75,7 +75,7 @@ fn missing_shards(folder: &Path) -> Result<Vec<String>> {
 
 impl Findings for Parts {
     fn problem(&self) -> Option<Error> {
-        Some(Error::BadInput(format!("{}; {}", self.missing.first()?, self.remedy.as_ref()?)))
+        Some(Error::bad_input(format!("{}; {}", self.missing.first()?, self.remedy.as_ref()?)))
     }
 
     fn is_partial(&self) -> bool {

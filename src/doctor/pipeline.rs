@@ -5,13 +5,13 @@
 
 use super::trial::{Trial, Weights};
 use super::{DISTRUST, Findings};
-use crate::checkpoint::{Checkpoint, Choice, Purpose, tiny};
-use crate::conditions::present;
-use crate::cuda::Gpu;
-use crate::cuda::twins::operands::decode;
-use crate::cuda::twins::relative_error;
 use crate::error::{Error, Result};
-use crate::executor::Sink;
+use crate::pipeline::prompt::present;
+use crate::runtime::cuda::Gpu;
+use crate::runtime::cuda::parity::operands::decode;
+use crate::runtime::cuda::parity::relative_error;
+use crate::runtime::executor::Sink;
+use crate::weights::{Checkpoint, Purpose, WeightOptions, tiny};
 use h3run_plan::{Bytes, Condition, DType, Device, Footage, Output, Request, Role, Schedule, Target};
 use serde::Serialize;
 use std::collections::BTreeMap;
@@ -25,7 +25,7 @@ const MID_GREY: f32 = 127.5;
 
 #[derive(Serialize)]
 pub struct Pipeline {
-    stages: Vec<&'static str>,
+    stages: Vec<h3run_plan::Stage>,
     /// The weights that went through the reader to the GPU.
     read_bytes: u64,
     error_limit: f64,
@@ -71,7 +71,7 @@ pub fn check(gpu: &Gpu, cap: Option<Bytes>) -> Result<Pipeline> {
     let folder = tempfile::tempdir().and_then(|folder| tiny::write(folder.path(), &tiny::model()).map(|()| folder));
     let folder = folder.map_err(|error| {
         let temporary = std::env::temp_dir();
-        Error::Failed(format!(
+        Error::failed(format!(
             "cannot write the demo model in {}: {error}; set TMPDIR to another folder",
             temporary.display()
         ))
@@ -79,10 +79,10 @@ pub fn check(gpu: &Gpu, cap: Option<Bytes>) -> Result<Pipeline> {
     // A reference clip with sound takes the run through all three encoders.
     let clip = Footage { size: [32, 32], frames: 13 };
     let items = vec![Condition { role: Role::Reference, footage: Some(clip), sound_latents: 3 }];
-    let choice = Choice { model_path: Some(folder.path().into()), ..Choice::default() };
+    let choice = WeightOptions { model_path: Some(folder.path().into()), ..WeightOptions::default() };
     let checkpoint = Checkpoint::open(choice, &items, Purpose::Run)?;
     let (token_ids, conditions) = present(&checkpoint.tokenizer()?, "A fox.", items)?;
-    let schedule = Schedule::even(PASSES, checkpoint.recipe.shifts).map_err(Error::Failed)?;
+    let schedule = Schedule::even(PASSES, checkpoint.recipe.shifts).map_err(Error::failed)?;
     let request = Request { width: 32, height: 32, frames: 22, tokens: token_ids.len() as u32, schedule, conditions };
 
     let run = |gpu, device| {
@@ -90,7 +90,9 @@ pub fn check(gpu: &Gpu, cap: Option<Bytes>) -> Result<Pipeline> {
         // Small chunks take even this request through the loops over rows more than once.
         let (target, mut results) = (Target { chunk_rows: 64, ..Target::new(device) }, Results::default());
         let trial = Trial { gpu, cap, weights, request: &request, target, decodes: true };
-        trial.prepare(|job, executor| executor.run(job, &mut results)).map(|timings| (results, timings.stages))
+        trial
+            .prepare(|execution, executor| executor.run(execution, &mut results))
+            .map(|timings| (results, timings.stages))
     };
     let ((actual, stages), (expected, _)) = (run(Some(gpu), Device::Cuda)?, run(None, Device::Cpu)?);
     Ok(Pipeline {
@@ -121,7 +123,7 @@ impl Comparison {
 
 impl Findings for Pipeline {
     fn problem(&self) -> Option<Error> {
-        self.results.iter().find_map(Comparison::problem).map(Error::Failed)
+        self.results.iter().find_map(Comparison::problem).map(Error::failed)
     }
 }
 
@@ -139,8 +141,8 @@ impl fmt::Display for Pipeline {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::runtime::testing::gpu;
     use crate::testing::allocations::share_hot_threads;
-    use crate::testing::gpu;
 
     #[test]
     fn a_nan_a_wrong_value_or_a_short_result_fails() {

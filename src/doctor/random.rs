@@ -2,9 +2,10 @@
 //!
 //! Zeros would not do: they hide wrong indices, and a GPU draws less power on them, and so runs faster.
 
-use crate::cuda::twins::operands::encode;
-use crate::inputs::{Generator, Tables};
-use crate::reader::{Conversion, Piece, Weights};
+use crate::runtime::cuda::parity::operands::encode;
+use crate::runtime::inputs::Inputs;
+use crate::runtime::random::Generator;
+use crate::runtime::reader::{Conversion, Piece, WeightPieces};
 use h3run_plan::{DType, Input, Model, Part, Program, Residency};
 use std::collections::HashMap;
 
@@ -28,7 +29,7 @@ struct Patterns {
     offsets_bytes: HashMap<(DType, [u32; 2]), u64>,
 }
 
-pub fn weights(program: &Program, residency: &Residency) -> Weights {
+pub fn weights(program: &Program, residency: &Residency) -> WeightPieces {
     let mut generator = Generator::new(0);
     let values = (0..PATTERN_ELEMENTS).map(|_| 2.0 * generator.uniform() - 1.0).collect();
     let mut patterns = Patterns { generator, values, tables: Vec::new(), offsets_bytes: HashMap::new() };
@@ -37,7 +38,7 @@ pub fn weights(program: &Program, residency: &Residency) -> Weights {
         let count = if needs_filling { usize::MAX } else { 1 };
         group.parts.iter().flat_map(|part| patterns.pieces_of(part)).take(count).collect()
     });
-    Weights { groups: groups.collect(), files: Vec::new(), tables: patterns.tables }
+    WeightPieces { groups: groups.collect(), files: Vec::new(), tables: patterns.tables }
 }
 
 /// For each group. A layer that follows one of the same shape into a slot can use the weights that are there, which
@@ -77,10 +78,10 @@ impl Distribution {
 }
 
 impl Patterns {
-    /// Weights that a run quantises as they arrive are made already quantised, which spares the CPU that work.
+    /// WeightPieces that a run quantises as they arrive are made already quantised, which spares the CPU that work.
     fn pieces_of(&mut self, part: &Part) -> Vec<Piece> {
         let values = Distribution::of(part);
-        let Some(rows) = part.quantising else {
+        let Some(rows) = part.quantise_on_load else {
             return self.fill(part.offset_bytes, part.dtype, part.elements, values);
         };
         let (scale, scales) = (values.spread / INT8_MAX, part.elements / u64::from(rows.cols));
@@ -110,7 +111,7 @@ impl Patterns {
         while done < elements {
             let count = (PATTERN_ELEMENTS - start).min(elements - done);
             let [source, target] =
-                [table_offset_bytes + start * dtype.bytes(), target_offset_bytes + done * dtype.bytes()];
+                [table_offset_bytes + dtype.bytes_of(start), target_offset_bytes + dtype.bytes_of(done)];
             pieces.extend(Piece::new(None, source, conversion, target).split(count));
             (start, done) = (0, done + count);
         }
@@ -119,15 +120,15 @@ impl Patterns {
 }
 
 /// What a run would take from the user's pictures, clips and sounds.
-pub fn pixels_and_sounds(program: &Program) -> Tables {
+pub fn pixels_and_sounds(program: &Program) -> Inputs {
     let mut generator = Generator::new(1);
     let given =
         program.inputs().filter(|(input, _)| matches!(input, Input::Pixels(_) | Input::Patches(_) | Input::Sound(_)));
-    Tables::from_iter(given.map(|(input, tensor)| {
+    Inputs::from_iter(given.map(|(input, tensor)| {
         let (dtype, elements) = (tensor.shape.dtype, tensor.shape.elements());
         let (least, span) = if dtype == DType::U8 { (0.0, 256.0) } else { (-0.5, 1.0) };
         let values = Vec::from_iter((0..elements.min(PATTERN_ELEMENTS)).map(|_| least + span * generator.uniform()));
-        (input, encode(dtype, &values).into_iter().cycle().take((elements * dtype.bytes()) as usize).collect())
+        (input, encode(dtype, &values).into_iter().cycle().take(dtype.bytes_of(elements) as usize).collect())
     }))
 }
 

@@ -1,7 +1,7 @@
 //! What the checks found, as text or as JSON, and the exit status that follows from it.
 
 use crate::cli::print;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use clap::ValueEnum;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
@@ -46,7 +46,7 @@ impl<T> Outcome<T> {
     /// A comparison that has no room to run says nothing about the GPU. The `memory` check is the one that fails.
     pub fn unless_too_large(found: Result<T>) -> Result<Self> {
         match found {
-            Err(Error::DoesNotFit(reason)) => Ok(Self::Skipped(reason)),
+            Err(error) if error.kind() == ErrorKind::DoesNotFit => Ok(Self::Skipped(error.to_string())),
             other => other.map(Self::Found),
         }
     }
@@ -107,8 +107,8 @@ impl Report {
         let summary = format!("these checks failed: {failed}");
         match &self.problems[..] {
             [] => Ok(()),
-            all if all.iter().any(|problem| matches!(problem, Error::BadInput(_))) => Err(Error::BadInput(summary)),
-            _ => Err(Error::Failed(summary)),
+            all if all.iter().any(|problem| problem.kind() == ErrorKind::BadInput) => Err(Error::bad_input(summary)),
+            _ => Err(Error::failed(summary)),
         }
     }
 }

@@ -1,13 +1,12 @@
 //! Sets up a run for the doctor's checks: traces it, plans it, finds its weights and opens the executor.
 
 use super::random;
-use crate::checkpoint::{Checkpoint, Config, Statistics};
-use crate::cuda::Gpu;
 use crate::error::{Error, Result};
-use crate::executor::{Executor, Job, Unobserved};
-use crate::inputs::Inputs;
-use crate::planning::{Budget, Planner};
-use crate::reader::{Files, Io};
+use crate::pipeline::planner::{Budget, Planner};
+use crate::runtime::cuda::Gpu;
+use crate::runtime::executor::{Execution, Executor, Unobserved};
+use crate::runtime::reader::{Files, Io};
+use crate::weights::{Checkpoint, Config, Statistics};
 use h3run_plan::{Bytes, Component, Model, Request, Residency, Schedule, Scope, Target, trace_part};
 use std::sync::atomic::AtomicBool;
 
@@ -31,7 +30,7 @@ pub struct Trial<'a> {
 impl Trial<'_> {
     /// Gives `body` a job and an executor for it. No layer is resident, so the arena is the least that a run would
     /// take, and every layer streams through the ring. It refuses what does not fit, as a run does.
-    pub fn prepare<R>(&self, body: impl FnOnce(&Job, &mut Executor) -> Result<R>) -> Result<R> {
+    pub fn prepare<R>(&self, body: impl FnOnce(&Execution, &mut Executor) -> Result<R>) -> Result<R> {
         let Self { gpu, cap, weights, request, target, decodes } = *self;
         let (config, stop) = (weights.config(), AtomicBool::new(false));
         let program = trace_part(&config.model, request, target, Scope { first_pass: 0, decodes, shared: None });
@@ -43,10 +42,16 @@ impl Trial<'_> {
             Weights::Random(_) => random::weights(&program, &residency),
             Weights::Stored { checkpoint, token_ids } => checkpoint.locate(&program.groups, &[token_ids], &stop)?,
         };
-        let job = Job {
+        let execution = Execution {
             bound: &bound,
             residency: &residency,
-            inputs: &Inputs::new(&program, &config, request, 0, random::pixels_and_sounds(&program)),
+            inputs: &crate::pipeline::inputs::complete(
+                random::pixels_and_sounds(&program),
+                &program,
+                &config,
+                request,
+                0,
+            ),
             weights: &weights,
             source: &Files::open(&weights.files, Io::Direct)?,
             spool: None,
@@ -54,7 +59,7 @@ impl Trial<'_> {
             stop: &stop,
         };
         Budget::confirm_available(gpu, residency.arena_bytes)?;
-        body(&job, &mut Executor::open(gpu, residency.arena_bytes)?)
+        body(&execution, &mut Executor::open(gpu, residency.arena_bytes)?)
     }
 }
 
@@ -73,5 +78,5 @@ impl Weights<'_> {
 
 /// Every pass runs the same kernels, so one is enough to check or to time them.
 pub fn with_one_pass(request: &Request) -> Result<Request> {
-    Ok(Request { schedule: Schedule::even(1, [1.0; 2]).map_err(Error::Failed)?, ..request.clone() })
+    Ok(Request { schedule: Schedule::even(1, [1.0; 2]).map_err(Error::failed)?, ..request.clone() })
 }

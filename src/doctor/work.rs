@@ -1,14 +1,15 @@
 //! What a kernel is called in the report, and how much it has to do.
 
 use h3run_plan::{
-    Access, AttentionKernel, DType, Feed, Kernel, Op, Request, Shape, SparseTiling, Stage, TILE_ROWS, Tensor,
+    Access, Activations, AttentionKernel, DType, Kernel, Op, Request, Shape, SparseTiling, StageOps, TILE_ROWS, Tensor,
 };
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Family {
-    Products,
+    #[serde(rename = "products")]
+    Matmul,
     Attention,
     /// Those that wait on memory.
     Other,
@@ -29,7 +30,7 @@ pub struct Work {
     pub bytes: u64,
 }
 
-pub fn kernels(stage: &Stage) -> impl Iterator<Item = &Kernel<Tensor>> {
+pub fn kernels(stage: &StageOps) -> impl Iterator<Item = &Kernel<Tensor>> {
     stage.ops.iter().filter_map(|op| if let Op::Compute(kernel) = op { Some(kernel) } else { None })
 }
 
@@ -69,12 +70,12 @@ impl Work {
             let flops = 4.0 * share * f64::from(shape[0]) * product(&shape);
             Self { shape: shape.into(), flops, ..preparation(name, operand) }
         };
-        let fed = |y: Feed<Shape>| y.codes.or(y.values).unwrap_or(result);
+        let fed = |y: Activations<Shape>| y.quantised.or(y.values).unwrap_or(result);
         match kernel {
-            Kernel::Linear(k) => {
+            Kernel::Matmul(k) => {
                 let (shape, flops) =
                     (vec![k.y.rows, k.y.cols, k.x.cols], 2.0 * product(&[k.y.rows, k.y.cols, k.x.cols]));
-                Self { family: Family::Products, shape, flops, ..streaming("product", k.x) }
+                Self { family: Family::Matmul, shape, flops, ..streaming("product", k.x) }
             }
             Kernel::Attention(AttentionKernel::Exact(k)) => {
                 let shape = [k.qkv.rows / k.sequences, k.heads.query, k.heads.size, k.sequences];
@@ -83,11 +84,11 @@ impl Work {
             Kernel::Attention(AttentionKernel::Sparse(k)) => {
                 attention("attention_sparse", k.qkv, [k.qkv.rows, k.heads.query, k.heads.size, 1], kept_share)
             }
-            Kernel::Attention(AttentionKernel::Coded(k)) => {
+            Kernel::Attention(AttentionKernel::Quantised(k)) => {
                 let (name, share) =
                     k.pattern.map_or(("attention_8bit", 1.0), |_| ("attention_8bit_sparse", kept_share));
-                let size = k.codes.keys.cols / TILE_ROWS;
-                attention(name, k.codes.keys, [k.queries.rows, k.queries.cols / size, size, 1], share)
+                let size = k.quantised.keys.cols / TILE_ROWS;
+                attention(name, k.quantised.keys, [k.queries.rows, k.queries.cols / size, size, 1], share)
             }
             Kernel::Attention(AttentionKernel::TileMeans(k)) => preparation("tile_means", k.x),
             Kernel::Attention(AttentionKernel::SelectTiles(k)) => preparation("select_tiles", k.means),
@@ -122,7 +123,7 @@ impl Work {
 }
 
 fn size_bytes(shape: Shape) -> u64 {
-    shape.elements() * shape.dtype.bytes()
+    shape.dtype.bytes_of(shape.elements())
 }
 
 fn product(factors: &[u32]) -> f64 {

@@ -134,7 +134,7 @@ fn cuda_an_arena_that_cannot_be_allocated_shrinks_down_to_the_smallest_plan() {
         sandbox.simulated(&words, &[("CUDASIM_ALLOC_LIMIT_MIB", &limit_mib.to_string())])
     };
     // Its resident layers take most of the arena.
-    let mut model = h3run_plan::Model::from_toml(include_str!("../../src/checkpoint/tiny.toml"));
+    let mut model = h3run_plan::Model::from_toml(include_str!("../../src/weights/tiny.toml"));
     (model.transformer.ffn_dim, model.transformer.num_layers) = (4096, 12);
     h3run::for_benchmarks::write_random_model(&sandbox.path("deep"), &model).unwrap();
     let report = || serde_json::from_slice::<Value>(&sandbox.read("report.json")).unwrap();

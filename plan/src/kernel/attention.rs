@@ -6,8 +6,8 @@ use super::Access::{self, Read, Update, Write};
 pub const ARCHITECTURE_8BIT_MIN: u32 = 89;
 /// Tiles of queries for which a GPU's block ranks the others at once.
 pub const RANKED_TILES: u32 = 16;
-/// The columns of [`TileCodes::measures`].
-pub const TILE_MEASURES: u32 = 3;
+/// The columns of [`QuantisedTiles::measures`].
+pub const TILE_INFO_COLS: u32 = 3;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Heads {
@@ -23,7 +23,7 @@ pub enum AttentionKernel<T> {
     SelectTiles(SelectTiles<T>),
     Sparse(SparseAttention<T>),
     QuantiseTiles(QuantiseTiles<T>),
-    Coded(CodedAttention<T>),
+    Quantised(QuantisedAttention<T>),
 }
 
 /// Softmax attention within each of `sequences` equal runs of rows of `[q; k; v]`. The result replaces q.
@@ -82,7 +82,7 @@ pub struct SparseAttention<T> {
 /// Keys and values in 8 bits, less their means. Each has a row for every tile of one head, and then those of the next.
 /// The places that a tile leaves over are zero.
 #[derive(Clone, Copy, Debug)]
-pub struct TileCodes<T> {
+pub struct QuantisedTiles<T> {
     /// int8 and rotated, key after key.
     pub keys: T,
     /// e4m3, channel after channel.
@@ -99,22 +99,22 @@ pub struct QuantiseTiles<T> {
     pub key_means: T,
     pub value_means: T,
     pub rows_of_tile: Option<T>,
-    pub codes: TileCodes<T>,
+    pub quantised: QuantisedTiles<T>,
 }
 
 /// Attention in 8 bits, to every tile or by a pattern. The result replaces the queries.
 #[derive(Clone, Debug)]
-pub struct CodedAttention<T> {
+pub struct QuantisedAttention<T> {
     pub queries: T,
-    pub codes: TileCodes<T>,
+    pub quantised: QuantisedTiles<T>,
     /// Added back to the result. The keys' means shift all of a query's scores alike, and so need not be.
     pub value_means: T,
     pub pattern: Option<Pattern<T>>,
 }
 
-impl<T> TileCodes<T> {
-    fn map<U>(&self, convert: &mut impl FnMut(&T, Access) -> U, access: Access) -> TileCodes<U> {
-        mapped!(convert, TileCodes, self: keys: access, values: access, measures: access;;)
+impl<T> QuantisedTiles<T> {
+    fn map<U>(&self, convert: &mut impl FnMut(&T, Access) -> U, access: Access) -> QuantisedTiles<U> {
+        mapped!(convert, QuantisedTiles, self: keys: access, values: access, measures: access;;)
     }
 }
 
@@ -139,11 +139,11 @@ impl<T> AttentionKernel<T> {
             }
             Self::QuantiseTiles(k) => To::QuantiseTiles(mapped!(
                 convert, QuantiseTiles, k: keys: Read, values: Read, key_means: Read, value_means: Read; rows_of_tile?;;
-                codes: k.codes.map(convert, Write)
+                quantised: k.quantised.map(convert, Write)
             )),
-            Self::Coded(k) => To::Coded(mapped!(
-                convert, CodedAttention, k: queries: Update, value_means: Read;;;
-                codes: k.codes.map(convert, Read), pattern: k.pattern.as_ref().map(|pattern| pattern.map(convert))
+            Self::Quantised(k) => To::Quantised(mapped!(
+                convert, QuantisedAttention, k: queries: Update, value_means: Read;;;
+                quantised: k.quantised.map(convert, Read), pattern: k.pattern.as_ref().map(|pattern| pattern.map(convert))
             )),
         }
     }
@@ -165,5 +165,5 @@ into_kernel!(
     SelectTiles(SelectTiles),
     Sparse(SparseAttention),
     QuantiseTiles(QuantiseTiles),
-    Coded(CodedAttention)
+    Quantised(QuantisedAttention)
 );

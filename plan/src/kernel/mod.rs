@@ -33,8 +33,8 @@ pub enum Access {
 
 #[derive(Clone, Debug)]
 pub enum Kernel<T> {
-    Linear(Linear<T>),
-    Widen(Widen<T>),
+    Matmul(Matmul<T>),
+    Dequantise(Dequantise<T>),
     AddNorm(AddNorm<T>),
     QkNormRope(QkNormRope<T>),
     Attention(AttentionKernel<T>),
@@ -57,7 +57,7 @@ pub enum Kernel<T> {
 
 /// The numbers are shared with `kernels/elementwise.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activation {
+pub enum ActivationFn {
     Identity = 0,
     Silu = 1,
     /// To between -1 and 1.
@@ -78,7 +78,7 @@ pub struct Elementwise<T> {
     pub scale: Option<T>,
     pub bias: Option<T>,
     pub y: T,
-    pub activation: Activation,
+    pub activation: ActivationFn,
     pub factor: f32,
     /// Adds to `y` instead of replacing it.
     pub accumulate: bool,
@@ -250,11 +250,13 @@ impl<T> Kernel<T> {
             ($kind:ident, $($fields:tt)*) => { Kernel::$kind(mapped!(convert, $kind, $($fields)*)) };
         }
         match self {
-            Self::Linear(k) => {
+            Self::Matmul(k) => {
                 let access = if k.accumulate { Update } else { Write };
-                map!(Linear, k: x: Read, weight: Read, y: access;; factor, accumulate)
+                map!(Matmul, k: x: Read, weight: Read, y: access;; factor, accumulate)
             }
-            Self::Widen(k) => map!(Widen, k: codes: Read, y: Write; block_scales?, row_scales?, col_scales?; rotation),
+            Self::Dequantise(k) => {
+                map!(Dequantise, k: quantised: Read, y: Write; block_scales?, row_scales?, col_scales?; rotation)
+            }
             Self::AddNorm(k) => {
                 let access = if k.branch.is_some() { Update } else { Read };
                 let branch = k.branch.as_ref().map(|branch| branch.map(convert));
@@ -294,7 +296,7 @@ impl<T> Kernel<T> {
 impl<T> Elementwise<T> {
     /// Clears `y`; the start of every other use.
     pub fn zero(y: T) -> Self {
-        Self { x: None, scale: None, bias: None, y, activation: Activation::Identity, factor: 1.0, accumulate: false }
+        Self { x: None, scale: None, bias: None, y, activation: ActivationFn::Identity, factor: 1.0, accumulate: false }
     }
 
     pub fn copy(x: T, y: T) -> Self {

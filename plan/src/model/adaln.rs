@@ -2,9 +2,9 @@
 
 use super::affine::Affine;
 use super::block::Modulation;
-use super::product::{Ready, WEIGHT};
-use super::stored::Projection;
-use crate::Activation::Silu;
+use super::linear::Linear;
+use super::matmul::{PreparedLinear, WEIGHT};
+use crate::ActivationFn::Silu;
 use crate::DType::{Bf16, F16, F32, I32};
 use crate::trace::Tracer;
 use crate::{
@@ -61,7 +61,7 @@ impl RowClass {
     }
 }
 
-pub struct Tables {
+pub struct AdaLnTables {
     /// A row for each layer and class. It holds, pass by pass, shift, scale and gate for both branches.
     blocks: Tensor,
     /// A row for each pass of the video, then of the audio: shift and scale.
@@ -70,7 +70,7 @@ pub struct Tables {
     classes: u32,
 }
 
-impl Tables {
+impl AdaLnTables {
     pub fn block(&self, layer: u32, pass: u32) -> [Modulation; 2] {
         let of_pass = self.blocks.row_block(layer, self.classes).col_block(pass, self.blocks.shape.cols / self.passes);
         of_pass.split_cols().map(|of_branch| {
@@ -168,7 +168,7 @@ fn with_block_projection(
     dit: Component,
     dims: &DitDims,
     layer: u32,
-    body: impl FnOnce(&mut Tracer, &Ready, Tensor),
+    body: impl FnOnce(&mut Tracer, &PreparedLinear, Tensor),
 ) {
     let name = format!("transformer_blocks.{layer}.adaln_proj.linear");
     with_projection(p, dit, dims, &name, MODALITIES * 6 * dims.hidden_size, body);
@@ -178,7 +178,7 @@ fn with_output_projection(
     p: &mut Tracer,
     dit: Component,
     dims: &DitDims,
-    body: impl FnOnce(&mut Tracer, &Ready, Tensor),
+    body: impl FnOnce(&mut Tracer, &PreparedLinear, Tensor),
 ) {
     with_projection(p, dit, dims, "norm_out.linear", 2 * dims.hidden_size, body);
 }
@@ -190,7 +190,7 @@ fn with_projection(
     dims: &DitDims,
     name: &str,
     outputs: u32,
-    body: impl FnOnce(&mut Tracer, &Ready, Tensor),
+    body: impl FnOnce(&mut Tracer, &PreparedLinear, Tensor),
 ) {
     let projection = p.declare(dit, "", |w| match w.variant.time_curve {
         TimeCurve::Embedded => Affine::new(w, Bf16, name, &[outputs, dims.time_embed_dim]),
@@ -207,7 +207,14 @@ fn with_projection(
 }
 
 /// A row for each class. Each modality's third of a projection meets only that modality's timesteps.
-fn tabulate_block(p: &mut Tracer, request: &Request, table: Tensor, curves: &[Tensor], weight: &Ready, bias: Tensor) {
+fn tabulate_block(
+    p: &mut Tracer,
+    request: &Request,
+    table: Tensor,
+    curves: &[Tensor],
+    weight: &PreparedLinear,
+    bias: Tensor,
+) {
     let third = bias.shape.cols / MODALITIES;
     for &class in RowClass::of(request) {
         let (rows, tag) = (table.row(class as u32).reshape(request.schedule.passes()), class.modality());
@@ -216,10 +223,10 @@ fn tabulate_block(p: &mut Tracer, request: &Request, table: Tensor, curves: &[Te
 }
 
 /// From one run of the timesteps, as long as `table`. It computes in f32, LoRAs included, and rounds once.
-fn tabulate(p: &mut Tracer, table: Tensor, curves: &[Tensor], run: u32, weight: &Ready, bias: Tensor) {
-    let product = p.buffer_like("product", F32, table);
-    weight.multiply(p, product, &Vec::from_iter(curves.iter().map(|curve| curve.row_block(run, table.shape.rows))));
-    p.elementwise(Elementwise { bias: Some(bias), ..Elementwise::copy(product, table) });
+fn tabulate(p: &mut Tracer, table: Tensor, curves: &[Tensor], run: u32, weight: &PreparedLinear, bias: Tensor) {
+    let matmul = p.buffer_like("product", F32, table);
+    weight.multiply(p, matmul, &Vec::from_iter(curves.iter().map(|curve| curve.row_block(run, table.shape.rows))));
+    p.elementwise(Elementwise { bias: Some(bias), ..Elementwise::copy(matmul, table) });
 }
 
 /// What the AdaLN projections see of each timestep. Under a reduced curve comes the whole one, for LoRAs.
@@ -233,7 +240,7 @@ fn time_curves(p: &mut Tracer, request: &Request, dims: &DitDims) -> Vec<Tensor>
         TimeCurve::Reduced { rank } => {
             let whole = p.buffer("time_curve", F32, count, dims.time_embed_dim);
             embed_timesteps(p, dit, dims, whole);
-            let basis = p.declare(dit, "", |w| Projection::new(w, F32, "adaln_basis", &[rank, dims.time_embed_dim]));
+            let basis = p.declare(dit, "", |w| Linear::new(w, F32, "adaln_basis", &[rank, dims.time_embed_dim]));
             let curve = p.buffer("reduced_curve", F32, count, rank);
             vec![p.with(&basis, |p, w| w.multiply(p, curve, whole)), whole]
         }

@@ -1,18 +1,18 @@
 //! The small affine layers at the ends of each network.
 
-use super::stored::Projection;
+use super::linear::Linear;
 use crate::trace::Tracer;
 use crate::weights::GroupBuilder;
-use crate::{Activation, AddNorm, DType, Elementwise, Feed, Kernel, Norm, Tensor};
+use crate::{ActivationFn, Activations, AddNorm, DType, Elementwise, Kernel, Norm, Tensor};
 
 pub struct Affine {
-    pub weight: Projection,
+    pub weight: Linear,
     pub bias: Tensor,
 }
 
 impl Affine {
     pub fn new(w: &mut GroupBuilder, dtype: DType, name: &str, shape: &[u32]) -> Self {
-        Self { weight: Projection::new(w, dtype, name, shape), bias: w.vector(&format!("{name}.bias"), shape[0]) }
+        Self { weight: Linear::new(w, dtype, name, shape), bias: w.vector(&format!("{name}.bias"), shape[0]) }
     }
 
     pub fn apply(&self, p: &mut Tracer, name: &'static str, x: Tensor) -> Tensor {
@@ -22,10 +22,10 @@ impl Affine {
     }
 
     /// Computes in f32, and rounds to the type of `y` once the bias is in.
-    pub fn apply_into(&self, p: &mut Tracer, y: Tensor, x: Tensor, activation: Activation) -> Tensor {
-        let product = p.buffer_like("product", DType::F32, y);
-        self.weight.multiply(p, product, x);
-        p.elementwise(Elementwise { bias: Some(self.bias), activation, ..Elementwise::copy(product, y) })
+    pub fn apply_into(&self, p: &mut Tracer, y: Tensor, x: Tensor, activation: ActivationFn) -> Tensor {
+        let matmul = p.buffer_like("product", DType::F32, y);
+        self.weight.multiply(p, matmul, x);
+        p.elementwise(Elementwise { bias: Some(self.bias), activation, ..Elementwise::copy(matmul, y) })
     }
 }
 
@@ -43,7 +43,7 @@ impl LayerNorm {
     pub fn apply(&self, p: &mut Tracer, name: &'static str, dtype: DType, x: Tensor) -> Tensor {
         let (&Self { weight, bias, eps }, y) = (self, p.buffer_like(name, dtype, x));
         let norm = Some(Norm { weight, scale: None, shift: Some(bias), centred: true, eps });
-        p.run(Kernel::AddNorm(AddNorm { norm, ..AddNorm::feed(x, Feed::plain(y)) }));
+        p.run(Kernel::AddNorm(AddNorm { norm, ..AddNorm::feed(x, Activations::plain(y)) }));
         y
     }
 }

@@ -4,12 +4,13 @@ use crate::DType::{Bf16, F8, F32, I8, I32, U8};
 use crate::tensor::chunks;
 use crate::trace::Tracer;
 use crate::{
-    Attention, CodedAttention, Device, Heads, Input, Pattern, QuantiseTiles, RANKED_TILES, Request, SelectTiles, Shape,
-    SparseAttention, SparseTable, SparseTiling, TILE_MEASURES, TILE_ROWS, Tensor, TileCodes, TileMeans, kept_bytes,
+    Attention, Device, Heads, Input, Pattern, QuantiseTiles, QuantisedAttention, QuantisedTiles, RANKED_TILES, Request,
+    SelectTiles, Shape, SparseAttention, SparseTable, SparseTiling, TILE_INFO_COLS, TILE_ROWS, Tensor, TileMeans,
+    kept_bytes,
 };
 
 /// A quarter of the heads have 8-bit codes at once. At 768p that is 43 waves of blocks on a GB10, and 16 on an H100.
-const CODED_GROUPS: u32 = 4;
+const QUANTISED_GROUPS: u32 = 4;
 /// Any offset of the keys and values is exact, and their mean is only the best for coding. From this many rows, evenly
 /// spaced, it is known to about 3 % of their spread, without reading them all.
 const SAMPLE_ROWS: u32 = 1024;
@@ -24,7 +25,7 @@ pub enum Method {
         sequence_rows: u32,
     },
     /// Of every row to every other, in 8 bits.
-    Coded,
+    Quantised,
     Sparse(Sparse),
 }
 
@@ -52,7 +53,11 @@ impl Method {
     pub fn for_dit(p: &mut Tracer, request: &Request) -> Self {
         let is_8bit = p.target.is_attention_8bit && p.target.device == Device::Cuda;
         let Some(sparsity) = p.variant.sparsity else {
-            return if is_8bit { Self::Coded } else { Self::Exact { causal: false, sequence_rows: request.rows() } };
+            return if is_8bit {
+                Self::Quantised
+            } else {
+                Self::Exact { causal: false, sequence_rows: request.rows() }
+            };
         };
         let tiling = SparseTiling::new(request);
         let mut upload = |name, table, rows, cols| p.upload(name, Input::Sparse(table), I32, rows, cols);
@@ -71,7 +76,7 @@ impl Method {
             Self::Exact { causal, sequence_rows } => {
                 p.run(Attention { qkv, heads, sequences: qkv.shape.rows / sequence_rows, causal }.into());
             }
-            Self::Coded => attend_in_8_bits(p, qkv, heads, None),
+            Self::Quantised => attend_in_8_bits(p, qkv, heads, None),
             Self::Sparse(sparse) => return Some(sparse.attend(p, qkv, heads)),
         }
         None
@@ -114,7 +119,7 @@ fn attend_in_8_bits(p: &mut Tracer, qkv: Tensor, heads: Heads, pattern: Option<P
     let means = p.buffer("key_value_means", F32, 1, all.shape.cols);
     p.run(TileMeans { x: sample, rows_of_tile: None, y: means }.into());
 
-    for group in chunks(heads.query, heads.query.div_ceil(CODED_GROUPS)) {
+    for group in chunks(heads.query, heads.query.div_ceil(QUANTISED_GROUPS)) {
         let of_group = |x: Tensor| {
             let head_cols = x.shape.cols / heads.query;
             x.cols(&(group.start * head_cols..group.end * head_cols))
@@ -122,13 +127,13 @@ fn attend_in_8_bits(p: &mut Tracer, qkv: Tensor, heads: Heads, pattern: Option<P
         let ([queries, keys, values], [key_means, value_means]) =
             (qkv.split_cols().map(of_group), means.split_cols().map(of_group));
         let code_rows = group.len() as u32 * tiles;
-        let codes = TileCodes {
+        let quantised = QuantisedTiles {
             keys: p.buffer("key_codes", I8, code_rows, TILE_ROWS * heads.size),
             values: p.buffer("value_codes", F8, code_rows, TILE_ROWS * heads.size),
-            measures: p.buffer("tile_measures", F32, code_rows, TILE_MEASURES),
+            measures: p.buffer("tile_measures", F32, code_rows, TILE_INFO_COLS),
         };
-        p.run(QuantiseTiles { keys, values, key_means, value_means, rows_of_tile, codes }.into());
+        p.run(QuantiseTiles { keys, values, key_means, value_means, rows_of_tile, quantised }.into());
         let pattern = pattern.map(|pattern| Pattern { kept: of_group(pattern.kept), ..pattern });
-        p.run(CodedAttention { queries, codes, value_means, pattern }.into());
+        p.run(QuantisedAttention { queries, quantised, value_means, pattern }.into());
     }
 }

@@ -7,7 +7,7 @@ use crate::DType::F32;
 use crate::trace::Tracer;
 use crate::weights::GroupBuilder;
 use crate::{
-    AUDIO_CHANNELS, Activation, AudioDims, Downsample, Elementwise, Input, Kernel, Op, Output, Tensor, UpsampleSnake,
+    AUDIO_CHANNELS, ActivationFn, AudioDims, Downsample, Elementwise, Input, Kernel, Op, Output, Tensor, UpsampleSnake,
 };
 
 /// BigVGAN fixes these in code and not in its configuration.
@@ -39,7 +39,7 @@ pub fn decode(p: &mut Tracer, dims: &AudioDims, latents: Tensor) {
         conv.apply(p, "inner", activated, F32)
     });
     let audio = p.buffer_like("signal", F32, raw);
-    p.elementwise(Elementwise { activation: Activation::Clamp, ..Elementwise::copy(raw, audio) });
+    p.elementwise(Elementwise { activation: ActivationFn::Clamp, ..Elementwise::copy(raw, audio) });
     p.push(Op::Download(Output::Audio, audio));
 }
 

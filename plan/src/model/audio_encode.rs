@@ -2,14 +2,14 @@
 
 use super::affine::{Affine, LayerNorm, rescale};
 use super::conv1d::Conv;
-use super::stored::Projection;
+use super::linear::Linear;
 use crate::Component::AudioVae;
 use crate::DType::{F16, F32};
 use crate::trace::Tracer;
-use crate::weights::{GroupBuilder, Weights};
+use crate::weights::{Declared, GroupBuilder};
 use crate::{
-    AUDIO_CHANNELS, AUDIO_HOP_SAMPLES, Activation, Attention, AudioDims, Conditions, Elementwise, Heads, Input, Kernel,
-    Snake, Tensor,
+    AUDIO_CHANNELS, AUDIO_HOP_SAMPLES, ActivationFn, Attention, AudioDims, Conditions, Elementwise, Heads, Input,
+    Kernel, Snake, Tensor,
 };
 
 /// The reference fixes these in code and not in its configuration.
@@ -42,7 +42,7 @@ struct Head {
 pub fn encode(p: &mut Tracer, dims: &AudioDims, conditions: &Conditions) -> Tensor {
     let (rates, mut width) = (&dims.encoder.encoder_rates, dims.encoder.encoder_dim);
     let first = p.declare(AudioVae, "", |w| Conv::new(w, "encoder.block.0", [width, 1, TAPS], 1));
-    let levels: Vec<Weights<Level>> = Vec::from_iter((1..).zip(rates).map(|(index, &rate)| {
+    let levels: Vec<Declared<Level>> = Vec::from_iter((1..).zip(rates).map(|(index, &rate)| {
         width *= 2;
         p.declare(AudioVae, format!("encoder.block.{index}.block."), |w| Level::new(w, width / 2, rate))
     }));
@@ -126,7 +126,7 @@ impl Head {
         ];
         let biases = ["pre_block.attn.q_bias", "pre_block.attn.zero_k_bias", "pre_block.attn.v_bias"];
         let qkv = Affine {
-            weight: Projection::new(w, F32, "pre_block.attn.qkv", &[3 * wide, wide]),
+            weight: Linear::new(w, F32, "pre_block.attn.qkv", &[3 * wide, wide]),
             bias: w.vectors(&biases, wide).reshape(1),
         };
         let norms = [("norm3", wide), ("norm1", wide), ("norm2", narrow), ("mlp.norm", narrow)]
@@ -143,7 +143,7 @@ impl Head {
         let (qkv, count) = (self.qkv.apply(p, "qkv", normed), dims.encoder.num_attention_heads);
         let heads = Heads { query: count, key_value: count, size: dims.latent_dim / count };
         p.run(Attention { qkv, heads, sequences: AUDIO_CHANNELS, causal: true }.into());
-        let pooled = p.linear("pooled", qkv.col_block(0, dims.latent_dim), pooling);
+        let pooled = p.matmul("pooled", qkv.col_block(0, dims.latent_dim), pooling);
         let branch = self.attended.apply(p, "branch", pooled);
         p.elementwise(Elementwise::add(branch, hidden));
 
@@ -152,7 +152,7 @@ impl Head {
         let [to_gate, to_value, narrow] = &self.mlp;
         let value = to_value.apply(p, "value", normed);
         let (gate, gated) = (p.buffer_like("gate", F32, value), p.buffer_like("gated", F32, value));
-        to_gate.apply_into(p, gate, normed, Activation::GeluTanh);
+        to_gate.apply_into(p, gate, normed, ActivationFn::GeluTanh);
         p.elementwise(Elementwise { scale: Some(gate), ..Elementwise::copy(value, gated) });
         let branch = narrow.apply(p, "branch", gated);
         p.elementwise(Elementwise::add(branch, hidden));

@@ -3,12 +3,12 @@
 
 use super::attention::{Coarse, Method};
 use super::layer::{Branch, Layer};
-use super::product::{Names, Ready, WEIGHT};
-use super::stored::Projection;
+use super::linear::Linear;
+use super::matmul::{Names, PreparedLinear, WEIGHT};
 use crate::trace::Tracer;
 use crate::{
-    Activation, AddNorm, DType, DitDims, Elementwise, Feed, Gated, Heads, Kernel, Norm, Product, QkNormRope, Residual,
-    Rope, SwiGlu, Tensor,
+    ActivationFn, Activations, AddNorm, DType, DitDims, Elementwise, Gated, Heads, Kernel, MatmulOutput, Norm,
+    QkNormRope, Residual, Rope, SwiGlu, Tensor,
 };
 use std::ops::Range;
 
@@ -42,7 +42,7 @@ pub struct Modulation {
 #[derive(Clone, Copy)]
 pub struct Hidden {
     pub x: Tensor,
-    normed: Feed<Tensor>,
+    normed: Activations<Tensor>,
     classes: Option<Tensor>,
 }
 
@@ -59,17 +59,17 @@ pub fn block(p: &mut Tracer, stack: &Stack, w: &Layer, hidden: Hidden, m: [Modul
     for rows in narrow.chunks(p, hidden.x) {
         let (hidden, coarse) = (hidden.rows(&rows), gate.as_ref().zip(coarse));
         let inner = gather_heads(p, attended, &rows, hidden, coarse, &w.attention.narrow);
-        let product = narrow.product(p, "branch", inner, w.attention.narrow_bias);
-        stack.add_norm(p, hidden, Some(Gated { product, gate: m[0].gate }), Some((&w.feed_forward, m[1])));
+        let matmul = narrow.matmul(p, "branch", inner, w.attention.narrow_bias);
+        stack.add_norm(p, hidden, Some(Gated { matmul, gate: m[0].gate }), Some((&w.feed_forward, m[1])));
     }
 
     let (widen, narrow) = (w.feed_forward.widen.ready(p, WIDEN_WEIGHT), w.feed_forward.narrow.ready(p, NARROW_WEIGHT));
     for rows in widen.chunks(p, hidden.x) {
         let hidden = hidden.rows(&rows);
-        let wide = widen.product(p, "wide", hidden.normed, w.feed_forward.widen_bias);
+        let wide = widen.matmul(p, "wide", hidden.normed, w.feed_forward.widen_bias);
         let inner = activate(p, wide, &w.feed_forward.narrow);
-        let product = narrow.product(p, "branch", inner, w.feed_forward.narrow_bias);
-        stack.add_norm(p, hidden, Some(Gated { product, gate: m[1].gate }), next);
+        let matmul = narrow.matmul(p, "branch", inner, w.feed_forward.narrow_bias);
+        stack.add_norm(p, hidden, Some(Gated { matmul, gate: m[1].gate }), next);
     }
 }
 
@@ -85,30 +85,30 @@ fn gather_heads(
     attended: Tensor,
     rows: &Range<u32>,
     hidden: Hidden,
-    coarse: Option<(&Ready, Coarse)>,
-    narrow: &Projection,
-) -> Feed<Tensor> {
+    coarse: Option<(&PreparedLinear, Coarse)>,
+    narrow: &Linear,
+) -> Activations<Tensor> {
     let (x, classes) = (attended.rows(rows), coarse.map(|(_, coarse)| coarse.tile_of_row.rows(rows)));
     let branch = coarse.map(|(gate, coarse)| Gated {
-        product: gate.product(p, "coarse_gate", hidden.normed, None),
+        matmul: gate.matmul(p, "coarse_gate", hidden.normed, None),
         gate: Some(coarse.values),
     });
     if narrow.coding.is_none() {
         branch.inspect(|&branch| p.run(Kernel::Residual(Residual { x, branch, classes })));
-        return Feed::plain(x);
+        return Activations::plain(x);
     }
-    let y = Feed::code_buffers(p, INNER, x.shape.rows, narrow);
+    let y = Activations::code_buffers(p, INNER, x.shape.rows, narrow);
     p.run(Kernel::AddNorm(AddNorm { branch, classes, ..AddNorm::feed(x, y) }));
-    Feed { values: Some(x), ..y }
+    Activations { values: Some(x), ..y }
 }
 
 /// SwiGLU where the first product is twice as wide as the second takes, and otherwise GELU.
-fn activate(p: &mut Tracer, x: Product<Tensor>, narrow: &Projection) -> Feed<Tensor> {
-    let y = Feed::buffers(p, INNER, x.values.shape.rows, [narrow]);
+fn activate(p: &mut Tracer, x: MatmulOutput<Tensor>, narrow: &Linear) -> Activations<Tensor> {
+    let y = Activations::buffers(p, INNER, x.values.shape.rows, [narrow]);
     p.run(match y.values.filter(|_| x.values.shape.cols == narrow.inputs) {
         Some(y) => Kernel::Elementwise(Elementwise {
             bias: x.bias,
-            activation: Activation::GeluTanh,
+            activation: ActivationFn::GeluTanh,
             ..Elementwise::copy(x.values, y)
         }),
         None => Kernel::SwiGlu(SwiGlu { x, y }),
@@ -118,7 +118,7 @@ fn activate(p: &mut Tracer, x: Product<Tensor>, narrow: &Projection) -> Feed<Ten
 
 pub fn rms_norm(p: &mut Tracer, y: Tensor, x: Tensor, weight: Tensor, eps: f32, m: Modulation) -> Tensor {
     let norm = Some(Norm { weight, scale: m.scale, shift: m.shift, centred: false, eps });
-    p.run(Kernel::AddNorm(AddNorm { norm, ..AddNorm::feed(x, Feed::plain(y)) }));
+    p.run(Kernel::AddNorm(AddNorm { norm, ..AddNorm::feed(x, Activations::plain(y)) }));
     y
 }
 
@@ -151,7 +151,8 @@ impl Stack {
         m: Modulation,
     ) -> Hidden {
         let branches = Vec::from_iter(layers.into_iter().flat_map(|layer| [&layer.attention, &layer.feed_forward]));
-        let normed = Feed::buffers(p, NORMED, x.shape.rows, branches.iter().flat_map(|branch| branch.takers()));
+        let normed =
+            Activations::buffers(p, NORMED, x.shape.rows, branches.iter().flat_map(|branch| branch.consumers()));
         let hidden = Hidden { x, normed, classes };
         self.add_norm(p, hidden, None, Some((branches[0], m)));
         hidden
@@ -162,7 +163,7 @@ impl Stack {
         if let Some((w, m)) = next {
             let (shift, centred) = (w.norm_bias.or(m.shift), w.norm_bias.is_some());
             let norm = Some(Norm { weight: w.norm, scale: m.scale, shift, centred, eps: self.norm_eps });
-            p.run(Kernel::AddNorm(AddNorm { x, branch, norm, classes, y: normed.for_only(w.takers()) }));
+            p.run(Kernel::AddNorm(AddNorm { x, branch, norm, classes, y: normed.for_only(w.consumers()) }));
         } else if let Some(branch) = branch {
             p.run(Kernel::Residual(Residual { x, branch, classes }));
         }
@@ -175,7 +176,7 @@ impl Stack {
         let all = p.buffer("qkv", self.dtype, hidden.x.shape.rows, w.attention.widen.outputs);
         for rows in widen.chunks(p, all) {
             let (qkv, x) = (all.rows(&rows), hidden.normed.rows(&rows));
-            let source = (!widen.is_exact()).then(|| widen.product(p, "qkv_sums", x, None));
+            let source = (!widen.is_exact()).then(|| widen.matmul(p, "qkv_sums", x, None));
             if source.is_none() {
                 widen.multiply(p, qkv, x.values.as_slice());
             }

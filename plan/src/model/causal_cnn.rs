@@ -6,9 +6,10 @@
 use crate::Component::VideoVae;
 use crate::DType::{self, F16, F32};
 use crate::trace::Tracer;
-use crate::weights::{GroupBuilder, Weights};
+use crate::weights::{Declared, GroupBuilder};
 use crate::{
-    Elementwise, FrameWindow, Gated, GroupNorm, Kernel, Product, Residual, Tensor, Transpose, UnfoldFrames, VideoDims,
+    Elementwise, FrameWindow, Gated, GroupNorm, Kernel, MatmulOutput, Residual, Tensor, Transpose, UnfoldFrames,
+    VideoDims,
 };
 
 /// Red, green and blue are padded to a whole vector.
@@ -81,7 +82,7 @@ impl Network {
         };
         let (all, mut start) = (p.buffer("weights", dtype, 1, specs.iter().map(size).sum()), 0);
         for (spec @ &Spec { shape: [outputs, inputs, taps], strides, .. }, bias) in specs.iter().zip(biases) {
-            let stored: Weights<Tensor> = p.declare(VideoVae, "", |w| {
+            let stored: Declared<Tensor> = p.declare(VideoVae, "", |w| {
                 w.matrix(dtype, &format!("{}.weight", spec.name), &[outputs, inputs, taps, taps, taps])
             });
             let weight = all.cols(&(start..start + size(spec))).reshape(outputs);
@@ -139,9 +140,9 @@ impl Network {
                 let activated = self.activate(p, x, first_norm);
                 let inner = self.conv(p, "inner", first, activated);
                 let activated = self.activate(p, inner, second_norm);
-                let branch = self.product(p, "inner", self.convs[second], activated).values;
+                let branch = self.matmul(p, "inner", self.convs[second], activated).values;
                 x = shortcut.map_or(x, |shortcut| self.replace_state(p, shortcut, x));
-                let branch = Gated { product: Product::plain(branch, Some(self.convs[second].bias)), gate: None };
+                let branch = Gated { matmul: MatmulOutput::plain(branch, Some(self.convs[second].bias)), gate: None };
                 p.run(Kernel::Residual(Residual { x: x.values, branch, classes: None }));
             }
             x = downsample.map_or(x, |downsample| self.replace_state(p, downsample, x));
@@ -165,21 +166,21 @@ impl Network {
     }
 
     fn conv(&self, p: &mut Tracer, name: &'static str, index: usize, x: Volume) -> Volume {
-        let y = self.product(p, name, self.convs[index], x);
+        let y = self.matmul(p, name, self.convs[index], x);
         p.add_bias(y.values, self.convs[index].bias);
         y
     }
 
     /// The product waits in a buffer that is idle, and adding the bias brings it back once the old state is dead.
     fn replace_state(&self, p: &mut Tracer, index: usize, x: Volume) -> Volume {
-        let y = self.product(p, "activated", self.convs[index], x);
+        let y = self.matmul(p, "activated", self.convs[index], x);
         let values = p.buffer_like("state", F32, y.values);
         p.elementwise(Elementwise { bias: Some(self.convs[index].bias), ..Elementwise::copy(y.values, values) });
         Volume { values, ..y }
     }
 
     /// Causal: the taps before the first frame would meet zeros, so they are left out. A picture needs only a third.
-    fn product(&self, p: &mut Tracer, name: &'static str, conv: Conv, x: Volume) -> Volume {
+    fn matmul(&self, p: &mut Tracer, name: &'static str, conv: Conv, x: Volume) -> Volume {
         let Conv { weight, taps, strides: [time_stride, stride], .. } = conv;
         let (frames, height, width) = (x.frames().div_ceil(time_stride), x.height / stride, x.width / stride);
         let window = FrameWindow {
@@ -197,7 +198,7 @@ impl Network {
             let unfolded = p.buffer("unfolded", self.dtype, height * width, seen * frame_cols);
             let x = x.values.rows(&((end - seen) * frame_rows..end * frame_rows));
             p.run(Kernel::UnfoldFrames(UnfoldFrames { x, y: unfolded, window }));
-            p.linear_into(
+            p.matmul_into(
                 y.row_block(frame, height * width),
                 unfolded,
                 weight.cols(&((taps - seen) * frame_cols..weight.shape.cols)),

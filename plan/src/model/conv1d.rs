@@ -56,7 +56,7 @@ impl Conv {
         p.run(Kernel::WeightNorm(WeightNorm { direction, gain, y: weight, transpose_taps }));
 
         let y = p.buffer(name, F32, rows, outputs);
-        p.linear_into(y, unfolded, weight);
+        p.matmul_into(y, unfolded, weight);
         self.bias.map_or(y, |bias| p.add_bias(y, bias))
     }
 }

@@ -8,7 +8,7 @@ use super::layer::Layer;
 use super::modulation::Prepared;
 use crate::DType::{Bf16, F32, I32};
 use crate::trace::Tracer;
-use crate::{Activation, DitDims, Elementwise, Input, Op, Output, Request, Tensor};
+use crate::{ActivationFn, DitDims, Elementwise, Input, Op, Output, Request, Tensor};
 use std::ops::Range;
 
 /// The rows of the conditions, which no pass changes.
@@ -129,7 +129,7 @@ fn embed_conditions(p: &mut Tracer, request: &Request, streams: &[Stream; 2], en
 impl Stream<'_> {
     fn embed(&self, p: &mut Tracer, hidden: Tensor, latents: Tensor) {
         for chunk in p.chunks(latents) {
-            self.embed.apply_into(p, hidden.rows(&chunk), latents.rows(&chunk), Activation::Identity);
+            self.embed.apply_into(p, hidden.rows(&chunk), latents.rows(&chunk), ActivationFn::Identity);
         }
     }
 

@@ -1,6 +1,6 @@
 //! The weights of a transformer layer.
 
-use super::stored::Projection;
+use super::linear::Linear;
 use crate::weights::GroupBuilder;
 use crate::{DType, DitDims, Heads, Tensor};
 
@@ -9,11 +9,11 @@ pub struct Branch {
     pub norm: Tensor,
     /// With one, the norm is a layer norm.
     pub norm_bias: Option<Tensor>,
-    pub widen: Projection,
+    pub widen: Linear,
     pub widen_bias: Option<Tensor>,
     /// FastH3's gate on the coarse part of attention.
-    pub gate: Option<Projection>,
-    pub narrow: Projection,
+    pub gate: Option<Linear>,
+    pub narrow: Linear,
     pub narrow_bias: Option<Tensor>,
 }
 
@@ -24,12 +24,12 @@ pub struct Layer {
 }
 
 impl Branch {
-    pub fn new(norm: Tensor, widen: Projection, narrow: Projection) -> Self {
+    pub fn new(norm: Tensor, widen: Linear, narrow: Linear) -> Self {
         Self { norm, norm_bias: None, widen, widen_bias: None, gate: None, narrow, narrow_bias: None }
     }
 
     /// The products that take the norm's result.
-    pub fn takers(&self) -> impl Iterator<Item = &Projection> + Clone {
+    pub fn consumers(&self) -> impl Iterator<Item = &Linear> + Clone {
         [&self.widen].into_iter().chain(&self.gate)
     }
 }
@@ -47,14 +47,14 @@ impl Layer {
         Self {
             attention: Branch::new(
                 first_norm,
-                Projection::stacked(w, dtype, &qkv, &[width]),
-                Projection::new(w, dtype, "attn.to_out.0", &[width, inner]),
+                Linear::stacked(w, dtype, &qkv, &[width]),
+                Linear::new(w, dtype, "attn.to_out.0", &[width, inner]),
             ),
             qk_norm: None,
             feed_forward: Branch::new(
                 w.vector("norm2.weight", width),
-                Projection::new(w, dtype, "ff.net.0.proj", &[2 * ffn_width, width]),
-                Projection::new(w, dtype, "ff.net.2", &[width, ffn_width]),
+                Linear::new(w, dtype, "ff.net.0.proj", &[2 * ffn_width, width]),
+                Linear::new(w, dtype, "ff.net.2", &[width, ffn_width]),
             ),
         }
     }
@@ -65,14 +65,14 @@ impl Layer {
     }
 
     pub fn dit(w: &mut GroupBuilder, dims: &DitDims, first_norm: Tensor) -> Self {
-        w.products = w.target.products;
+        w.matmuls = w.target.matmuls;
         let mut layer = Self::refiner(w, dims, first_norm);
         if w.variant.sparsity.is_some() {
             let shape = [layer.attention.narrow.inputs, dims.hidden_size];
-            let gate = Projection::new(w, DType::Bf16, "attn.to_gate_compress", &shape);
+            let gate = Linear::new(w, DType::Bf16, "attn.to_gate_compress", &shape);
             // There is one set of codes for both products.
             let coding = gate.coding.filter(|_| gate.coding == layer.attention.widen.coding);
-            layer.attention.gate = Some(Projection { coding, ..gate });
+            layer.attention.gate = Some(Linear { coding, ..gate });
         }
         layer
     }

@@ -10,20 +10,20 @@ mod causal_cnn;
 mod conv1d;
 mod denoise;
 mod layer;
+mod linear;
+mod matmul;
 mod modulation;
-mod product;
-mod stored;
 mod text;
 mod video_decode;
 mod video_encode;
 mod vision;
 
 pub use adaln::RowClass;
-pub use stored::NVFP4_BLOCK_COLS;
+pub use linear::NVFP4_BLOCK_COLS;
 pub use video_decode::{PIXEL_MEAN, PIXEL_STD};
 
 use crate::trace::Tracer;
-use crate::{Model, Program, Request, Target};
+use crate::{Model, Program, Request, Stage, Target};
 use denoise::{Encoded, Latents};
 
 /// The part of a request that a program does.
@@ -60,21 +60,22 @@ pub fn trace_part(model: &Model, request: &Request, target: Target, scope: Scope
     let (mut p, conditions, dit) = (Tracer::new(&model.variant, target), &request.conditions, &model.transformer);
     let (has_footage, has_sound) = (conditions.footage_rows() > 0, conditions.sound_rows() > 0);
     let prompt = if let Some(shared) = scope.shared {
-        p.stage("text", |p| text::restore(p, &model.text_encoder, request, shared.prompt))
+        p.stage(Stage::Text, |p| text::restore(p, &model.text_encoder, request, shared.prompt))
     } else {
-        let features = has_footage.then(|| p.stage("vision", |p| vision::encode(p, &model.vision, conditions)));
-        p.stage("text", |p| text::encode(p, &model.text_encoder, request, features))
+        let features = has_footage.then(|| p.stage(Stage::Vision, |p| vision::encode(p, &model.vision, conditions)));
+        p.stage(Stage::Text, |p| text::encode(p, &model.text_encoder, request, features))
     };
     let encoded = Encoded {
-        footage: has_footage.then(|| p.stage("video_encode", |p| video_encode::encode(p, &model.vae, conditions))),
-        sound: has_sound.then(|| p.stage("audio_encode", |p| audio_encode::encode(p, &model.audio_vae, conditions))),
+        footage: has_footage.then(|| p.stage(Stage::VideoEncode, |p| video_encode::encode(p, &model.vae, conditions))),
+        sound: has_sound
+            .then(|| p.stage(Stage::AudioEncode, |p| audio_encode::encode(p, &model.audio_vae, conditions))),
     };
     let tables = scope.shared.map(|shared| shared.tables);
-    let prepared = p.stage("modulation", |p| modulation::prepare(p, dit, request, prompt, tables));
-    let latents = p.stage("denoise", |p| denoise::sample(p, dit, request, scope.first_pass, &prepared, &encoded));
+    let prepared = p.stage(Stage::Modulation, |p| modulation::prepare(p, dit, request, prompt, tables));
+    let latents = p.stage(Stage::Denoise, |p| denoise::sample(p, dit, request, scope.first_pass, &prepared, &encoded));
     if scope.decodes {
-        p.stage("video_decode", |p| video_decode::decode(p, &model.vae, request, latents.video));
-        p.stage("audio_decode", |p| audio_decode::decode(p, &model.audio_vae, latents.audio));
+        p.stage(Stage::VideoDecode, |p| video_decode::decode(p, &model.vae, request, latents.video));
+        p.stage(Stage::AudioDecode, |p| audio_decode::decode(p, &model.audio_vae, latents.audio));
     }
     p.finish()
 }
@@ -82,12 +83,12 @@ pub fn trace_part(model: &Model, request: &Request, target: Target, scope: Scope
 /// From finished latents, which come as the noise inputs.
 pub fn trace_decoding(model: &Model, request: &Request, target: Target) -> Program {
     let mut p = Tracer::new(&model.variant, target);
-    let audio = p.stage("video_decode", |p| {
+    let audio = p.stage(Stage::VideoDecode, |p| {
         let Latents { video, audio } = Latents::upload(p, &model.transformer, request);
         video_decode::decode(p, &model.vae, request, video);
         audio
     });
-    p.stage("audio_decode", |p| audio_decode::decode(p, &model.audio_vae, audio));
+    p.stage(Stage::AudioDecode, |p| audio_decode::decode(p, &model.audio_vae, audio));
     p.finish()
 }
 
@@ -97,11 +98,11 @@ pub fn trace_shared(model: &Model, requests: &[&Request], target: Target) -> Pro
     let mut p = Tracer::new(&model.variant, target);
     let takes = Vec::from_iter((0..).zip(requests.iter().copied()));
     if requests.iter().any(|request| request.conditions.footage_rows() > 0) {
-        p.stage("vision", |p| vision::encode_all(p, &model.vision, &takes));
+        p.stage(Stage::Vision, |p| vision::encode_all(p, &model.vision, &takes));
     }
-    p.stage("text", |p| text::encode_all(p, model, &takes));
+    p.stage(Stage::Text, |p| text::encode_all(p, model, &takes));
     let owners =
         Vec::from_iter(takes.into_iter().filter(|&(take, _)| Shared::of(requests, take as usize).tables == take));
-    p.stage("modulation", |p| adaln::tabulate_all(p, &model.transformer, &owners));
+    p.stage(Stage::Modulation, |p| adaln::tabulate_all(p, &model.transformer, &owners));
     p.finish()
 }

@@ -1,26 +1,26 @@
 //! The parts of the DiT that do not depend on the latents, run once: the text refiner, and AdaLN for every pass.
 
-use super::adaln::Tables;
+use super::adaln::AdaLnTables;
 use super::affine::Affine;
 use super::attention::Method;
 use super::block::{Modulation, Stack, plain_block, rms_norm};
 use super::layer::Layer;
-use crate::Activation::Identity;
+use crate::ActivationFn::Identity;
 use crate::DType::Bf16;
 use crate::trace::Tracer;
 use crate::{Component, DitDims, Request, Tensor};
 
 pub struct Prepared {
     pub text: Tensor,
-    pub tables: Tables,
+    pub tables: AdaLnTables,
 }
 
 /// With `spooled`, the tables are in the spool under that take.
 pub fn prepare(p: &mut Tracer, dims: &DitDims, request: &Request, prompt: Tensor, spooled: Option<u32>) -> Prepared {
     let text = refine(p, request.transformer(), dims, prompt);
     let tables = match spooled {
-        Some(take) => Tables::restore(p, dims, request, take),
-        None => Tables::compute(p, dims, request),
+        Some(take) => AdaLnTables::restore(p, dims, request, take),
+        None => AdaLnTables::compute(p, dims, request),
     };
     Prepared { text, tables }
 }

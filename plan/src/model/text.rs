@@ -3,11 +3,11 @@
 use super::attention::Method;
 use super::block::{Stack, plain_block};
 use super::layer::{Branch, Layer};
-use super::stored::{Projection, Slab};
+use super::linear::{Linear, StoredRows};
 use super::vision::Features;
 use crate::DType::{Bf16, F32};
 use crate::trace::Tracer;
-use crate::weights::{GroupBuilder, Weights};
+use crate::weights::{Declared, GroupBuilder};
 use crate::{
     Component, Elementwise, Input, Item, Kernel, Model, Op, Output, Request, Shape, TEXT_LAYERS, Tensor, TextDims,
 };
@@ -67,11 +67,11 @@ fn restore_hidden(p: &mut Tracer, dims: &TextDims, request: &Request, take: u32)
 fn embed(p: &mut Tracer, dims: &TextDims, request: &Request, features: Option<Features>) -> Tensor {
     let (dtype, prompt) = (p.target.float(Bf16), [p.take.unwrap_or(0), request.tokens]);
     let table = p.declare(Component::TextEncoder, PREFIX, |w| {
-        Slab::token_rows(w, dtype, "embed_tokens", [dims.vocab_size, dims.hidden_size], prompt)
+        StoredRows::token_rows(w, dtype, "embed_tokens", [dims.vocab_size, dims.hidden_size], prompt)
     });
     // A prompt is short, so its residual stream can stay f32 through fifty layers.
     let hidden = p.buffer("hidden", F32, request.tokens, dims.hidden_size);
-    p.with(&table, |p, rows| p.run(Kernel::Widen(rows.widen_into(hidden))));
+    p.with(&table, |p, rows| p.run(Kernel::Dequantise(rows.dequantise_into(hidden))));
     if let Some(embeddings) = features.and_then(|features| features.part(0)) {
         into_blocks(p, request, embeddings, hidden, Elementwise::copy);
     }
@@ -89,7 +89,7 @@ fn stack(p: &mut Tracer, dims: &TextDims, request: &Request) -> Stack {
     }
 }
 
-fn declare_layer(p: &mut Tracer, dims: &TextDims, index: u32) -> Weights<Layer> {
+fn declare_layer(p: &mut Tracer, dims: &TextDims, index: u32) -> Declared<Layer> {
     p.declare(Component::TextEncoder, format!("{PREFIX}layers.{index}."), |w| layer(w, dims))
 }
 
@@ -127,14 +127,14 @@ fn layer(w: &mut GroupBuilder, dims: &TextDims) -> Layer {
     Layer {
         attention: Branch::new(
             w.vector("input_layernorm.weight", width),
-            Projection::stacked(w, Bf16, &qkv, &[width]),
-            Projection::new(w, Bf16, "self_attn.o_proj", &[width, q]),
+            Linear::stacked(w, Bf16, &qkv, &[width]),
+            Linear::new(w, Bf16, "self_attn.o_proj", &[width, q]),
         ),
         qk_norm: Some(w.vectors(&["self_attn.q_norm.weight", "self_attn.k_norm.weight"], dims.head_dim)),
         feed_forward: Branch::new(
             w.vector("post_attention_layernorm.weight", width),
-            Projection::stacked(w, Bf16, &[("mlp.up_proj", ffn_width), ("mlp.gate_proj", ffn_width)], &[width]),
-            Projection::new(w, Bf16, "mlp.down_proj", &[width, ffn_width]),
+            Linear::stacked(w, Bf16, &[("mlp.up_proj", ffn_width), ("mlp.gate_proj", ffn_width)], &[width]),
+            Linear::new(w, Bf16, "mlp.down_proj", &[width, ffn_width]),
         ),
     }
 }

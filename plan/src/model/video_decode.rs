@@ -11,7 +11,7 @@ use crate::tensor::chunks;
 use crate::trace::Tracer;
 use crate::weights::GroupBuilder;
 use crate::{
-    Elementwise, Gather, Input, Kernel, Op, Output, Products, Stitch, StitchGeometry, Tensor, Tiling, VideoDims,
+    Elementwise, Gather, Input, Kernel, MatmulPrecision, Op, Output, Stitch, StitchGeometry, Tensor, Tiling, VideoDims,
 };
 
 /// The first latent of a chunk stands for one frame, so the other three that it decodes to are dropped.
@@ -180,7 +180,7 @@ impl Ends {
 /// A layer with biases, and the learned scale of each branch.
 fn layer(w: &mut GroupBuilder, dims: &VideoDims, dtype: DType, first_norm: Tensor) -> (Layer, [Modulation; 2]) {
     // The decoder is in int8 only if its file is.
-    w.products = if w.target.products == Products::Exact { Products::Exact } else { Products::Auto };
+    w.matmuls = if w.target.matmuls == MatmulPrecision::Exact { MatmulPrecision::Exact } else { MatmulPrecision::Auto };
     let (width, ffn_width) = (dims.width(), dims.width() * dims.decoder_ffn_mult);
     let mut layer = Layer::diffusers(w, dtype, first_norm, dims.heads(), ffn_width);
     let qkv_bias = w.vectors(&["attn.to_q.bias", "attn.to_k.bias", "attn.to_v.bias"], width);

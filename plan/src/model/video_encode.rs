@@ -8,7 +8,7 @@ use crate::request::*;
 use crate::tensor::chunks;
 use crate::trace::Tracer;
 use crate::{
-    Activation, Axis, CONDITION_TIMESTEP, Conditions, Elementwise, Footage, Input, Interpolate, Kernel, Op, Tensor,
+    ActivationFn, Axis, CONDITION_TIMESTEP, Conditions, Elementwise, Footage, Input, Interpolate, Kernel, Op, Tensor,
     Transpose, VideoDims,
 };
 use std::ops::Range;
@@ -26,10 +26,13 @@ pub fn encode(p: &mut Tracer, dims: &VideoDims, conditions: &Conditions) -> Tens
         let moments = encode_tiles(p, &network, levels, item, footage, 2 * channels);
         let [mean, log_variance] = moments.split_cols();
         let deviation = p.buffer_like("deviation", F32, mean);
-        p.elementwise(Elementwise { activation: Activation::Deviation, ..Elementwise::copy(log_variance, deviation) });
+        p.elementwise(Elementwise {
+            activation: ActivationFn::Deviation,
+            ..Elementwise::copy(log_variance, deviation)
+        });
         let noise = p.upload("noise", Input::PosteriorNoise(item), F32, mean.shape.rows, channels);
         let sample = p.buffer_like("sample", F32, mean);
-        let (scale, bias, activation) = (Some(deviation), Some(mean), Activation::RoundToF16);
+        let (scale, bias, activation) = (Some(deviation), Some(mean), ActivationFn::RoundToF16);
         p.elementwise(Elementwise { scale, bias, activation, ..Elementwise::copy(noise, sample) });
 
         let normalised = p.buffer_like("normalised", F32, sample);

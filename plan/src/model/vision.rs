@@ -4,7 +4,7 @@ use super::affine::{Affine, LayerNorm, rescale};
 use super::attention::Method;
 use super::block::{Stack, plain_block};
 use super::layer::{Branch, Layer};
-use crate::Activation::{Gelu, Identity};
+use crate::ActivationFn::{Gelu, Identity};
 use crate::Component::TextEncoder;
 use crate::DType::{Bf16, F32, I32, U8};
 use crate::trace::Tracer;
@@ -114,9 +114,9 @@ fn embed(p: &mut Tracer, dims: &VisionDims, spans: &[Span], hidden: Tensor) {
                 let patches = p.buffer_like("patches", p.target.float(Bf16), pixels.rows(&chunk));
                 rescale(p, patches, pixels.rows(&chunk), levels);
                 let x = hidden.rows(rows).rows(&chunk);
-                let product = p.buffer_like("product", F32, x);
-                projection.weight.multiply(p, product, patches);
-                p.elementwise(Elementwise { bias: Some(projection.bias), ..Elementwise::add(product, x) });
+                let matmul = p.buffer_like("product", F32, x);
+                projection.weight.multiply(p, matmul, patches);
+                p.elementwise(Elementwise { bias: Some(projection.bias), ..Elementwise::add(matmul, x) });
             }
         }
     });

@@ -8,10 +8,10 @@ use super::args::{PlanArgs, PlanFormat};
 use super::batch::{self, Line};
 use super::setup::{self, Defaults, EnvelopeFile, Machine, Shape};
 use super::{print, say, weights};
-use crate::checkpoint::{Checkpoint, Purpose};
-use crate::conditions::present;
 use crate::error::{Error, Result};
-use crate::planning::{Budget, Planner};
+use crate::pipeline::planner::{Budget, Planner};
+use crate::pipeline::prompt::present;
+use crate::weights::{Checkpoint, Purpose};
 use h3run_plan::Conditions;
 use summary::Summary;
 
@@ -65,7 +65,7 @@ pub fn plan(PlanArgs { format, generate: args }: &PlanArgs) -> Result {
     let summary = Summary::new(&plan, setup::describe(&request, &machine), &budget, &checkpoint);
     print(match format {
         PlanFormat::Text => text::render(&summary),
-        PlanFormat::Json => serde_json::to_string_pretty(&summary).map_err(|error| Error::Failed(error.to_string()))?,
+        PlanFormat::Json => serde_json::to_string_pretty(&summary).map_err(|error| Error::failed(error.to_string()))?,
         PlanFormat::Svg => svg::render(&summary),
     })
 }

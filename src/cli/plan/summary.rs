@@ -1,7 +1,7 @@
 //! All that `h3run plan` says, in the form of its JSON.
 
-use crate::checkpoint::{COMPONENTS, Checkpoint, folder_of};
-use crate::planning::{Budget, Forecast, Plan};
+use crate::pipeline::planner::{Budget, Forecast, Plan};
+use crate::weights::{COMPONENTS, Checkpoint, folder_of};
 use h3run_plan::{Buffer, Component, Demand, TEXT_LAYERS};
 use serde::Serialize;
 use std::cmp::Reverse;
@@ -60,7 +60,7 @@ pub struct Unread {
 impl Summary {
     pub fn new(plan: &Plan, request: String, budget: &Budget, checkpoint: &Checkpoint) -> Self {
         let (groups, demand) = (&plan.bound.program().groups, Demand::of(plan.bound.program()));
-        let runs = |stage: &str| demand.stages.iter().any(|(name, _)| *name == stage);
+        let runs = |stage: &str| demand.stages.iter().any(|(id, _)| id.name() == stage);
         let read_bytes = Vec::from_iter(groups.iter().map(|group| checkpoint.read_bytes(group)));
         let is_cut = checkpoint.config.model.text_encoder.num_hidden_layers == TEXT_LAYERS;
         let never_read = COMPONENTS.into_iter().filter_map(|component| {
@@ -122,7 +122,7 @@ impl StageSummary {
         buffers.retain(|buffer| buffer.is_alive.contains(&true));
         buffers.sort_by_key(|buffer| Reverse(buffer.capacity_bytes));
         Self {
-            name,
+            name: name.name(),
             peak_bytes: planned.peak_bytes + loads.tail_bytes,
             lower_bound_bytes: planned.lower_bound_bytes + loads.tail_bytes,
             read_bytes: loads.loads.iter().map(|load| group_bytes[load.group as usize]).sum(),

@@ -4,9 +4,9 @@
 //! 8-bit attention is compared with this too. The limit is then loose, but it also covers the kernel that quantises.
 
 use super::sample::{Expected, Sample, choose, download, limit_for};
-use crate::backend::{Backend, View};
 use crate::error::Result;
-use crate::inputs::Generator;
+use crate::runtime::backend::{Backend, View};
+use crate::runtime::random::Generator;
 use h3run_plan::{AttentionKernel, Heads, Kernel, Pattern, Shape, TILE_ROWS, kept_bytes};
 use rayon::prelude::*;
 
@@ -47,7 +47,7 @@ impl Attended {
         let of_qkv = |qkv: View, heads: Heads, sequences: u32, pattern| {
             let shape = Shape { cols: heads.query * heads.size, ..qkv.shape };
             let third = |index: u64| View {
-                offset_bytes: qkv.offset_bytes + index * u64::from(shape.cols) * shape.dtype.bytes(),
+                offset_bytes: qkv.offset_bytes + index * shape.dtype.bytes_of(u64::from(shape.cols)),
                 shape,
             };
             (heads.query == heads.key_value).then(|| Self {
@@ -62,10 +62,10 @@ impl Attended {
         match kernel {
             Kernel::Attention(AttentionKernel::Exact(k)) if !k.causal => of_qkv(k.qkv, k.heads, k.sequences, None),
             Kernel::Attention(AttentionKernel::Sparse(k)) => of_qkv(k.qkv, k.heads, 1, Some(k.pattern)),
-            Kernel::Attention(AttentionKernel::Coded(k)) => Some(Self {
+            Kernel::Attention(AttentionKernel::Quantised(k)) => Some(Self {
                 queries: k.queries,
                 keys_and_values: quantised?,
-                head_cols: (k.codes.keys.shape.cols / TILE_ROWS) as usize,
+                head_cols: (k.quantised.keys.shape.cols / TILE_ROWS) as usize,
                 sequence_rows: k.queries.shape.rows,
                 pattern: k.pattern,
                 limit: LIMIT_8BIT,

@@ -2,10 +2,10 @@
 //! between them. The CPU back end runs the same kernel on operands that are cut down to the sampled rows.
 
 use super::sample::{Expected, Sample, choose, limit_for};
-use crate::backend::{Backend, View};
-use crate::cuda::twins::operands::{Data, run_on_cpu};
 use crate::error::{Error, Result};
-use crate::inputs::Generator;
+use crate::runtime::backend::{Backend, View};
+use crate::runtime::cuda::parity::operands::{Data, run_on_cpu};
+use crate::runtime::random::Generator;
 use h3run_plan::{Access, DType, Kernel, Shape};
 
 const SEEDED_ROWS: usize = 6;
@@ -47,7 +47,7 @@ pub fn expect(
 fn cut_down(kernel: &Kernel<View>, generator: &mut Generator) -> Option<Kernel<Sample>> {
     // Beside the number of rows, these are the operands that have a row for each class, and so are needed whole.
     let (count, tables): (u32, Vec<&Option<View>>) = match kernel {
-        Kernel::Linear(k) => (k.y.shape.rows, Vec::new()),
+        Kernel::Matmul(k) => (k.y.shape.rows, Vec::new()),
         Kernel::SwiGlu(k) => (k.x.values.shape.rows, Vec::new()),
         Kernel::QkNormRope(k) => (k.qkv.shape.rows, vec![&k.weights]),
         Kernel::Residual(k) => (k.x.shape.rows, vec![&k.branch.gate]),
@@ -63,7 +63,7 @@ fn cut_down(kernel: &Kernel<View>, generator: &mut Generator) -> Option<Kernel<S
         Sample { view: *view, rows: if is_whole { (0..view.shape.rows).collect() } else { rows.clone() }, cols: None }
     });
     match &mut sampled {
-        Kernel::Linear(k) => {
+        Kernel::Matmul(k) => {
             k.weight.rows = choose(k.weight.view.shape.rows, SEEDED_COLS, generator);
             k.y.cols = Some(k.weight.rows.clone());
         }
@@ -92,5 +92,5 @@ fn check_classes(kernel: &Kernel<Data>) -> Result {
     if classes.iter().flat_map(|classes| &classes.values).all(|class| (0.0..count as f32).contains(class)) {
         return Ok(());
     }
-    Err(Error::Failed("a kernel has overwritten the rows' classes on the GPU; report this as a bug".into()))
+    Err(Error::failed("a kernel has overwritten the rows' classes on the GPU; report this as a bug"))
 }

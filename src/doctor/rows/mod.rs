@@ -13,17 +13,17 @@ mod tests;
 use super::random::with_small_text_encoder;
 use super::trial::{Trial, Weights, with_one_pass};
 use super::work::{Work, kernels, signature};
-use super::{DENOISE, DISTRUST, FASTH3_SPARSITY, Findings, VIDEO_DECODE};
-use crate::backend::{Backend, View};
+use super::{DISTRUST, FASTH3_SPARSITY, Findings};
 use crate::cli::say;
-use crate::cuda::Gpu;
 use crate::error::{Error, Result};
-use crate::executor::{Probe, Sink};
-use crate::inputs::Generator;
+use crate::runtime::backend::{Backend, View};
+use crate::runtime::cuda::Gpu;
+use crate::runtime::executor::{Probe, Sink};
+use crate::runtime::random::Generator;
 use attention::Attended;
 use h3run_plan::{
-    ARCHITECTURE_8BIT_MIN, AttentionKernel, Bytes, Device, Kernel, Model, Output, Products, Program, Request, Stage,
-    Target, Tensor,
+    ARCHITECTURE_8BIT_MIN, AttentionKernel, Bytes, Device, Kernel, MatmulPrecision, Model, Output, Program, Request,
+    Stage, StageOps, Target, Tensor,
 };
 use sample::Expected;
 use serde::Serialize;
@@ -35,17 +35,17 @@ const CALLS_MAX: usize = 4;
 
 #[derive(Clone, Copy)]
 struct Mode {
-    products: Products,
+    matmuls: MatmulPrecision,
     is_attention_8bit: bool,
     is_sparse: bool,
 }
 
 /// Between them, these have each kind of matmul and each kind of attention. The last two need FP8 tensor cores.
 const MODES: [Mode; 4] = [
-    Mode { products: Products::Exact, is_attention_8bit: false, is_sparse: false },
-    Mode { products: Products::Int8, is_attention_8bit: false, is_sparse: true },
-    Mode { products: Products::Fp8, is_attention_8bit: true, is_sparse: false },
-    Mode { products: Products::Int8, is_attention_8bit: true, is_sparse: true },
+    Mode { matmuls: MatmulPrecision::Exact, is_attention_8bit: false, is_sparse: false },
+    Mode { matmuls: MatmulPrecision::Int8, is_attention_8bit: false, is_sparse: true },
+    Mode { matmuls: MatmulPrecision::Fp8, is_attention_8bit: true, is_sparse: false },
+    Mode { matmuls: MatmulPrecision::Int8, is_attention_8bit: true, is_sparse: true },
 ];
 
 #[derive(Serialize)]
@@ -58,7 +58,7 @@ pub struct Rows {
 /// All the checked calls of one kernel on one kind of tensor.
 #[derive(Serialize)]
 struct Case {
-    stage: &'static str,
+    stage: Stage,
     name: &'static str,
     dtype: String,
     /// Of the call with the most rows, as in the `speed` check.
@@ -76,9 +76,9 @@ pub fn check(gpu: &Gpu, cap: Option<Bytes>, model: &Model, request: &Request) ->
     say(format_args!("Checking the hot kernels over {} rows", request.rows()));
     for mode in MODES.into_iter().filter(|mode| has_fp8 || !mode.is_attention_8bit) {
         let (model, request) = (mode.one_layer_of(model), with_one_pass(request)?);
-        mode.trial(gpu, cap, &model, &request).prepare(|job, executor| {
-            sampler.count_calls(job.bound.program());
-            executor.run_probed(job, &mut Discard, Some(&mut sampler))
+        mode.trial(gpu, cap, &model, &request).prepare(|execution, executor| {
+            sampler.count_calls(execution.bound.program());
+            executor.run_probed(execution, &mut Discard, Some(&mut sampler))
         })?;
     }
     Ok(Rows { rows: request.rows(), cases: sampler.cases })
@@ -93,8 +93,8 @@ impl Mode {
     }
 
     fn trial<'a>(self, gpu: &'a Gpu, cap: Option<Bytes>, model: &'a Model, request: &'a Request) -> Trial<'a> {
-        let Self { products, is_attention_8bit, .. } = self;
-        let target = Target { products, is_attention_8bit, ..Target::new(Device::Cuda) };
+        let Self { matmuls, is_attention_8bit, .. } = self;
+        let target = Target { matmuls, is_attention_8bit, ..Target::new(Device::Cuda) };
         // The decoder is the same in every mode.
         Trial {
             gpu: Some(gpu),
@@ -102,7 +102,7 @@ impl Mode {
             weights: Weights::Random(model),
             request,
             target,
-            decodes: products == Products::Exact,
+            decodes: matmuls == MatmulPrecision::Exact,
         }
     }
 }
@@ -125,7 +125,7 @@ struct Sampler {
     /// The executor's own pool has one thread.
     pool: rayon::ThreadPool,
     /// For each stage and signature: the calls so far, and the calls in all.
-    calls: HashMap<(&'static str, String), (usize, usize)>,
+    calls: HashMap<(Stage, String), (usize, usize)>,
     /// The keys and the values that were quantised last, to which the next 8-bit attention attends.
     quantised: Option<[View; 2]>,
     cases: Vec<Case>,
@@ -134,19 +134,19 @@ struct Sampler {
 impl Sampler {
     fn new() -> Result<Self> {
         let pool = rayon::ThreadPoolBuilder::new().build();
-        let pool = pool.map_err(|error| Error::Failed(format!("cannot start a thread: {error}")))?;
+        let pool = pool.map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?;
         Ok(Self { generator: Generator::new(2), pool, calls: HashMap::new(), quantised: None, cases: Vec::new() })
     }
 
     fn count_calls(&mut self, program: &Program) {
         self.calls.clear();
-        for stage in program.stages.iter().filter(|stage| [DENOISE, VIDEO_DECODE].contains(&stage.name)) {
-            kernels(stage).for_each(|kernel| self.calls.entry((stage.name, signature(kernel))).or_default().1 += 1);
+        for stage in program.stages.iter().filter(|stage| [Stage::Denoise, Stage::VideoDecode].contains(&stage.id)) {
+            kernels(stage).for_each(|kernel| self.calls.entry((stage.id, signature(kernel))).or_default().1 += 1);
         }
     }
 
-    fn is_due(&mut self, stage: &Stage, kernel: &Kernel<Tensor>) -> bool {
-        self.calls.get_mut(&(stage.name, signature(kernel))).is_some_and(|(done, all)| {
+    fn is_due(&mut self, stage: &StageOps, kernel: &Kernel<Tensor>) -> bool {
+        self.calls.get_mut(&(stage.id, signature(kernel))).is_some_and(|(done, all)| {
             *done += 1;
             *done == 1 || (*all - *done).is_multiple_of(all.div_ceil(CALLS_MAX))
         })
@@ -160,9 +160,9 @@ impl Sampler {
         }
     }
 
-    fn case_for(&mut self, stage: &'static str, kernel: &Kernel<Tensor>) -> &mut Case {
+    fn case_for(&mut self, stage: Stage, kernel: &Kernel<Tensor>) -> &mut Case {
         let Work { name, dtype, shape, .. } = Work::of(kernel, 1.0);
-        let name = if matches!(kernel, Kernel::Linear(_)) { "matmul" } else { name };
+        let name = if matches!(kernel, Kernel::Matmul(_)) { "matmul" } else { name };
         let is_same =
             |case: &Case| (case.stage, case.name, &case.dtype, &case.shape[1..]) == (stage, name, &dtype, &shape[1..]);
         let (rows, index) = (shape[0], self.cases.iter().position(is_same).unwrap_or(self.cases.len()));
@@ -187,7 +187,7 @@ impl Sampler {
 impl Probe for Sampler {
     fn run(
         &mut self,
-        stage: &Stage,
+        stage: &StageOps,
         traced: &Kernel<Tensor>,
         placed: &Kernel<View>,
         backend: &mut dyn Backend,
@@ -198,7 +198,7 @@ impl Probe for Sampler {
         let results = if self.is_due(stage, traced) { self.expect(placed, backend)? } else { Vec::new() };
         backend.run(placed)?;
         let Some(first) = results.first() else { return Ok(()) };
-        let case = self.case_for(stage.name, traced);
+        let case = self.case_for(stage.id, traced);
         (case.calls, case.compared_rows) = (case.calls + 1, case.compared_rows + first.sample.rows.len());
         for expected in &results {
             let (share_of_limit, problem) = expected.compare(backend)?;
@@ -217,7 +217,7 @@ impl Rows {
 
 impl Findings for Rows {
     fn problem(&self) -> Option<Error> {
-        self.failures().next().map(Error::Failed)
+        self.failures().next().map(Error::failed)
     }
 }
 

@@ -1,10 +1,10 @@
 //! Which rows are looked at, how they are fetched from the arena, and how they are compared.
 
-use crate::backend::{Backend, View};
-use crate::cuda::twins::operands::decode;
-use crate::cuda::twins::relative_error;
 use crate::error::Result;
-use crate::inputs::Generator;
+use crate::runtime::backend::{Backend, View};
+use crate::runtime::cuda::parity::operands::decode;
+use crate::runtime::cuda::parity::relative_error;
+use crate::runtime::random::Generator;
 use h3run_plan::DType;
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -27,8 +27,7 @@ pub fn choose(count: u32, seeded: usize, generator: &mut Generator) -> Vec<u32> 
 
 /// The values of neighbouring rows, from one copy. The gaps between the rows come too, and are dropped.
 pub fn download(backend: &mut dyn Backend, View { offset_bytes, shape }: View, rows: Range<u32>) -> Result<Vec<f32>> {
-    let [row_bytes, stride_bytes] =
-        [shape.cols, shape.stride].map(|count| count as usize * shape.dtype.bytes() as usize);
+    let [row_bytes, stride_bytes] = [shape.cols, shape.stride].map(|count| shape.dtype.bytes_of(count.into()) as usize);
     let mut bytes = vec![0; (rows.len() - 1) * stride_bytes + row_bytes];
     backend.download(offset_bytes + u64::from(rows.start) * stride_bytes as u64, &mut bytes)?;
     let mut values = Vec::with_capacity(rows.len() * shape.cols as usize);
@@ -75,7 +74,7 @@ pub struct Expected {
 /// The limit for a result of this type. It allows for several roundings, and a wrong index gives an error near 1.
 pub fn limit_for(dtype: DType) -> f64 {
     match dtype {
-        DType::I32 | DType::U8 => 0.0,
+        DType::I32 | DType::U8 | DType::F4 => 0.0,
         DType::F32 => 1e-4,
         DType::F16 => 1.0 / 512.0,
         DType::Bf16 => 1.0 / 128.0,

@@ -1,11 +1,11 @@
 //! The check on a narrow model, with right kernels and with a planted fault.
 
 use super::*;
-use crate::backend::Stopwatch;
 use crate::doctor::speed::tests::{narrow_model, request};
+use crate::runtime::backend::Stopwatch;
+use crate::runtime::testing::gpu;
 use crate::testing::allocations::share_hot_threads;
 use crate::testing::checks::skip;
-use crate::testing::gpu;
 use h3run_plan::{Access, Shape};
 use std::ops::Range;
 
@@ -35,13 +35,15 @@ fn cuda_every_hot_kernel_is_sampled_and_agrees_with_the_cpu() {
     assert!(rows.problem().is_none(), "{rows}");
 
     let count = |name, dtype: &str| {
-        rows.cases.iter().filter(|case| (case.stage, case.name, &*case.dtype) == (DENOISE, name, dtype)).count()
+        rows.cases.iter().filter(|case| (case.stage, case.name, &*case.dtype) == (Stage::Denoise, name, dtype)).count()
     };
     assert!(count("matmul", "bf16") == 4 && count("matmul", "i8") >= 4);
     for name in ["add_norm", "qk_norm_rope", "swiglu", "residual", "attention", "attention_sparse"] {
         assert!(count(name, "bf16") > 0, "{name}");
     }
-    assert!(rows.cases.iter().any(|case| (case.stage, case.name, &*case.dtype) == (VIDEO_DECODE, "attention", "f16")));
+    assert!(
+        rows.cases.iter().any(|case| (case.stage, case.name, &*case.dtype) == (Stage::VideoDecode, "attention", "f16"))
+    );
     if gpu.architecture < ARCHITECTURE_8BIT_MIN {
         return skip("fp8", "this GPU has no FP8, so some kernels have not run");
     }
@@ -57,8 +59,8 @@ impl Backend for Faulty<'_> {
         kernel.map(|view, access| outputs.extend((access != Access::Read).then_some(*view)));
         self.0.run(kernel)?;
         for View { offset_bytes, shape: Shape { dtype, rows, cols, stride } } in outputs {
-            let start_bytes = |row: u32| offset_bytes + u64::from(row * stride) * dtype.bytes();
-            let mut bytes = vec![0; cols as usize * dtype.bytes() as usize];
+            let start_bytes = |row: u32| offset_bytes + dtype.bytes_of(u64::from(row * stride));
+            let mut bytes = vec![0; dtype.bytes_of(cols.into()) as usize];
             self.0.download(start_bytes(rows.saturating_sub(2)), &mut bytes)?;
             self.0.upload(start_bytes(rows - 1), &bytes)?;
         }
@@ -97,7 +99,7 @@ struct Planted(&'static str, Sampler);
 impl Probe for Planted {
     fn run(
         &mut self,
-        stage: &Stage,
+        stage: &StageOps,
         traced: &Kernel<Tensor>,
         placed: &Kernel<View>,
         backend: &mut dyn Backend,
@@ -120,9 +122,9 @@ fn cuda_a_fault_in_the_last_row_is_caught_and_only_its_kernel_is_blamed() {
             return skip("fp8", "this GPU has no 8-bit attention");
         }
         let (model, mut probe) = (mode.one_layer_of(&narrow_model()), Planted(planted, Sampler::new().unwrap()));
-        let run = mode.trial(&gpu, None, &model, &request).prepare(|job, executor| {
-            probe.1.count_calls(job.bound.program());
-            executor.run_probed(job, &mut Discard, Some(&mut probe))
+        let run = mode.trial(&gpu, None, &model, &request).prepare(|execution, executor| {
+            probe.1.count_calls(execution.bound.program());
+            executor.run_probed(execution, &mut Discard, Some(&mut probe))
         });
         run.unwrap();
         let rows = Rows { rows: request.rows(), cases: probe.1.cases };

@@ -5,12 +5,12 @@ use super::{StageTime, tally};
 use crate::doctor::random::with_small_text_encoder;
 use crate::error::{Error, Result};
 use h3run_plan::{
-    AUDIO_HOP_SAMPLES, Condition, Conditions, Device, Footage, Model, Request, Role, SAMPLE_RATE_HZ, Schedule, Target,
-    round_frames, trace,
+    AUDIO_HOP_SAMPLES, Condition, Conditions, Device, Footage, Model, Request, Role, SAMPLE_RATE_HZ, Schedule, Stage,
+    Target, round_frames, trace,
 };
 use serde::Serialize;
 
-const STAGES: [&str; 3] = ["vision", "video_encode", "audio_encode"];
+const STAGES: [Stage; 3] = [Stage::Vision, Stage::VideoEncode, Stage::AudioEncode];
 
 #[derive(Serialize)]
 pub struct EncodedInput {
@@ -40,17 +40,17 @@ pub fn time(timer: &mut Timer, model: &Model, input: &'static str, condition: Co
     let dit = &mut model.transformer;
     (dit.num_layers, dit.num_attention_heads, dit.hidden_size, dit.ffn_dim) = (1, 1, 64, 64);
     let (conditions, label_tokens) = Conditions::with_assumed_labels(vec![condition]);
-    let schedule = Schedule::even(1, [1.0; 2]).map_err(Error::Failed)?;
+    let schedule = Schedule::even(1, [1.0; 2]).map_err(Error::failed)?;
     let request =
         Request { width: 32, height: 32, frames: round_frames(1), tokens: label_tokens + 1, schedule, conditions };
     let target = Target::new(Device::Cuda);
     timer.time(&model, &request, target, false, |stage| STAGES.contains(&stage))?;
 
     let mut stages = Vec::new();
-    for stage in trace(&model, &request, target).stages.iter().filter(|stage| STAGES.contains(&stage.name)) {
+    for stage in trace(&model, &request, target).stages.iter().filter(|stage| STAGES.contains(&stage.id)) {
         let steps = tally(stage, &timer.samples, 1.0)?;
         let seconds = steps.iter().map(|step| step.seconds).sum();
-        stages.push(StageTime { name: stage.name, seconds, kernel_seconds: seconds, read_seconds: None, steps });
+        stages.push(StageTime { name: stage.id, seconds, kernel_seconds: seconds, read_seconds: None, steps });
     }
     let ([width, height], frames) = condition.footage.map_or(([0; 2], 0), |footage| (footage.size, footage.frames));
     let sound_seconds = f64::from(condition.sound_latents * AUDIO_HOP_SAMPLES) / f64::from(SAMPLE_RATE_HZ);

@@ -9,13 +9,15 @@ mod timer;
 
 use super::random::with_small_text_encoder;
 use super::work::{Family, Work, kept_share, kernels, signature};
-use super::{DENOISE, FASTH3_SPARSITY, Findings};
+use super::{FASTH3_SPARSITY, Findings};
 use crate::cli::say;
-use crate::cuda::Gpu;
-use crate::error::{Error, Result};
-use crate::planning::{Budget, Planner};
+use crate::error::{Error, ErrorKind, Result};
+use crate::pipeline::planner::{Budget, Planner};
+use crate::runtime::cuda::Gpu;
 use encoders::EncodedInput;
-use h3run_plan::{ARCHITECTURE_8BIT_MIN, Adapter, Bytes, Device, Model, Products, Request, Stage, Target};
+use h3run_plan::{
+    ARCHITECTURE_8BIT_MIN, Adapter, Bytes, Device, MatmulPrecision, Model, Request, Stage, StageOps, Target,
+};
 use serde::Serialize;
 use timer::{Samples, Timer};
 
@@ -61,7 +63,7 @@ struct Mode {
 
 #[derive(Serialize)]
 struct StageTime {
-    name: &'static str,
+    name: Stage,
     /// The longer of the next two, since they overlap.
     seconds: f64,
     kernel_seconds: f64,
@@ -94,21 +96,21 @@ pub fn measure(
     let attention = if has_fp8 { " --attention 8bit" } else { "" };
     let int8 = format!("--linear int8{attention}");
     let choices = [
-        (Products::Exact, None, "--linear bf16".into()),
-        (Products::Int8, None, int8.clone()),
-        (Products::Fp8, None, format!("--linear fp8{attention}")),
-        (Products::Int8, Some(FASTH3_SPARSITY), format!("{int8} --vsa-sparsity {FASTH3_SPARSITY}")),
+        (MatmulPrecision::Exact, None, "--linear bf16".into()),
+        (MatmulPrecision::Int8, None, int8.clone()),
+        (MatmulPrecision::Fp8, None, format!("--linear fp8{attention}")),
+        (MatmulPrecision::Int8, Some(FASTH3_SPARSITY), format!("{int8} --vsa-sparsity {FASTH3_SPARSITY}")),
     ];
     let (mut timer, mut modes, mut untimed) = (Timer::new(gpu, cap), Vec::new(), Vec::new());
-    for (products, sparsity, flags) in choices.into_iter().filter(|choice| has_fp8 || choice.0 != Products::Fp8) {
+    for (matmuls, sparsity, flags) in choices.into_iter().filter(|choice| has_fp8 || choice.0 != MatmulPrecision::Fp8) {
         say(format_args!("Timing the kernels of {flags}"));
         let mut model = model.clone();
         model.variant.sparsity = sparsity;
-        modes.push(time_mode(&mut timer, &model, request, products, flags, disk_bytes_per_second)?);
+        modes.push(time_mode(&mut timer, &model, request, matmuls, flags, disk_bytes_per_second)?);
     }
 
     say(format_args!("Timing the kernels of {int8} with a LoRA"));
-    let lora = time_mode(&mut timer, &with_lora(model), request, Products::Int8, int8, disk_bytes_per_second);
+    let lora = time_mode(&mut timer, &with_lora(model), request, MatmulPrecision::Int8, int8, disk_bytes_per_second);
     let lora = if_it_fits("a LoRA", lora, &mut untimed)?.map(|mode| Lora { rank: LORA_RANK, mode });
     let mut encoders = Vec::new();
     for (input, condition) in encoders::inputs(request) {
@@ -124,9 +126,11 @@ pub fn measure(
 }
 
 fn if_it_fits<T>(what: &str, timed: Result<T>, untimed: &mut Vec<String>) -> Result<Option<T>> {
-    if let Err(Error::DoesNotFit(reason)) = &timed {
+    if let Err(reason) = &timed
+        && reason.kind() == ErrorKind::DoesNotFit
+    {
         // Any further lines advise on the size of a request that the user did not make.
-        untimed.push(format!("{what}: {}", reason.lines().next().unwrap_or_default()));
+        untimed.push(format!("{what}: {}", reason.to_string().lines().next().unwrap_or_default()));
         return Ok(None);
     }
     timed.map(Some)
@@ -149,12 +153,12 @@ fn time_mode(
     timer: &mut Timer,
     model: &Model,
     request: &Request,
-    products: Products,
+    matmuls: MatmulPrecision,
     flags: String,
     disk_bytes_per_second: Option<f64>,
 ) -> Result<Mode> {
-    let is_attention_8bit = timer.gpu.architecture >= ARCHITECTURE_8BIT_MIN && products != Products::Exact;
-    let target = Target { products, is_attention_8bit, ..Target::new(Device::Cuda) };
+    let is_attention_8bit = timer.gpu.architecture >= ARCHITECTURE_8BIT_MIN && matmuls != MatmulPrecision::Exact;
+    let target = Target { matmuls, is_attention_8bit, ..Target::new(Device::Cuda) };
     let budget = Budget::available(Some(timer.gpu))?.capped(timer.cap);
     let planner = Planner { model, target, budget: &budget, envelope: None };
     let read_bytes = read_bytes(&planner, request)?;
@@ -164,24 +168,24 @@ fn time_mode(
     let mut shallow = if is_first { model.clone() } else { with_small_text_encoder(model) };
     shallow.transformer.num_layers = model.transformer.num_layers.min(LAYERS);
     shallow.vae.decoder_num_layers = model.vae.decoder_num_layers.min(LAYERS);
-    timer.time(&shallow, &one_pass, target, is_first, |stage| is_first || stage == DENOISE)?;
+    timer.time(&shallow, &one_pass, target, is_first, |stage| is_first || stage == Stage::Denoise)?;
 
     let sparsity = model.variant.sparsity;
     let mut mode = Mode { flags, pass_seconds: 0.0, request_seconds: None, stages: Vec::new() };
     for (stage, read_bytes) in planner.trace(&one_pass).stages.iter().zip(read_bytes) {
         let steps = tally(stage, &timer.samples, kept_share(request, sparsity))?;
         let mut kernel_seconds = steps.iter().map(|step| step.seconds).sum();
-        if stage.name == DENOISE {
+        if stage.id == Stage::Denoise {
             mode.pass_seconds = kernel_seconds;
             kernel_seconds *= f64::from(request.schedule.passes());
         }
         let read_seconds = disk_bytes_per_second.map(|rate| read_bytes as f64 / rate);
         let seconds = read_seconds.unwrap_or(0.0).max(kernel_seconds);
-        mode.stages.push(StageTime { name: stage.name, seconds, kernel_seconds, read_seconds, steps });
+        mode.stages.push(StageTime { name: stage.id, seconds, kernel_seconds, read_seconds, steps });
     }
     mode.request_seconds = sparsity.is_none().then(|| mode.stages.iter().map(|stage| stage.seconds).sum());
     if sparsity.is_some() {
-        mode.stages.retain(|stage| stage.name == DENOISE);
+        mode.stages.retain(|stage| stage.name == Stage::Denoise);
     }
     Ok(mode)
 }
@@ -192,15 +196,15 @@ fn read_bytes(planner: &Planner, request: &Request) -> Result<Vec<u64>> {
     let stages = planner.plan(&program, request)?.residency.stages;
     Ok(Vec::from_iter(stages.iter().map(|stage| {
         let parts = stage.loads.iter().flat_map(|load| &program.groups[load.group as usize].parts);
-        parts.map(|part| part.elements * part.published.bytes()).sum()
+        parts.map(|part| part.published.bytes_of(part.elements)).sum()
     })))
 }
 
-fn tally(stage: &Stage, samples: &Samples, kept_share: f64) -> Result<Vec<Step>> {
+fn tally(stage: &StageOps, samples: &Samples, kept_share: f64) -> Result<Vec<Step>> {
     let mut steps: Vec<Step> = Vec::new();
     for kernel in kernels(stage) {
         let work = Work::of(kernel, kept_share);
-        let untimed = || Error::Failed(format!("{work:?} of {} was not timed, which is a bug", stage.name));
+        let untimed = || Error::failed(format!("{work:?} of {} was not timed, which is a bug", stage.id));
         let seconds = samples.get(&signature(kernel)).map(|all| all[all.len() / 2]).ok_or_else(untimed)?;
         let Some(step) = steps.iter_mut().find(|step| step.work.is_same_step(&work)) else {
             steps.push(Step { total_flops: work.flops, work, call_seconds: seconds, calls: 1, seconds });
@@ -225,7 +229,7 @@ impl StageTime {
 
 impl Findings for Speed {
     fn problem(&self) -> Option<Error> {
-        self.non_finite.clone().map(Error::Failed)
+        self.non_finite.clone().map(Error::failed)
     }
 
     fn is_partial(&self) -> bool {

@@ -1,10 +1,10 @@
 //! The sums, on given times. No test depends on a measured one.
 
 use super::*;
-use crate::checkpoint::tiny;
-use crate::executor::Sink;
+use crate::runtime::executor::Sink;
+use crate::runtime::testing::gpu;
 use crate::testing::allocations::share_hot_threads;
-use crate::testing::gpu;
+use crate::weights::tiny;
 use h3run_plan::{Output, Schedule, trace};
 
 pub fn request([width, height, frames]: [u32; 3], tokens: u32, passes: u32) -> Request {
@@ -26,12 +26,12 @@ pub fn narrow_model() -> Model {
 fn pass(model: &Model, target: Target) -> StageTime {
     let request = request([1344, 768, 124], 512, 1);
     let (program, share) = (trace(model, &request, target), kept_share(&request, model.variant.sparsity));
-    let stage = program.stages.iter().find(|stage| stage.name == DENOISE).unwrap();
+    let stage = program.stages.iter().find(|stage| stage.id == Stage::Denoise).unwrap();
     let steps =
         tally(stage, &kernels(stage).map(|kernel| (signature(kernel), vec![0.5, 1.0, 9.0])).collect(), share).unwrap();
     assert_eq!(steps.iter().map(|step| step.seconds).sum::<f64>(), kernels(stage).count() as f64);
     assert!(tally(stage, &Samples::new(), share).is_err());
-    StageTime { name: DENOISE, seconds: 0.0, kernel_seconds: 0.0, read_seconds: None, steps }
+    StageTime { name: Stage::Denoise, seconds: 0.0, kernel_seconds: 0.0, read_seconds: None, steps }
 }
 
 #[test]
@@ -41,10 +41,10 @@ fn a_pass_does_the_arithmetic_that_the_models_dimensions_call_for() {
     let (width, inner, ffn) = (5376.0, 56.0 * 128.0, 14_336.0);
     let products = 2.0 * rows * layers * width * (4.0 * inner + 3.0 * ffn);
     let attention = 4.0 * rows * rows * inner * layers;
-    let lossy = Target { products: Products::Int8, is_attention_8bit: true, ..Target::new(Device::Cuda) };
+    let lossy = Target { matmuls: MatmulPrecision::Int8, is_attention_8bit: true, ..Target::new(Device::Cuda) };
     for target in [Target::new(Device::Cuda), lossy] {
         let pass = pass(&Model::official(), target);
-        assert!((1.0..1.001).contains(&(pass.sum_over(Family::Products, |step| step.total_flops) / products)));
+        assert!((1.0..1.001).contains(&(pass.sum_over(Family::Matmul, |step| step.total_flops) / products)));
         assert_eq!(pass.sum_over(Family::Attention, |step| step.total_flops), attention);
     }
 
@@ -59,8 +59,8 @@ fn a_pass_does_the_arithmetic_that_the_models_dimensions_call_for() {
 
 #[test]
 fn a_lora_adds_two_thin_matmuls_to_each_matrix_of_a_block() {
-    let target = Target { products: Products::Int8, ..Target::new(Device::Cuda) };
-    let flops = |model: &Model| pass(model, target).sum_over(Family::Products, |step| step.total_flops);
+    let target = Target { matmuls: MatmulPrecision::Int8, ..Target::new(Device::Cuda) };
+    let flops = |model: &Model| pass(model, target).sum_over(Family::Matmul, |step| step.total_flops);
     // The inputs and the outputs of q, k, v and out, and of up and down.
     let sides = 4.0 * (5376.0 + 7168.0) + (5376.0 + 2.0 * 14_336.0) + (14_336.0 + 5376.0);
     assert_eq!(
@@ -87,8 +87,8 @@ fn cuda_a_few_layers_give_the_time_of_every_stage() {
     let (_threads, model) = (share_hot_threads(), narrow_model());
     let speed = measure(&gpu, None, &model, &request([32, 32, 22], 3, 7), Some(1.0)).unwrap();
     let exact = &speed.modes[0];
-    let names = Vec::from_iter(exact.stages.iter().map(|stage| stage.name));
-    assert_eq!(names, ["text", "modulation", DENOISE, "video_decode", "audio_decode"]);
+    let names = Vec::from_iter(exact.stages.iter().map(|stage| stage.name.name()));
+    assert_eq!(names, ["text", "modulation", "denoise", "video_decode", "audio_decode"]);
     assert_eq!(exact.stages[2].kernel_seconds, 7.0 * exact.pass_seconds);
     // At a byte a second, the disk decides.
     assert_eq!(exact.request_seconds, exact.stages.iter().map(|stage| stage.read_seconds).sum());
@@ -99,7 +99,7 @@ fn cuda_a_few_layers_give_the_time_of_every_stage() {
     assert!(speed.problem().is_none() && !speed.is_partial() && !speed.has_wrong_results, "{speed}");
     let lora_steps = &speed.lora.as_ref().unwrap().mode.stages[2].steps;
     assert!(lora_steps.iter().any(|step| step.work.name == "product" && step.work.shape[1] == LORA_RANK));
-    let names = |input: &EncodedInput| Vec::from_iter(input.stages.iter().map(|stage| stage.name)).join(" ");
+    let names = |input: &EncodedInput| Vec::from_iter(input.stages.iter().map(|stage| stage.name.name())).join(" ");
     assert_eq!(
         Vec::from_iter(speed.encoders.iter().map(names)),
         ["vision video_encode", "vision video_encode audio_encode"]

@@ -1,7 +1,7 @@
 //! The times, as people read them.
 
-use super::{DENOISE, EncodedInput, Family, Speed, StageTime, Step};
-use crate::doctor::VIDEO_DECODE;
+use super::{EncodedInput, Family, Speed, StageTime, Step};
+use h3run_plan::Stage;
 use std::fmt;
 
 /// A step with a smaller share of its stage gets no line.
@@ -18,8 +18,8 @@ impl fmt::Display for Speed {
         for (index, mode) in modes.iter().enumerate() {
             for stage in &mode.stages {
                 match stage.name {
-                    DENOISE => stage.tabulate(f, &format!("A DiT pass with {}", mode.flags))?,
-                    VIDEO_DECODE if index == 0 => stage.tabulate(f, "The video decoder")?,
+                    Stage::Denoise => stage.tabulate(f, &format!("A DiT pass with {}", mode.flags))?,
+                    Stage::VideoDecode if index == 0 => stage.tabulate(f, "The video decoder")?,
                     _ => {}
                 }
             }
@@ -27,7 +27,7 @@ impl fmt::Display for Speed {
         let lora =
             lora.as_ref().map(|lora| (&lora.mode, format!("{} and a LoRA of rank {}", lora.mode.flags, lora.rank)));
         if let Some((mode, title)) = &lora {
-            let mut passes = mode.stages.iter().filter(|stage| stage.name == DENOISE);
+            let mut passes = mode.stages.iter().filter(|stage| stage.name == Stage::Denoise);
             passes.try_for_each(|stage| stage.tabulate(f, &format!("A DiT pass with {title}")))?;
         }
         encoders.iter().try_for_each(|input| write!(f, "{input}"))?;
@@ -53,8 +53,8 @@ impl fmt::Display for EncodedInput {
         let footage = format!("a {input} of {width}x{height}x{frames}");
         stages.iter().try_for_each(|stage| {
             let title = match stage.name {
-                "vision" => format!("The vision tower, on {footage}"),
-                "video_encode" => format!("The video encoder, on {footage}"),
+                Stage::Vision => format!("The vision tower, on {footage}"),
+                Stage::VideoEncode => format!("The video encoder, on {footage}"),
                 _ => format!("The audio encoder, on {sound_seconds:.1} s of sound"),
             };
             stage.tabulate(f, &title)
@@ -65,7 +65,7 @@ impl fmt::Display for EncodedInput {
 impl StageTime {
     fn tabulate(&self, f: &mut fmt::Formatter<'_>, title: &str) -> fmt::Result {
         let seconds: f64 = self.steps.iter().map(|step| step.seconds).sum();
-        let [products, attention, other] = [Family::Products, Family::Attention, Family::Other]
+        let [products, attention, other] = [Family::Matmul, Family::Attention, Family::Other]
             .map(|family| 100.0 * self.sum_over(family, |step| step.seconds) / seconds);
         let total = duration(seconds);
         writeln!(f, "\n{title}: {total}; matmuls {products:.0} %, attention {attention:.0} %, other {other:.0} %")?;

@@ -2,13 +2,13 @@
 //!
 //! The ops run in their real order on one another's results, so indices are valid, and caches are as warm as in a run.
 
-use crate::backend::{Backend, Stopwatch, View};
-use crate::cuda::Gpu;
 use crate::doctor::trial::{Trial, Weights};
 use crate::doctor::work::signature;
 use crate::error::Result;
-use crate::executor::{Probe, Sink};
-use h3run_plan::{Bytes, Kernel, Model, Output, Request, Stage, Target, Tensor};
+use crate::runtime::backend::{Backend, Stopwatch, View};
+use crate::runtime::cuda::Gpu;
+use crate::runtime::executor::{Probe, Sink};
+use h3run_plan::{Bytes, Kernel, Model, Output, Request, Stage, StageOps, Target, Tensor};
 use std::collections::HashMap;
 
 /// The seconds of every call of each kernel, in rising order, by the kernel's signature.
@@ -28,15 +28,15 @@ struct Stopwatches<F> {
     started: Vec<(String, Stopwatch)>,
 }
 
-impl<F: Fn(&str) -> bool + Send> Probe for Stopwatches<F> {
+impl<F: Fn(Stage) -> bool + Send> Probe for Stopwatches<F> {
     fn run(
         &mut self,
-        stage: &Stage,
+        stage: &StageOps,
         traced: &Kernel<Tensor>,
         placed: &Kernel<View>,
         backend: &mut dyn Backend,
     ) -> Result {
-        if !(self.is_timed)(stage.name) {
+        if !(self.is_timed)(stage.id) {
             return backend.run(placed);
         }
         self.started.push((signature(traced), backend.run_timed(placed)?));
@@ -73,16 +73,16 @@ impl<'a> Timer<'a> {
         request: &Request,
         target: Target,
         decodes: bool,
-        is_timed: impl Fn(&str) -> bool + Send,
+        is_timed: impl Fn(Stage) -> bool + Send,
     ) -> Result {
         let trial =
             Trial { gpu: Some(self.gpu), cap: self.cap, weights: Weights::Random(model), request, target, decodes };
         let (mut stopwatches, mut samples) = (Stopwatches { is_timed, started: Vec::new() }, Samples::new());
-        trial.prepare(|job, executor| {
+        trial.prepare(|execution, executor| {
             let sink = &mut FiniteWatch(&mut self.non_finite);
             // The first round loads each kernel's code, and raises the clocks.
-            executor.run(job, sink)?;
-            executor.run_probed(job, sink, Some(&mut stopwatches))
+            executor.run(execution, sink)?;
+            executor.run_probed(execution, sink, Some(&mut stopwatches))
         })?;
         for (signature, stopwatch) in stopwatches.started {
             samples.entry(signature).or_default().push(stopwatch()?);
@@ -96,7 +96,6 @@ impl<'a> Timer<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::doctor::DENOISE;
     use crate::doctor::speed::tests::{narrow_model, request};
     use crate::doctor::work::kernels;
     use crate::testing::allocations::share_hot_threads;
@@ -108,10 +107,10 @@ mod tests {
         let (weights, target) = (Weights::Random(&model), Target::new(Device::Cpu));
         let trial = Trial { gpu: None, cap: None, weights, request: &request, target, decodes: false };
         let (mut probe, mut non_finite) =
-            (Stopwatches { is_timed: |stage: &str| stage == DENOISE, started: Vec::new() }, None);
-        let expected = trial.prepare(|job, executor| {
-            executor.run_probed(job, &mut FiniteWatch(&mut non_finite), Some(&mut probe))?;
-            let timed = job.bound.program().stages.iter().filter(|stage| stage.name == DENOISE);
+            (Stopwatches { is_timed: |stage| stage == Stage::Denoise, started: Vec::new() }, None);
+        let expected = trial.prepare(|execution, executor| {
+            executor.run_probed(execution, &mut FiniteWatch(&mut non_finite), Some(&mut probe))?;
+            let timed = execution.bound.program().stages.iter().filter(|stage| stage.id == Stage::Denoise);
             Ok(Vec::from_iter(timed.flat_map(kernels).map(signature)))
         });
         let signatures =

@@ -1,0 +1,142 @@
+// Between floats and 8-bit or 4-bit codes. The twins are in src/cpu/coding.rs and src/coding.rs.
+
+// As in plan/src/kernel/layer.rs.
+struct MatmulOutput {
+    Matrix values, row_scales, col_scales, lora, bias;
+};
+
+struct Activations {
+    Matrix values, quantised, scales;
+    u32 rotation;
+};
+
+// As in src/cuda/launch.rs: a block holds a row that it quantises, this many vectors to a thread.
+constexpr u32 HELD_VECTORS = 4, ROW_THREADS_MAX = 512;
+
+// In software, since sm_80 has no instruction for either, and these kernels wait on memory.
+__device__ inline float from_e4m3(u32 code) {
+    const float value = __uint_as_float((code & 0x80) << 24 | (code & 0x7f) << 20) * 0x1p120f;
+    return (code & 0x7f) == 0x7f ? __uint_as_float(0x7fc00000) : value;
+}
+
+__device__ inline u32 to_e4m3(float value) {
+    const float size = fminf(fabsf(value), 448);
+    const u32 bits = __float_as_uint(size), normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+    return (__float_as_uint(value) >> 24 & 0x80) | (size < 0x1p-6f ? __float2uint_rn(size * 512) : normal);
+}
+
+__device__ inline float from_e2m1(u32 code) { return __uint_as_float((code & 8) << 28 | (code & 7) << 22) * 0x1p126f; }
+
+// ConvRot's matrix is a Kronecker power of one that takes x[i] to sum(x) / 2 - x[3 - i]. A warp holds 256 neighbouring
+// columns, so each factor is a step within a thread or between lanes. The whole warp must call it.
+__device__ inline void rotate(Vector& v, u32 group) {
+    if (group < 4) return;
+    Vector other = v;
+    EACH(i) v.e[i] = 0.5f * ((other.e[i] + other.e[i ^ 1]) + (other.e[i ^ 2] + other.e[i ^ 3])) - other.e[i ^ 3];
+    if (group < 16) return;
+    const Vector own = v;
+    EACH(i) other.e[i] = __shfl_xor_sync(ALL_LANES, own.e[i], 1);
+    EACH(i) v.e[i] = 0.5f * ((own.e[i] + own.e[i ^ 4]) + (other.e[i] + other.e[i ^ 4])) - other.e[i ^ 4];
+    for (u32 lanes = 2; 4 * lanes * VECTOR <= group; lanes *= 4) {
+        EACH(i) {
+            const float opposite = __shfl_xor_sync(ALL_LANES, v.e[i], 3 * lanes), pair = v.e[i] + opposite;
+            v.e[i] = 0.5f * (pair + __shfl_xor_sync(ALL_LANES, pair, lanes)) - opposite;
+        }
+    }
+}
+
+__device__ inline Vector load_product(const MatmulOutput& p, u32 row, u32 col) {
+    Vector v;
+    if (p.values.dtype == I32) {
+        const int4* source = (const int4*)p.values.at<int>(row, col);
+        const int4 a = source[0], b = source[1];
+        v = {(float)a.x, (float)a.y, (float)a.z, (float)a.w, (float)b.x, (float)b.y, (float)b.z, (float)b.w};
+    } else {
+        v = load_vector(p.values, row, col);
+    }
+    if (p.row_scales.data) {
+        const float scale = *p.row_scales.at<float>(row, 0);
+        EACH(i) v.e[i] *= scale;
+    }
+    multiply_vector(v, p.col_scales, 0, col);
+    add_vector(v, p.lora, row, col);
+    add_vector(v, p.bias, 0, col);
+    return v;
+}
+
+// Sizes are compared as bits, under which a NaN is the largest. It then spoils the row's scale, and is not hidden.
+__device__ inline u32 largest_over_block(u32 bits) {
+    __shared__ u32 of_warp[WARP];
+    for (u32 distance = WARP / 2; distance > 0; distance /= 2) {
+        bits = max(bits, __shfl_xor_sync(ALL_LANES, bits, distance));
+    }
+    if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = bits;
+    __syncthreads();
+    for (u32 warp = 0; warp < blockDim.x / WARP; warp++) bits = max(bits, of_warp[warp]);
+    return bits;
+}
+
+// Writes this block's row in each form that `y` has. `produce(col)` gives one vector of it.
+template <typename Produce> __device__ inline void feed_row(const Activations& y, u32 cols, Produce produce) {
+    const u32 row = blockIdx.x, first = threadIdx.x * VECTOR, step = blockDim.x * VECTOR;
+    if (!y.quantised.data) {
+        for (u32 col = first; col < cols; col += step) store_vector(y.values, row, col, produce(col));
+        return;
+    }
+    Vector held[HELD_VECTORS] = {};
+    u32 largest = 0;
+    UNROLLED(n, HELD_VECTORS) {
+        const u32 col = first + n * step;
+        if (col < cols) held[n] = produce(col);
+        if (col < cols && y.values.data) store_vector(y.values, row, col, held[n]);
+        rotate(held[n], y.rotation);
+        EACH(i) largest = max(largest, __float_as_uint(held[n].e[i]) & 0x7fffffff);
+    }
+    const bool is_int8 = y.quantised.dtype == I8;
+    const float scale = __uint_as_float(largest_over_block(largest)) * (is_int8 ? 1 / 127.f : 1 / 448.f);
+    const float inverse = scale > 1e-30f ? __fdividef(1, scale) : 0;
+    if (threadIdx.x == 0) *y.scales.at<float>(row, 0) = scale;
+    UNROLLED(n, HELD_VECTORS) {
+        u32 words[2] = {};
+        EACH(i) {
+            const float value = held[n].e[i] * inverse;
+            words[i / 4] |= (is_int8 ? __float2int_rn(value) & 0xff : to_e4m3(value)) << i % 4 * 8;
+        }
+        if (first + n * step < cols) *(uint2*)y.quantised.at<char>(row, first + n * step) = {words[0], words[1]};
+    }
+}
+
+__device__ inline Vector load_codes(const Matrix& quantised, u32 row, u32 col) {
+    Vector v;
+    if (quantised.dtype == F4) {
+        const u32 word = *(const u32*)quantised.at_nibbles(row, col);
+        EACH(i) v.e[i] = from_e2m1(word >> (i ^ 1) * 4);
+    } else if (quantised.dtype == I8 || quantised.dtype == F8) {
+        const uint2 words = *(const uint2*)quantised.at<char>(row, col);
+        EACH(i) {
+            const u32 code = (i < 4 ? words.x : words.y) >> i % 4 * 8;
+            v.e[i] = quantised.dtype == I8 ? (signed char)code : from_e4m3(code);
+        }
+    } else {
+        v = load_vector(quantised, row, col);
+    }
+    return v;
+}
+
+// A thread for each vector of `y`.
+extern "C" __global__ void dequantise(Matrix quantised, Matrix block_scales, Matrix row_scales, Matrix col_scales,
+                                         Matrix y, u32 rotation) {
+    const Cell cell = thread_cell(y.cols / VECTOR);
+    // Threads past the end still take part in the rotation.
+    const u32 row = min(cell.row, y.rows - 1), col = cell.col * VECTOR;
+    Vector v = load_codes(quantised, row, col);
+    float scale = row_scales.data ? *row_scales.at<float>(0, row) : 1;
+    if (block_scales.data) {
+        const u32 block = col / 16, within_tiles = block / 4 * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4;
+        scale *= from_e4m3(*block_scales.at<unsigned char>(row / 128 * 128, within_tiles));
+    }
+    EACH(i) v.e[i] *= scale;
+    rotate(v, rotation);
+    multiply_vector(v, col_scales, 0, col);
+    if (cell.row < y.rows) store_vector(y, row, col, v);
+}

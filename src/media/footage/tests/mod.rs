@@ -1,0 +1,44 @@
+mod clips;
+mod pictures;
+mod sounds;
+
+use std::fmt::Debug;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::error::Result;
+
+struct Folder(tempfile::TempDir);
+
+impl Folder {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) -> PathBuf {
+        let path = self.0.path().join(name);
+        std::fs::write(&path, bytes).unwrap();
+        path
+    }
+
+    fn ffmpeg(&self, options: &str, name: &str) -> PathBuf {
+        let path = self.0.path().join(name);
+        let mut command = Command::new("ffmpeg");
+        command.current_dir(&self.0).args(["-v", "error", "-y"]).args(options.split_whitespace()).arg(&path);
+        let output = command.output().unwrap();
+        assert!(output.status.success(), "{options}: {}", String::from_utf8_lossy(&output.stderr));
+        path
+    }
+}
+
+#[track_caller]
+fn assert_refused<T: Debug>(result: Result<T>, path: &Path, words: &str) {
+    let error = result.unwrap_err();
+    assert_eq!(error.kind(), crate::error::ErrorKind::BadInput, "{error}");
+    let message = error.to_string();
+    assert!(message.starts_with(path.to_str().unwrap()) && message.contains(words), "{message}");
+}
+
+fn position(bytes: &[u8], pattern: &[u8]) -> usize {
+    bytes.windows(pattern.len()).position(|window| window == pattern).unwrap()
+}

@@ -1,0 +1,175 @@
+//! The baked plans, and the choice among them.
+
+use super::*;
+use h3run_plan::{Buffer, Condition, Conditions, ENVELOPES, Envelope, Footage, Role, Schedule, default_canvases};
+use std::fmt::Write;
+
+const GIB: u64 = 1 << 30;
+
+fn request([width, height]: [u32; 2], frames: u32, tokens: u32, passes: u32) -> Request {
+    Request {
+        width,
+        height,
+        frames,
+        tokens,
+        schedule: Schedule::even(passes, [12.0, 3.0]).unwrap(),
+        conditions: Default::default(),
+    }
+}
+
+const KEYFRAMES: [Role; 2] = [Role::FirstFrame, Role::LastFrame];
+
+fn input(role: Role, size: [u32; 2], frames: u32, sound_latents: u32) -> Condition {
+    Condition { role, footage: Some(Footage { size, frames }), sound_latents }
+}
+
+fn with(request: Request, items: impl IntoIterator<Item = Condition>) -> Request {
+    let (conditions, label_tokens) = Conditions::with_assumed_labels(items.into_iter().collect());
+    Request { tokens: request.tokens + label_tokens, conditions, ..request }
+}
+
+fn plan<R>(request: &Request, budget_bytes: u64, inspect: impl FnOnce(Plan) -> R) -> Result<R> {
+    let (model, budget) = (Model::official(), Budget::given(Bytes(budget_bytes)));
+    let planner = Planner { model: &model, target: Target::new(Device::Cuda), budget: &budget, envelope: None };
+    planner.plan(&planner.trace(request), request).map(inspect)
+}
+
+fn dump(layout: &Layout) -> String {
+    let mut text = format!("{:<14}{:>14}{:>14}\n", "stage", "peak bytes", "lower bound");
+    for stage in layout.stages.iter() {
+        writeln!(
+            text,
+            "{:<14}{:>14}{:>14}  {}",
+            stage.id,
+            stage.peak_bytes,
+            stage.lower_bound_bytes,
+            Bytes(stage.peak_bytes)
+        )
+        .unwrap();
+    }
+    writeln!(text, "\n{:<30}{:>12}{:>14}", "buffer", "offset", "capacity").unwrap();
+    for Buffer { name, offset_bytes, capacity_bytes } in layout.buffers.iter() {
+        writeln!(text, "{name:<30}{offset_bytes:>12}{capacity_bytes:>14}  {}", Bytes(*capacity_bytes)).unwrap();
+    }
+    text
+}
+
+#[test]
+fn the_committed_dumps_are_the_baked_plans() {
+    for baked in &BAKED {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("plan/baked/{}.txt", baked.name));
+        if std::env::var_os("H3RUN_BLESS").is_some() {
+            std::fs::write(&path, dump(&baked.layout)).unwrap();
+        }
+        let is_current = std::fs::read_to_string(&path).unwrap() == dump(&baked.layout);
+        assert!(
+            is_current,
+            "{} is out of date: run this test with H3RUN_BLESS=1, and review the change",
+            path.display()
+        );
+    }
+}
+
+#[test]
+fn every_baked_stage_is_near_its_bound() {
+    for baked in &BAKED {
+        for stage in baked.layout.stages.iter() {
+            // A convolution's input, its unfolding and its output are alive in pairs. So they need three places, though
+            // the bound counts two.
+            // ComfyUI's plans serve two programs with one set of places.
+            let percent = if baked.weights == BakedFor::Comfy {
+                104
+            } else if stage.id.name() == "video_encode" {
+                103
+            } else {
+                102
+            };
+            let allowed = stage.lower_bound_bytes..=stage.lower_bound_bytes * percent / 100;
+            assert!(allowed.contains(&stage.peak_bytes), "{}: {stage:?}", baked.name);
+        }
+    }
+}
+
+/// Passes repeat the same lifetimes, so two stand for them all. The next test has the full number.
+#[test]
+fn every_canvas_of_an_envelope_binds_at_the_least_and_the_greatest_length() {
+    for (baked, (_, text, weights)) in BAKED.iter().zip(ENVELOPES) {
+        let model = weights.model();
+        let Envelope { short_edge, frames_max, tokens_max, keyframes, .. } = Envelope::parse(text).unwrap();
+        for canvas in default_canvases(short_edge.unwrap()) {
+            for (frames, tokens, roles) in [(22, 1, &KEYFRAMES[1..]), (frames_max, tokens_max, &KEYFRAMES)] {
+                let items = roles.iter().filter(|_| keyframes).map(|&role| input(role, canvas, 1, 0));
+                let program =
+                    trace(&model, &with(request(canvas, frames, tokens, 2), items), Target::new(baked.device));
+                assert_eq!(bind(&program, &baked.layout).map(drop), Ok(()), "{} at {canvas:?}x{frames}", baked.name);
+            }
+        }
+    }
+}
+
+#[test]
+fn the_usual_requests_fit_their_budgets_from_baked_plans() {
+    for (canvas, frames, budget_gib, name) in [
+        ([832, 480], 39, 4, "480p-5s"),
+        ([832, 480], 124, 4, "480p-5s"),
+        ([1344, 768], 124, 6, "768p-5s"),
+        ([1856, 576], 124, 6, "768p-5s"),
+        ([1344, 768], 362, 12, "768p-15s"),
+    ] {
+        let chosen = |plan: Plan| (plan.origin, plan.forecast.total_bytes() <= budget_gib * GIB);
+        assert_eq!(
+            plan(&request(canvas, frames, 2048, 49), budget_gib * GIB, chosen).unwrap(),
+            (Origin::Baked(name), true)
+        );
+    }
+}
+
+#[test]
+fn spare_memory_holds_layers_and_is_no_new_plan() {
+    let request = request([1344, 768], 124, 512, 4);
+    let summaries = [6, 12, 24, 100].map(|budget_gib| {
+        plan(&request, budget_gib * GIB, |plan| {
+            assert_eq!(plan.origin, Origin::Baked("768p-5s"));
+            assert!(plan.forecast.total_bytes() <= budget_gib * GIB);
+            (plan.residency.stages[2].resident_layers, plan.forecast.total_bytes())
+        })
+        .unwrap()
+    });
+    assert!(summaries.is_sorted_by(|a, b| a.0 < b.0), "{summaries:?}");
+    assert!(summaries[3].0 == 50 && summaries[3].1 < 41 * GIB, "memory that cannot help is not taken");
+}
+
+#[test]
+fn a_request_that_no_baked_plan_serves_or_fits_is_planned_at_start() {
+    for (canvas, frames, budget_gib) in [([1920, 1088], 362, 100), ([256, 256], 22, 3)] {
+        assert_eq!(
+            plan(&request(canvas, frames, 8, 2), budget_gib * GIB, |plan| plan.origin).unwrap(),
+            Origin::Request
+        );
+    }
+}
+
+#[test]
+fn both_remedies_of_a_refusal_work_and_are_tight() {
+    let long = request([1344, 768], 362, 100, 8);
+    let error = plan(&long, 6 * GIB, |_| ()).unwrap_err();
+    assert_eq!(error.kind(), crate::error::ErrorKind::DoesNotFit);
+    let message = error.to_string();
+    assert!(message.contains("the denoise stage needs") && message.contains("there is 6.00 GiB"), "{message}");
+    let after = |flag: &str| message.rsplit(flag).next().unwrap().split(' ').next().unwrap().trim_end_matches('.');
+
+    let Bytes(enough_bytes) = after("--memory ").parse().unwrap();
+    assert!(plan(&long, enough_bytes, |_| ()).is_ok() && plan(&long, enough_bytes - GIB / 100, |_| ()).is_err());
+    let frames: u32 = after("--num-frames ").parse().unwrap();
+    let fits = |frames| plan(&Request { frames, ..long.clone() }, 6 * GIB, |_| ()).is_ok();
+    assert!(fits(frames) && !fits(frames + CHUNK_FRAMES));
+}
+
+#[test]
+fn keyframes_and_references_fit_their_budgets() {
+    let plain = request([1344, 768], 124, 2048, 49);
+    let keyframes = with(plain.clone(), KEYFRAMES.map(|role| input(role, [1344, 768], 1, 0)));
+    assert_eq!(plan(&keyframes, 7 * GIB, |plan| plan.origin).unwrap(), Origin::Baked("768p-5s-keyframes"));
+    let references = [input(Role::Reference, [3648, 2048], 1, 0), input(Role::Reference, [1344, 768], 124, 207)];
+    assert!(plan(&with(plain, references), 14 * GIB, |plan| plan.forecast.total_bytes()).unwrap() <= 14 * GIB);
+}

@@ -1,0 +1,19 @@
+//! Attention: exact, sparse and in 8 bits.
+
+mod exact;
+mod quantised;
+mod tiles;
+
+use super::memory::{Matrix, Workspace};
+use h3run_plan::AttentionKernel;
+
+pub fn run(kernel: AttentionKernel<Matrix>, workspace: &Workspace) {
+    match kernel {
+        AttentionKernel::Exact(k) => exact::dense(k, workspace),
+        AttentionKernel::TileMeans(k) => tiles::means(k),
+        AttentionKernel::SelectTiles(k) => tiles::select(k, workspace),
+        AttentionKernel::Sparse(k) => exact::sparse(k, workspace),
+        AttentionKernel::QuantiseTiles(k) => quantised::quantise(k, workspace),
+        AttentionKernel::Quantised(k) => quantised::attend(k),
+    }
+}

@@ -1,0 +1,41 @@
+//! The small steps at the ends of each network: the twins of `kernels/elementwise.cu`.
+
+use super::memory::Matrix;
+use super::simd::{exp, silu};
+use h3run_plan::{ActivationFn, DType, Elementwise, Gather};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
+
+pub fn elementwise(Elementwise { x, scale, bias, y, activation, factor, accumulate }: Elementwise<Matrix>) {
+    y.for_each_row(|row, y: &mut [f32]| {
+        let bytes = x.as_ref().filter(|x| x.dtype() == DType::U8).map(|x| x.row_of::<u8>(row));
+        let floats = x.as_ref().filter(|_| bytes.is_none()).map(|x| x.row(row));
+        let [scale, bias] = [&scale, &bias].map(|operand| operand.as_ref().map(|m| m.row(row.min(m.rows() - 1))));
+        for (col, y) in y.iter_mut().enumerate() {
+            let at = |operand: Option<&[f32]>, absent| operand.map_or(absent, |operand| operand[col]);
+            let value = bytes.map_or(at(floats, 0.0), |bytes| bytes[col].into()) * at(scale, 1.0) + at(bias, 0.0);
+            *y = factor * activate(activation, value) + if accumulate { *y } else { 0.0 };
+        }
+    });
+}
+
+#[inline]
+fn activate(activation: ActivationFn, x: f32) -> f32 {
+    match activation {
+        ActivationFn::Identity => x,
+        ActivationFn::Silu => silu(x),
+        ActivationFn::Clamp => x.clamp(-1.0, 1.0),
+        ActivationFn::Gelu => 0.5 * x * (1.0 + libm::erff(x * FRAC_1_SQRT_2)),
+        // Half of one plus a tanh is a sigmoid.
+        ActivationFn::GeluTanh => x / (1.0 + exp(-SQRT_2 * FRAC_2_SQRT_PI * (x + 0.044_715 * x * x * x))),
+        ActivationFn::Deviation => exp(0.5 * x.clamp(-30.0, 20.0)),
+        ActivationFn::RoundToF16 => half::f16::from_f32(x).to_f32(),
+    }
+}
+
+pub fn gather(Gather { x, indices, y }: Gather<Matrix>) {
+    y.for_each_row(|row, y: &mut [f32]| {
+        for (y, &index) in y.iter_mut().zip(indices.row_of::<u32>(row)) {
+            *y = x.row(index as usize / x.cols())[index as usize % x.cols()];
+        }
+    });
+}

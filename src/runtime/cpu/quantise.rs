@@ -1,0 +1,109 @@
+//! Between floats and 8-bit or 4-bit codes: the twins of `kernels/quantise.cu`.
+//!
+//! A run on the CPU widens its weights and stays in f32. The rest is here only as the reference for the GPU.
+
+use super::matmul::widen_floats;
+use super::memory::{Matrix, Workspace};
+use super::transformer::combine;
+use crate::runtime::quantise::{decode, from_e2m1, from_e4m3, quantise, rotate};
+use h3run_plan::{Activations, DType, Dequantise, Matmul, MatmulOutput, NVFP4_BLOCK_COLS};
+
+pub fn dequantise(Dequantise { quantised, block_scales, row_scales, col_scales, y, rotation }: Dequantise<Matrix>) {
+    y.for_each_row(|row, y: &mut [f32]| {
+        match quantised.dtype() {
+            DType::F4 => y.as_chunks_mut().0.iter_mut().zip(quantised.row_of::<u8>(row)).for_each(|(pair, byte)| {
+                *pair = [byte >> 4, byte & 0xf].map(from_e2m1);
+            }),
+            dtype @ (DType::I8 | DType::F8) => {
+                y.iter_mut().zip(quantised.row_of(row)).for_each(|(y, &code)| *y = decode(dtype, code));
+            }
+            _ => widen_floats(y, &quantised, row, &(0..quantised.cols())),
+        }
+        let row_scale = row_scales.as_ref().map_or(1.0, |scales| scales.row(0)[row]);
+        for (block, y) in y.chunks_mut(NVFP4_BLOCK_COLS as usize).enumerate() {
+            let scale = row_scale * block_scales.as_ref().map_or(1.0, |scales| tiled_scale(scales, row, block));
+            y.iter_mut().for_each(|y| *y *= scale);
+        }
+        rotate(y, rotation);
+        combine(y, &col_scales, 0, |y, scale| y * scale);
+    });
+}
+
+/// The scales look like a plain matrix, but lie in tiles of 128 rows by 4 blocks.
+fn tiled_scale(scales: &Matrix, row: usize, block: usize) -> f32 {
+    let within_tiles = block / 4 * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4;
+    from_e4m3(scales.row_of(row / 128 * 128 + within_tiles / scales.cols())[within_tiles % scales.cols()])
+}
+
+pub fn matmul(Matmul { x, weight, y, .. }: Matmul<Matrix>) {
+    let sum = |row: usize, col: usize| -> f64 {
+        let terms = x.row_of::<u8>(row).iter().zip(weight.row_of::<u8>(col));
+        terms.map(|(&a, &b)| f64::from(decode(x.dtype(), a) * decode(x.dtype(), b))).sum()
+    };
+    if y.dtype() == DType::I32 {
+        y.for_each_row(|row, y: &mut [i32]| y.iter_mut().enumerate().for_each(|(col, y)| *y = sum(row, col) as i32));
+    } else {
+        y.for_each_row(|row, y: &mut [f32]| y.iter_mut().enumerate().for_each(|(col, y)| *y = sum(row, col) as f32));
+    }
+}
+
+/// Some columns of one row of a product, from `first` on.
+pub fn read_product(matmul: &MatmulOutput<Matrix>, row: usize, first: usize, y: &mut [f32]) {
+    let MatmulOutput { values, row_scales, col_scales, lora, bias } = matmul;
+    if values.dtype() == DType::I32 {
+        y.iter_mut().zip(&values.row_of::<i32>(row)[first..]).for_each(|(y, &sum)| *y = sum as f32);
+    } else {
+        y.copy_from_slice(&values.row(row)[first..first + y.len()]);
+    }
+    if let Some((of_rows, of_cols)) = row_scales.as_ref().zip(col_scales.as_ref()) {
+        y.iter_mut().zip(&of_cols.row(0)[first..]).for_each(|(y, scale)| *y *= of_rows.row(row)[0] * scale);
+    }
+    for terms in lora.iter().map(|lora| lora.row(row)).chain(bias.iter().map(|bias| bias.row(0))) {
+        y.iter_mut().zip(&terms[first..]).for_each(|(y, term)| *y += term);
+    }
+}
+
+/// Writes every row in each form that `y` has. `produce` fills one row, and may be called for it again.
+pub fn feed(y: Activations<Matrix>, workspace: &Workspace, produce: impl Fn(usize, &mut [f32]) + Sync) {
+    if let Some(values) = y.values {
+        values.for_each_row(&produce);
+    }
+    let Some((mut quantised, mut scales)) = y.quantised.zip(y.scales) else { return };
+    workspace.with_scratch(|scratch| {
+        let (values, dtype) = (&mut scratch.as_flattened_mut()[..quantised.cols()], quantised.dtype());
+        for row in 0..quantised.rows() {
+            produce(row, values);
+            scales.row_mut(row)[0] = quantise(values, y.rotation, dtype, quantised.row_mut(row));
+        }
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::runtime::testing::{Data, decode, run_on_cpu};
+    use crate::testing::checks::assert_close;
+    use crate::weights::dtype_of;
+    use h3run_plan::{DType, Dequantise, Kernel, Shape};
+
+    /// A wrong rotation, order of nibbles or tiling of scales still looks plausible, so the reference is not our own.
+    #[test]
+    fn formats_decode_as_in_comfy_kitchen() {
+        let golden =
+            safetensors::SafeTensors::deserialize(include_bytes!("../../../tests/golden/formats.safetensors")).unwrap();
+        for (case, rotation) in [("convrot256", 256), ("convrot64", 64), ("fp8", 1), ("nvfp4", 1)] {
+            let matrix = |name: &str| {
+                let tensor = golden.tensor(&format!("{case}.{name}")).ok()?;
+                let (dtype, rows) =
+                    (dtype_of(tensor.dtype())?, if name == "row_scales" { 1 } else { tensor.shape()[0] });
+                let values = decode(dtype, tensor.data());
+                Some(Data { shape: Shape::dense(dtype, rows as u32, (values.len() / rows) as u32), values })
+            };
+            let (quantised, expected) = (matrix("codes").unwrap(), matrix("values").unwrap());
+            let (block_scales, row_scales) = (matrix("block_scales"), matrix("row_scales"));
+            let y = Data::blank(DType::F32, [expected.shape.rows, expected.shape.cols]);
+            let kernel =
+                Kernel::Dequantise(Dequantise { quantised, block_scales, row_scales, col_scales: None, y, rotation });
+            assert_close(case, &run_on_cpu(&kernel, 2)[0], &expected.values, 1e-6);
+        }
+    }
+}

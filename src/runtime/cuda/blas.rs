@@ -1,0 +1,351 @@
+//! Matmuls through cuBLASLt, with their descriptors made beforehand and their workspace in the arena.
+//!
+//! One algorithm serves every row count of a matmul, and it never splits a sum. So a row's result does not depend on
+//! which chunk the row is in. Candidates are not timed, since that would let rounding differ between runs.
+
+use super::driver::Span;
+use super::loader::{self, Loaded, Version, functions};
+use crate::error::{Error, Result};
+use cudarc::cublaslt::sys::{
+    cublasComputeType_t as ComputeType, cublasLtHandle_t as Handle, cublasLtMatmulAlgo_t as Algorithm,
+    cublasLtMatmulDesc_t as Operation, cublasLtMatmulDescAttributes_t as OperationAttribute,
+    cublasLtMatmulHeuristicResult_t as Heuristic, cublasLtMatmulPreference_t as Preference,
+    cublasLtMatmulPreferenceAttributes_t as PreferenceAttribute, cublasLtMatrixLayout_t as Layout,
+    cublasLtReductionScheme_t as ReductionScheme, cublasStatus_t as Status, cudaDataType as DataType,
+};
+use cudarc::driver::CudaStream;
+use h3run_plan::{DType, Matmul, Shape};
+use std::collections::HashMap;
+use std::ffi::{c_int, c_void};
+use std::ptr::{from_ref, null_mut};
+use std::sync::OnceLock;
+
+/// The heuristic is always asked about this many rows. At other counts it has been seen to pick a stream-K kernel
+/// that is over three times slower on GB10.
+const HEURISTIC_ROWS: u32 = 4096;
+/// cuBLASLt gains nothing from a coarser alignment.
+const ALIGNMENT_BYTES_MAX: u64 = 256;
+
+/// A host or device address, as the C API takes it.
+type Pointer = *const c_void;
+
+functions!(CublasLt {
+    fn cublasLtGetVersion() -> usize;
+    fn cublasLtCreate(*mut Handle) -> Status;
+    fn cublasLtDestroy(Handle) -> Status;
+    fn cublasLtMatmulDescCreate(*mut Operation, ComputeType, DataType) -> Status;
+    fn cublasLtMatmulDescSetAttribute(Operation, OperationAttribute, Pointer, usize) -> Status;
+    fn cublasLtMatmulDescDestroy(Operation) -> Status;
+    fn cublasLtMatrixLayoutCreate(*mut Layout, DataType, u64, u64, i64) -> Status;
+    fn cublasLtMatrixLayoutDestroy(Layout) -> Status;
+    fn cublasLtMatmulPreferenceCreate(*mut Preference) -> Status;
+    fn cublasLtMatmulPreferenceSetAttribute(Preference, PreferenceAttribute, Pointer, usize) -> Status;
+    fn cublasLtMatmulPreferenceDestroy(Preference) -> Status;
+    fn cublasLtMatmulAlgoGetHeuristic(
+        Handle, Operation, Layout, Layout, Layout, Layout, Preference, c_int, *mut Heuristic, *mut c_int
+    ) -> Status;
+    fn cublasLtMatmulAlgoCheck(
+        Handle, Operation, Layout, Layout, Layout, Layout, *const Algorithm, *mut Heuristic
+    ) -> Status;
+    fn cublasLtMatmul(
+        Handle, Operation, Pointer, Pointer, Layout, Pointer, Layout, Pointer, Pointer, Layout, Pointer, Layout,
+        *const Algorithm, Pointer, usize, Pointer
+    ) -> Status;
+});
+
+fn library() -> Result<&'static Loaded<CublasLt>> {
+    static LIBRARY: OnceLock<Option<Loaded<CublasLt>>> = OnceLock::new();
+    let version_of = |api: &CublasLt| {
+        // SAFETY: the call needs no handle and no GPU.
+        let number = unsafe { (api.cublasLtGetVersion)() } as u32;
+        Some([number / 10_000, number / 100 % 100, number % 100])
+    };
+    let loaded = LIBRARY.get_or_init(|| loader::load("cublasLt", version_of)).as_ref();
+    loaded.ok_or_else(|| loader::unusable("cuBLASLt (libcublasLt.so.13) is not installed", "libcublas-13-1"))
+}
+
+/// Fails if cuBLASLt is missing.
+pub fn version() -> Result<Version> {
+    Ok(library()?.version)
+}
+
+fn check(status: Status) -> Result {
+    match status {
+        Status::CUBLAS_STATUS_SUCCESS => Ok(()),
+        Status::CUBLAS_STATUS_ALLOC_FAILED => {
+            Err(Error::does_not_fit("cuBLASLt could not allocate memory; close other programs or lower --memory"))
+        }
+        _ => Err(Error::failed(format!("cuBLASLt failed with {status:?}"))),
+    }
+}
+
+/// An operand's address, or any offset that is aligned alike, and its shape.
+pub type Placed = (u64, Shape);
+
+/// What cuBLASLt is told about a matmul. Both arrays are in the order weight, `x`, `y`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Problem {
+    shapes: [Shape; 3],
+    alignments_bytes: [u32; 3],
+}
+
+impl Problem {
+    fn of(Matmul { x, weight, y, .. }: &Matmul<Placed>) -> Self {
+        // This is the alignment that every row has, so it is the same wherever a chunk of rows begins.
+        let alignment_bytes = |&(address, shape): &Placed| {
+            1 << (address | shape.dtype.bytes_of(shape.stride.into()) | ALIGNMENT_BYTES_MAX).trailing_zeros()
+        };
+        Self { shapes: [weight.1, x.1, y.1], alignments_bytes: [weight, x, y].map(alignment_bytes) }
+    }
+
+    fn with_rows(self, rows: u32) -> Self {
+        let [weight, x, y] = self.shapes;
+        Self { shapes: [weight, Shape { rows, ..x }, Shape { rows, ..y }], ..self }
+    }
+}
+
+/// One of cuBLASLt's opaque objects, which is destroyed when this is dropped.
+struct Owned<T: Copy> {
+    raw: T,
+    destroy: unsafe extern "C" fn(T) -> Status,
+}
+
+impl<T> Owned<*mut T> {
+    fn new(
+        create: impl FnOnce(&mut *mut T) -> Status,
+        destroy: unsafe extern "C" fn(*mut T) -> Status,
+    ) -> Result<Self> {
+        let mut raw = null_mut();
+        check(create(&mut raw)).map(|()| Self { raw, destroy })
+    }
+}
+
+impl<T: Copy> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: the object is live, and is not used again.
+        unsafe { (self.destroy)(self.raw) };
+    }
+}
+
+/// cuBLASLt's matrices are column-major, so these describe `yᵀ = weight xᵀ`, on the transposes that lie in memory.
+struct Descriptors {
+    operation: Owned<Operation>,
+    weight: Owned<Layout>,
+    x: Owned<Layout>,
+    y: Owned<Layout>,
+}
+
+pub struct Blas {
+    api: CublasLt,
+    prepared: HashMap<Problem, (Descriptors, Algorithm)>,
+    handle: Owned<Handle>,
+    workspace: Span,
+}
+
+// SAFETY: cuBLASLt's objects may be used from any thread.
+unsafe impl Send for Blas {}
+
+impl Blas {
+    pub fn new(workspace: Span) -> Result<Self> {
+        let api = library()?.functions;
+        // SAFETY: the pointer is to a live handle.
+        let handle = Owned::new(|handle| unsafe { (api.cublasLtCreate)(handle) }, api.cublasLtDestroy)?;
+        Ok(Self { api, prepared: HashMap::new(), handle, workspace })
+    }
+
+    pub fn prepare(&mut self, matmul: &Matmul<Placed>) -> Result {
+        let problem = Problem::of(matmul);
+        if !self.prepared.contains_key(&problem) {
+            let descriptors = self.describe(problem)?;
+            let usual = self.first_choice(problem.with_rows(HEURISTIC_ROWS)).ok();
+            // Should cuBLASLt refuse the usual algorithm at this row count, another one is better than no video.
+            let algorithm = match usual.filter(|algorithm| self.supports(&descriptors, algorithm)) {
+                Some(algorithm) => algorithm,
+                None => self.first_choice(problem)?,
+            };
+            self.prepared.insert(problem, (descriptors, algorithm));
+        }
+        Ok(())
+    }
+
+    fn describe(&self, Problem { shapes: [weight, x, y], .. }: Problem) -> Result<Descriptors> {
+        const TRANSPOSE: i32 = 1;
+        let api = &self.api;
+        // Floats are summed in plain f32, so f32 operands are not rounded to tf32. FP8 keeps the default scale mode, a
+        // scalar of 1, which is the only mode that GB10 and Hopper share.
+        let (compute_type, scale_type) = match weight.dtype {
+            DType::I8 => (ComputeType::CUBLAS_COMPUTE_32I, DataType::CUDA_R_32I),
+            _ => (ComputeType::CUBLAS_COMPUTE_32F, DataType::CUDA_R_32F),
+        };
+        // SAFETY: each call writes one object through a live pointer, and the attribute has its documented type.
+        unsafe {
+            let create = |raw: &mut _| (api.cublasLtMatmulDescCreate)(raw, compute_type, scale_type);
+            let operation = Owned::new(create, api.cublasLtMatmulDescDestroy)?;
+            let transpose_a = OperationAttribute::CUBLASLT_MATMUL_DESC_TRANSA;
+            check((api.cublasLtMatmulDescSetAttribute)(operation.raw, transpose_a, untyped(&TRANSPOSE), 4))?;
+            let layout = |Shape { dtype, rows, cols, stride }| {
+                let create = |raw: &mut _| {
+                    (api.cublasLtMatrixLayoutCreate)(raw, data_type(dtype), cols.into(), rows.into(), stride.into())
+                };
+                Owned::new(create, api.cublasLtMatrixLayoutDestroy)
+            };
+            Ok(Descriptors { operation, weight: layout(weight)?, x: layout(x)?, y: layout(y)? })
+        }
+    }
+
+    /// The heuristic's first choice among the algorithms that do not split sums.
+    fn first_choice(&self, problem: Problem) -> Result<Algorithm> {
+        use PreferenceAttribute::*;
+        let (api, Descriptors { operation, weight, x, y }) = (&self.api, self.describe(problem)?);
+        let [weight_alignment, x_alignment, y_alignment] = problem.alignments_bytes;
+        let no_split = ReductionScheme::CUBLASLT_REDUCTION_SCHEME_NONE as u32;
+        let attributes: [(_, &[u8]); _] = [
+            (CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, bytemuck::bytes_of(&self.workspace.bytes)),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, bytemuck::bytes_of(&weight_alignment)),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, bytemuck::bytes_of(&x_alignment)),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, bytemuck::bytes_of(&y_alignment)),
+            (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, bytemuck::bytes_of(&y_alignment)),
+            (CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, bytemuck::bytes_of(&no_split)),
+        ];
+        let (mut found, mut count) = (empty_heuristic(), 0);
+        // SAFETY: the objects are live, each attribute has its documented type, and there is room for one result.
+        let status = unsafe {
+            let create = |raw: &mut _| (api.cublasLtMatmulPreferenceCreate)(raw);
+            let preference = Owned::new(create, api.cublasLtMatmulPreferenceDestroy)?;
+            for (attribute, value) in attributes {
+                let set = api.cublasLtMatmulPreferenceSetAttribute;
+                check(set(preference.raw, attribute, value.as_ptr().cast(), value.len()))?;
+            }
+            let ask = api.cublasLtMatmulAlgoGetHeuristic;
+            ask(
+                self.handle.raw,
+                operation.raw,
+                weight.raw,
+                x.raw,
+                y.raw,
+                y.raw,
+                preference.raw,
+                1,
+                &mut found,
+                &mut count,
+            )
+        };
+        if count == 0 {
+            return Err(Error::failed(format!("cuBLASLt has no kernel for {problem:?}: {status:?}")));
+        }
+        check(status).and(check(found.state)).map(|()| found.algo)
+    }
+
+    fn supports(&self, Descriptors { operation, weight, x, y }: &Descriptors, algorithm: &Algorithm) -> bool {
+        let (ask, mut found) = (self.api.cublasLtMatmulAlgoCheck, empty_heuristic());
+        // SAFETY: the objects are live, and there is room for the result.
+        let status =
+            unsafe { ask(self.handle.raw, operation.raw, weight.raw, x.raw, y.raw, y.raw, algorithm, &mut found) };
+        check(status).and(check(found.state)).is_ok() && found.workspaceSize as u64 <= self.workspace.bytes
+    }
+
+    pub fn multiply(&self, stream: &CudaStream, matmul: &Matmul<Placed>) -> Result {
+        let unprepared = || Error::failed(format!("no matmul was prepared for {matmul:?}"));
+        let (Descriptors { operation, weight, x, y }, algorithm) =
+            self.prepared.get(&Problem::of(matmul)).ok_or_else(unprepared)?;
+        let address = |operand: Placed| operand.0 as Pointer;
+        // Alpha and beta have the type of the sums.
+        let [alpha, beta] = [matmul.factor, matmul.accumulate.into()]
+            .map(|factor: f32| if matmul.x.1.dtype == DType::I8 { factor as u32 } else { factor.to_bits() });
+        stream.context().bind_to_thread()?;
+        // SAFETY: the descriptors are live and describe these operands, which are device memory. With a beta of zero
+        // the stale contents of `y` are not read.
+        check(unsafe {
+            (self.api.cublasLtMatmul)(
+                self.handle.raw,
+                operation.raw,
+                untyped(&alpha),
+                address(matmul.weight),
+                weight.raw,
+                address(matmul.x),
+                x.raw,
+                untyped(&beta),
+                address(matmul.y),
+                y.raw,
+                address(matmul.y),
+                y.raw,
+                algorithm,
+                self.workspace.address as Pointer,
+                self.workspace.bytes as usize,
+                stream.cu_stream().cast(),
+            )
+        })
+    }
+}
+
+fn untyped<T>(value: &T) -> Pointer {
+    from_ref(value).cast()
+}
+
+fn empty_heuristic() -> Heuristic {
+    let (algo, state) = (Algorithm { data: [0; 8] }, Status::CUBLAS_STATUS_SUCCESS);
+    Heuristic { algo, workspaceSize: 0, state, wavesCount: 0.0, reserved: [0; 4] }
+}
+
+fn data_type(dtype: DType) -> DataType {
+    match dtype {
+        DType::F32 => DataType::CUDA_R_32F,
+        DType::Bf16 => DataType::CUDA_R_16BF,
+        DType::F16 => DataType::CUDA_R_16F,
+        DType::I32 => DataType::CUDA_R_32I,
+        DType::F4 => DataType::CUDA_R_4F_E2M1,
+        DType::U8 => DataType::CUDA_R_8U,
+        DType::I8 => DataType::CUDA_R_8I,
+        DType::F8 => DataType::CUDA_R_8F_E4M3,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::testing::gpu;
+    use std::cell::RefCell;
+
+    thread_local! {
+        /// The row count of the latest layout, and then that count and the reduction mask of each heuristic query.
+        static SEEN: RefCell<(u64, Vec<(u64, u32)>)> = RefCell::default();
+    }
+
+    unsafe extern "C" fn spy_on_layout(raw: *mut Layout, kind: DataType, cols: u64, rows: u64, stride: i64) -> Status {
+        SEEN.with_borrow_mut(|seen| seen.0 = rows);
+        // SAFETY: the arguments are passed on unchanged.
+        unsafe { (library().unwrap().functions.cublasLtMatrixLayoutCreate)(raw, kind, cols, rows, stride) }
+    }
+
+    unsafe extern "C" fn spy_on_preference(
+        raw: Preference,
+        name: PreferenceAttribute,
+        value: Pointer,
+        size: usize,
+    ) -> Status {
+        // SAFETY: the mask is a u32, and the arguments are passed on unchanged.
+        unsafe {
+            if name == PreferenceAttribute::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK {
+                SEEN.with_borrow_mut(|(rows, queries)| queries.push((*rows, *value.cast())));
+            }
+            (library().unwrap().functions.cublasLtMatmulPreferenceSetAttribute)(raw, name, value, size)
+        }
+    }
+
+    #[test]
+    fn cuda_every_chunk_of_a_matmul_gets_one_algorithm_that_splits_no_sum() {
+        let Some(gpu) = gpu() else { return };
+        let _context = gpu.context().unwrap();
+        let mut blas = Blas::new(Span { address: 0, bytes: 32 << 20 }).unwrap();
+        blas.api.cublasLtMatrixLayoutCreate = spy_on_layout;
+        blas.api.cublasLtMatmulPreferenceSetAttribute = spy_on_preference;
+        // Rows of 80 bytes give chunks whose first addresses are aligned differently.
+        for (first_row, rows) in [(0, 8192), (8192, 5454), (3, 1), (8, 130)] {
+            let chunk = |cols| (2 * first_row * u64::from(cols), Shape::dense(DType::Bf16, rows, cols));
+            blas.prepare(&Matmul::new(chunk(14_336), (0, Shape::dense(DType::Bf16, 40, 14_336)), chunk(40))).unwrap();
+        }
+        assert_eq!(SEEN.take().1, [(4096, 0); 4]);
+        let algorithms = Vec::from_iter(blas.prepared.values().map(|(_, algorithm)| algorithm.data));
+        assert_eq!(algorithms, [algorithms[0]; 4]);
+    }
+}

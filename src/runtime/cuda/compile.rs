@@ -1,0 +1,88 @@
+//! Compiles the embedded kernels with NVRTC for the GPU at hand, and keeps the result in the user's cache.
+
+use super::driver::{Gpu, Module};
+use super::launch::kernel_names;
+use super::nvrtc::{self, Image};
+use crate::error::Result;
+use cudarc::driver::CudaContext;
+use ring::digest::{SHA256, SHA256_OUTPUT_LEN, digest};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+/// The text of some files of `kernels/`, marked so that the compiler names them in its errors.
+macro_rules! sources {
+    ($($file:literal),*) => {
+        concat!($("#line 1 \"", $file, "\"\n", include_str!(concat!("../../../kernels/", $file))),*)
+    };
+}
+
+pub const SOURCE: &str = sources!(
+    "common.cuh",
+    "quantise.cu",
+    "transformer.cu",
+    "elementwise.cu",
+    "video.cu",
+    "audio.cu",
+    "encoders.cu",
+    "attention.cu",
+    "attention_tiles.cu",
+    "attention_sparse.cu",
+    "attention_8bit.cu"
+);
+
+pub fn load_kernels(gpu: &Gpu, context: &Arc<CudaContext>) -> Result<Module> {
+    let version = nvrtc::version()?;
+    // A driver refuses PTX from a compiler newer than itself, but runs that compiler's machine code.
+    let kind = if version > gpu.driver_version { Image::Cubin } else { Image::Ptx };
+    let key = digest(&SHA256, format!("{version:?} {kind:?} {} {SOURCE}", gpu.architecture).as_bytes());
+    let path = cache_folder().map(|folder| folder.join(format!("kernels-{}", hex::encode(&key.as_ref()[..12]))));
+    let image = match path.as_deref().and_then(read_cached) {
+        Some(image) => image,
+        None => {
+            let (image, _log) = nvrtc::compile(SOURCE, gpu.architecture, kind)?;
+            // Without a cache, the next run compiles again.
+            _ = path.map(|path| write_cached(&path, &image));
+            image
+        }
+    };
+    Ok(Module::load(context, &image, &kernel_names())?)
+}
+
+fn cache_folder() -> Option<PathBuf> {
+    let base = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(base.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("h3run"))
+}
+
+/// A cached file is the image's hash and then the image.
+fn read_cached(path: &Path) -> Option<Vec<u8>> {
+    let file = std::fs::read(path).ok()?;
+    let (hash, image) = file.split_at_checked(SHA256_OUTPUT_LEN)?;
+    (digest(&SHA256, image).as_ref() == hash).then(|| image.to_vec())
+}
+
+fn write_cached(path: &Path, image: &[u8]) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
+    std::fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(&[digest(&SHA256, image).as_ref(), image].concat())?;
+    Ok(file.persist(path).map(drop)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_damaged_cache_file_is_not_used() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("new/kernels");
+        write_cached(&path, b"image").unwrap();
+        assert_eq!(read_cached(&path).unwrap(), b"image");
+        let file = std::fs::read(&path).unwrap();
+        for length in [0, file.len() - 1] {
+            std::fs::write(&path, &file[..length]).unwrap();
+            assert_eq!(read_cached(&path), None);
+        }
+    }
+}

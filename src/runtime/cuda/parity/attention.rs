@@ -1,0 +1,146 @@
+//! The attention kernels.
+
+use super::operands::{Data, run_on_cpu};
+use super::{Parity, compare};
+use crate::error::Result;
+use h3run_plan::DType::{self, Bf16, F8, F16, F32, I8, U8};
+use h3run_plan::*;
+
+/// Tiles of 64, 6, 1, 17, 32, 16, 8, 4 and 2 rows.
+pub const RAGGED: SparseTiling = SparseTiling { segment_rows: [70, 1, 17], grid: [5, 6, 5] };
+/// More tiles than one word has bits for.
+const MANY: SparseTiling = SparseTiling { segment_rows: [3, 0, 2], grid: [1, 1, 141] };
+
+pub fn heads(count: u32, size: u32) -> Heads {
+    Heads { query: count, key_value: count, size }
+}
+
+pub fn rows_of_tile(tiling: SparseTiling) -> Data {
+    let values = tiling.table(SparseTable::RowsOfTile).iter().map(|&row| row as f32).collect();
+    Data { values, ..Data::blank(DType::I32, [tiling.tiles(), TILE_ROWS]) }
+}
+
+/// Each tile keeps itself and about half of the others.
+pub fn random_pattern(t: &mut Parity, tiling: SparseTiling, heads: u32) -> Pattern<Data> {
+    let (tiles, head_bytes) = (tiling.tiles(), kept_bytes(tiling.tiles()));
+    let mut kept = Data::blank(U8, [tiles, heads * head_bytes]);
+    for (index, bytes) in (0..).zip(kept.values.chunks_mut(head_bytes as usize)) {
+        bytes.fill(0.0);
+        for tile in (0..tiles).filter(|&tile| tile == index / heads || t.generator.uniform() < 0.5) {
+            bytes[tile as usize / 8] += f32::from(1u8 << (tile % 8));
+        }
+    }
+    let kept = kept.strided(heads * head_bytes + 4);
+    Pattern { rows_of_tile: rows_of_tile(tiling), kept, dense_tiles: tiling.dense_tiles() }
+}
+
+/// With blank codes.
+pub fn quantiser([keys, values]: [Data; 2], means: [Data; 2], size: u32, table: Option<Data>) -> QuantiseTiles<Data> {
+    let tiles = table.as_ref().map_or(keys.shape.rows.div_ceil(TILE_ROWS), |table| table.shape.rows);
+    let blank = |dtype, cols| Data::blank(dtype, [keys.shape.cols / size * tiles, cols]);
+    let [key_codes, value_codes] = [I8, F8].map(|dtype| blank(dtype, TILE_ROWS * size));
+    let quantised = QuantisedTiles { keys: key_codes, values: value_codes, measures: blank(F32, TILE_INFO_COLS) };
+    let [key_means, value_means] = means;
+    QuantiseTiles { keys, values, key_means, value_means, rows_of_tile: table, quantised }
+}
+
+pub fn codes_from_cpu(kernel: QuantiseTiles<Data>) -> Result<QuantisedTiles<Data>> {
+    let mut quantised = kernel.quantised.clone();
+    let outputs = [&mut quantised.keys, &mut quantised.values, &mut quantised.measures].into_iter();
+    outputs.zip(run_on_cpu(&kernel.into(), 1)?).for_each(|(output, values)| output.values = values);
+    Ok(quantised)
+}
+
+pub fn exact(t: &mut Parity) -> Result {
+    for (dtype, length, sequences, [query, key_value, size], causal) in [
+        (Bf16, 1, 1, [1, 1, 128], false),
+        (Bf16, 128, 1, [1, 1, 128], false),
+        (Bf16, 161, 2, [2, 2, 128], false),
+        (Bf16, 290, 1, [4, 2, 128], true),
+        (Bf16, 33, 1, [3, 1, 64], true),
+        (F16, 197, 3, [2, 2, 64], false),
+        (F16, 130, 1, [1, 1, 64], true),
+        (F16, 31, 1, [1, 1, 128], false),
+        (Bf16, 139, 2, [3, 3, 72], false),
+        (F32, 19, 2, [2, 2, 256], true),
+        (F32, 7, 1, [4, 2, 40], false),
+    ] {
+        let qkv = t.random(dtype, [length * sequences, (query + 2 * key_value) * size]);
+        t.check(Attention { qkv, heads: Heads { query, key_value, size }, sequences, causal }.into())?;
+    }
+    Ok(())
+}
+
+pub fn scores_that_would_overflow_a_plain_softmax(t: &mut Parity) -> Result {
+    let qkv = Data::random(&mut t.generator, Bf16, [RAGGED.rows(), 3 * 128], 16.0);
+    t.check(Attention { qkv: qkv.clone(), heads: heads(1, 128), sequences: 1, causal: false }.into())?;
+    let pattern = random_pattern(t, RAGGED, 1);
+    t.check(SparseAttention { qkv, pattern, heads: heads(1, 128) }.into())
+}
+
+pub fn tile_means(t: &mut Parity) -> Result {
+    for (table, tiles) in [(Some(rows_of_tile(RAGGED)), RAGGED.tiles()), (None, 1)] {
+        let x = t.random(Bf16, [RAGGED.rows(), 192]).strided(200);
+        t.check(TileMeans { x, rows_of_tile: table, y: Data::blank(F32, [tiles, 192]) }.into())?;
+    }
+    Ok(())
+}
+
+/// Both sides sum in the same order, so they must make the same choices.
+pub fn selection(t: &mut Parity) -> Result {
+    for (tiles, dense_tiles, kept_tiles, heads, blocks, has_ties) in [
+        (2, 1, 1, heads(1, 64), 1, false),
+        (32, 3, 29, heads(2, 128), 4, false),
+        (77, 18, 6, heads(3, 128), 4, false),
+        (261, 2, 53, heads(1, 64), 5, true),
+    ] {
+        let mut means = t.random(F32, [tiles, 3 * heads.query * heads.size]);
+        if has_ties {
+            means.values.iter_mut().for_each(|mean| *mean = (*mean * 0.3).round());
+        }
+        let kept = Data::blank(U8, [tiles, heads.query * kept_bytes(tiles)]);
+        let ranks = Some(Data::blank(DType::I32, [blocks * RANKED_TILES, tiles]));
+        let kernel = SelectTiles { means, kept, ranks, heads, dense_tiles, kept_tiles }.into();
+        let (shape, actual) = t.run_on_gpu(&kernel)?.remove(0);
+        compare(shape, &actual, &run_on_cpu(&kernel, 2)?[0], shape.cols as usize, 0.0)?;
+    }
+    Ok(())
+}
+
+pub fn sparse(t: &mut Parity) -> Result {
+    for (tiling, heads) in [(RAGGED, heads(3, 128)), (RAGGED, heads(2, 64)), (MANY, heads(2, 64))] {
+        let qkv = t.random(Bf16, [tiling.rows(), 3 * heads.query * heads.size]);
+        let pattern = random_pattern(t, tiling, heads.query);
+        t.check(SparseAttention { qkv, pattern, heads }.into())?;
+    }
+    Ok(())
+}
+
+/// Checks the codes, and then attention to them. Without a tiling it is dense.
+pub fn check_8bit(t: &mut Parity, rows: u32, tiling: Option<SparseTiling>, heads: Heads, stride: u32) -> Result {
+    let width = heads.query * heads.size;
+    let [queries, keys, values] = [(); 3].map(|()| t.random(Bf16, [rows, width]).strided(stride));
+    let means = [(); 2].map(|()| Data::random(&mut t.generator, F32, [1, width], 0.2));
+    let quantise = quantiser([keys, values], means.clone(), heads.size, tiling.map(rows_of_tile));
+    t.check(quantise.clone().into())?;
+
+    let ([_, value_means], pattern) = (means, tiling.map(|tiling| random_pattern(t, tiling, heads.query)));
+    let kernel = QuantisedAttention { queries, quantised: codes_from_cpu(quantise)?, value_means, pattern }.into();
+    let ((shape, actual), expected) = (t.run_on_gpu(&kernel)?.remove(0), run_on_cpu(&kernel, 2)?.remove(0));
+    compare(shape, &actual, &expected, actual.len(), 1.0 / 256.0)?;
+    // A weight that falls on the other side of a tie moves by up to an eighth.
+    compare(shape, &actual, &expected, width as usize, 1.0 / 32.0)
+}
+
+pub fn in_8_bits(t: &mut Parity) -> Result {
+    if !t.has_fp8 {
+        return Ok(());
+    }
+    for (rows, heads) in [(1, heads(1, 128)), (128, heads(1, 128)), (203, heads(3, 128)), (129, heads(2, 64))] {
+        check_8bit(t, rows, None, heads, heads.query * heads.size + 8)?;
+    }
+    for (tiling, heads) in [(RAGGED, heads(3, 128)), (MANY, heads(2, 64))] {
+        check_8bit(t, tiling.rows(), Some(tiling), heads, heads.query * heads.size + 8)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,145 @@
+//! Runs a bound program: the executor and its back end, the reader ahead of it, and the output behind it.
+
+mod interpreter;
+mod outbox;
+mod spool;
+
+pub use outbox::{OUTBOX_BYTES, Sink};
+pub use spool::Spool;
+
+use crate::error::{Error, Result};
+use crate::runtime::backend::{Backend, Opened, View};
+use crate::runtime::cuda::Gpu;
+use crate::runtime::inputs::Inputs;
+use crate::runtime::reader::{ByteSource, Reader, WeightPieces};
+use crate::runtime::{cpu, cuda};
+use h3run_plan::{Bound, Device, Kernel, Residency, Stage, StageOps, Target, Tensor};
+use outbox::Outbox;
+use std::sync::atomic::AtomicBool;
+
+pub struct Execution<'a> {
+    pub bound: &'a Bound<'a>,
+    pub residency: &'a Residency,
+    pub inputs: &'a Inputs,
+    pub weights: &'a WeightPieces,
+    pub source: &'a dyn ByteSource,
+    /// For a program that saves or restores.
+    pub spool: Option<&'a Spool>,
+    pub observer: &'a dyn Observer,
+    pub stop: &'a AtomicBool,
+}
+
+/// Called on the executor's thread, so it must neither allocate nor block.
+pub trait Observer: Sync {
+    /// `steps` of the stage's `Release` and `EndTile` ops have finished. The first call comes before the first op.
+    fn advanced(&self, stage: usize, steps: usize);
+
+    /// The last op has finished.
+    fn finished(&self);
+}
+
+/// For a run whose progress is not shown.
+pub struct Unobserved;
+
+impl Observer for Unobserved {
+    fn advanced(&self, _: usize, _: usize) {}
+    fn finished(&self) {}
+}
+
+/// Stands between the executor and the back end, so that the doctor can time or check each kernel of a real run.
+/// It may allocate and block, which is why an ordinary run has none.
+pub trait Probe: Send {
+    /// Must run `placed`, which is `traced` with its operands' places in the arena.
+    fn run(
+        &mut self,
+        stage: &StageOps,
+        traced: &Kernel<Tensor>,
+        placed: &Kernel<View>,
+        backend: &mut dyn Backend,
+    ) -> Result;
+}
+
+#[derive(Debug, Default, serde::Serialize)]
+pub struct Timings {
+    pub pass_seconds: Vec<f64>,
+    pub stages: Vec<StageTiming>,
+}
+
+#[derive(Debug, serde::Serialize)]
+pub struct StageTiming {
+    pub name: Stage,
+    pub seconds: f64,
+    pub read_bytes: u64,
+    /// With nothing left for the device to do.
+    pub read_wait_seconds: f64,
+}
+
+impl Timings {
+    /// Stages of one name count as one.
+    pub fn add(&mut self, other: Self) {
+        self.pass_seconds.extend(other.pass_seconds);
+        for stage in other.stages {
+            match self.stages.iter_mut().find(|known| known.name == stage.name) {
+                Some(known) => {
+                    known.seconds += stage.seconds;
+                    known.read_bytes += stage.read_bytes;
+                    known.read_wait_seconds += stage.read_wait_seconds;
+                }
+                None => self.stages.push(stage),
+            }
+        }
+    }
+}
+
+/// An arena and its back end, which run any number of programs.
+pub struct Executor {
+    opened: Opened,
+    pool: rayon::ThreadPool,
+}
+
+impl Executor {
+    /// Makes every allocation. `gpu` is `None` for the CPU.
+    pub fn open(gpu: Option<&Gpu>, arena_bytes: u64) -> Result<Self> {
+        let opened = match gpu {
+            Some(gpu) => cuda::open(gpu, arena_bytes, 0..Target::new(Device::Cuda).workspace_bytes())?,
+            None => cpu::open(arena_bytes, 0..Target::new(Device::Cpu).workspace_bytes())?,
+        };
+        let pool = rayon::ThreadPoolBuilder::new()
+            .num_threads(opened.backend.threads())
+            .thread_name(|_| "h3run-executor".into());
+        let pool = pool.build().map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?;
+        // A thread allocates when it first looks for work to steal.
+        pool.broadcast(|_| rayon::yield_now());
+        Ok(Self { opened, pool })
+    }
+
+    pub fn run(&mut self, execution: &Execution, sink: &mut dyn Sink) -> Result<Timings> {
+        self.run_probed(execution, sink, None)
+    }
+
+    /// The same, with every kernel passed through `probe` if there is one.
+    pub fn run_probed(
+        &mut self,
+        execution: &Execution,
+        sink: &mut dyn Sink,
+        probe: Option<&mut dyn Probe>,
+    ) -> Result<Timings> {
+        let stops_at_non_finite = !sink.takes_non_finite();
+        let (Self { opened: Opened { backend, uploaders }, pool }, program) = (self, execution.bound.program());
+        assert_eq!(
+            execution.bound.buffer(program.workspace.buffer).offset_bytes,
+            0,
+            "every plan has the workspace first"
+        );
+        backend.prepare(program)?;
+        let (reader, outbox) =
+            (Reader::new(execution.source, execution.weights, &execution.residency.stages), Outbox::new());
+        outbox.serve(sink, || {
+            let walk = || {
+                interpreter::Interpreter::new(execution, backend.as_mut(), &reader, &outbox, stops_at_non_finite)
+                    .run(probe)
+            };
+            reader.serve(uploaders, || pool.install(walk))
+        })
+    }
+}

@@ -1,0 +1,63 @@
+//! Where the takes of a batch wait: one file without a name, in which everything has its place before the first op.
+
+use crate::error::{Error, Result};
+use h3run_plan::{Bytes, Op, Program, Spooled};
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::Errno;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+pub struct Spool {
+    file: File,
+    folder: PathBuf,
+    offsets_bytes: BTreeMap<Spooled, u64>,
+}
+
+impl Spool {
+    /// With room for all that `program` saves and restores. It is beside the output, since /tmp may be in memory.
+    pub fn new(folder: &Path, program: &Program) -> Result<Self> {
+        let (mut sizes_bytes, mut total_bytes) = (BTreeMap::new(), 0);
+        for op in program.ops() {
+            if let Op::Save(item, offset_bytes, tensor) | Op::Restore(item, offset_bytes, tensor) = op {
+                let size_bytes = sizes_bytes.entry(*item).or_insert(0);
+                *size_bytes = (offset_bytes + tensor.shape.extent_bytes()).max(*size_bytes);
+            }
+        }
+        let offsets_bytes = BTreeMap::from_iter(sizes_bytes.into_iter().map(|(item, size_bytes)| {
+            total_bytes += size_bytes;
+            (item, total_bytes - size_bytes)
+        }));
+        // A full disk is then found before the work. Some file systems cannot reserve room.
+        let file = tempfile::tempfile_in(folder).and_then(|file| {
+            match fallocate(&file, FallocateFlags::empty(), 0, total_bytes) {
+                Ok(()) | Err(Errno::OPNOTSUPP) => Ok(file),
+                Err(error) => Err(error.into()),
+            }
+        });
+        let file =
+            file.map_err(|error| failure(folder, format!("{} of room is needed: {error}", Bytes(total_bytes))))?;
+        Ok(Self { file, folder: folder.into(), offsets_bytes })
+    }
+
+    pub fn write(&self, item: Spooled, offset_bytes: u64, bytes: &[u8]) -> Result {
+        self.checked(self.file.write_all_at(bytes, self.offsets_bytes[&item] + offset_bytes))
+    }
+
+    pub fn read(&self, item: Spooled, offset_bytes: u64, bytes: &mut [u8]) -> Result {
+        self.checked(self.file.read_exact_at(bytes, self.offsets_bytes[&item] + offset_bytes))
+    }
+
+    fn checked(&self, result: io::Result<()>) -> Result {
+        result.map_err(|error| failure(&self.folder, error))
+    }
+}
+
+fn failure(folder: &Path, cause: impl std::fmt::Display) -> Error {
+    let folder = folder.display();
+    Error::failed(format!(
+        "{folder}: the takes cannot wait there ({cause}); free some space or choose another --output"
+    ))
+}

@@ -1,0 +1,13 @@
+//! Runs a planned program: the executor, the reader that streams weights to it, and the two back ends.
+
+pub mod backend;
+pub mod cpu;
+pub mod cuda;
+pub mod executor;
+pub mod inputs;
+pub mod quantise;
+pub mod random;
+pub mod reader;
+pub mod sync;
+#[cfg(test)]
+pub mod testing;

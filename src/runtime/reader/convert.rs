@@ -1,0 +1,89 @@
+//! Changes the type of floats on their way between a file and the arena.
+
+use h3run_plan::{DType, QUANTISED_COLS_MAX, QuantiseOnLoad};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Conversion {
+    pub from: DType,
+    pub to: DType,
+}
+
+impl Conversion {
+    pub fn is_copy(self) -> bool {
+        self.from == self.to
+    }
+
+    /// Returns the bytes written. Neither side needs to be aligned.
+    pub fn apply(self, source: &[u8], target: &mut [u8]) -> usize {
+        // Small enough for the L1 cache.
+        const RUN: usize = 2048;
+        let (from_bytes, to_bytes) = (self.from.bytes() as usize, self.to.bytes() as usize);
+        let target = &mut target[..source.len() / from_bytes * to_bytes];
+        let (mut wide, mut narrow) = ([0f32; RUN], [0u16; RUN]);
+        for (source, target) in source.chunks(RUN * from_bytes).zip(target.chunks_mut(RUN * to_bytes)) {
+            let (wide, narrow) = (&mut wide[..source.len() / from_bytes], &mut narrow[..source.len() / from_bytes]);
+            if self.from == DType::F32 {
+                bytemuck::cast_slice_mut(wide).copy_from_slice(source);
+            } else {
+                bytemuck::cast_slice_mut(narrow).copy_from_slice(source);
+            }
+            match self.from {
+                DType::Bf16 => bytemuck::cast_slice::<_, bf16>(narrow).convert_to_f32_slice(wide),
+                DType::F16 => bytemuck::cast_slice::<_, f16>(narrow).convert_to_f32_slice(wide),
+                _ => {}
+            }
+            match self.to {
+                DType::Bf16 => bytemuck::cast_slice_mut::<_, bf16>(narrow).convert_from_f32_slice(wide),
+                DType::F16 => bytemuck::cast_slice_mut::<_, f16>(narrow).convert_from_f32_slice(wide),
+                _ => {}
+            }
+            target.copy_from_slice(if self.to == DType::F32 {
+                bytemuck::cast_slice(wide)
+            } else {
+                bytemuck::cast_slice(narrow)
+            });
+        }
+        target.len()
+    }
+
+    /// Writes whole rows as 8-bit codes, and the scale of each.
+    pub fn quantise(
+        self,
+        QuantiseOnLoad { cols, rotation, .. }: QuantiseOnLoad,
+        source: &[u8],
+        (quantised, scales): (&mut [u8], &mut [u8]),
+    ) {
+        let (row, cols) = (&mut [0f32; QUANTISED_COLS_MAX as usize][..cols as usize], cols as usize);
+        let rows = source.chunks(cols * self.from.bytes() as usize).zip(quantised.chunks_mut(cols));
+        for ((source, quantised), scale) in rows.zip(scales.as_chunks_mut().0) {
+            Self { to: DType::F32, ..self }.apply(source, bytemuck::cast_slice_mut(row));
+            *scale = crate::runtime::quantise::quantise(row, rotation, self.to, quantised).to_ne_bytes();
+        }
+    }
+
+    /// Allocates the result, so it is not for the hot path.
+    pub fn to_vec(self, source: &[u8]) -> Vec<u8> {
+        let mut target = vec![0; source.len() / self.from.bytes() as usize * self.to.bytes() as usize];
+        self.apply(source, &mut target);
+        target
+    }
+}
+
+/// In place, on floats that need not be aligned.
+pub fn multiply(dtype: DType, bytes: &mut [u8], factor: f32) {
+    match dtype {
+        DType::Bf16 => bytes
+            .as_chunks_mut()
+            .0
+            .iter_mut()
+            .for_each(|x| *x = bf16::from_f32(bf16::from_le_bytes(*x).to_f32() * factor).to_le_bytes()),
+        DType::F16 => bytes
+            .as_chunks_mut()
+            .0
+            .iter_mut()
+            .for_each(|x| *x = f16::from_f32(f16::from_le_bytes(*x).to_f32() * factor).to_le_bytes()),
+        _ => bytes.as_chunks_mut().0.iter_mut().for_each(|x| *x = (f32::from_le_bytes(*x) * factor).to_le_bytes()),
+    }
+}

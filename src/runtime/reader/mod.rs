@@ -1,0 +1,198 @@
+//! Fills the arena with weights ahead of the executor.
+//!
+//! Each thread takes the next pieces, reads them into its own staging memory, waits until their slot is free, and
+//! sends them. So several large reads are in flight, and the disk works even while no slot is free.
+
+mod convert;
+mod files;
+mod pieces;
+#[cfg(test)]
+mod tests;
+
+pub use convert::Conversion;
+pub use files::{ByteSource, Files, Io};
+pub use pieces::{Piece, WeightPieces};
+
+use crate::error::{Error, Result};
+use crate::runtime::backend::Uploader;
+use crate::runtime::sync::{Monitor, OnExit};
+use h3run_plan::{Load, StageLoads};
+use std::io::ErrorKind;
+use std::ops::Range;
+use std::sync::Barrier;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::thread;
+
+pub const THREADS: usize = 4;
+/// Reads of this size reach the full rate of a Spark's disk.
+const READ_BYTES: usize = 16 << 20;
+/// Of the offset, the length and the address of a direct read.
+const ALIGNMENT_BYTES: usize = 4096;
+/// A read is rounded outwards at both ends.
+pub const THREAD_STAGING_BYTES: usize = READ_BYTES + 2 * ALIGNMENT_BYTES;
+/// A piece that is converted has its result in the last part of the staging memory.
+const CONVERTED_START: usize = THREAD_STAGING_BYTES - READ_BYTES / 2;
+
+/// A stage, and how many of its `Release` ops have finished.
+type Position = (usize, usize);
+
+struct State {
+    /// The load and the piece that the next idle thread takes.
+    next: (usize, usize),
+    /// `None` until the first stage begins.
+    position: Option<Position>,
+    /// For each load.
+    pieces_missing: Vec<usize>,
+    /// For each stage.
+    read_bytes: Vec<u64>,
+    /// Why the threads should end.
+    end: Option<Error>,
+}
+
+pub struct Reader<'a> {
+    source: &'a dyn ByteSource,
+    weights: &'a WeightPieces,
+    /// Of all stages, each with its stage.
+    loads: Vec<(usize, Load)>,
+    first_load_of_stage: Vec<usize>,
+    state: Monitor<State>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(source: &'a dyn ByteSource, weights: &'a WeightPieces, stages: &[StageLoads]) -> Self {
+        let (mut loads, mut first_load_of_stage) = (Vec::new(), Vec::new());
+        for (index, stage) in stages.iter().enumerate() {
+            first_load_of_stage.push(loads.len());
+            loads.extend(stage.loads.iter().map(|&load| (index, load)));
+        }
+        let pieces_missing = loads.iter().map(|(_, load)| weights.groups[load.group as usize].len()).collect();
+        let state =
+            State { next: (0, 0), position: None, pieces_missing, read_bytes: vec![0; stages.len()], end: None };
+        Self { source, weights, loads, first_load_of_stage, state: Monitor::new(state) }
+    }
+
+    /// Runs `consumer` once a thread for each uplink has started, and ends the threads when it returns.
+    pub fn serve<R>(&self, uploaders: &mut [Box<dyn Uploader>], consumer: impl FnOnce() -> Result<R>) -> Result<R> {
+        let started = Barrier::new(uploaders.len() + 1);
+        thread::scope(|scope| {
+            let _stop = OnExit(|| self.end(Error::interrupted()));
+            for uploader in uploaders {
+                scope.spawn(|| {
+                    let _stop = OnExit(|| self.end(Error::failed("a reader thread ended early")));
+                    // A name is only a convenience in `top` and in profiles.
+                    _ = rustix::thread::set_name(c"h3run-reader");
+                    started.wait();
+                    let Err(error) = self.work(uploader.as_mut());
+                    self.end(error);
+                });
+            }
+            started.wait();
+            consumer()
+        })
+    }
+
+    /// Lets loads land that had to wait for this point. A stage's first position says that the last stage is over.
+    pub fn advance(&self, position: Position) {
+        self.state.update(|state| state.position = Some(position));
+    }
+
+    pub fn has_arrived(&self, stage: usize, load: usize) -> bool {
+        self.state.lock().pieces_missing[self.first_load_of_stage[stage] + load] == 0
+    }
+
+    pub fn wait_for(&self, stage: usize, load: usize, stop: &AtomicBool) -> Result {
+        self.state.wait_for(|state| match &state.end {
+            _ if state.pieces_missing[self.first_load_of_stage[stage] + load] == 0 => Some(Ok(())),
+            Some(error) => Some(Err(error.clone())),
+            None => stop.load(Relaxed).then_some(Err(Error::interrupted())),
+        })
+    }
+
+    pub fn read_bytes(&self, stage: usize) -> u64 {
+        self.state.lock().read_bytes[stage]
+    }
+
+    fn end(&self, reason: Error) {
+        self.state.update(|state| _ = state.end.get_or_insert(reason));
+    }
+
+    /// Waits until `attempt` gives something, unless the threads are told to end.
+    fn unless_ended<R>(&self, mut attempt: impl FnMut(&mut State) -> Option<R>) -> Result<R> {
+        self.state.wait_for(
+            |state| if state.end.is_some() { Some(Err(Error::interrupted())) } else { attempt(state).map(Ok) },
+        )
+    }
+
+    fn work(&self, uploader: &mut dyn Uploader) -> Result<std::convert::Infallible> {
+        loop {
+            let (index, pieces) = self.unless_ended(|state| self.take_next(state))?;
+            let (stage, load) = self.loads[index];
+            let bytes = pieces.iter().map(|piece| piece.bytes).sum();
+            let [mut values, mut scales] = self.stage(&Piece { bytes, ..pieces[0] }, uploader.staging())?;
+            self.unless_ended(|state| (state.position >= Some((stage, load.after_releases))).then_some(()))?;
+            for piece in pieces {
+                let mut send = |start: &mut usize, bytes: usize, target_offset_bytes: u64| {
+                    *start += bytes;
+                    uploader.send(*start - bytes..*start, load.offset_bytes + target_offset_bytes)
+                };
+                send(&mut values, piece.elements() * piece.conversion.to.bytes() as usize, piece.target_offset_bytes)?;
+                if let Some(rows) = piece.quantise_on_load {
+                    send(&mut scales, piece.elements() / rows.cols as usize * 4, rows.scales_offset_bytes)?;
+                }
+            }
+            self.state.update(|state| {
+                state.pieces_missing[index] -= pieces.len();
+                state.read_bytes[stage] += bytes as u64;
+            });
+        }
+    }
+
+    fn take_next(&self, state: &mut State) -> Option<(usize, &'a [Piece])> {
+        let (load, first) = state.next;
+        let all = &self.weights.groups[self.loads.get(load)?.1.group as usize];
+        let pieces = pieces::one_read(&all[first..]);
+        state.next = if first + pieces.len() < all.len() { (load, first + pieces.len()) } else { (load + 1, 0) };
+        Some((load, pieces))
+    }
+
+    /// Reads and converts a piece. Says where in `staging` its values start, and where any scales do.
+    fn stage(&self, piece: &Piece, staging: &mut [u8]) -> Result<[usize; 2]> {
+        let wanted = self.read(piece, staging)?;
+        if piece.factor != 1.0 {
+            convert::multiply(piece.conversion.from, &mut staging[wanted.clone()], piece.factor);
+        }
+        if piece.conversion.is_copy() {
+            return Ok([wanted.start, 0]);
+        }
+        let (read, converted) = staging.split_at_mut(CONVERTED_START);
+        match piece.quantise_on_load {
+            Some(rows) => piece.conversion.quantise(rows, &read[wanted], converted.split_at_mut(piece.elements())),
+            None => _ = piece.conversion.apply(&read[wanted], converted),
+        }
+        Ok([CONVERTED_START, CONVERTED_START + piece.elements()])
+    }
+
+    fn read(&self, piece: &Piece, staging: &mut [u8]) -> Result<Range<usize>> {
+        let Some(file) = piece.file else {
+            staging[..piece.bytes].copy_from_slice(&self.weights.tables[piece.offset_bytes as usize..][..piece.bytes]);
+            return Ok(0..piece.bytes);
+        };
+        let lead = piece.offset_bytes as usize % ALIGNMENT_BYTES;
+        let (start, wanted) = (piece.offset_bytes - lead as u64, lead..lead + piece.bytes);
+        let mut filled = 0;
+        while filled < wanted.end {
+            let rest = &mut staging[filled..wanted.end.next_multiple_of(ALIGNMENT_BYTES)];
+            let problem = match self.source.read_at(file, rest, start + filled as u64) {
+                Ok(0) => "it has become shorter since the run began; download it again".into(),
+                Ok(count) => {
+                    filled += count;
+                    continue;
+                }
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                Err(error) => format!("reading failed: {error}; check the disk, or try another --io"),
+            };
+            return Err(Error::bad_file(&self.weights.files[file], problem));
+        }
+        Ok(wanted)
+    }
+}

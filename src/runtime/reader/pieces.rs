@@ -1,0 +1,77 @@
+//! What the reader is to read: runs of bytes of files, each with its conversion and its place in a group.
+
+use super::{Conversion, READ_BYTES};
+use h3run_plan::QuantiseOnLoad;
+use std::path::PathBuf;
+
+#[derive(Debug, Default)]
+pub struct WeightPieces {
+    pub files: Vec<PathBuf>,
+    /// The few small vectors that the host has worked out.
+    pub tables: Vec<u8>,
+    /// For each of the program's groups.
+    pub groups: Vec<Vec<Piece>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Piece {
+    /// An index into [`WeightPieces::files`]. Without one, the piece is in [`WeightPieces::tables`].
+    pub file: Option<usize>,
+    pub offset_bytes: u64,
+    pub bytes: usize,
+    pub conversion: Conversion,
+    /// Within the group.
+    pub target_offset_bytes: u64,
+    /// The piece is then whole rows.
+    pub quantise_on_load: Option<QuantiseOnLoad>,
+    /// The floats are first multiplied by this, and rounded to their stored type.
+    pub factor: f32,
+}
+
+impl Piece {
+    /// Where a run of elements starts.
+    pub fn new(file: Option<usize>, offset_bytes: u64, conversion: Conversion, target_offset_bytes: u64) -> Self {
+        Self { file, offset_bytes, bytes: 0, conversion, target_offset_bytes, quantise_on_load: None, factor: 1.0 }
+    }
+
+    /// A run of elements in pieces that fit the reader's staging memory. `self` gives where the run starts.
+    pub fn split(self, elements: u64) -> impl Iterator<Item = Self> {
+        let (Conversion { from, to }, cols) =
+            (self.conversion, self.quantise_on_load.map_or(1, |rows| rows.cols.into()));
+        let step = elements_max(self.conversion) / cols * cols;
+        (0..elements).step_by(step as usize).map(move |first| Self {
+            offset_bytes: self.offset_bytes + first * from.bytes(),
+            bytes: (step.min(elements - first) * from.bytes()) as usize,
+            target_offset_bytes: self.target_offset_bytes + first * to.bytes(),
+            quantise_on_load: (self.quantise_on_load).map(|rows| QuantiseOnLoad {
+                scales_offset_bytes: rows.scales_offset_bytes + first / cols * 4,
+                ..rows
+            }),
+            ..self
+        })
+    }
+
+    pub(super) fn elements(&self) -> usize {
+        self.bytes / self.conversion.from.bytes() as usize
+    }
+}
+
+/// The most elements that one read may have.
+pub(super) fn elements_max(conversion: Conversion) -> u64 {
+    let room_bytes = if conversion.is_copy() { READ_BYTES } else { READ_BYTES / 2 };
+    room_bytes as u64 / conversion.from.bytes().max(conversion.to.bytes())
+}
+
+/// The first pieces, as far as one read can serve them. Interleaved heads are many small neighbours.
+pub(super) fn one_read(pieces: &[Piece]) -> &[Piece] {
+    let kind = |piece: &Piece| {
+        (piece.file, piece.conversion, piece.factor, piece.quantise_on_load.map(|rows| (rows.cols, rows.rotation)))
+    };
+    let mut elements = pieces[0].elements();
+    let followers = pieces.windows(2).take_while(|pair| {
+        elements += pair[1].elements();
+        let follows = pair[0].offset_bytes + pair[0].bytes as u64 == pair[1].offset_bytes;
+        follows && kind(&pair[0]) == kind(&pair[1]) && elements as u64 <= elements_max(pair[0].conversion)
+    });
+    &pieces[..1 + followers.count()]
+}

@@ -1,0 +1,228 @@
+//! One component, once it is found: its tensors, and its dimensions from its config or from their shapes.
+
+use super::catalog::Catalog;
+use super::find::{Place, holds};
+use super::names::{QkvLayout, Rows};
+use super::{Store, flag_of, folder_of, infer};
+use crate::error::{Error, Result};
+use h3run_plan::{AudioDims, Component, DitDims, Model, TextDims, TimeCurve, VideoDims, VisionDims};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+use std::collections::BTreeMap;
+
+/// The DiT's settings as the original release names them, and as diffusers does.
+const ORIGINAL_KEYS: [(&str, &str); 7] = [
+    ("token_refiner_num_layers", "num_refiner_layers"),
+    ("ffn_hidden_size", "ffn_dim"),
+    ("latents_dim", "in_channels"),
+    ("audio_latents_dim", "audio_in_channels"),
+    ("timestep_input_dim", "freq_dim"),
+    ("time_embed_hidden_size", "time_embed_hidden_dim"),
+    ("rope_inv_freq_len", "rope_freq_dim"),
+];
+
+/// For each channel of a VAE's latents.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Statistics {
+    pub latents_mean: Vec<f32>,
+    pub latents_std: Vec<f32>,
+}
+
+impl Statistics {
+    pub fn official(vae: Component) -> Self {
+        let all: BTreeMap<String, Self> =
+            toml::from_str(include_str!("statistics.toml")).expect("a built-in table is valid");
+        all[folder_of(vae)].clone()
+    }
+}
+
+pub struct Found {
+    pub component: Component,
+    pub catalog: Catalog,
+    /// Its name in the catalog's store, and its fields.
+    config: Option<(String, Map<String, Value>)>,
+    /// The config is the original release's.
+    is_original: bool,
+}
+
+impl Found {
+    /// `qkv_layout` overrides what the layout implies for a DiT.
+    pub fn open(place: &Place, component: Component, qkv_layout: Option<QkvLayout>) -> Result<Self> {
+        let (store, folder) = match place {
+            Place::Folder { store, root, name } => (store.clone(), format!("{root}{name}")),
+            Place::File(path) => return Self::of_file(path, component, qkv_layout),
+            Place::Unfetched { store, file } => return Self::of_file(&store.path(file), component, qkv_layout),
+        };
+        let file = format!("{folder}/config.json");
+        let fields: Map<String, Value> = store.json(&file)?;
+        let is_original = ["ffn_hidden_size", "source_safetensors_path"].iter().any(|key| fields.contains_key(*key));
+        let stem = match component {
+            Component::VideoVae if is_original => "source/model",
+            _ if is_original || component == Component::TextEncoder => "model",
+            _ => "diffusion_pytorch_model",
+        };
+        let qkv_layout = qkv_layout.unwrap_or(QkvLayout::Interleaved);
+        let catalog = Catalog::of_shards(store, format!("{folder}/{stem}.safetensors"), component, qkv_layout)?;
+        Ok(Self { component, catalog, config: Some((file, fields)), is_original })
+    }
+
+    fn of_file(path: &std::path::Path, component: Component, qkv_layout: Option<QkvLayout>) -> Result<Self> {
+        if !holds(path, component)? {
+            let (flag, part) = (flag_of(component), folder_of(component));
+            return Err(Error::bad_input(format!(
+                "{flag} {}: it is not H3's {part}; give the file that is",
+                path.display()
+            )));
+        }
+        let (store, file) = Store::beside(path)?;
+        let mut catalog = Catalog::of_file(store, file, component, QkvLayout::Interleaved);
+        if component != Component::VideoVae {
+            // Wan2GP's unquantised files are the official shards joined, and say where they came from.
+            let header = catalog.header(0)?;
+            let is_quantised = header.names().iter().any(|name| name.ends_with("weight_scale"));
+            let is_joined = header.metadata("source_revision").is_some() && !is_quantised;
+            catalog.qkv_layout =
+                qkv_layout.unwrap_or(if is_joined { QkvLayout::Interleaved } else { QkvLayout::Stacked });
+        }
+        Ok(Self { component, catalog, config: None, is_original: false })
+    }
+
+    pub fn has_config(&self) -> bool {
+        self.config.is_some()
+    }
+
+    /// Blames the config, or with none the weights.
+    pub fn damaged(&self, problem: impl std::fmt::Display) -> Error {
+        match &self.config {
+            Some((file, _)) => self.catalog.store.damaged(file, problem),
+            None => self.catalog.damaged(problem),
+        }
+    }
+
+    fn parse<T: DeserializeOwned>(&self, fields: Map<String, Value>) -> Result<T> {
+        serde_json::from_value(fields.into()).map_err(|error| self.of_another_model().unwrap_or(self.damaged(error)))
+    }
+
+    /// Other diffusers models have the same folders as H3, and their configs say what they are.
+    fn of_another_model(&self) -> Option<Error> {
+        let (file, fields) = self.config.as_ref()?;
+        let class = fields.get("_class_name")?.as_str().filter(|class| !class.contains("H3"))?;
+        let (store, flag) = (&self.catalog.store, flag_of(self.component));
+        let source = store.repo().map_or_else(|| store.path("").display().to_string(), |repo| repo.id());
+        Some(Error::bad_input(format!(
+            "{source} is not an H3 model: its {file} describes a {class:?}; give H3's with --model-path or {flag}"
+        )))
+    }
+
+    fn fields(&self) -> Option<Map<String, Value>> {
+        self.config.as_ref().map(|(_, fields)| fields.clone())
+    }
+
+    /// Whether a tensor is there, as far as can be told without a download.
+    pub fn lists(&self, name: &str) -> Result<bool> {
+        Ok(self.catalog.is_listed() && self.catalog.has(name)?)
+    }
+
+    /// For a DiT in which q, k and v are fused: which order is taken, and why.
+    pub fn describe_qkv(&self, is_given: bool) -> Result<Option<String>> {
+        let first = self.catalog.is_listed().then(|| self.catalog.entries()).transpose()?;
+        let first = first.and_then(|entries| entries.get("transformer_blocks.0.attn.to_q.weight"));
+        if first.is_none_or(|entry| entry.rows == Rows::All) {
+            return Ok(is_given.then(|| "note: this DiT stores q, k and v apart, so --qkv-layout has no effect".into()));
+        }
+        let (order, usual) = match self.catalog.qkv_layout {
+            QkvLayout::Stacked => {
+                ("stacked", "as in ComfyUI's files; if the video is noise, try --qkv-layout interleaved")
+            }
+            QkvLayout::Interleaved => {
+                ("interleaved", "as in the official release; if the video is noise, try --qkv-layout stacked")
+            }
+        };
+        Ok(Some(format!("qkv rows: {order}, {}", if is_given { "as --qkv-layout says" } else { usual })))
+    }
+
+    pub fn dit(&self) -> Result<(DitDims, TimeCurve)> {
+        let official = Model::official().transformer;
+        let dims = match self.fields() {
+            None => infer::dit(&self.catalog, official)?,
+            Some(mut fields) => {
+                if self.is_original {
+                    fields.entry("rope_theta").or_insert(official.rope_theta.into());
+                    for (original, key) in ORIGINAL_KEYS {
+                        fields.remove(original).map(|value| fields.insert(key.into(), value));
+                    }
+                }
+                self.parse(fields)?
+            }
+        };
+        let configured_rank = self.config.as_ref().and_then(|(_, fields)| fields.get("adaln_rank")?.as_u64());
+        let curve = if self.lists("adaln_t_table")? {
+            let [rows, rank] = infer::size(&self.catalog, "adaln_t_table")?;
+            TimeCurve::Table { rows, rank }
+        } else if let Some(rank) = configured_rank {
+            TimeCurve::Reduced { rank: rank.try_into().unwrap_or(u32::MAX) }
+        } else if self.lists("adaln_basis.weight")? {
+            TimeCurve::Reduced { rank: infer::size(&self.catalog, "adaln_basis.weight")?[0] }
+        } else {
+            TimeCurve::Embedded
+        };
+        Ok((dims, curve))
+    }
+
+    pub fn qwen(&self) -> Result<(TextDims, VisionDims)> {
+        #[derive(Deserialize)]
+        struct Outer {
+            text_config: Map<String, Value>,
+            #[serde(default)]
+            vision_config: VisionDims,
+        }
+        let Some(fields) = self.fields() else {
+            let official = Model::official();
+            return Ok((
+                infer::text(&self.catalog, official.text_encoder)?,
+                infer::vision(&self.catalog, official.vision)?,
+            ));
+        };
+        let Outer { text_config: mut fields, vision_config } = self.parse(fields)?;
+        // Where transformers 4 and 5 keep the rotary settings.
+        for key in ["rope_scaling", "rope_parameters"] {
+            if let Some(Value::Object(nested)) = fields.remove(key) {
+                fields.extend(nested);
+            }
+        }
+        if fields.get("attention_bias") == Some(&Value::Bool(true)) {
+            return Err(self.damaged("`attention_bias` must be false"));
+        }
+        Ok((self.parse(fields)?, vision_config))
+    }
+
+    /// This and the next: the original release's configs give no widths.
+    pub fn video_vae(&self) -> Result<VideoDims> {
+        let fields = self.fields().filter(|_| !self.is_original);
+        fields.map_or_else(|| infer::video(&self.catalog, Model::official().vae), |fields| self.parse(fields))
+    }
+
+    pub fn audio_vae(&self) -> Result<AudioDims> {
+        let fields = self.fields().filter(|_| !self.is_original);
+        fields.map_or_else(|| infer::audio(&self.catalog, Model::official().audio_vae), |fields| self.parse(fields))
+    }
+
+    /// From the config, or from ComfyUI's tensors. A bare official file has neither, and takes the official ones.
+    pub fn statistics(&self, channels: u32, notes: &mut Vec<String>) -> Result<Statistics> {
+        let statistics = if let Some(fields) = self.fields() {
+            self.parse(fields)?
+        } else if self.catalog.has("latents_mean")? {
+            let read = |name| self.catalog.find(name)?.floats();
+            Statistics { latents_mean: read("latents_mean")?, latents_std: read("latents_std")? }
+        } else {
+            let path = self.catalog.path();
+            notes.push(format!("note: {} has no latent statistics, so the official ones are used", path.display()));
+            Statistics::official(self.component)
+        };
+        if [&statistics.latents_mean, &statistics.latents_std].iter().any(|list| list.len() != channels as usize) {
+            return Err(self.damaged(format!("`latents_mean` and `latents_std` must each hold {channels} numbers")));
+        }
+        Ok(statistics)
+    }
+}

@@ -1,0 +1,171 @@
+//! The header of a safetensors file, checked against the file's length.
+
+use crate::error::{Error, Result};
+use crate::runtime::reader::Conversion;
+use h3run_plan::{Bytes, DType};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use std::fs::File;
+use std::io;
+use std::num::NonZeroU64;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+/// Seventy times the largest real one.
+const HEADER_BYTES_MAX: u64 = 16 << 20;
+const LENGTH_BYTES: u64 = 8;
+
+/// Of a tag, a scale or a vector that is read before the run.
+const SMALL_BYTES_MAX: usize = 16 << 20;
+
+pub struct Header {
+    pub path: PathBuf,
+    file: File,
+    metadata: Metadata,
+    data_offset_bytes: u64,
+}
+
+impl Header {
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::read_or(path, "download it again")
+    }
+
+    /// `remedy` is for a file that is damaged.
+    pub fn read_or(path: &Path, remedy: &str) -> Result<Self> {
+        // Opening a pipe would wait for ever.
+        let is_odd = path.metadata().is_ok_and(|found| !found.is_file());
+        let opened = if is_odd { Err(io::Error::other("it is not an ordinary file")) } else { File::open(path) };
+        let problem = match opened {
+            Ok(file) => match Self::parse(&file) {
+                Ok((metadata, data_offset_bytes)) => {
+                    return Ok(Self { path: path.into(), file, metadata, data_offset_bytes });
+                }
+                Err(error) if error.kind() == io::ErrorKind::Unsupported => error.to_string(),
+                Err(error) => format!("{error}; {remedy}"),
+            },
+            Err(error) if error.kind() == io::ErrorKind::NotFound => super::store::absence(path),
+            Err(error) => format!("cannot read it: {error}"),
+        };
+        Err(Error::bad_file(path, problem))
+    }
+
+    fn parse(file: &File) -> io::Result<(Metadata, u64)> {
+        let file_bytes = file.metadata()?.len();
+        let at_least = |needed_bytes: u64| match needed_bytes.saturating_sub(file_bytes) {
+            0 => Ok(()),
+            missing => Err(io::Error::other(format!("it is cut short by {missing} bytes"))),
+        };
+        // Reading ahead would bring weights into the page cache. Advice may be refused.
+        _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::Random);
+        at_least(LENGTH_BYTES)?;
+        let mut length = [0; LENGTH_BYTES as usize];
+        read_uncached(file, &mut length, 0)?;
+        let header_bytes = u64::from_le_bytes(length);
+        for (magic, format) in [(&b"GGUF"[..], "GGUF"), (b"PK\x03\x04", "a PyTorch or zip archive")] {
+            if length.starts_with(magic) {
+                let problem = format!("it is {format}, which h3run does not read; use the model's .safetensors files");
+                return Err(io::Error::new(io::ErrorKind::Unsupported, problem));
+            }
+        }
+        if header_bytes > HEADER_BYTES_MAX {
+            return Err(io::Error::other(match &length {
+                b"version " => "it is a Git LFS pointer, which `git lfs pull` replaces with the weights".into(),
+                _ if length.trim_ascii_start().starts_with(b"<") || length.starts_with(b"\xef\xbb\xbf<") => {
+                    "it is a web page and not weights".into()
+                }
+                _ => format!("it is not safetensors, or its header is past the limit of {}", Bytes(HEADER_BYTES_MAX)),
+            }));
+        }
+        let data_offset_bytes = LENGTH_BYTES + header_bytes;
+        at_least(data_offset_bytes)?;
+        let mut text = vec![0; header_bytes as usize];
+        read_uncached(file, &mut text, LENGTH_BYTES)?;
+        let metadata: Metadata = serde_json::from_slice(&text)
+            .map_err(|error| io::Error::other(format!("its header is damaged ({error})")))?;
+        // Trailing bytes are harmless, and some published files have them.
+        at_least(data_offset_bytes.saturating_add(metadata.data_len() as u64))?;
+        Ok((metadata, data_offset_bytes))
+    }
+
+    /// A tensor's description, and its offset in the file.
+    pub fn find(&self, name: &str) -> Option<(&TensorInfo, u64)> {
+        self.metadata.info(name).map(|info| (info, self.data_offset_bytes + info.data_offsets.0 as u64))
+    }
+
+    /// In the order in which they lie.
+    pub fn names(&self) -> Vec<String> {
+        self.metadata.offset_keys()
+    }
+
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        Some(self.metadata.metadata().as_ref()?.get(key)?)
+    }
+
+    /// Of a small tensor.
+    pub fn bytes(&self, name: &str) -> Result<Vec<u8>> {
+        self.bytes_within(name, SMALL_BYTES_MAX)
+    }
+
+    /// Of a tensor whose shape the caller has checked.
+    pub fn large_bytes(&self, name: &str) -> Result<Vec<u8>> {
+        self.bytes_within(name, usize::MAX)
+    }
+
+    fn bytes_within(&self, name: &str, bytes_max: usize) -> Result<Vec<u8>> {
+        let found =
+            self.find(name).map(|(info, offset_bytes)| (info.data_offsets.1 - info.data_offsets.0, offset_bytes));
+        let Some((count, offset_bytes)) = found.filter(|(count, _)| *count <= bytes_max) else {
+            return Err(self.mismatch(format!("`{name}` is missing or far too large")));
+        };
+        let mut bytes = vec![0; count];
+        let read = read_uncached(&self.file, &mut bytes, offset_bytes);
+        read.map(|()| bytes).map_err(|error| Error::bad_file(&self.path, format!("cannot read it: {error}")))
+    }
+
+    /// A small tensor of floats, or of the integers in which some trainers save alpha.
+    pub fn floats(&self, name: &str) -> Result<Vec<f32>> {
+        let (bytes, dtype) = (self.bytes(name)?, self.find(name).map(|(info, _)| info.dtype));
+        Ok(match (dtype, dtype.and_then(dtype_of)) {
+            (_, Some(from @ (DType::F32 | DType::F16 | DType::Bf16))) => {
+                bytemuck::pod_collect_to_vec(&Conversion { from, to: DType::F32 }.to_vec(&bytes))
+            }
+            (Some(Dtype::F64), _) => bytes.as_chunks().0.iter().map(|&word| f64::from_le_bytes(word) as f32).collect(),
+            (Some(Dtype::I64), _) => bytes.as_chunks().0.iter().map(|&word| i64::from_le_bytes(word) as f32).collect(),
+            (Some(Dtype::I32), _) => bytes.as_chunks().0.iter().map(|&word| i32::from_le_bytes(word) as f32).collect(),
+            _ => return Err(self.mismatch(format!("`{name}` is not stored as floats"))),
+        })
+    }
+
+    pub fn mismatch(&self, problem: String) -> Error {
+        Error::bad_file(
+            &self.path,
+            format!("{problem}; the weights and any config.json must come from one H3 checkpoint"),
+        )
+    }
+}
+
+/// Reads, and then drops those pages from the page cache. Each tag or scale of a few bytes would keep a page there.
+fn read_uncached(file: &File, buffer: &mut [u8], offset_bytes: u64) -> io::Result<()> {
+    file.read_exact_at(buffer, offset_bytes)?;
+    // The kernel drops only the pages that the range covers whole.
+    let page_bytes = rustix::param::page_size() as u64;
+    let start_bytes = offset_bytes - offset_bytes % page_bytes;
+    let end_bytes = (offset_bytes + buffer.len() as u64).next_multiple_of(page_bytes);
+    // No length at all would mean the rest of the file.
+    if let length @ Some(_) = NonZeroU64::new(end_bytes - start_bytes) {
+        _ = rustix::fs::fadvise(file, start_bytes, length, rustix::fs::Advice::DontNeed);
+    }
+    Ok(())
+}
+
+pub fn dtype_of(stored: Dtype) -> Option<DType> {
+    Some(match stored {
+        Dtype::F32 => DType::F32,
+        Dtype::F16 => DType::F16,
+        Dtype::BF16 => DType::Bf16,
+        Dtype::I8 => DType::I8,
+        Dtype::F8_E4M3 => DType::F8,
+        Dtype::U8 => DType::U8,
+        _ => return None,
+    })
+}

@@ -1,0 +1,194 @@
+//! From the weights that a program names to ranges of files. Only these need to exist.
+
+use super::Checkpoint;
+use super::catalog::{Catalog, Stored};
+use super::names::Rows;
+use crate::error::{Error, Result};
+use crate::runtime::reader::{Conversion, Piece, WeightPieces};
+use h3run_plan::{Component, DType, Group, Part, QuantiseOnLoad};
+use safetensors::Dtype;
+use std::ops::Range;
+use std::sync::atomic::AtomicBool;
+
+/// NVFP4's block scales can be moved only in whole tiles of this many rows.
+const SCALE_TILE_ROWS: u64 = 128;
+
+impl Checkpoint {
+    /// Fetches the shards that `groups` need, and checks every tensor's name, shape and type. `prompts` are token ids.
+    pub fn locate(&self, groups: &[Group], prompts: &[&[u32]], stop: &AtomicBool) -> Result<WeightPieces> {
+        self.fetch(groups, stop)?;
+        let mut weights = WeightPieces::default();
+        for Group { component, parts, .. } in groups {
+            let mut pieces = Vec::new();
+            for part in parts {
+                self.add_pieces(&mut weights, &mut pieces, *component, part, prompts)?;
+            }
+            // The reader joins neighbours into one read.
+            pieces.sort_by_key(|piece| (piece.file, piece.offset_bytes));
+            weights.groups.push(pieces);
+        }
+        Ok(weights)
+    }
+
+    fn fetch(&self, groups: &[Group], stop: &AtomicBool) -> Result {
+        let mut wanted = Vec::new();
+        for (group, part) in groups.iter().flat_map(|group| group.parts.iter().map(move |part| (group, part))) {
+            let (catalog, name) = self.source(group.component, part)?;
+            if catalog.store.is_hub() {
+                wanted.push((catalog.store.clone(), catalog.file_of(&name)?.into()));
+            }
+        }
+        self.stores.fetch(&wanted, stop)
+    }
+
+    /// The catalog that has a part, and its name there. The last LoRA that replaces a tensor wins.
+    fn source(&self, component: Component, part: &Part) -> Result<(&Catalog, String)> {
+        if let Some(lora) = part.lora {
+            let catalog = &self.loras[lora as usize].catalog;
+            let name =
+                if catalog.has(&part.name)? { part.name.clone() } else { part.name.replace(".up", ".weight.diff") };
+            return Ok((catalog, name));
+        }
+        for lora in self.loras.iter().rev() {
+            if lora.catalog.has(&part.name)? {
+                return Ok((&lora.catalog, part.name.clone()));
+            }
+        }
+        let found =
+            self.part(component).ok_or_else(|| Error::failed(format!("no file was opened for `{}`", part.name)))?;
+        Ok((&found.catalog, part.name.clone()))
+    }
+
+    fn add_pieces(
+        &self,
+        weights: &mut WeightPieces,
+        pieces: &mut Vec<Piece>,
+        component: Component,
+        part: &Part,
+        prompts: &[&[u32]],
+    ) -> Result {
+        let (catalog, name) = self.source(component, part)?;
+        let model = &self.config.model;
+        let head_rows = u64::from(
+            if component == Component::VideoVae { model.vae.heads() } else { model.transformer.heads() }.size,
+        );
+        if let Some(values) = self.computed(catalog, &name, part, head_rows)? {
+            let conversion = Conversion { from: DType::F32, to: DType::F32 };
+            let start = Piece::new(None, weights.tables.len() as u64, conversion, part.offset_bytes);
+            pieces.extend(start.split(part.elements));
+            weights.tables.extend(bytemuck::cast_slice(&values));
+            return Ok(());
+        }
+
+        let stored = catalog.find(&name)?;
+        let runs = match part.rows_of_prompt {
+            Some(prompt) => check_shape(&stored, part, head_rows)
+                .map(|_| prompts[prompt as usize].iter().map(|&id| u64::from(id)..u64::from(id) + 1).collect())?,
+            None => check_shape(&stored, part, head_rows)?,
+        };
+        let conversion @ Conversion { from, to } = check_type(&stored, part)?;
+        let file = weights.files.iter().position(|known| *known == stored.header.path).unwrap_or_else(|| {
+            weights.files.push(stored.header.path.clone());
+            weights.files.len() - 1
+        });
+        let factor = part.lora.map_or(Ok(1.0), |lora| self.loras[lora as usize].folded_factor(&name))?;
+        let (cols, mut rows_done) = (part.shape[1..].iter().map(|&size| u64::from(size)).product::<u64>(), 0);
+        for run in runs {
+            let (source_bytes, target_bytes) = (run.start * cols * from.bytes(), rows_done * cols * to.bytes());
+            let start = Piece::new(
+                Some(file),
+                stored.offset_bytes + source_bytes,
+                conversion,
+                part.offset_bytes + target_bytes,
+            );
+            let quantise_on_load = part
+                .quantise_on_load
+                .map(|all| QuantiseOnLoad { scales_offset_bytes: all.scales_offset_bytes + 4 * rows_done, ..all });
+            pieces.extend(Piece { quantise_on_load, factor, ..start }.split((run.end - run.start) * cols));
+            rows_done += run.end - run.start;
+        }
+        Ok(())
+    }
+
+    /// The few vectors that no file holds as they are: one scale for all rows, and those that a LoRA adds to.
+    fn computed(&self, catalog: &Catalog, name: &str, part: &Part, head_rows: u64) -> Result<Option<Vec<f32>>> {
+        if part.dtype == DType::F32 && name.contains(".weight_scale") {
+            let (weight, _) = name.split_once("_scale").unwrap_or_default();
+            if !catalog.has(name)? && catalog.find(weight)?.info.dtype == Dtype::F8_E4M3 {
+                return Ok(Some(vec![1.0; part.elements as usize]));
+            }
+            let stored = catalog.find(name)?;
+            let is_scalar = stored.info.shape.iter().all(|&size| size == 1);
+            return is_scalar.then(|| Ok(vec![stored.floats()?[0]; part.elements as usize])).transpose();
+        }
+        let read = |stored: Stored| -> Result<Vec<f32>> {
+            let (runs, values) = (check_shape(&stored, part, head_rows)?, stored.floats()?);
+            Ok(runs.into_iter().flat_map(|run| &values[run.start as usize..run.end as usize]).copied().collect())
+        };
+        let (difference, mut sum) = (format!("{name}.diff"), None);
+        for lora in self.loras.iter().filter(|_| part.shape.len() == 1) {
+            if lora.catalog.has(&difference)? {
+                let sum = sum.get_or_insert(Vec::new());
+                if sum.is_empty() {
+                    *sum = read(catalog.find(name)?)?;
+                }
+                sum.iter_mut()
+                    .zip(read(lora.catalog.find(&difference)?)?)
+                    .for_each(|(sum, term)| *sum += lora.strength * term);
+            }
+        }
+        Ok(sum)
+    }
+}
+
+/// The runs of stored rows that make the part, if the shapes agree. Row scales and a LoRA's rows move with the
+/// weight's.
+fn check_shape(stored: &Stored, part: &Part, head_rows: u64) -> Result<Vec<Range<u64>>> {
+    let follows_inputs = part.name.ends_with(".pre_quant_scale");
+    let (rows, total) = (
+        if follows_inputs { &Rows::All } else { stored.rows },
+        stored.info.shape.first().map_or(0, |&rows| rows as u64),
+    );
+    let mut shape = stored.shape();
+    shape.iter_mut().take(1).for_each(|first| *first = rows.count(total));
+    // A column of scales may be stored as a vector.
+    shape.extend((shape.len() == 1 && part.name.contains(".weight_scale")).then_some(1));
+    let is_tiled = part.dtype == DType::F8 && part.name.ends_with(".weight_scale");
+    let runs = rows
+        .runs(total, head_rows)
+        .filter(|runs| !is_tiled || runs.iter().all(|run| run.end.is_multiple_of(SCALE_TILE_ROWS)));
+    runs.filter(|_| shape.into_iter().eq(part.shape.iter().map(|&size| u64::from(size)))).ok_or_else(|| {
+        let fused = if matches!(rows, Rows::Qkv { parts, .. } if parts.end - parts.start == 1) {
+            " for each of q, k and v"
+        } else {
+            ""
+        };
+        stored.header.mismatch(format!(
+            "`{}` has the shape {:?}, and the model needs {:?}{fused}",
+            stored.name, stored.info.shape, part.shape
+        ))
+    })
+}
+
+fn check_type(stored: &Stored, part: &Part) -> Result<Conversion> {
+    let (from, to) = (super::header::dtype_of(stored.info.dtype), part.dtype);
+    let is_float = matches!(from, Some(DType::F32 | DType::F16 | DType::Bf16));
+    // Rounding to bf16 would change the model without a word. The f16 of the video decoder is the reference's own.
+    let accepted = match to {
+        _ if from == Some(to) && part.quantise_on_load.is_none() => return Ok(Conversion { from: to, to }),
+        DType::F32 | DType::F16 => "F32, BF16 or F16",
+        _ if part.quantise_on_load.is_some() || part.lora.is_some() => "F32, BF16 or F16",
+        DType::Bf16 => "BF16",
+        DType::I8 => "I8",
+        DType::F8 => "F8_E4M3",
+        _ => "U8",
+    };
+    from.filter(|_| is_float && accepted.starts_with("F32")).map(|from| Conversion { from, to }).ok_or_else(|| {
+        let (name, dtype) = (stored.name, stored.info.dtype);
+        let remedy = "use the official release, or a file whose quantised layers have ComfyUI's format tags";
+        Error::bad_file(
+            &stored.header.path,
+            format!("`{name}` is stored as {dtype:?}, and must be {accepted}; {remedy}"),
+        )
+    })
+}

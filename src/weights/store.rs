@@ -1,0 +1,148 @@
+//! Where a checkpoint's files come from.
+
+use crate::error::{Error, Result};
+use crate::weights::hub;
+use serde::de::DeserializeOwned;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+use std::sync::atomic::AtomicBool;
+
+/// The largest real one, the tokenizer, is about 10 MiB.
+const TEXT_BYTES_MAX: u64 = 64 << 20;
+
+pub enum Store {
+    Folder(PathBuf),
+    Hub { repo: Box<hub::Repo>, is_official: bool },
+}
+
+impl Store {
+    /// `path` is what `flag` was given.
+    pub fn open(flag: &str, path: &Path) -> Result<Self> {
+        let problem = match path.to_str().filter(|_| Self::is_hub_id(path)) {
+            Some(id) => return Self::on_hub(id, false),
+            None if path.is_dir() => return Ok(Self::Folder(path.into())),
+            None if path.exists() => {
+                "it is a file, which --transformer, --text-encoder, --vae or --audio-vae would take"
+            }
+            None => "there is no such folder",
+        };
+        Err(Error::bad_input(format!(
+            "{flag} {}: {problem}; give a checkpoint's folder, ComfyUI's models folder, or a Hub id such as {}",
+            path.display(),
+            super::OFFICIAL_ID
+        )))
+    }
+
+    pub(super) fn on_hub(id: &str, refresh: bool) -> Result<Self> {
+        let open = if refresh { hub::Repo::begin_refresh } else { hub::Repo::open };
+        let is_official = id.split('@').next() == Some(super::OFFICIAL_ID);
+        Ok(Self::Hub { repo: Box::new(open(id, hub::Settings::from_env()?)?), is_official })
+    }
+
+    /// The Hub id and the path in that repository, if `path` has the form owner/name[@revision]/file.safetensors.
+    /// A local folder of the same spelling wins, so that a mistyped file name in it is reported as such.
+    pub fn split_hub_file(path: &Path) -> Option<(&str, &str)> {
+        let is_remote = path.extension()? == "safetensors" && !path.parent()?.exists();
+        hub::split_file_id(path.to_str().filter(|_| is_remote)?)
+    }
+
+    /// What exists wins over a Hub id of the same spelling.
+    pub fn is_hub_id(path: &Path) -> bool {
+        path.symlink_metadata().is_err() && path.to_str().is_some_and(hub::is_id)
+    }
+
+    /// The folder that `path` is in, and its name there.
+    pub fn beside(path: &Path) -> Result<(Rc<Self>, String)> {
+        let name = path.file_name().and_then(|name| name.to_str());
+        let name = name.ok_or_else(|| Error::bad_file(path, "its name is not UTF-8 text; rename it"))?;
+        Ok((Rc::new(Self::Folder(path.parent().unwrap_or(path).into())), name.into()))
+    }
+
+    pub fn repo(&self) -> Option<&hub::Repo> {
+        if let Self::Hub { repo, .. } = self { Some(repo) } else { None }
+    }
+
+    pub fn is_hub(&self) -> bool {
+        matches!(self, Self::Hub { .. })
+    }
+
+    pub fn is_official(&self) -> bool {
+        matches!(self, Self::Hub { is_official: true, .. })
+    }
+
+    pub fn path(&self, file: &str) -> PathBuf {
+        match self {
+            Self::Folder(folder) => folder.join(file),
+            Self::Hub { repo, .. } => repo.folder().join(file),
+        }
+    }
+
+    /// Whether a small file exists. One that is on the Hub is fetched.
+    pub fn has(&self, file: &str) -> Result<bool> {
+        match self {
+            Self::Folder(_) => Ok(self.path(file).symlink_metadata().is_ok()),
+            Self::Hub { repo, .. } => repo.fetch_if_exists(file),
+        }
+    }
+
+    /// Whether a large file is on the Hub, without fetching it.
+    pub fn offers(&self, file: &str) -> Result<bool> {
+        self.repo().map_or(Ok(false), |repo| repo.offers(file))
+    }
+
+    pub fn fetch(&self, large_files: &[String], stop: &AtomicBool) -> Result {
+        match self {
+            Self::Folder(_) => Ok(()),
+            Self::Hub { repo, .. } => repo.fetch(large_files, stop),
+        }
+    }
+
+    pub fn text(&self, file: &str) -> Result<String> {
+        let path = self.path(file);
+        if !self.has(file)? || !path.exists() {
+            return Err(Error::bad_file(&path, absence(&path)));
+        }
+        let text = read_text(&path, TEXT_BYTES_MAX)?;
+        match text.trim_start() {
+            page if page.starts_with('<') => Err(Error::bad_file(&path, "it is a web page; download it again")),
+            pointer if pointer.starts_with("version https://git-lfs") => {
+                Err(Error::bad_file(&path, "it is a Git LFS pointer, which `git lfs pull` replaces with the file"))
+            }
+            _ => Ok(text),
+        }
+    }
+
+    pub fn json<T: DeserializeOwned>(&self, file: &str) -> Result<T> {
+        serde_json::from_str(&self.text(file)?).map_err(|error| self.damaged(file, error))
+    }
+
+    pub fn damaged(&self, file: &str, problem: impl std::fmt::Display) -> Error {
+        Error::bad_file(
+            &self.path(file),
+            format!("{problem}; it is damaged or belongs to another model, so download it again"),
+        )
+    }
+}
+
+/// Why a file cannot be found, and the remedy.
+pub fn absence(path: &Path) -> String {
+    match path.read_link() {
+        Ok(target) => format!("it is a link to {}, which is missing; download it again", target.display()),
+        Err(_) => "it is missing; check the name, or download it".into(),
+    }
+}
+
+/// UTF-8, less a byte order mark.
+pub fn read_text(path: &Path, bytes_max: u64) -> Result<String> {
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(path).and_then(|file| file.take(bytes_max + 1).read_to_end(&mut bytes));
+    if read.map_err(|error| Error::bad_file(path, format!("cannot read it: {error}")))? as u64 > bytes_max {
+        return Err(Error::bad_file(path, format!("it is larger than the limit of {}", h3run_plan::Bytes(bytes_max))));
+    }
+    // UTF-16 of plain letters is valid UTF-8, but for its zero bytes.
+    match String::from_utf8(bytes) {
+        Ok(text) if !text.contains('\0') => Ok(text.trim_start_matches('\u{feff}').into()),
+        _ => Err(Error::bad_file(path, "it is not UTF-8 text; save it as UTF-8")),
+    }
+}

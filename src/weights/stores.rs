@@ -1,0 +1,53 @@
+//! Opens each Hub repository once, so that all of a run's files come from one commit of it and are fetched together.
+
+use super::Store;
+use crate::error::Result;
+use crate::weights::hub;
+use std::cell::RefCell;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::atomic::AtomicBool;
+
+#[derive(Default)]
+pub struct Stores {
+    refresh: bool,
+    on_hub: RefCell<Vec<Rc<Store>>>,
+}
+
+impl Stores {
+    /// With `refresh`, each repository is opened at its newest commit and not at the cached one.
+    pub fn new(refresh: bool) -> Self {
+        Self { refresh, ..Self::default() }
+    }
+
+    /// `path` is what `flag` was given.
+    pub fn open(&self, flag: &str, path: &Path) -> Result<Rc<Store>> {
+        match path.to_str().filter(|_| Store::is_hub_id(path)) {
+            Some(id) => self.open_on_hub(id).map_err(|error| error.at(flag)),
+            None => Store::open(flag, path).map(Rc::new),
+        }
+    }
+
+    pub fn open_on_hub(&self, id: &str) -> Result<Rc<Store>> {
+        let mut stores = self.on_hub.borrow_mut();
+        if let Some(store) = stores.iter().find(|store| store.repo().is_some_and(|repo| repo.is_named(id))) {
+            return Ok(store.clone());
+        }
+        let store = Rc::new(Store::on_hub(id, self.refresh)?);
+        stores.push(store.clone());
+        Ok(store)
+    }
+
+    /// Fetches all the files of each repository in one go, so that their size is told and the disk space is checked
+    /// before any of them. Local files among `files` are left alone.
+    pub fn fetch(&self, files: &[(Rc<Store>, String)], stop: &AtomicBool) -> Result {
+        self.on_hub.borrow().iter().try_for_each(|store| {
+            let own = files.iter().filter(|(owner, _)| Rc::ptr_eq(owner, store)).map(|(_, file)| file.clone());
+            store.fetch(&Vec::from_iter(own), stop)
+        })
+    }
+
+    pub fn finish_refresh(&self) -> Result {
+        self.on_hub.borrow().iter().filter_map(|store| store.repo()).try_for_each(hub::Repo::finish_refresh)
+    }
+}
