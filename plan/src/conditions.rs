@@ -16,7 +16,7 @@ pub const VISION_PATCH_VALUES: u32 = 3 * VISION_BLOCK_FRAMES * VISION_PATCH_PIXE
 pub const CONDITION_TIMESTEP: f32 = 0.999;
 pub const CONDITION_EDGE_PIXELS_MAX: u32 = 16_384;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     FirstFrame,
     LastFrame,
@@ -24,7 +24,7 @@ pub enum Role {
 }
 
 /// A picture or a clip, as resized for the video encoder.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Footage {
     /// Width and height.
     pub size: [u32; 2],
@@ -33,7 +33,7 @@ pub struct Footage {
 }
 
 /// Its rows in the packed sequence are those of its sound, and then those of its footage.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Condition {
     pub role: Role,
     pub footage: Option<Footage>,
@@ -41,7 +41,7 @@ pub struct Condition {
     pub sound_latents: u32,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Conditions {
     pub items: Vec<Condition>,
     /// Where the tokens of each vision block begin in the prompt.

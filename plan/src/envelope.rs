@@ -114,7 +114,7 @@ impl Envelope {
         }
         let worst_cases = self.worst_cases(model, Target::new(self.device)).map_err(EnvelopeError::Invalid)?;
         // Passes repeat the same lifetimes, so two stand for them all. A real request is verified whole.
-        let last_passes = |request: &Request| Scope {
+        let last_passes = |request: &Request| Scope::Sample {
             first_pass: request.schedule.passes().saturating_sub(2),
             decodes: true,
             shared: None,

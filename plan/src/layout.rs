@@ -40,6 +40,10 @@ impl Layout {
         self.stages.iter().max_by_key(|stage| stage.peak_bytes).expect("every program has stages")
     }
 
+    pub fn stage(&self, id: Stage) -> Option<&StagePeak> {
+        self.stages.iter().find(|stage| stage.id == id)
+    }
+
     pub fn arena_bytes(&self) -> u64 {
         self.largest_stage().peak_bytes
     }

@@ -1,8 +1,9 @@
 //! MiniMax H3 as a flat list of recorded ops, and the planner that gives every byte of it a place.
 //!
 //! ```text
-//! build.rs   trace(each witness of an envelope) -> Demand -> place -> bind -> a baked Layout
-//! start-up   trace(the real request) -> bind(a Layout) -> Bound -> Residency
+//! build.rs   trace(each worst case of an envelope) -> Demand -> place -> bind -> a baked Layout
+//! planning   outline(the request) -> a baked Layout that it fits, or else place -> its own Layout
+//! running    trace(the request) -> bind(that Layout) -> Bound -> Residency
 //! ```
 //!
 //! This crate is a part of `h3run`, which pins its exact version. It is no interface for other programs.
@@ -14,18 +15,23 @@ mod conditions;
 mod dims;
 mod encoder_dims;
 mod envelope;
+mod fit;
 mod kernel;
 mod layout;
 mod liveness;
 mod model;
+mod numerics;
+mod outline;
 mod place;
 mod program;
 mod quant;
 mod request;
 mod residency;
+mod sampler;
 mod schedule;
 mod sparse;
 mod stage;
+mod target;
 mod tensor;
 mod tiles;
 mod trace;
@@ -38,20 +44,24 @@ pub use conditions::*;
 pub use dims::{AudioDims, DitDims, Model, TEXT_LAYERS, TextDims, VideoDims};
 pub use encoder_dims::{AudioEncoderDims, VideoEncoderDims, VisionDims};
 pub use envelope::{BakedFor, ENVELOPES, Envelope, EnvelopeError};
+pub use fit::Misfit;
 pub use kernel::*;
 pub use layout::{ALIGNMENT_BYTES, Buffer, Layout, StagePeak};
 pub use liveness::{Demand, poison_dead_memory};
 pub use model::*;
+pub use numerics::Numerics;
+pub use outline::Outline;
 pub use program::{Input, Item, Op, Output, Program, Spooled, StageOps};
 pub use quant::QuantFormat;
 pub use request::*;
 pub use residency::{Load, Residency, StageLoads};
+pub use sampler::{Modality, SamplerState};
 pub use schedule::Schedule;
 pub use sparse::{NO_ROW, SparseTable, SparseTiling, TILE_ROWS};
 pub use stage::Stage;
+pub use target::{Device, MatmulPrecision, Target};
 pub use tensor::{Base, DType, Shape, Tensor};
 pub use tiles::{Axis, Tiling};
-pub use trace::{Device, MatmulPrecision, Target};
 pub use variant::*;
 pub use verify::{BindError, Bound, bind};
 pub use weights::{Component, Group, Part, QuantiseOnLoad};

@@ -5,7 +5,7 @@ use crate::{Base, Op, Program, Stage};
 use std::collections::HashSet;
 
 /// The union of the needs of one or more programs. Buffers are indices into `names`.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Demand {
     pub names: Vec<String>,
     pub capacities_bytes: Vec<u64>,

@@ -1,6 +1,6 @@
 //! A traced request: stages of ops over values, each of which lives in a named buffer.
 
-use crate::{Access, Group, Kernel, SparseTable, Stage, Tensor};
+use crate::{Access, Group, Kernel, SamplerState, SparseTable, Stage, Tensor};
 
 /// AdaLnTables that the host computes before the first op. A number is an index into the conditions of the request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -14,8 +14,8 @@ pub enum Input {
     RowClasses,
     SequenceRope,
     Sparse(SparseTable),
-    VideoNoise,
-    AudioNoise,
+    /// What the sampler starts from: noise, or the state that an earlier run saved.
+    State(SamplerState),
     /// A row of means and a row of standard deviations.
     VideoStatistics,
     AudioStatistics,
@@ -47,15 +47,13 @@ pub enum Input {
     AudioPooling,
 }
 
-/// Results that leave the arena, in f32 but for the frames. The latents do so after every pass, and the
-/// frames a chunk at a time.
+/// Results that leave the arena. Frames are bytes, and the rest is f32. The sampler's state leaves after every pass,
+/// and the frames leave a chunk at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Output {
     PromptEmbeds,
-    Latents {
-        pass: u32,
-    },
-    AudioLatents {
+    State {
+        state: SamplerState,
         pass: u32,
     },
     Frames,
@@ -140,6 +138,8 @@ pub struct Program {
     pub groups: Vec<Group>,
     /// The back end's scratch: cuBLASLt's workspace, or the CPU's packing panels.
     pub workspace: Value,
+    /// The host memory that the ops and the values take. An outline counts those that it leaves out too.
+    pub(crate) list_bytes: u64,
 }
 
 impl Program {
@@ -154,12 +154,5 @@ impl Program {
 
     pub fn inputs(&self) -> impl Iterator<Item = (Input, &Tensor)> {
         self.ops().filter_map(|op| if let Op::Upload(input, tensor) = op { Some((*input, tensor)) } else { None })
-    }
-
-    /// What the host holds for this program: its ops, its values and its inputs.
-    pub fn host_bytes(&self) -> u64 {
-        let ops: usize = self.stages.iter().map(|stage| size_of_val(&stage.ops[..])).sum();
-        let inputs: u64 = self.inputs().map(|(_, tensor)| tensor.shape.extent_bytes()).sum();
-        (ops + size_of_val(&self.values[..])) as u64 + inputs
     }
 }

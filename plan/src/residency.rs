@@ -44,7 +44,7 @@ impl Residency {
         let room_bytes = arena_bytes_max.max(arena_bytes);
         let stages = bound.program().stages.iter().enumerate().map(|(index, stage)| {
             let peak_bytes = bound.stage(index).peak_bytes;
-            let loads = StageLoads::new(bound, stage, peak_bytes, (room_bytes - peak_bytes) / stage.slot_bytes.max(1));
+            let loads = StageLoads::new(bound, stage, peak_bytes, room_bytes - peak_bytes);
             arena_bytes = arena_bytes.max(peak_bytes + loads.tail_bytes);
             loads
         });
@@ -58,17 +58,36 @@ impl Residency {
     }
 }
 
-impl StageLoads {
-    fn new(bound: &Bound, stage: &StageOps, tail_offset_bytes: u64, tail_slots_max: u64) -> Self {
+/// The groups that a stage acquires more than once. Only those gain from being resident.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Reuse {
+    groups: Vec<u32>,
+    pub slot_bytes: u64,
+}
+
+impl Reuse {
+    pub fn of(stage: &StageOps) -> Self {
         let mut uses = BTreeMap::new();
         for op in &stage.ops {
             if let Op::Acquire(group) = op {
                 *uses.entry(*group).or_insert(0) += 1;
             }
         }
-        let reused: Vec<u32> = uses.into_iter().filter(|(_, count)| *count > 1).map(|(group, _)| group).collect();
-        // The last layers need no tail: once they alone use the ring, they stay in it.
-        let tail_slots = reused.len().saturating_sub(RING_SLOTS).min(tail_slots_max as usize);
+        let groups = uses.into_iter().filter(|(_, count)| *count > 1).map(|(group, _)| group).collect();
+        Self { groups, slot_bytes: stage.slot_bytes }
+    }
+
+    /// How many slots to put in the `room_bytes` above the stage's peak. The last two layers need none: once no other
+    /// layer uses the ring, they stay in it.
+    pub fn tail_slots(&self, room_bytes: u64) -> usize {
+        self.groups.len().saturating_sub(RING_SLOTS).min((room_bytes / self.slot_bytes.max(1)) as usize)
+    }
+}
+
+impl StageLoads {
+    fn new(bound: &Bound, stage: &StageOps, tail_offset_bytes: u64, room_bytes: u64) -> Self {
+        let reuse = Reuse::of(stage);
+        let (reused, tail_slots) = (&reuse.groups, reuse.tail_slots(room_bytes));
         // Spread evenly, so that the reader works through the resident layers' time too.
         let mut homes: BTreeMap<u32, u64> = (0..tail_slots)
             .map(|slot| (reused[slot * reused.len() / tail_slots], tail_offset_bytes + slot as u64 * stage.slot_bytes))

@@ -3,63 +3,21 @@
 use crate::layout::ALIGNMENT_BYTES;
 use crate::program::Value;
 use crate::residency::RING_SLOTS;
-use crate::tensor::chunks;
 use crate::weights::{Declared, GroupBuilder};
 use crate::{
     Base, Component, DType, Elementwise, Input, Item, Kernel, Matmul, Op, Program, Shape, Spooled, Stage, StageOps,
     Tensor, Variant,
 };
+use std::cell::Cell;
 use std::ops::Range;
+use std::rc::Rc;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Device {
-    Cpu,
-    Cuda,
-}
-
-/// The arithmetic of the DiT's products on a GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum MatmulPrecision {
-    /// int8 for weights that are stored so, and otherwise exact.
-    Auto,
-    Exact,
-    Int8,
-    Fp8,
-}
-
-/// What a program depends on besides the model and the request. The budget is not here: it cannot change a result.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Target {
-    pub device: Device,
-    /// These two mean nothing on the CPU, which computes in f32.
-    pub matmuls: MatmulPrecision,
-    pub is_attention_8bit: bool,
-    /// Rows that go through a product at once.
-    pub chunk_rows: u32,
-    /// The video decoder takes as many whole chunks of frames as have this many tiles, and at least one.
-    pub batch_tiles: u32,
-}
-
-impl Target {
-    /// At 8,192 rows a product takes twenty times as long as fetching its weights from memory, and at 32 tiles the
-    /// decoder computes for longer than it takes to stream.
-    pub const fn new(device: Device) -> Self {
-        Self { device, matmuls: MatmulPrecision::Auto, is_attention_8bit: false, chunk_rows: 8192, batch_tiles: 32 }
-    }
-
-    /// The type of a tensor that is `on_cuda` on a GPU.
-    pub(crate) fn float(self, on_cuda: DType) -> DType {
-        if self.device == Device::Cuda { on_cuda } else { DType::F32 }
-    }
-
-    pub fn workspace_bytes(self) -> u64 {
-        match self.device {
-            // What NVIDIA recommends for cuBLASLt on Hopper and later.
-            Device::Cuda => 32 << 20,
-            Device::Cpu => 64 << 20,
-        }
-    }
+/// How much of each loop is recorded.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Detail {
+    Whole,
+    /// At most three iterations. Such a program has the whole one's buffers and lifetimes, but must never be run.
+    Outline,
 }
 
 pub(crate) struct Tracer<'a> {
@@ -67,6 +25,9 @@ pub(crate) struct Tracer<'a> {
     pub variant: &'a Variant,
     /// In a program for several takes: the one whose ops are being recorded, and whose inputs are in the spool.
     pub take: Option<u32>,
+    detail: Detail,
+    /// How many ops of the whole program each op that is being recorded stands for.
+    copies: Rc<Cell<u64>>,
     program: Program,
     stage: StageOps,
     /// The buffers of this stage, by their short names.
@@ -74,12 +35,18 @@ pub(crate) struct Tracer<'a> {
 }
 
 impl<'a> Tracer<'a> {
-    pub fn new(variant: &'a Variant, target: Target) -> Self {
+    pub fn new(variant: &'a Variant, target: Target, detail: Detail) -> Self {
         let workspace = Value { buffer: 0, bytes: target.workspace_bytes() };
-        let program =
-            Program { stages: vec![], buffers: vec!["workspace".into()], values: vec![], groups: vec![], workspace };
+        let program = Program {
+            stages: vec![],
+            buffers: vec!["workspace".into()],
+            values: vec![],
+            groups: vec![],
+            workspace,
+            list_bytes: 0,
+        };
         let stage = StageOps { id: Stage::Text, ops: vec![], ring: workspace, slot_bytes: 0, kept: None };
-        Self { target, variant, take: None, program, stage, names: vec![] }
+        Self { target, variant, take: None, detail, copies: Rc::new(Cell::new(1)), program, stage, names: vec![] }
     }
 
     pub fn finish(self) -> Program {
@@ -130,6 +97,7 @@ impl<'a> Tracer<'a> {
     pub fn buffer(&mut self, name: &'static str, dtype: DType, rows: u32, cols: u32) -> Tensor {
         let shape = Shape::dense(dtype, rows, cols);
         let (index, value) = (self.program.values.len() as u32, self.place(name, shape.extent_bytes()));
+        self.program.list_bytes += self.copies.get() * size_of::<Value>() as u64;
         self.program.values.push(value);
         Tensor { base: Base::Value(index), offset_bytes: 0, shape }
     }
@@ -159,6 +127,7 @@ impl<'a> Tracer<'a> {
     }
 
     pub fn push(&mut self, op: Op) {
+        self.program.list_bytes += self.copies.get() * size_of::<Op>() as u64;
         self.stage.ops.push(op);
     }
 
@@ -194,7 +163,26 @@ impl<'a> Tracer<'a> {
 
     /// The rows of `x`, a chunk at a time. Small requests take the same path, so all have the same lifetimes.
     pub fn chunks(&self, x: Tensor) -> impl Iterator<Item = Range<u32>> + use<> {
-        chunks(x.shape.rows, self.target.chunk_rows)
+        self.chunks_of(x.shape.rows, self.target.chunk_rows)
+    }
+
+    /// `0..count` in runs of at most `size`, as a loop for [`Self::repeat`].
+    pub fn chunks_of(&self, count: u32, size: u32) -> impl Iterator<Item = Range<u32>> + use<> {
+        self.repeat(0..count.div_ceil(size)).map(move |index| index * size..count.min((index + 1) * size))
+    }
+
+    /// For a loop in which all iterations but the first and the last record the same ops on the same buffers. In an
+    /// outline, the second iteration stands for all of those. The loop must be run to its end.
+    pub fn repeat(&self, mut indices: Range<u32>) -> impl Iterator<Item = u32> + use<> {
+        let (copies, outer_copies, start) = (self.copies.clone(), self.copies.get(), indices.start);
+        let is_cut = self.detail == Detail::Outline && indices.len() > 3;
+        std::iter::from_fn(move || {
+            let index = indices.next();
+            let left_out = if is_cut && index == Some(start + 1) { indices.len() as u32 - 1 } else { 0 };
+            indices.start += left_out;
+            copies.set(outer_copies * u64::from(1 + left_out));
+            index
+        })
     }
 
     fn place(&mut self, name: &'static str, bytes: u64) -> Value {

@@ -3,7 +3,8 @@
 //! Modules go by their diffusers names, whatever the files call them.
 
 use crate::{
-    Component, Device, Model, QuantFormat, ROTATION_MAX, Request, Schedule, TEXT_LAYERS, Target, round_frames, trace,
+    Component, Device, Model, QuantFormat, ROTATION_MAX, Request, Schedule, Scope, TEXT_LAYERS, Target, groups_of,
+    round_frames,
 };
 use std::collections::BTreeMap;
 
@@ -70,7 +71,7 @@ impl Model {
             Variant { time_curve: self.variant.time_curve, sparsity: self.variant.sparsity, ..Variant::default() };
         let (schedule, frames) = (Schedule::even(1, [1.0; 2]).expect("one pass is a schedule"), round_frames(1));
         let request = Request { width: 32, height: 32, frames, tokens: 1, schedule, conditions: Default::default() };
-        let groups = trace(&Self { variant, ..self.clone() }, &request, Target::new(Device::Cpu)).groups;
+        let groups = groups_of(&Self { variant, ..self.clone() }, &request, Target::new(Device::Cpu), Scope::WHOLE);
         let parts =
             groups.into_iter().filter(|group| group.component == Component::Transformer).flat_map(|group| group.parts);
         parts.map(|part| (part.name, part.shape)).collect()
@@ -79,23 +80,23 @@ impl Model {
     /// The files that ComfyUI's templates load: a pruned int8 DiT, an NVFP4 text encoder and an int8 video decoder.
     pub fn comfy() -> Self {
         let (mut model, mut quantised) = (Self::official(), BTreeMap::new());
-        let mut pack = |stack: &str, layers: u32, modules: &[&str], packing| {
+        let mut quantise = |stack: &str, layers: u32, modules: &[&str], stored| {
             for layer in 0..layers {
-                quantised.extend(modules.iter().map(|module| (format!("{stack}.{layer}.{module}"), packing)));
+                quantised.extend(modules.iter().map(|module| (format!("{stack}.{layer}.{module}"), stored)));
             }
         };
         let matrices = ["attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0", "ff.net.0.proj", "ff.net.2"];
         let convrot = StoredQuantisation::of(QuantFormat::Int8, ROTATION_MAX);
-        pack("transformer_blocks", model.transformer.num_layers, &matrices, convrot);
-        pack("decoder.transformer_blocks", model.vae.decoder_num_layers, &matrices, convrot);
+        quantise("transformer_blocks", model.transformer.num_layers, &matrices, convrot);
+        quantise("decoder.transformer_blocks", model.vae.decoder_num_layers, &matrices, convrot);
 
         let (text, nvfp4) = (
             "model.language_model.layers",
             StoredQuantisation { wants_full_precision: true, ..StoredQuantisation::of(QuantFormat::Nvfp4, 1) },
         );
-        let widening = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.up_proj", "mlp.gate_proj"];
-        pack(text, TEXT_LAYERS, &widening, nvfp4);
-        pack(
+        let unscaled = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.up_proj", "mlp.gate_proj"];
+        quantise(text, TEXT_LAYERS, &unscaled, nvfp4);
+        quantise(
             text,
             TEXT_LAYERS,
             &["self_attn.o_proj", "mlp.down_proj"],

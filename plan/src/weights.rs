@@ -13,7 +13,7 @@ pub enum Component {
 }
 
 /// One tensor of the checkpoint or of a LoRA, and what it becomes in its group.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Part {
     /// Its name in the diffusers layout. A LoRA's end in `.down` and `.up`.
     pub name: String,
@@ -39,7 +39,7 @@ pub struct QuantiseOnLoad {
     pub scales_offset_bytes: u64,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Group {
     pub component: Component,
     pub parts: Vec<Part>,

@@ -1,65 +1,95 @@
 //! Placement, binding and residency over seeded random requests, and the verifier against damage done on purpose.
 
 use h3run_plan::*;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use std::sync::LazyLock;
 
-/// A linear congruential generator: the cases are the same at every run.
-struct Dice(u64);
+static BAKED_768P: LazyLock<Layout> = LazyLock::new(|| {
+    Envelope::parse(ENVELOPES[1].1).unwrap().plan(&Model::official(), &[Target::new(Device::Cuda)]).unwrap()
+});
 
-impl Dice {
-    fn roll(&mut self, min: u32, max: u32) -> u32 {
-        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        min + (self.0 >> 33) as u32 % (max - min + 1)
-    }
-
-    fn request(&mut self, [width_max, height_max]: [u32; 2], frames_max: u32) -> Request {
-        Request {
-            width: 32 * self.roll(1, width_max / 32),
-            height: 32 * self.roll(1, height_max / 32),
-            frames: round_frames(self.roll(1, frames_max)),
-            tokens: self.roll(1, 3000),
-            schedule: Schedule::even(self.roll(1, 4), [12.0, 3.0]).unwrap(),
-            conditions: Default::default(),
-        }
-    }
-
-    fn program(&mut self) -> Program {
-        let device = [Device::Cpu, Device::Cuda][self.roll(0, 1) as usize];
-        let mut request = self.request([1920, 1088], 200);
-        let items = Vec::from_iter((0..self.roll(0, 4).saturating_sub(1)).map(|_| self.reference()));
-        let (conditions, label_tokens) = Conditions::with_assumed_labels(items);
-        (request.conditions, request.tokens) = (conditions, request.tokens + label_tokens);
-        trace(&Model::official(), &request, Target::new(device))
-    }
-
-    fn reference(&mut self) -> Condition {
-        let frames = [1, self.roll(CLIP_FRAMES_MIN, 60)][self.roll(0, 1) as usize];
-        let footage = Some(Footage { size: [32 * self.roll(1, 15), 32 * self.roll(1, 15)], frames });
-        Condition { role: Role::Reference, footage, sound_latents: self.roll(0, 1) * self.roll(1, 200) }
-    }
+fn cases(cases: u32) -> ProptestConfig {
+    ProptestConfig { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
 }
 
-fn small_program() -> Program {
-    let request = Request {
+fn request([width_max, height_max]: [u32; 2], frames_max: u32) -> impl Strategy<Value = Request> {
+    let sizes = (1..=width_max / 32, 1..=height_max / 32, 1..=frames_max, 1..=3000u32, 1..=5u32);
+    sizes.prop_map(|(across, down, frames, tokens, passes)| Request {
+        width: 32 * across,
+        height: 32 * down,
+        frames: round_frames(frames),
+        tokens,
+        schedule: Schedule::even(passes, [12.0, 3.0]).unwrap(),
+        conditions: Default::default(),
+    })
+}
+
+fn reference() -> impl Strategy<Value = Condition> {
+    let sizes = (1..=15u32, 1..=15u32, prop_oneof![Just(1), CLIP_FRAMES_MIN..=60], prop_oneof![Just(0), 1..=200u32]);
+    sizes.prop_map(|(across, down, frames, sound_latents)| {
+        let footage = Some(Footage { size: [32 * across, 32 * down], frames });
+        Condition { role: Role::Reference, footage, sound_latents }
+    })
+}
+
+fn request_with_references() -> impl Strategy<Value = Request> {
+    (request([1920, 1088], 200), prop::collection::vec(reference(), 0..3)).prop_map(|(request, items)| {
+        let (conditions, label_tokens) = Conditions::with_assumed_labels(items);
+        Request { conditions, tokens: request.tokens + label_tokens, ..request }
+    })
+}
+
+fn device() -> impl Strategy<Value = Target> {
+    prop::sample::select(&[Device::Cpu, Device::Cuda]).prop_map(Target::new)
+}
+
+fn arithmetic() -> impl Strategy<Value = Target> {
+    let matmuls = prop::sample::select(&[MatmulPrecision::Auto, MatmulPrecision::Int8, MatmulPrecision::Fp8]);
+    (device(), matmuls, any::<bool>()).prop_map(|(target, matmuls, is_attention_8bit)| Target {
+        matmuls,
+        is_attention_8bit,
+        ..target
+    })
+}
+
+/// The official weights or ComfyUI's, with FastH3's attention or without. Three layers have all that fifty have.
+fn shallow_model(is_comfy: bool, is_sparse: bool) -> Model {
+    let mut model = if is_comfy { Model::comfy() } else { Model::official() };
+    (model.transformer.num_layers, model.vae.decoder_num_layers) = (3, 3);
+    model.variant.sparsity = is_sparse.then_some(0.9);
+    model
+}
+
+fn small_request() -> Request {
+    Request {
         width: 512,
         height: 288,
         frames: 39,
         tokens: 9,
         schedule: Schedule::even(2, [1.0; 2]).unwrap(),
         conditions: Default::default(),
-    };
+    }
+}
+
+fn small_program() -> Program {
     // In one chunk, the normalised stream would be wholly rewritten, and so could be overwritten unharmed.
-    trace(&Model::official(), &request, Target { chunk_rows: 1024, ..Target::new(Device::Cuda) })
+    trace(&Model::official(), &small_request(), Target { chunk_rows: 1024, ..Target::new(Device::Cuda) })
 }
 
 fn problem_of(program: &Program, layout: &Layout) -> String {
     bind(program, layout).unwrap_err().to_string()
 }
 
-#[test]
-fn every_request_binds_to_its_own_plan_which_is_near_the_bound() {
-    let mut dice = Dice(1);
-    for _ in 0..60 {
-        let program = dice.program();
+proptest! {
+    #![proptest_config(cases(40))]
+
+    #[test]
+    fn every_request_binds_to_its_own_plan_which_is_near_the_bound(
+        request in request_with_references(),
+        target in device(),
+    ) {
+        let program = trace(&Model::official(), &request, target);
         let (planned, unshared) = (Demand::of(&program).place(), Demand::of(&program).place_without_reuse());
         for layout in [&planned, &unshared] {
             assert_eq!(bind(&program, layout).map(drop), Ok(()));
@@ -69,31 +99,62 @@ fn every_request_binds_to_its_own_plan_which_is_near_the_bound() {
         let bound_bytes = planned.stages.iter().map(|stage| stage.lower_bound_bytes).max().unwrap();
         assert!(planned.arena_bytes() <= bound_bytes * 11 / 10, "{:?}", planned.stages);
     }
-}
 
-#[test]
-fn one_plan_serves_all_the_requests_it_was_made_for() {
-    let mut dice = Dice(2);
-    let programs: Vec<_> = (0..12).map(|_| dice.program()).collect();
-    let mut demand = Demand::default();
-    programs.iter().for_each(|program| demand.add(program));
-    let layout = demand.place();
-    programs.iter().for_each(|program| assert_eq!(bind(program, &layout).map(drop), Ok(())));
-}
+    #[test]
+    fn an_outline_foretells_the_whole_program_and_its_plan_serves_shorter_prompts(
+        request in request_with_references(),
+        target in arithmetic(),
+        (is_comfy, is_sparse) in any::<(bool, bool)>(),
+        (spare_mib, fewer_tokens) in (0..3000u64, 0..3000u32),
+    ) {
+        let model = shallow_model(is_comfy, is_sparse);
+        let (program, outline) = (trace(&model, &request, target), outline(&model, &request, target, Scope::WHOLE));
+        assert!(outline == Outline::of(&program));
+        assert!(groups_of(&model, &request, target, Scope::WHOLE) == program.groups);
 
-#[test]
-fn a_request_binds_to_an_envelope_or_is_too_large_but_is_never_unsound() {
-    let (model, mut dice) = (Model::official(), Dice(3));
-    let layout = Envelope::parse(ENVELOPES[1].1).unwrap().plan(&model, &[Target::new(Device::Cuda)]).unwrap();
-    let mut served = 0;
-    for _ in 0..100 {
-        let program = trace(&model, &dice.request([1600, 1024], 160), Target::new(Device::Cuda));
-        match bind(&program, &layout) {
-            Ok(_) => served += 1,
-            Err(error) => assert!(matches!(error, BindError::TooSmall { .. }), "{error}"),
+        let layout = outline.demand.place();
+        let budget_bytes = layout.arena_bytes() + (spare_mib << 20);
+        let residency = Residency::new(&bind(&program, &layout).unwrap(), budget_bytes);
+        assert_eq!(outline.arena_bytes(&layout, budget_bytes), residency.arena_bytes);
+
+        let (_, label_tokens) = Conditions::with_assumed_labels(request.conditions.items.clone());
+        let shorter = Request { tokens: request.tokens.saturating_sub(fewer_tokens).max(label_tokens + 1), ..request };
+        assert_eq!(bind(&trace(&model, &shorter, target), &layout).map(drop), Ok(()));
+    }
+
+    #[test]
+    fn a_layout_that_a_request_fits_is_one_that_it_binds_to(request in request([1600, 1024], 160)) {
+        let (model, target) = (Model::official(), Target::new(Device::Cuda));
+        let bound = bind(&trace(&model, &request, target), &BAKED_768P).map(drop);
+        match outline(&model, &request, target, Scope::WHOLE).demand.fits(&BAKED_768P) {
+            Ok(()) => assert_eq!(bound, Ok(())),
+            Err(misfit) => assert!(matches!(bound, Err(BindError::TooSmall { .. })), "{misfit}"),
         }
     }
-    assert!((20..100).contains(&served), "{served}");
+
+    #[test]
+    fn at_any_budget_a_group_is_in_its_place_for_as_long_as_it_is_held(
+        request in request_with_references(),
+        target in device(),
+        spare_mib in 0..40_000u64,
+    ) {
+        play_an_eager_reader(&trace(&Model::official(), &request, target), spare_mib << 20);
+    }
+}
+
+proptest! {
+    #![proptest_config(cases(2))]
+
+    #[test]
+    fn one_plan_serves_all_the_requests_it_was_made_for(
+        requests in prop::collection::vec((request_with_references(), device()), 6),
+    ) {
+        let programs = Vec::from_iter(requests.iter().map(|(request, on)| trace(&Model::official(), request, *on)));
+        let mut demand = Demand::default();
+        programs.iter().for_each(|program| demand.add(program));
+        let layout = demand.place();
+        programs.iter().for_each(|program| assert_eq!(bind(program, &layout).map(drop), Ok(())));
+    }
 }
 
 #[test]
@@ -117,6 +178,7 @@ fn moving_any_buffer_onto_one_that_is_alive_with_it_is_caught() {
         let mut layout = roomy.clone();
         layout.buffers.to_mut()[a].offset_bytes = layout.buffers[b].offset_bytes;
         let result = bind(&program, &layout);
+        assert!(matches!(demand.fits(&layout), Err(Misfit::Crowded { .. })));
         assert!(matches!(result, Err(BindError::Unsound { .. })), "{} on {}", demand.names[a], demand.names[b]);
     }
 }
@@ -158,7 +220,7 @@ fn mistakes_in_the_model_are_caught() {
     assert!(without(|op| matches!(op, Op::Acquire(_))).ends_with("is used while not acquired"));
     assert!(without(|op| matches!(op, Op::Release(_))).ends_with("is acquired while another group is held"));
 
-    let with_product = |change: fn(&mut Matmul<Tensor>)| {
+    let with_matmul = |change: fn(&mut Matmul<Tensor>)| {
         let mut program = program.clone();
         let matmuls = program.stages[0].ops.iter_mut();
         change(
@@ -169,37 +231,43 @@ fn mistakes_in_the_model_are_caught() {
         );
         problem_of(&program, &layout)
     };
-    assert!(with_product(|k| k.y.shape.rows += 1).ends_with("is viewed past its end"));
-    assert!(with_product(|k| k.y = k.x).ends_with("is both an output and another operand"));
-    assert!(with_product(|k| k.y = k.weight).ends_with("is written to"));
+    assert!(with_matmul(|k| k.y.shape.rows += 1).ends_with("is viewed past its end"));
+    assert!(with_matmul(|k| k.y = k.x).ends_with("is both an output and another operand"));
+    assert!(with_matmul(|k| k.y = k.weight).ends_with("is written to"));
 }
 
 /// Plays the reader at its most eager: every load lands as soon as its turn and its releases allow.
-#[test]
-fn at_any_budget_a_group_is_in_its_place_for_as_long_as_it_is_held() {
-    let mut dice = Dice(4);
-    for _ in 0..40 {
-        let program = dice.program();
-        let layout = Demand::of(&program).place();
-        let bound = bind(&program, &layout).unwrap();
-        let budget_bytes = layout.arena_bytes() + (u64::from(dice.roll(0, 40_000)) << 20);
-        let residency = Residency::new(&bound, budget_bytes);
-        assert!(residency.arena_bytes <= budget_bytes);
-        for (stage, StageLoads { loads, acquires, .. }) in program.stages.iter().zip(&residency.stages) {
-            let span = |load: &Load| load.offset_bytes..load.offset_bytes + program.groups[load.group as usize].bytes;
-            let (mut releases, mut acquires) = (0, acquires.iter());
-            for op in &stage.ops {
-                releases += usize::from(matches!(op, Op::Release(_)));
-                let Op::Acquire(group) = op else { continue };
-                let index = *acquires.next().unwrap();
-                let (held, landed) =
-                    (span(&loads[index]), loads.iter().take_while(|load| load.after_releases <= releases).count());
-                assert!(index < landed && loads[index].group == *group && held.end <= residency.arena_bytes);
-                let later = loads[index + 1..].iter().filter(|load| load.after_releases <= releases);
-                assert!(later.map(span).all(|other| other.end <= held.start || held.end <= other.start));
-            }
+fn play_an_eager_reader(program: &Program, spare_bytes: u64) {
+    let layout = Demand::of(program).place();
+    let bound = bind(program, &layout).unwrap();
+    let budget_bytes = layout.arena_bytes() + spare_bytes;
+    let residency = Residency::new(&bound, budget_bytes);
+    assert!(residency.arena_bytes <= budget_bytes);
+    for (stage, StageLoads { loads, acquires, .. }) in program.stages.iter().zip(&residency.stages) {
+        let span = |load: &Load| load.offset_bytes..load.offset_bytes + program.groups[load.group as usize].bytes;
+        let (mut releases, mut acquires) = (0, acquires.iter());
+        for op in &stage.ops {
+            releases += usize::from(matches!(op, Op::Release(_)));
+            let Op::Acquire(group) = op else { continue };
+            let index = *acquires.next().unwrap();
+            let (held, landed) =
+                (span(&loads[index]), loads.iter().take_while(|load| load.after_releases <= releases).count());
+            assert!(index < landed && loads[index].group == *group && held.end <= residency.arena_bytes);
+            let later = loads[index + 1..].iter().filter(|load| load.after_releases <= releases);
+            assert!(later.map(span).all(|other| other.end <= held.start || held.end <= other.start));
         }
     }
+}
+
+#[test]
+fn the_tags_of_lossy_steps_are_those_of_the_first_release() {
+    let (model, request) = (shallow_model(true, true), small_request());
+    let target = Target { is_attention_8bit: true, ..Target::new(Device::Cuda) };
+    let numerics = Numerics::new(&model.variant, target, &outline(&model, &request, target, Scope::WHOLE));
+    let weights = "quantised weights (NVFP4 in the text encoder, int8 ConvRot in the DiT, \
+                   int8 ConvRot in the video decoder, int8 in the text encoder)";
+    let steps = ["pruned AdaLN", "int8 products in denoise", "int8 products in video_decode", "8-bit attention"];
+    assert_eq!(numerics.tags(), [&[weights][..], &steps, &["sparse attention at 0.9"]].concat());
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! AdaLN depends on the timestep alone, so its 26 GB of projections are read once, into tables for the whole schedule.
 
 use super::affine::Affine;
-use super::block::Modulation;
+use super::layer::Modulation;
 use super::linear::Linear;
 use super::matmul::{PreparedLinear, WEIGHT};
 use crate::ActivationFn::Silu;
@@ -201,7 +201,7 @@ fn with_projection(
         }
     });
     p.with(&projection, |p, w| {
-        let weight = w.weight.ready(p, WEIGHT);
+        let weight = w.weight.prepare(p, WEIGHT);
         body(p, &weight, w.bias);
     });
 }
@@ -224,7 +224,7 @@ fn tabulate_block(
 
 /// From one run of the timesteps, as long as `table`. It computes in f32, LoRAs included, and rounds once.
 fn tabulate(p: &mut Tracer, table: Tensor, curves: &[Tensor], run: u32, weight: &PreparedLinear, bias: Tensor) {
-    let matmul = p.buffer_like("product", F32, table);
+    let matmul = p.buffer_like("matmul", F32, table);
     weight.multiply(p, matmul, &Vec::from_iter(curves.iter().map(|curve| curve.row_block(run, table.shape.rows))));
     p.elementwise(Elementwise { bias: Some(bias), ..Elementwise::copy(matmul, table) });
 }

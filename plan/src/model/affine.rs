@@ -15,6 +15,11 @@ impl Affine {
         Self { weight: Linear::new(w, dtype, name, shape), bias: w.vector(&format!("{name}.bias"), shape[0]) }
     }
 
+    /// The same layer for a transformer block, where the kernel after the matmul adds the bias.
+    pub fn into_linear(self) -> Linear {
+        Linear { bias: Some(self.bias), ..self.weight }
+    }
+
     pub fn apply(&self, p: &mut Tracer, name: &'static str, x: Tensor) -> Tensor {
         let y = p.buffer(name, x.shape.dtype, x.shape.rows, self.weight.outputs);
         self.weight.multiply(p, y, x);
@@ -23,7 +28,7 @@ impl Affine {
 
     /// Computes in f32, and rounds to the type of `y` once the bias is in.
     pub fn apply_into(&self, p: &mut Tracer, y: Tensor, x: Tensor, activation: ActivationFn) -> Tensor {
-        let matmul = p.buffer_like("product", DType::F32, y);
+        let matmul = p.buffer_like("matmul", DType::F32, y);
         self.weight.multiply(p, matmul, x);
         p.elementwise(Elementwise { bias: Some(self.bias), activation, ..Elementwise::copy(matmul, y) })
     }

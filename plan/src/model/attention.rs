@@ -8,8 +8,9 @@ use crate::{
     SelectTiles, Shape, SparseAttention, SparseTable, SparseTiling, TILE_INFO_COLS, TILE_ROWS, Tensor, TileMeans,
     kept_bytes,
 };
+use std::ops::Range;
 
-/// A quarter of the heads have 8-bit codes at once. At 768p that is 43 waves of blocks on a GB10, and 16 on an H100.
+/// Only a quarter of the heads are quantised at once. At 768p that is 43 waves of blocks on a GB10, and 16 on an H100.
 const QUANTISED_GROUPS: u32 = 4;
 /// Any offset of the keys and values is exact, and their mean is only the best for coding. From this many rows, evenly
 /// spaced, it is known to about 3 % of their spread, without reading them all.
@@ -48,6 +49,21 @@ pub struct Coarse {
     pub tile_of_row: Tensor,
 }
 
+/// The result of attention.
+#[derive(Clone, Copy)]
+pub struct Attended {
+    /// The heads side by side. They take the place of q in the rows of `[q; k; v]`.
+    pub values: Tensor,
+    pub coarse: Option<Coarse>,
+}
+
+impl Attended {
+    pub fn rows(self, rows: &Range<u32>) -> Self {
+        let coarse = self.coarse.map(|coarse| Coarse { tile_of_row: coarse.tile_of_row.rows(rows), ..coarse });
+        Self { values: self.values.rows(rows), coarse }
+    }
+}
+
 impl Method {
     /// For the DiT's blocks. Any tables that it needs are uploaded once, for all passes.
     pub fn for_dit(p: &mut Tracer, request: &Request) -> Self {
@@ -70,16 +86,16 @@ impl Method {
         })
     }
 
-    /// The result replaces q.
-    pub fn attend(self, p: &mut Tracer, qkv: Tensor, heads: Heads) -> Option<Coarse> {
+    pub fn attend(self, p: &mut Tracer, qkv: Tensor, heads: Heads) -> Attended {
+        let mut coarse = None;
         match self {
             Self::Exact { causal, sequence_rows } => {
                 p.run(Attention { qkv, heads, sequences: qkv.shape.rows / sequence_rows, causal }.into());
             }
             Self::Quantised => attend_in_8_bits(p, qkv, heads, None),
-            Self::Sparse(sparse) => return Some(sparse.attend(p, qkv, heads)),
+            Self::Sparse(sparse) => coarse = Some(sparse.attend(p, qkv, heads)),
         }
-        None
+        Attended { values: qkv.col_block(0, heads.query * heads.size), coarse }
     }
 }
 
@@ -126,11 +142,11 @@ fn attend_in_8_bits(p: &mut Tracer, qkv: Tensor, heads: Heads, pattern: Option<P
         };
         let ([queries, keys, values], [key_means, value_means]) =
             (qkv.split_cols().map(of_group), means.split_cols().map(of_group));
-        let code_rows = group.len() as u32 * tiles;
+        let tile_count = group.len() as u32 * tiles;
         let quantised = QuantisedTiles {
-            keys: p.buffer("key_codes", I8, code_rows, TILE_ROWS * heads.size),
-            values: p.buffer("value_codes", F8, code_rows, TILE_ROWS * heads.size),
-            measures: p.buffer("tile_measures", F32, code_rows, TILE_INFO_COLS),
+            keys: p.buffer("quantised_keys", I8, tile_count, TILE_ROWS * heads.size),
+            values: p.buffer("quantised_values", F8, tile_count, TILE_ROWS * heads.size),
+            measures: p.buffer("tile_info", F32, tile_count, TILE_INFO_COLS),
         };
         p.run(QuantiseTiles { keys, values, key_means, value_means, rows_of_tile, quantised }.into());
         let pattern = pattern.map(|pattern| Pattern { kept: of_group(pattern.kept), ..pattern });

@@ -18,11 +18,11 @@ pub fn decode(p: &mut Tracer, dims: &AudioDims, latents: Tensor) {
     let statistics = p.upload("statistics", Input::AudioStatistics, F32, 2, dims.latent_channels);
     let denormalised = denormalise(p, latents, statistics);
     let first = p.declare(AudioVae, "", |w| {
-        let widen = Affine::new(w, F32, "dec_in_proj", &[dims.latent_dim, dims.latent_channels, 1]);
-        (widen, Conv::new(w, "decoder.conv_pre", [dims.decoder_dim, dims.latent_dim, END_TAPS], 1))
+        let proj_in = Affine::new(w, F32, "dec_in_proj", &[dims.latent_dim, dims.latent_channels, 1]);
+        (proj_in, Conv::new(w, "decoder.conv_pre", [dims.decoder_dim, dims.latent_dim, END_TAPS], 1))
     });
-    let mut x = p.with(&first, |p, (widen, conv)| {
-        let widened = widen.apply(p, "signal", denormalised);
+    let mut x = p.with(&first, |p, (proj_in, conv)| {
+        let widened = proj_in.apply(p, "signal", denormalised);
         conv.apply(p, "mean", widened, F32)
     });
 

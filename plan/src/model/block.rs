@@ -1,111 +1,107 @@
-//! The pre-norm transformer layer. The vision tower, the text encoder, the refiner, the DiT and the video decoder all
+//! The pre-norm transformer block. The vision tower, the text encoder, the refiner, the DiT and the video decoder all
 //! use it, and differ only in which of its optional parts they have.
+//!
+//! It differs from the textbook form in two ways. Matmuls go over the rows in chunks, so that their outputs are never
+//! whole. And the kernel that adds a branch to the residual stream also applies the next branch's norm, which saves a
+//! pass over the sequence.
 
-use super::attention::{Coarse, Method};
-use super::layer::{Branch, Layer};
+use super::attention::Attended;
+use super::layer::{Layer, Mlp, Modulation, PreNorm, SelfAttention};
 use super::linear::Linear;
-use super::matmul::{Names, PreparedLinear, WEIGHT};
+use super::matmul::{BufferNames, PreparedLinear, WEIGHT};
+use super::stack::{Hidden, Stack};
 use crate::trace::Tracer;
 use crate::{
-    ActivationFn, Activations, AddNorm, DType, DitDims, Elementwise, Gated, Heads, Kernel, MatmulOutput, Norm,
-    QkNormRope, Residual, Rope, SwiGlu, Tensor,
+    ActivationFn, Activations, AddNorm, Elementwise, Gated, Kernel, MatmulOutput, QkNormRope, Residual, Rope, SwiGlu,
+    Tensor,
 };
-use std::ops::Range;
 
-const NORMED: Names = ["normed", "normed_codes", "normed_scales"];
-const HEADS_WEIGHT: Names = ["heads_weight", "heads_weight_codes", "heads_weight_scales"];
-const WIDEN_WEIGHT: Names = ["widen_weight", "widen_weight_codes", "widen_weight_scales"];
-const NARROW_WEIGHT: Names = ["narrow_weight", "narrow_weight_codes", "narrow_weight_scales"];
-const INNER: Names = ["gated", "inner_codes", "inner_scales"];
+const OUT_WEIGHT: BufferNames = ["out_weight", "out_weight_quantised", "out_weight_scales"];
+const UP_WEIGHT: BufferNames = ["up_weight", "up_weight_quantised", "up_weight_scales"];
+const DOWN_WEIGHT: BufferNames = ["down_weight", "down_weight_quantised", "down_weight_scales"];
+/// The input of `out` and of `down`.
+const INNER: BufferNames = ["inner", "inner_quantised", "inner_scales"];
 
-/// What all the layers of one stack have in common.
-#[derive(Clone, Copy)]
-pub struct Stack {
-    pub dtype: DType,
-    pub heads: Heads,
-    pub norm_eps: f32,
-    /// `None` where q and k are rotated but not normalised.
-    pub qk_norm_eps: Option<f32>,
-    pub rope: Option<Tensor>,
-    pub attention: Method,
-}
-
-/// AdaLN for one branch, with a row for each class of the rows that it acts on.
-#[derive(Clone, Copy, Default)]
-pub struct Modulation {
-    pub shift: Option<Tensor>,
-    pub scale: Option<Tensor>,
-    pub gate: Option<Tensor>,
-}
-
-/// The residual stream. The step that adds a branch to it also normalises it for the next branch.
-#[derive(Clone, Copy)]
-pub struct Hidden {
-    pub x: Tensor,
-    normed: Activations<Tensor>,
-    classes: Option<Tensor>,
-}
-
-/// A branch, and its AdaLN.
-pub type Modulated<'a> = (&'a Branch, Modulation);
-
-/// Takes `hidden` normalised for this layer, and leaves it so for `next`.
-pub fn block(p: &mut Tracer, stack: &Stack, w: &Layer, hidden: Hidden, m: [Modulation; 2], next: Option<Modulated>) {
-    let qkv = stack.project(p, w, hidden);
-    let coarse = stack.attention.attend(p, qkv, stack.heads);
-    let attended = qkv.col_block(0, w.attention.narrow.inputs);
-    let (narrow, gate) =
-        (w.attention.narrow.ready(p, HEADS_WEIGHT), w.attention.gate.as_ref().map(|gate| gate.ready(p, WEIGHT)));
-    for rows in narrow.chunks(p, hidden.x) {
-        let (hidden, coarse) = (hidden.rows(&rows), gate.as_ref().zip(coarse));
-        let inner = gather_heads(p, attended, &rows, hidden, coarse, &w.attention.narrow);
-        let matmul = narrow.matmul(p, "branch", inner, w.attention.narrow_bias);
-        stack.add_norm(p, hidden, Some(Gated { matmul, gate: m[0].gate }), Some((&w.feed_forward, m[1])));
-    }
-
-    let (widen, narrow) = (w.feed_forward.widen.ready(p, WIDEN_WEIGHT), w.feed_forward.narrow.ready(p, NARROW_WEIGHT));
-    for rows in widen.chunks(p, hidden.x) {
+/// `hidden` arrives with this block's first norm applied, and leaves with the `next` block's applied.
+pub fn block(p: &mut Tracer, stack: &Stack, w: &Layer, hidden: Hidden, m: [Modulation; 2], next: Option<PreNorm>) {
+    let qkv = project_qkv(p, stack, &w.attn, hidden);
+    let attended = stack.attention.attend(p, qkv, stack.heads);
+    let out = w.attn.out.prepare(p, OUT_WEIGHT);
+    let coarse_gate = w.attn.coarse_gate.as_ref().map(|gate| gate.prepare(p, WEIGHT));
+    for rows in out.chunks(p, hidden.x) {
         let hidden = hidden.rows(&rows);
-        let wide = widen.matmul(p, "wide", hidden.normed, w.feed_forward.widen_bias);
-        let inner = activate(p, wide, &w.feed_forward.narrow);
-        let matmul = narrow.matmul(p, "branch", inner, w.feed_forward.narrow_bias);
-        stack.add_norm(p, hidden, Some(Gated { matmul, gate: m[1].gate }), next);
+        let x = merge_heads(p, attended.rows(&rows), coarse_gate.as_ref(), hidden, &w.attn.out);
+        let x = out.forward(p, "branch", x);
+        stack.add_norm(p, hidden, Gated { matmul: x, gate: m[0].gate }, Some(w.mlp.pre_norm(m[1])));
+    }
+
+    let (up, down) = (w.mlp.up.prepare(p, UP_WEIGHT), w.mlp.down.prepare(p, DOWN_WEIGHT));
+    for rows in up.chunks(p, hidden.x) {
+        let hidden = hidden.rows(&rows);
+        let x = up.forward(p, "up", hidden.normed);
+        let x = activate(p, &w.mlp, x);
+        let x = down.forward(p, "branch", x);
+        stack.add_norm(p, hidden, Gated { matmul: x, gate: m[1].gate }, next);
     }
 }
 
-/// A layer with no AdaLN, which shares no step with its neighbours.
+/// A block with no AdaLN, which applies its own first norm.
 pub fn plain_block(p: &mut Tracer, stack: &Stack, w: &Layer, x: Tensor) {
     let hidden = stack.begin(p, x, None, [w], Modulation::default());
     block(p, stack, w, hidden, Default::default(), None);
 }
 
-/// Some rows of the result of attention, with any coarse part added, in the form that `narrow` takes.
-fn gather_heads(
+/// Computes the rows of `[q; k; v]` with one matmul, then normalises and rotates q and k.
+fn project_qkv(p: &mut Tracer, stack: &Stack, w: &SelfAttention, hidden: Hidden) -> Tensor {
+    let (Stack { heads, rope, .. }, bias) = (*stack, w.qkv.bias);
+    let linear = w.qkv.prepare(p, WEIGHT);
+    let all = p.buffer("qkv", stack.dtype, hidden.x.shape.rows, w.qkv.outputs);
+    for rows in linear.chunks(p, all) {
+        let (qkv, x) = (all.rows(&rows), hidden.normed.rows(&rows));
+        // An exact matmul writes straight into place. A quantised one leaves sums, which the next kernel scales.
+        let source = if linear.is_exact() {
+            linear.multiply(p, qkv, x.values.as_slice());
+            None
+        } else {
+            Some(MatmulOutput { bias: None, ..linear.forward(p, "qkv_sums", x) })
+        };
+        if let Some(eps) = stack.qk_norm_eps {
+            let (weights, first_position) = (w.qk_norm, rows.start);
+            p.run(Kernel::QkNormRope(QkNormRope { qkv, source, bias, weights, rope, first_position, heads, eps }));
+        } else if let Some(rope) = rope {
+            p.run(Kernel::Rope(Rope { qkv, bias, rope: rope.rows(&rows) }));
+        }
+    }
+    all
+}
+
+/// Turns attention's result into the input of `out`: adds FastH3's gated coarse term if the model has one, and
+/// quantises the rows if `out` is a quantised matmul.
+fn merge_heads(
     p: &mut Tracer,
-    attended: Tensor,
-    rows: &Range<u32>,
+    Attended { values: x, coarse }: Attended,
+    coarse_gate: Option<&PreparedLinear>,
     hidden: Hidden,
-    coarse: Option<(&PreparedLinear, Coarse)>,
-    narrow: &Linear,
+    out: &Linear,
 ) -> Activations<Tensor> {
-    let (x, classes) = (attended.rows(rows), coarse.map(|(_, coarse)| coarse.tile_of_row.rows(rows)));
-    let branch = coarse.map(|(gate, coarse)| Gated {
-        matmul: gate.matmul(p, "coarse_gate", hidden.normed, None),
+    let classes = coarse.map(|coarse| coarse.tile_of_row);
+    let branch = coarse_gate.zip(coarse).map(|(gate, coarse)| Gated {
+        matmul: gate.forward(p, "coarse_gate", hidden.normed),
         gate: Some(coarse.values),
     });
-    if narrow.coding.is_none() {
+    if out.quantisation.is_none() {
         branch.inspect(|&branch| p.run(Kernel::Residual(Residual { x, branch, classes })));
         return Activations::plain(x);
     }
-    let y = Activations::code_buffers(p, INNER, x.shape.rows, narrow);
+    let y = Activations::quantised_buffers(p, INNER, x.shape.rows, out);
     p.run(Kernel::AddNorm(AddNorm { branch, classes, ..AddNorm::feed(x, y) }));
     Activations { values: Some(x), ..y }
 }
 
-/// SwiGLU where the first product is twice as wide as the second takes, and otherwise GELU.
-fn activate(p: &mut Tracer, x: MatmulOutput<Tensor>, narrow: &Linear) -> Activations<Tensor> {
-    let y = Activations::buffers(p, INNER, x.values.shape.rows, [narrow]);
-    p.run(match y.values.filter(|_| x.values.shape.cols == narrow.inputs) {
+/// An MLP whose `up` is twice as wide as its `down` takes uses SwiGLU. Any other uses GELU.
+fn activate(p: &mut Tracer, mlp: &Mlp, x: MatmulOutput<Tensor>) -> Activations<Tensor> {
+    let y = Activations::buffers(p, INNER, x.values.shape.rows, [&mlp.down]);
+    p.run(match y.values.filter(|_| mlp.up.outputs == mlp.down.inputs) {
         Some(y) => Kernel::Elementwise(Elementwise {
             bias: x.bias,
             activation: ActivationFn::GeluTanh,
@@ -114,79 +110,4 @@ fn activate(p: &mut Tracer, x: MatmulOutput<Tensor>, narrow: &Linear) -> Activat
         None => Kernel::SwiGlu(SwiGlu { x, y }),
     });
     y
-}
-
-pub fn rms_norm(p: &mut Tracer, y: Tensor, x: Tensor, weight: Tensor, eps: f32, m: Modulation) -> Tensor {
-    let norm = Some(Norm { weight, scale: m.scale, shift: m.shift, centred: false, eps });
-    p.run(Kernel::AddNorm(AddNorm { norm, ..AddNorm::feed(x, Activations::plain(y)) }));
-    y
-}
-
-impl Hidden {
-    pub fn rows(self, rows: &Range<u32>) -> Self {
-        Self { x: self.x.rows(rows), normed: self.normed.rows(rows), classes: self.classes.map(|all| all.rows(rows)) }
-    }
-}
-
-impl Stack {
-    /// The DiT's blocks, and with no `rope` those of its refiner.
-    pub fn dit(dims: &DitDims, dtype: DType, rope: Option<Tensor>, attention: Method) -> Self {
-        Self {
-            dtype,
-            heads: dims.heads(),
-            norm_eps: dims.norm_eps,
-            qk_norm_eps: Some(dims.qk_norm_eps),
-            rope,
-            attention,
-        }
-    }
-
-    /// Normalises `x` for the first of `layers`, whose AdaLN is `m`.
-    pub fn begin<'a>(
-        &self,
-        p: &mut Tracer,
-        x: Tensor,
-        classes: Option<Tensor>,
-        layers: impl IntoIterator<Item = &'a Layer>,
-        m: Modulation,
-    ) -> Hidden {
-        let branches = Vec::from_iter(layers.into_iter().flat_map(|layer| [&layer.attention, &layer.feed_forward]));
-        let normed =
-            Activations::buffers(p, NORMED, x.shape.rows, branches.iter().flat_map(|branch| branch.consumers()));
-        let hidden = Hidden { x, normed, classes };
-        self.add_norm(p, hidden, None, Some((branches[0], m)));
-        hidden
-    }
-
-    fn add_norm(&self, p: &mut Tracer, hidden: Hidden, branch: Option<Gated<Tensor>>, next: Option<Modulated>) {
-        let Hidden { x, normed, classes } = hidden;
-        if let Some((w, m)) = next {
-            let (shift, centred) = (w.norm_bias.or(m.shift), w.norm_bias.is_some());
-            let norm = Some(Norm { weight: w.norm, scale: m.scale, shift, centred, eps: self.norm_eps });
-            p.run(Kernel::AddNorm(AddNorm { x, branch, norm, classes, y: normed.for_only(w.consumers()) }));
-        } else if let Some(branch) = branch {
-            p.run(Kernel::Residual(Residual { x, branch, classes }));
-        }
-    }
-
-    /// Rows of `[q; k; v]` from one product, normalised and rotated.
-    fn project(&self, p: &mut Tracer, w: &Layer, hidden: Hidden) -> Tensor {
-        let (Self { heads, rope, .. }, bias) = (*self, w.attention.widen_bias);
-        let widen = w.attention.widen.ready(p, WEIGHT);
-        let all = p.buffer("qkv", self.dtype, hidden.x.shape.rows, w.attention.widen.outputs);
-        for rows in widen.chunks(p, all) {
-            let (qkv, x) = (all.rows(&rows), hidden.normed.rows(&rows));
-            let source = (!widen.is_exact()).then(|| widen.matmul(p, "qkv_sums", x, None));
-            if source.is_none() {
-                widen.multiply(p, qkv, x.values.as_slice());
-            }
-            if let Some(eps) = self.qk_norm_eps {
-                let (weights, first_position) = (w.qk_norm, rows.start);
-                p.run(Kernel::QkNormRope(QkNormRope { qkv, source, bias, weights, rope, first_position, heads, eps }));
-            } else if let Some(rope) = rope {
-                p.run(Kernel::Rope(Rope { qkv, bias, rope: rope.rows(&rows) }));
-            }
-        }
-        all
-    }
 }

@@ -1,6 +1,6 @@
-//! A weight matrix as it lies in its group: floats or packed codes, with the factors of any LoRAs beside it.
+//! A linear layer's weights as they lie in their group: floats or quantised, with the factors of any LoRAs beside them.
 
-use crate::DType::{self, F8, F32, I8};
+use crate::DType::{self, F8, F32};
 use crate::weights::GroupBuilder;
 use crate::{
     Dequantise, Device, FUSED_QKV, MatmulPrecision, QUANTISED_COLS_MAX, QuantFormat, QuantiseOnLoad, ROTATION_MAX,
@@ -11,154 +11,158 @@ use std::ops::Range;
 /// The columns that share one of NVFP4's scales.
 pub const NVFP4_BLOCK_COLS: u32 = 16;
 
-/// The form of both operands of an 8-bit product.
+pub struct Linear {
+    /// There are several where the modules that make up this layer are stored in different formats.
+    pub stored: Vec<StoredRows>,
+    pub bias: Option<Tensor>,
+    pub loras: Vec<LoraBranch>,
+    /// The type of an exact matmul's operands on this device.
+    pub dtype: DType,
+    pub outputs: u32,
+    pub inputs: u32,
+    /// The form of both operands of the matmul. `None` means that it is exact.
+    pub quantisation: Option<Quantisation>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Quantisation {
-    pub dtype: DType,
+    pub format: QuantFormat,
+    /// Columns are rotated in groups of this size before they are quantised. 1 means no rotation.
     pub rotation: u32,
 }
 
-/// Neighbouring rows that are stored alike.
+/// Neighbouring rows of a weight matrix that are stored in one format.
 #[derive(Clone, Copy)]
 pub struct StoredRows {
-    pub quantised: Tensor,
+    pub values: Tensor,
+    pub quantisation: Option<Quantisation>,
     pub block_scales: Option<Tensor>,
     pub row_scales: Option<Tensor>,
     pub col_scales: Option<Tensor>,
-    pub rotation: u32,
 }
 
-/// A LoRA's side branch: `y[outputs] += scale * x downᵀ upᵀ`. It is never merged, which would round it away.
+/// `y[outputs] += scale * x downᵀ upᵀ`. A LoRA is never merged into the weights, where rounding would lose it.
 #[derive(Clone)]
 pub struct LoraBranch {
+    /// `None` where `up` is a whole difference of weights.
     pub down: Option<Tensor>,
     pub up: Tensor,
     pub outputs: Range<u32>,
     pub scale: f32,
 }
 
-pub struct Linear {
-    pub slabs: Vec<StoredRows>,
-    pub sides: Vec<LoraBranch>,
-    /// Of an exact product's operands, on this device.
-    pub dtype: DType,
-    pub outputs: u32,
-    pub inputs: u32,
-    /// `None` for an exact product.
-    pub coding: Option<Quantisation>,
+/// One linear module of the checkpoint.
+struct Module<'a> {
+    name: &'a str,
+    rows: u32,
+    stored: Option<StoredQuantisation>,
 }
 
-/// A module's name, its rows, and how they are packed.
-type Module<'a> = (&'a str, u32, Option<StoredQuantisation>);
-
 impl Linear {
-    /// `shape` is the stored one, whose axes after the first are the inputs.
+    /// `shape` is as the file has it: the outputs, and then one or more axes that together make the inputs.
     pub fn new(w: &mut GroupBuilder, dtype: DType, module: &str, shape: &[u32]) -> Self {
         Self::stacked(w, dtype, &[(module, shape[0])], &shape[1..])
     }
 
-    /// Several modules, each with its rows, one below the other, so that one product serves them all.
+    /// Stacks modules that read the same input, so that one matmul serves them all. Each is a name and its outputs.
     pub fn stacked(w: &mut GroupBuilder, dtype: DType, modules: &[(&str, u32)], input_shape: &[u32]) -> Self {
-        let modules: Vec<Module> = modules
-            .iter()
-            .map(|&(name, rows)| (name, rows, w.variant.quantised.get(&w.full_name(name)).copied()))
-            .collect();
-        let (outputs, inputs) = (modules.iter().map(|module| module.1).sum(), input_shape.iter().product());
-        let coding = choose_coding(w, &modules, outputs, inputs);
+        let stored_as = |name| w.variant.quantised.get(&w.full_name(name)).copied();
+        let modules =
+            Vec::from_iter(modules.iter().map(|&(name, rows)| Module { name, rows, stored: stored_as(name) }));
+        let (outputs, inputs) = (total_rows(&modules), input_shape.iter().product());
+        let quantisation = choose_quantisation(w, &modules, outputs, inputs);
 
-        let share_a_slab = |a: &Module, b: &Module| a.2 == b.2 && !a.2.is_some_and(|packing| packing.has_input_scales);
-        let slabs = Vec::from_iter(modules.chunk_by(share_a_slab).map(|run| match run[0].2 {
-            Some(packing) => StoredRows::packed(w, packing, run, inputs),
-            None => StoredRows::floats(w, dtype, run, input_shape, coding),
+        let is_alike = |a: &Module, b: &Module| a.stored == b.stored && !a.stored.is_some_and(|s| s.has_input_scales);
+        let stored = Vec::from_iter(modules.chunk_by(is_alike).map(|run| match run[0].stored {
+            Some(stored) => StoredRows::from_quantised(w, stored, run, inputs),
+            None => StoredRows::from_floats(w, dtype, run, input_shape, quantisation),
         }));
 
-        let (dtype, mut sides) = (w.target.float(dtype), Vec::new());
-        if modules.len() > 1 && modules[0].0 == "attn.to_q" {
-            LoraBranch::declare(w, dtype, FUSED_QKV, 0..outputs, &mut sides);
+        let (dtype, mut loras) = (w.target.float(dtype), Vec::new());
+        if modules.len() > 1 && modules[0].name == "attn.to_q" {
+            LoraBranch::declare(w, dtype, FUSED_QKV, 0..outputs, &mut loras);
         }
-        spans(&modules).for_each(|(name, rows)| LoraBranch::declare(w, dtype, name, rows, &mut sides));
-        Self { slabs, sides, dtype, outputs, inputs, coding }
+        spans(&modules).for_each(|(name, rows)| LoraBranch::declare(w, dtype, name, rows, &mut loras));
+        Self { stored, bias: None, loras, dtype, outputs, inputs, quantisation }
     }
 }
 
-/// Each module's name, and its rows among those of all.
+fn total_rows(modules: &[Module]) -> u32 {
+    modules.iter().map(|module| module.rows).sum()
+}
+
+/// Each module's name, and the rows that it has in the stacked matrix.
 fn spans<'a>(modules: &[Module<'a>]) -> impl Iterator<Item = (&'a str, Range<u32>)> {
-    modules.iter().scan(0, |end, &(name, rows, _)| {
+    modules.iter().scan(0, |end, &Module { name, rows, .. }| {
         *end += rows;
         Some((name, *end - rows..*end))
     })
 }
 
-fn choose_coding(w: &GroupBuilder, modules: &[Module], outputs: u32, inputs: u32) -> Option<Quantisation> {
+fn choose_quantisation(w: &GroupBuilder, modules: &[Module], outputs: u32, inputs: u32) -> Option<Quantisation> {
     // cuBLASLt's 8-bit kernels need rows of whole 16-byte vectors.
     let suits_kernels = outputs.is_multiple_of(16) && inputs.is_multiple_of(16) && inputs <= QUANTISED_COLS_MAX;
     if w.target.device == Device::Cpu || !suits_kernels {
         return None;
     }
-    let stored = modules[0].2.filter(|first| !first.has_input_scales && modules.iter().all(|m| m.2 == Some(*first)));
-    let dtype = match w.matmuls {
+    let is_shared = |first: &StoredQuantisation| modules.iter().all(|module| module.stored == Some(*first));
+    let stored = modules[0].stored.filter(|first| !first.has_input_scales && is_shared(first));
+    let format = match w.matmuls {
         MatmulPrecision::Exact => return None,
-        MatmulPrecision::Auto => {
-            stored.filter(|packing| packing.format.dtype() == I8 && !packing.wants_full_precision)?.format.dtype()
-        }
-        MatmulPrecision::Int8 => I8,
-        MatmulPrecision::Fp8 => F8,
+        MatmulPrecision::Auto => stored.filter(|s| s.format == QuantFormat::Int8 && !s.wants_full_precision)?.format,
+        MatmulPrecision::Int8 => QuantFormat::Int8,
+        MatmulPrecision::Fp8 => QuantFormat::Fp8,
     };
+    // Weights that are already in the format keep their rotation. Others get the largest power of four that fits.
     let largest = (1 << (inputs.trailing_zeros() & !1)).min(ROTATION_MAX);
-    Some(Quantisation {
-        dtype,
-        rotation: stored.filter(|packing| packing.format.dtype() == dtype).map_or(largest, |p| p.rotation),
-    })
+    Some(Quantisation { format, rotation: stored.filter(|s| s.format == format).map_or(largest, |s| s.rotation) })
 }
 
 impl StoredRows {
-    fn of(quantised: Tensor) -> Self {
-        Self { quantised, block_scales: None, row_scales: None, col_scales: None, rotation: 1 }
-    }
-
-    /// With a `coding`, the reader quantises them, so that they take half the room.
-    fn floats(
+    /// Weights that the file has as floats. For a quantised matmul the reader quantises them as they arrive, so that
+    /// they take less room.
+    fn from_floats(
         w: &mut GroupBuilder,
         dtype: DType,
         run: &[Module],
         input_shape: &[u32],
-        coding: Option<Quantisation>,
+        quantisation: Option<Quantisation>,
     ) -> Self {
-        let (rows, cols) = (run.iter().map(|module| module.1).sum(), input_shape.iter().product());
-        let Quantisation { dtype, rotation } = coding.unwrap_or(Quantisation { dtype, rotation: 1 });
-        let (quantised, row_scales) = (w.reserve(dtype, rows, cols), coding.map(|_| w.reserve(F32, 1, rows)));
-        let published = w.published;
+        let (rows, cols, published) = (total_rows(run), input_shape.iter().product(), w.published);
+        let values = w.reserve(quantisation.map_or(dtype, |wanted| wanted.format.dtype()), rows, cols);
+        let row_scales = quantisation.map(|_| w.reserve(F32, 1, rows));
         for (name, rows) in spans(run) {
-            let part =
-                w.fill(quantised.rows(&rows), &format!("{name}.weight"), &[&[rows.len() as u32], input_shape].concat());
-            let scales_offset_bytes = row_scales.map(|scales| scales.cols(&rows).offset_bytes);
-            part.quantise_on_load =
-                scales_offset_bytes.map(|scales_offset_bytes| QuantiseOnLoad { cols, rotation, scales_offset_bytes });
+            let shape = [&[rows.len() as u32], input_shape].concat();
+            let part = w.fill(values.rows(&rows), &format!("{name}.weight"), &shape);
             part.published = published;
+            part.quantise_on_load = quantisation.zip(row_scales).map(|(Quantisation { rotation, .. }, scales)| {
+                QuantiseOnLoad { cols, rotation, scales_offset_bytes: scales.cols(&rows).offset_bytes }
+            });
         }
-        Self { row_scales, rotation, ..Self::of(quantised) }
+        Self { values, quantisation, block_scales: None, row_scales, col_scales: None }
     }
 
-    fn packed(w: &mut GroupBuilder, packing: StoredQuantisation, run: &[Module], inputs: u32) -> Self {
-        let (rows, is_nvfp4) = (run.iter().map(|module| module.1).sum(), packing.format == QuantFormat::Nvfp4);
-        let quantised = w.reserve(packing.format.dtype(), rows, inputs);
+    /// Weights that the file has quantised, which are read as they are.
+    fn from_quantised(w: &mut GroupBuilder, stored: StoredQuantisation, run: &[Module], inputs: u32) -> Self {
+        let (rows, is_nvfp4) = (total_rows(run), stored.format == QuantFormat::Nvfp4);
+        let values = w.reserve(stored.format.dtype(), rows, inputs);
         let block_scales = is_nvfp4.then(|| w.reserve(F8, rows, inputs / NVFP4_BLOCK_COLS));
         let row_scales = w.reserve(F32, 1, rows);
         for (name, rows) in spans(run) {
             let mut fill = |place: Tensor, suffix: &str| {
-                w.fill(place, &format!("{name}.{suffix}"), &[place.shape.rows, place.shape.cols]).published =
-                    place.shape.dtype;
+                let part = w.fill(place, &format!("{name}.{suffix}"), &[place.shape.rows, place.shape.cols]);
+                part.published = place.shape.dtype;
             };
-            fill(quantised.rows(&rows).as_stored(), "weight");
+            fill(values.rows(&rows).as_stored(), "weight");
             block_scales.inspect(|scales| fill(scales.rows(&rows), "weight_scale"));
             let column = row_scales.cols(&rows).reshape(rows.len() as u32);
             fill(column, if is_nvfp4 { "weight_scale_2" } else { "weight_scale" });
         }
-        let col_scales = packing.has_input_scales.then(|| w.vector(&format!("{}.pre_quant_scale", run[0].0), inputs));
-        Self { quantised, block_scales, row_scales: Some(row_scales), col_scales, rotation: packing.rotation }
+        let col_scales = stored.has_input_scales.then(|| w.vector(&format!("{}.pre_quant_scale", run[0].name), inputs));
+        Self { values, quantisation: Some(stored.into()), block_scales, row_scales: Some(row_scales), col_scales }
     }
 
-    /// The rows of an embedding table that one of the run's prompts uses.
+    /// The rows of an embedding table for the `tokens` tokens of the run's prompt number `prompt`.
     pub fn token_rows(
         w: &mut GroupBuilder,
         dtype: DType,
@@ -166,25 +170,33 @@ impl StoredRows {
         shape: [u32; 2],
         [prompt, tokens]: [u32; 2],
     ) -> Self {
-        let packing = w.variant.quantised.get(&w.full_name(module)).copied();
+        let quantisation = w.variant.quantised.get(&w.full_name(module)).copied().map(Quantisation::from);
         let mut rows_of = |dtype, suffix: &str, cols| {
             let place = w.reserve(dtype, tokens, cols);
             w.fill(place, &format!("{module}.{suffix}"), &[shape[0], cols]).rows_of_prompt = Some(prompt);
             place
         };
-        let quantised = rows_of(packing.map_or(dtype, |packing| packing.format.dtype()), "weight", shape[1]);
-        let row_scales = packing.map(|_| rows_of(F32, "weight_scale", 1).reshape(1));
-        Self { row_scales, rotation: packing.map_or(1, |packing| packing.rotation), ..Self::of(quantised) }
+        let values = rows_of(quantisation.map_or(dtype, |stored| stored.format.dtype()), "weight", shape[1]);
+        let row_scales = quantisation.map(|_| rows_of(F32, "weight_scale", 1).reshape(1));
+        Self { values, quantisation, block_scales: None, row_scales, col_scales: None }
     }
 
     pub fn dequantise_into(self, y: Tensor) -> Dequantise<Tensor> {
-        let Self { quantised, block_scales, row_scales, col_scales, rotation } = self;
-        Dequantise { quantised, block_scales, row_scales, col_scales, y, rotation }
+        let Self { values, quantisation, block_scales, row_scales, col_scales } = self;
+        let rotation = quantisation.map_or(1, |stored| stored.rotation);
+        Dequantise { quantised: values, block_scales, row_scales, col_scales, y, rotation }
+    }
+}
+
+impl From<StoredQuantisation> for Quantisation {
+    fn from(StoredQuantisation { format, rotation, .. }: StoredQuantisation) -> Self {
+        Self { format, rotation }
     }
 }
 
 impl LoraBranch {
-    fn declare(w: &mut GroupBuilder, dtype: DType, module: &str, outputs: Range<u32>, sides: &mut Vec<Self>) {
+    /// Adds to `loras` a branch for each of the run's LoRAs that changes `module`.
+    fn declare(w: &mut GroupBuilder, dtype: DType, module: &str, outputs: Range<u32>, loras: &mut Vec<Self>) {
         for adapter in w.variant.adapters.get(&w.full_name(module)).into_iter().flatten() {
             let mut factor = |suffix: &str, shape @ [rows, cols]: [u32; 2]| {
                 let place = w.reserve(dtype, rows, cols);
@@ -193,7 +205,7 @@ impl LoraBranch {
             };
             let down = adapter.rank.map(|rank| factor("down", [rank, adapter.inputs]));
             let up = factor("up", [outputs.len() as u32, adapter.rank.unwrap_or(adapter.inputs)]);
-            sides.push(Self { down, up, outputs: outputs.clone(), scale: adapter.scale });
+            loras.push(Self { down, up, outputs: outputs.clone(), scale: adapter.scale });
         }
     }
 }

@@ -13,6 +13,7 @@ mod layer;
 mod linear;
 mod matmul;
 mod modulation;
+mod stack;
 mod text;
 mod video_decode;
 mod video_encode;
@@ -22,28 +23,37 @@ pub use adaln::RowClass;
 pub use linear::NVFP4_BLOCK_COLS;
 pub use video_decode::{PIXEL_MEAN, PIXEL_STD};
 
-use crate::trace::Tracer;
-use crate::{Model, Program, Request, Stage, Target};
-use denoise::{Encoded, Latents};
+use crate::trace::{Detail, Tracer};
+use crate::{Group, Model, Outline, Program, Request, SamplerState, Stage, Target, Tensor};
+use denoise::Encoded;
 
-/// The part of a request that a program does.
-#[derive(Clone, Copy, Debug)]
-pub struct Scope {
-    /// From any but 0, the noise inputs are the latents after the pass before.
-    pub first_pass: u32,
-    pub decodes: bool,
-    pub shared: Option<Shared>,
+/// The part of a request that a program carries out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Scope {
+    Sample {
+        /// After the first pass, the sampler starts from saved state instead of noise.
+        first_pass: u32,
+        decodes: bool,
+        /// In a batch, the prompt and the AdaLN tables have already been computed.
+        shared: Option<Shared>,
+    },
+    /// Only the two decoders, on finished latents.
+    Decode,
 }
 
-/// Where [`trace_shared`] has left one request's results: under which takes of the spool.
-#[derive(Clone, Copy, Debug)]
+impl Scope {
+    pub const WHOLE: Self = Self::Sample { first_pass: 0, decodes: true, shared: None };
+}
+
+/// The takes of the spool under which [`trace_shared`] has left one request's results.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Shared {
     prompt: u32,
     tables: u32,
 }
 
 impl Shared {
-    /// Requests with the same timesteps have the same AdaLN tables.
+    /// Requests with the same timesteps use the AdaLN tables of the first of them.
     pub fn of(requests: &[&Request], index: usize) -> Self {
         let own = requests[index];
         let is_alike = |other: &&Request| other.schedule == own.schedule && RowClass::of(other) == RowClass::of(own);
@@ -51,40 +61,39 @@ impl Shared {
     }
 }
 
-/// The ops of one request. The model and the request have passed their checks.
+/// The ops of a whole request. The model and the request must have passed their checks, here and below.
 pub fn trace(model: &Model, request: &Request, target: Target) -> Program {
-    trace_part(model, request, target, Scope { first_pass: 0, decodes: true, shared: None })
+    trace_part(model, request, target, Scope::WHOLE)
 }
 
 pub fn trace_part(model: &Model, request: &Request, target: Target, scope: Scope) -> Program {
-    let (mut p, conditions, dit) = (Tracer::new(&model.variant, target), &request.conditions, &model.transformer);
-    let (has_footage, has_sound) = (conditions.footage_rows() > 0, conditions.sound_rows() > 0);
-    let prompt = if let Some(shared) = scope.shared {
-        p.stage(Stage::Text, |p| text::restore(p, &model.text_encoder, request, shared.prompt))
-    } else {
-        let features = has_footage.then(|| p.stage(Stage::Vision, |p| vision::encode(p, &model.vision, conditions)));
-        p.stage(Stage::Text, |p| text::encode(p, &model.text_encoder, request, features))
-    };
-    let encoded = Encoded {
-        footage: has_footage.then(|| p.stage(Stage::VideoEncode, |p| video_encode::encode(p, &model.vae, conditions))),
-        sound: has_sound
-            .then(|| p.stage(Stage::AudioEncode, |p| audio_encode::encode(p, &model.audio_vae, conditions))),
-    };
-    let tables = scope.shared.map(|shared| shared.tables);
-    let prepared = p.stage(Stage::Modulation, |p| modulation::prepare(p, dit, request, prompt, tables));
-    let latents = p.stage(Stage::Denoise, |p| denoise::sample(p, dit, request, scope.first_pass, &prepared, &encoded));
-    if scope.decodes {
-        p.stage(Stage::VideoDecode, |p| video_decode::decode(p, &model.vae, request, latents.video));
-        p.stage(Stage::AudioDecode, |p| audio_decode::decode(p, &model.audio_vae, latents.audio));
-    }
-    p.finish()
+    record(Tracer::new(&model.variant, target, Detail::Whole), model, request, scope)
 }
 
-/// From finished latents, which come as the noise inputs.
-pub fn trace_decoding(model: &Model, request: &Request, target: Target) -> Program {
-    let mut p = Tracer::new(&model.variant, target);
+/// What [`trace_part`]'s program would need, in a time that hardly depends on the size of the request.
+pub fn outline(model: &Model, request: &Request, target: Target, scope: Scope) -> Outline {
+    Outline::of(&record(Tracer::new(&model.variant, target, Detail::Outline), model, request, scope))
+}
+
+/// The weights that [`trace_part`]'s program would read.
+pub fn groups_of(model: &Model, request: &Request, target: Target, scope: Scope) -> Vec<Group> {
+    record(Tracer::new(&model.variant, target, Detail::Outline), model, request, scope).groups
+}
+
+fn record(mut p: Tracer, model: &Model, request: &Request, scope: Scope) -> Program {
+    let sampled = match scope {
+        Scope::Sample { first_pass, decodes, shared } => {
+            let latents = sample(&mut p, model, request, first_pass, shared);
+            if !decodes {
+                return p.finish();
+            }
+            Some(latents)
+        }
+        Scope::Decode => None,
+    };
     let audio = p.stage(Stage::VideoDecode, |p| {
-        let Latents { video, audio } = Latents::upload(p, &model.transformer, request);
+        let [video, audio] =
+            sampled.unwrap_or_else(|| SamplerState::LATENTS.map(|state| state.upload(p, &model.transformer, request)));
         video_decode::decode(p, &model.vae, request, video);
         audio
     });
@@ -92,10 +101,28 @@ pub fn trace_decoding(model: &Model, request: &Request, target: Target) -> Progr
     p.finish()
 }
 
-/// The text encoder and the AdaLN projections for several requests on one DiT, with each layer read once. Inputs and
-/// results are in the spool, so the arena is no larger than for the largest request alone.
+/// Every stage up to the finished latents, of the video and of the audio.
+fn sample(p: &mut Tracer, model: &Model, request: &Request, first_pass: u32, shared: Option<Shared>) -> [Tensor; 2] {
+    let (conditions, dit) = (&request.conditions, &model.transformer);
+    let (has_footage, has_sound) = (conditions.footage_rows() > 0, conditions.sound_rows() > 0);
+    let prompt = if let Some(shared) = shared {
+        p.stage(Stage::Text, |p| text::restore(p, &model.text_encoder, request, shared.prompt))
+    } else {
+        let features = has_footage.then(|| p.stage(Stage::Vision, |p| vision::encode(p, &model.vision, conditions)));
+        p.stage(Stage::Text, |p| text::encode(p, &model.text_encoder, request, features))
+    };
+    let footage = has_footage.then(|| p.stage(Stage::VideoEncode, |p| video_encode::encode(p, &model.vae, conditions)));
+    let sound =
+        has_sound.then(|| p.stage(Stage::AudioEncode, |p| audio_encode::encode(p, &model.audio_vae, conditions)));
+    let tables = shared.map(|shared| shared.tables);
+    let prepared = p.stage(Stage::Modulation, |p| modulation::prepare(p, dit, request, prompt, tables));
+    p.stage(Stage::Denoise, |p| denoise::sample(p, dit, request, first_pass, &prepared, &Encoded { footage, sound }))
+}
+
+/// The text encoder and the AdaLN projections for several requests on one DiT, with each layer read only once. Inputs
+/// and results wait in the spool, so the arena is no larger than for the largest request alone.
 pub fn trace_shared(model: &Model, requests: &[&Request], target: Target) -> Program {
-    let mut p = Tracer::new(&model.variant, target);
+    let mut p = Tracer::new(&model.variant, target, Detail::Whole);
     let takes = Vec::from_iter((0..).zip(requests.iter().copied()));
     if requests.iter().any(|request| request.conditions.footage_rows() > 0) {
         p.stage(Stage::Vision, |p| vision::encode_all(p, &model.vision, &takes));

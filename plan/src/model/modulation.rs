@@ -3,8 +3,9 @@
 use super::adaln::AdaLnTables;
 use super::affine::Affine;
 use super::attention::Method;
-use super::block::{Modulation, Stack, plain_block, rms_norm};
-use super::layer::Layer;
+use super::block::plain_block;
+use super::layer::{Layer, Modulation};
+use super::stack::{Stack, rms_norm};
 use crate::ActivationFn::Identity;
 use crate::DType::Bf16;
 use crate::trace::Tracer;

@@ -1,9 +1,10 @@
 //! Qwen3-VL's language model, up to the layer that H3 reads.
 
 use super::attention::Method;
-use super::block::{Stack, plain_block};
-use super::layer::{Branch, Layer};
+use super::block::plain_block;
+use super::layer::{Layer, Mlp, NormWeights, SelfAttention};
 use super::linear::{Linear, StoredRows};
+use super::stack::Stack;
 use super::vision::Features;
 use crate::DType::{Bf16, F32};
 use crate::trace::Tracer;
@@ -125,16 +126,17 @@ fn layer(w: &mut GroupBuilder, dims: &TextDims) -> Layer {
     let (q, kv) = (dims.num_attention_heads * dims.head_dim, dims.num_key_value_heads * dims.head_dim);
     let qkv = [("self_attn.q_proj", q), ("self_attn.k_proj", kv), ("self_attn.v_proj", kv)];
     Layer {
-        attention: Branch::new(
-            w.vector("input_layernorm.weight", width),
-            Linear::stacked(w, Bf16, &qkv, &[width]),
-            Linear::new(w, Bf16, "self_attn.o_proj", &[width, q]),
-        ),
-        qk_norm: Some(w.vectors(&["self_attn.q_norm.weight", "self_attn.k_norm.weight"], dims.head_dim)),
-        feed_forward: Branch::new(
-            w.vector("post_attention_layernorm.weight", width),
-            Linear::stacked(w, Bf16, &[("mlp.up_proj", ffn_width), ("mlp.gate_proj", ffn_width)], &[width]),
-            Linear::new(w, Bf16, "mlp.down_proj", &[width, ffn_width]),
-        ),
+        attn: SelfAttention {
+            norm: NormWeights::rms(w.vector("input_layernorm.weight", width)),
+            qkv: Linear::stacked(w, Bf16, &qkv, &[width]),
+            out: Linear::new(w, Bf16, "self_attn.o_proj", &[width, q]),
+            qk_norm: Some(w.vectors(&["self_attn.q_norm.weight", "self_attn.k_norm.weight"], dims.head_dim)),
+            coarse_gate: None,
+        },
+        mlp: Mlp {
+            norm: NormWeights::rms(w.vector("post_attention_layernorm.weight", width)),
+            up: Linear::stacked(w, Bf16, &[("mlp.up_proj", ffn_width), ("mlp.gate_proj", ffn_width)], &[width]),
+            down: Linear::new(w, Bf16, "mlp.down_proj", &[width, ffn_width]),
+        },
     }
 }

@@ -2,12 +2,12 @@
 
 use super::affine::{Affine, LayerNorm, denormalise};
 use super::attention::Method;
-use super::block::{Modulation, Stack, block};
-use super::layer::Layer;
+use super::block::block;
+use super::layer::{Layer, Modulation};
+use super::stack::Stack;
 use crate::Component::VideoVae;
 use crate::DType::{self, F16, F32, I32, U8};
 use crate::request::*;
-use crate::tensor::chunks;
 use crate::trace::Tracer;
 use crate::weights::GroupBuilder;
 use crate::{
@@ -71,7 +71,7 @@ pub fn decode(p: &mut Tracer, dims: &VideoDims, request: &Request, latents: Tens
         .collect();
 
     let mut carry = None;
-    for batch in chunks(request.frame_chunks(), chunks_per_batch) {
+    for batch in p.chunks_of(request.frame_chunks(), chunks_per_batch) {
         // As in the reference, the residual stream stays f32.
         let hidden = p.buffer("hidden", F32, batch.len() as u32 * chunk_rows, dims.width());
         for (index, chunk) in (0..).zip(batch.clone()) {
@@ -79,10 +79,11 @@ pub fn decode(p: &mut Tracer, dims: &VideoDims, request: &Request, latents: Tens
         }
         let stream = stack.begin(p, hidden, None, layers.iter().map(|layer| &layer.tensors.0), Modulation::default());
         for (index, layer) in layers.iter().enumerate() {
-            let next = layers.get(index + 1).map(|next| (&next.tensors.0.attention, Modulation::default()));
+            let next = layers.get(index + 1).map(|next| next.tensors.0.attn.pre_norm(Modulation::default()));
             p.with(layer, |p, (w, scales)| {
-                chunks(hidden.shape.rows, rows_at_once)
-                    .for_each(|rows| block(p, &stack, w, stream.rows(&rows), *scales, next));
+                for rows in p.chunks_of(hidden.shape.rows, rows_at_once) {
+                    block(p, &stack, w, stream.rows(&rows), *scales, next);
+                }
             });
         }
         for (index, chunk) in (0..).zip(batch) {
@@ -184,9 +185,9 @@ fn layer(w: &mut GroupBuilder, dims: &VideoDims, dtype: DType, first_norm: Tenso
     let (width, ffn_width) = (dims.width(), dims.width() * dims.decoder_ffn_mult);
     let mut layer = Layer::diffusers(w, dtype, first_norm, dims.heads(), ffn_width);
     let qkv_bias = w.vectors(&["attn.to_q.bias", "attn.to_k.bias", "attn.to_v.bias"], width);
-    layer.attention.widen_bias = Some(qkv_bias.reshape(1));
-    layer.attention.narrow_bias = Some(w.vector("attn.to_out.0.bias", width));
-    layer.feed_forward.widen_bias = Some(w.vector("ff.net.0.proj.bias", 2 * ffn_width));
-    layer.feed_forward.narrow_bias = Some(w.vector("ff.net.2.bias", width));
+    layer.attn.qkv.bias = Some(qkv_bias.reshape(1));
+    layer.attn.out.bias = Some(w.vector("attn.to_out.0.bias", width));
+    layer.mlp.up.bias = Some(w.vector("ff.net.0.proj.bias", 2 * ffn_width));
+    layer.mlp.down.bias = Some(w.vector("ff.net.2.bias", width));
     (layer, ["scale1", "scale2"].map(|name| Modulation { gate: Some(w.vector(name, width)), ..Modulation::default() }))
 }

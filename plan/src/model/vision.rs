@@ -2,8 +2,9 @@
 
 use super::affine::{Affine, LayerNorm, rescale};
 use super::attention::Method;
-use super::block::{Stack, plain_block};
-use super::layer::{Branch, Layer};
+use super::block::plain_block;
+use super::layer::{Layer, Mlp, NormWeights, SelfAttention};
+use super::stack::Stack;
 use crate::ActivationFn::{Gelu, Identity};
 use crate::Component::TextEncoder;
 use crate::DType::{Bf16, F32, I32, U8};
@@ -114,7 +115,7 @@ fn embed(p: &mut Tracer, dims: &VisionDims, spans: &[Span], hidden: Tensor) {
                 let patches = p.buffer_like("patches", p.target.float(Bf16), pixels.rows(&chunk));
                 rescale(p, patches, pixels.rows(&chunk), levels);
                 let x = hidden.rows(rows).rows(&chunk);
-                let matmul = p.buffer_like("product", F32, x);
+                let matmul = p.buffer_like("matmul", F32, x);
                 projection.weight.multiply(p, matmul, patches);
                 p.elementwise(Elementwise { bias: Some(projection.bias), ..Elementwise::add(matmul, x) });
             }
@@ -127,36 +128,41 @@ fn merge(p: &mut Tracer, name: &str, x: Tensor, y: Tensor) {
     let (dtype, rows_per_token) = (y.shape.dtype, x.shape.rows / y.shape.rows);
     let width = rows_per_token * x.shape.cols;
     let weights = p.declare(TextEncoder, format!("{PREFIX}{name}."), |w| {
-        let widen = Affine::new(w, Bf16, "linear_fc1", &[width, width]);
+        let up = Affine::new(w, Bf16, "linear_fc1", &[width, width]);
         (
             LayerNorm::new(w, "norm", x.shape.cols, NORM_EPS),
-            widen,
+            up,
             Affine::new(w, Bf16, "linear_fc2", &[y.shape.cols, width]),
         )
     });
-    p.with(&weights, |p, (norm, widen, narrow)| {
+    p.with(&weights, |p, (norm, up, down)| {
         for tokens in p.chunks(y) {
             let rows = x.rows(&(tokens.start * rows_per_token..tokens.end * rows_per_token));
             let merged = norm.apply(p, "merged", dtype, rows).reshape(tokens.len() as u32);
             let inner = p.buffer_like("merged_inner", dtype, merged);
-            widen.apply_into(p, inner, merged, Gelu);
-            narrow.apply_into(p, y.rows(&tokens), inner, Identity);
+            up.apply_into(p, inner, merged, Gelu);
+            down.apply_into(p, y.rows(&tokens), inner, Identity);
         }
     });
 }
 
 fn layer(w: &mut GroupBuilder, dims: &VisionDims) -> Layer {
-    let width = dims.hidden_size;
-    let mut branch = |norm: &str, [widen, narrow]: [&str; 2], [wide, inner]: [u32; 2]| {
-        let norm = LayerNorm::new(w, norm, width, NORM_EPS);
-        let (widen, narrow) =
-            (Affine::new(w, Bf16, widen, &[wide, width]), Affine::new(w, Bf16, narrow, &[width, inner]));
-        let (norm_bias, widen_bias, narrow_bias) = (Some(norm.bias), Some(widen.bias), Some(narrow.bias));
-        Branch { norm_bias, widen_bias, narrow_bias, ..Branch::new(norm.weight, widen.weight, narrow.weight) }
+    let (width, ffn_width) = (dims.hidden_size, dims.intermediate_size);
+    let norm = |w: &mut GroupBuilder, name| {
+        let LayerNorm { weight, bias, .. } = LayerNorm::new(w, name, width, NORM_EPS);
+        NormWeights { weight, bias: Some(bias) }
     };
+    let linear = |w: &mut GroupBuilder, name, shape: [u32; 2]| Affine::new(w, Bf16, name, &shape).into_linear();
     Layer {
-        attention: branch("norm1", ["attn.qkv", "attn.proj"], [3 * width, width]),
-        qk_norm: None,
-        feed_forward: branch("norm2", ["mlp.linear_fc1", "mlp.linear_fc2"], [dims.intermediate_size; 2]),
+        attn: SelfAttention::new(
+            norm(w, "norm1"),
+            linear(w, "attn.qkv", [3 * width, width]),
+            linear(w, "attn.proj", [width, width]),
+        ),
+        mlp: Mlp {
+            norm: norm(w, "norm2"),
+            up: linear(w, "mlp.linear_fc1", [ffn_width, width]),
+            down: linear(w, "mlp.linear_fc2", [width, ffn_width]),
+        },
     }
 }

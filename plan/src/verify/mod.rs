@@ -3,9 +3,11 @@
 //! This shares nothing with liveness or placement. It plays the program on a model of the arena, in which a write
 //! destroys whatever shares its addresses, and checks that every read finds the value it names, fully written.
 
+mod written;
+
 use crate::layout::ALIGNMENT_BYTES;
 use crate::{Access, Base, Buffer, Bytes, Layout, Op, Program, Stage, StageOps, StagePeak, Tensor};
-use std::ops::Range;
+use written::Written;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BindError {
@@ -94,8 +96,7 @@ fn require(holds: bool, culprit: Culprit, problem: &'static str) -> Checked {
 #[derive(Clone, Default)]
 struct Contents {
     value: Option<u32>,
-    /// Sorted, and never adjacent.
-    written: Vec<Range<u64>>,
+    written: Written,
     /// Shares addresses with the ring, the workspace or the resident layers of this stage.
     forbidden: bool,
 }
@@ -189,31 +190,23 @@ impl<'a> Arena<'a> {
     }
 
     fn touch(&mut self, tensor: Tensor, access: Access) -> Checked {
-        let span = tensor.offset_bytes..tensor.offset_bytes + tensor.shape.extent_bytes();
+        let end_bytes = tensor.offset_bytes + tensor.shape.extent_bytes();
         let value = match tensor.base {
             Base::Value(value) => value,
             Base::Group(group) => {
                 let culprit = Culprit::Group(group);
-                require(span.end <= self.program.groups[group as usize].bytes, culprit, "is viewed past its end")?;
+                require(end_bytes <= self.program.groups[group as usize].bytes, culprit, "is viewed past its end")?;
                 return require(self.acquired.contains(&Some(group)), culprit, "is used while not acquired");
             }
         };
         let place = self.program.values[value as usize];
         let (culprit, contents) = (Culprit::Buffer(place.buffer as usize), &mut self.contents[place.buffer as usize]);
-        require(span.end <= place.bytes, culprit, "is viewed past its end")?;
+        require(end_bytes <= place.bytes, culprit, "is viewed past its end")?;
         require(contents.value == Some(value), culprit, "is overwritten while it is alive")?;
         if access != Access::Write {
-            let is_written = contents.written.iter().any(|run| run.start <= span.start && span.end <= run.end);
-            return require(is_written, culprit, "is read before it is written");
+            return require(contents.written.covers(tensor), culprit, "is read before it is written");
         }
-        // A strided write leaves gaps, so it counts for nothing.
-        if tensor.shape.is_dense() {
-            let runs = &mut contents.written;
-            let touching =
-                runs.partition_point(|run| run.end < span.start)..runs.partition_point(|run| run.start <= span.end);
-            let merged = runs.drain(touching.clone()).fold(span, |a, b| a.start.min(b.start)..a.end.max(b.end));
-            runs.insert(touching.start, merged);
-        }
+        contents.written.add(tensor);
         Ok(())
     }
 }

@@ -1,0 +1,106 @@
+//! Everything that makes a run's result differ from that of the unquantised model with dense attention.
+//!
+//! One value gives both what the user is told and what goes into the fingerprint of saved state, so the two cannot
+//! disagree. Its `Display` may be reworded freely. Its [tags](Numerics::tags) are part of released formats.
+
+use crate::{DType, Outline, QuantFormat, Stage, Target, TimeCurve, Variant};
+use std::collections::BTreeSet;
+use std::fmt;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Numerics(Vec<LossyStep>);
+
+#[derive(Clone, Debug, PartialEq)]
+enum LossyStep {
+    QuantisedWeights(BTreeSet<QuantisedNetwork>),
+    PrunedAdaLn,
+    QuantisedMatmuls { stage: Stage, dtype: DType },
+    Attention8Bit,
+    SparseAttention { sparsity: f64 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct QuantisedNetwork {
+    format: QuantFormat,
+    is_rotated: bool,
+    network: Network,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Network {
+    Dit,
+    TextEncoder,
+    VideoDecoder,
+}
+
+impl Numerics {
+    pub fn new(variant: &Variant, target: Target, outline: &Outline) -> Self {
+        let weights = BTreeSet::from_iter(variant.quantised.iter().map(|(module, stored)| {
+            let network = match module.split('.').next() {
+                Some("model") => Network::TextEncoder,
+                Some("decoder") => Network::VideoDecoder,
+                _ => Network::Dit,
+            };
+            let is_rotated = stored.format == QuantFormat::Int8 && stored.rotation > 1;
+            QuantisedNetwork { format: stored.format, is_rotated, network }
+        }));
+        let mut steps = Vec::from_iter((!weights.is_empty()).then_some(LossyStep::QuantisedWeights(weights)));
+        steps.extend((variant.time_curve != TimeCurve::Embedded).then_some(LossyStep::PrunedAdaLn));
+        let matmuls = outline.quantised_matmuls.iter();
+        steps.extend(matmuls.map(|&(stage, dtype)| LossyStep::QuantisedMatmuls { stage, dtype }));
+        steps.extend(target.is_attention_8bit.then_some(LossyStep::Attention8Bit));
+        steps.extend(variant.sparsity.map(|sparsity| LossyStep::SparseAttention { sparsity }));
+        Self(steps)
+    }
+
+    /// A fixed name for each lossy step, for fingerprints and for the MP4's tags. Changing one would orphan the state
+    /// that users have saved.
+    pub fn tags(&self) -> Vec<String> {
+        self.0.iter().map(LossyStep::tag).collect()
+    }
+}
+
+impl LossyStep {
+    fn tag(&self) -> String {
+        match self {
+            Self::QuantisedWeights(networks) => {
+                let tags = BTreeSet::from_iter(networks.iter().map(|network| network.tag()));
+                format!("quantised weights ({})", Vec::from_iter(tags).join(", "))
+            }
+            Self::PrunedAdaLn => "pruned AdaLN".into(),
+            Self::QuantisedMatmuls { stage, dtype } => format!("{} products in {}", type_tag(*dtype), stage.name()),
+            Self::Attention8Bit => "8-bit attention".into(),
+            Self::SparseAttention { sparsity } => format!("sparse attention at {sparsity}"),
+        }
+    }
+}
+
+impl QuantisedNetwork {
+    fn tag(self) -> String {
+        let network = match self.network {
+            Network::Dit => "DiT",
+            Network::TextEncoder => "text encoder",
+            Network::VideoDecoder => "video decoder",
+        };
+        format!("{}{} in the {network}", type_tag(self.format.dtype()), if self.is_rotated { " ConvRot" } else { "" })
+    }
+}
+
+fn type_tag(dtype: DType) -> &'static str {
+    match dtype {
+        DType::I8 => "int8",
+        DType::F4 => "NVFP4",
+        _ => "FP8",
+    }
+}
+
+impl fmt::Display for Numerics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let steps = Vec::from_iter(self.0.iter().map(|step| match step {
+            LossyStep::QuantisedMatmuls { stage, dtype } => format!("{} matmuls in {stage}", type_tag(*dtype)),
+            // The other tags read well as they are.
+            step => step.tag(),
+        }));
+        if steps.is_empty() { f.write_str("exact") } else { write!(f, "lossy, with {}", steps.join("; ")) }
+    }
+}

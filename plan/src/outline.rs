@@ -1,0 +1,46 @@
+//! All that choosing a plan needs to know about a program, without its ops.
+
+use crate::residency::Reuse;
+use crate::{DType, Demand, Kernel, Layout, Op, Program, Stage};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Outline {
+    pub demand: Demand,
+    /// What the host holds while the program runs: its ops, its input tables, and scales for the reader.
+    pub host_bytes: u64,
+    /// The stages that have quantised matmuls, each with the type of their operands.
+    pub quantised_matmuls: Vec<(Stage, DType)>,
+    reuse: Vec<(Stage, Reuse)>,
+}
+
+impl Outline {
+    pub fn of(program: &Program) -> Self {
+        let input_bytes: u64 = program.inputs().map(|(_, tensor)| tensor.shape.extent_bytes()).sum();
+        // Where a file has one scale for a whole matrix, the host repeats it for each row.
+        let parts = program.groups.iter().flat_map(|group| &group.parts);
+        let scales = parts.filter(|part| part.dtype == DType::F32 && part.name.contains(".weight_scale"));
+        let scale_bytes: u64 = scales.map(|part| part.dtype.bytes_of(part.elements)).sum();
+        let quantised_matmuls = program.stages.iter().filter_map(|stage| {
+            stage.ops.iter().find_map(|op| match op {
+                Op::Compute(Kernel::Matmul(k)) if k.x.shape.dtype.bits() <= 8 => Some((stage.id, k.x.shape.dtype)),
+                _ => None,
+            })
+        });
+        Self {
+            demand: Demand::of(program),
+            host_bytes: program.list_bytes + input_bytes + scale_bytes,
+            quantised_matmuls: quantised_matmuls.collect(),
+            reuse: program.stages.iter().map(|stage| (stage.id, Reuse::of(stage))).collect(),
+        }
+    }
+
+    /// The arena that [`Residency::new`](crate::Residency::new) will use, on a layout that serves this program.
+    pub fn arena_bytes(&self, layout: &Layout, arena_bytes_max: u64) -> u64 {
+        let room_bytes = arena_bytes_max.max(layout.arena_bytes());
+        let ends_bytes = self.reuse.iter().filter_map(|(stage, reuse)| {
+            let peak_bytes = layout.stage(*stage)?.peak_bytes;
+            Some(peak_bytes + reuse.tail_slots(room_bytes - peak_bytes) as u64 * reuse.slot_bytes)
+        });
+        ends_bytes.fold(layout.arena_bytes(), u64::max)
+    }
+}

@@ -1,0 +1,54 @@
+//! The device and the arithmetic that a program is traced for.
+
+use crate::DType;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Device {
+    Cpu,
+    Cuda,
+}
+
+/// The arithmetic of the DiT's products on a GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MatmulPrecision {
+    /// int8 for weights that are stored so, and otherwise exact.
+    Auto,
+    Exact,
+    Int8,
+    Fp8,
+}
+
+/// What a program depends on besides the model and the request. The budget is not here: it cannot change a result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub device: Device,
+    /// These two mean nothing on the CPU, which computes in f32.
+    pub matmuls: MatmulPrecision,
+    pub is_attention_8bit: bool,
+    /// Rows that go through a product at once.
+    pub chunk_rows: u32,
+    /// The video decoder takes as many whole chunks of frames as have this many tiles, and at least one.
+    pub batch_tiles: u32,
+}
+
+impl Target {
+    /// At 8,192 rows a product takes twenty times as long as fetching its weights from memory, and at 32 tiles the
+    /// decoder computes for longer than it takes to stream.
+    pub const fn new(device: Device) -> Self {
+        Self { device, matmuls: MatmulPrecision::Auto, is_attention_8bit: false, chunk_rows: 8192, batch_tiles: 32 }
+    }
+
+    /// The type of a tensor that is `on_cuda` on a GPU.
+    pub(crate) fn float(self, on_cuda: DType) -> DType {
+        if self.device == Device::Cuda { on_cuda } else { DType::F32 }
+    }
+
+    pub fn workspace_bytes(self) -> u64 {
+        match self.device {
+            // What NVIDIA recommends for cuBLASLt on Hopper and later.
+            Device::Cuda => 32 << 20,
+            Device::Cpu => 64 << 20,
+        }
+    }
+}
