@@ -2,7 +2,7 @@
 
 use crate::{Access, Group, Kernel, SamplerState, SparseTable, Stage, Tensor};
 
-/// AdaLnTables that the host computes before the first op. A number is an index into the conditions of the request.
+/// Tables that the host computes before the first op. A number is an index into the conditions of the request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Input {
     TextRope,

@@ -39,7 +39,22 @@ pub struct Request {
     pub conditions: Conditions,
 }
 
+/// All of a request that its memory depends on, apart from its number of tokens.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct RequestShape {
+    canvas: [u32; 2],
+    frames: u32,
+    passes: u32,
+    conditions: Conditions,
+}
+
 impl Request {
+    pub fn shape(&self) -> RequestShape {
+        let Self { width, height, frames, tokens: _, schedule, conditions } = self;
+        let (canvas, passes) = ([*width, *height], schedule.passes());
+        RequestShape { canvas, frames: *frames, passes, conditions: conditions.clone() }
+    }
+
     pub fn frame_chunks(&self) -> u32 {
         (self.frames - TAIL_FRAMES) / CHUNK_FRAMES
     }

@@ -26,7 +26,7 @@ impl SamplerState {
     pub const LATENTS: [Self; 2] = [Self::Latents(Modality::Video), Self::Latents(Modality::Audio)];
 
     /// Its name in files of saved state, which cannot change.
-    pub fn name(self) -> &'static str {
+    pub const fn name(self) -> &'static str {
         match self {
             Self::Latents(Modality::Video) => "latents",
             Self::Latents(Modality::Audio) => "audio_latents",

@@ -6,7 +6,7 @@ use crate::residency::RING_SLOTS;
 use crate::weights::{Declared, GroupBuilder};
 use crate::{
     Base, Component, DType, Elementwise, Input, Item, Kernel, Matmul, Op, Program, Shape, Spooled, Stage, StageOps,
-    Tensor, Variant,
+    Target, Tensor, Variant,
 };
 use std::cell::Cell;
 use std::ops::Range;

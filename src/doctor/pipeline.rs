@@ -3,7 +3,7 @@
 //! The kernels have checks of their own. This one covers what lies between them: direct reads into pinned memory,
 //! copies on the readers' streams, the fences that free a slot of the ring, and the downloads.
 
-use super::trial::{Trial, Weights};
+use crate::pipeline::trial::{Trial, TrialWeights};
 use super::{DISTRUST, Findings};
 use crate::error::{Error, Result};
 use crate::pipeline::prompt::present;
@@ -86,7 +86,7 @@ pub fn check(gpu: &Gpu, cap: Option<Bytes>) -> Result<Pipeline> {
     let request = Request { width: 32, height: 32, frames: 22, tokens: token_ids.len() as u32, schedule, conditions };
 
     let run = |gpu, device| {
-        let weights = Weights::Stored { checkpoint: &checkpoint, token_ids: &token_ids };
+        let weights = TrialWeights::Stored { checkpoint: &checkpoint, token_ids: &token_ids };
         // Small chunks take even this request through the loops over rows more than once.
         let (target, mut results) = (Target { chunk_rows: 64, ..Target::new(device) }, Results::default());
         let trial = Trial { gpu, cap, weights, request: &request, target, decodes: true };

@@ -3,9 +3,11 @@
 //! As with the `log` crate there is one listener for the process, so that no function has to pass it along.
 
 mod media;
+mod pipeline;
 mod weights;
 
 pub use media::MediaEvent;
+pub use pipeline::{LastSeen, PipelineEvent, StageProgress};
 pub use weights::WeightsEvent;
 
 use std::sync::OnceLock;
@@ -13,6 +15,7 @@ use std::sync::OnceLock;
 pub enum Event<'a> {
     Weights(WeightsEvent<'a>),
     Media(MediaEvent<'a>),
+    Pipeline(PipelineEvent<'a>),
 }
 
 static LISTENER: OnceLock<fn(Event)> = OnceLock::new();
@@ -39,4 +42,4 @@ macro_rules! into_event {
     )*};
 }
 
-into_event!(Weights(WeightsEvent), Media(MediaEvent));
+into_event!(Weights(WeightsEvent), Media(MediaEvent), Pipeline(PipelineEvent));

@@ -1,8 +1,38 @@
+//! From options to files: a command's takes are resolved once, planned once, and run.
+//!
+//! ```text
+//! Options --resolve--> Pipeline, with a Take for each video --plan--> Planned --run--> files
+//! ```
+//!
+//! `generate`, `demo` and `decode` go all the way, `plan` stops after planning, and `pull` after [`fetch`]. The doctor
+//! runs a [`trial::Trial`].
+
+mod envelope;
 pub mod inputs;
+mod machine;
+mod measure;
 pub mod memory;
-pub mod output;
+mod options;
+mod output;
 pub mod planner;
+mod planning;
+mod progress;
 pub mod prompt;
-pub mod resume;
+mod report;
+mod resolve;
+mod resume;
+mod run;
+mod runner;
+mod shared;
+mod signals;
+mod take;
 #[cfg(test)]
 mod tests;
+pub mod trial;
+
+pub use machine::Machine;
+pub use options::*;
+pub use output::last_name;
+pub use resolve::{Pipeline, fetch};
+pub use signals::Signals;
+pub use take::Take;

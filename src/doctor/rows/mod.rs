@@ -11,7 +11,7 @@ mod sample;
 mod tests;
 
 use super::random::with_small_text_encoder;
-use super::trial::{Trial, Weights, with_one_pass};
+use crate::pipeline::trial::{Trial, TrialWeights, with_one_pass};
 use super::work::{Work, kernels, signature};
 use super::{DISTRUST, FASTH3_SPARSITY, Findings};
 use crate::cli::say;
@@ -99,7 +99,7 @@ impl Mode {
         Trial {
             gpu: Some(gpu),
             cap,
-            weights: Weights::Random(model),
+            weights: TrialWeights::Random(model),
             request,
             target,
             decodes: matmuls == MatmulPrecision::Exact,

@@ -164,7 +164,7 @@ fn time_mode(
     let read_bytes = read_bytes(&planner, request)?;
 
     // The text encoder and the decoders are the same in every mode, so only the first mode times them.
-    let (is_first, one_pass) = (timer.samples.is_empty(), super::trial::with_one_pass(request)?);
+    let (is_first, one_pass) = (timer.samples.is_empty(), crate::pipeline::trial::with_one_pass(request)?);
     let mut shallow = if is_first { model.clone() } else { with_small_text_encoder(model) };
     shallow.transformer.num_layers = model.transformer.num_layers.min(LAYERS);
     shallow.vae.decoder_num_layers = model.vae.decoder_num_layers.min(LAYERS);

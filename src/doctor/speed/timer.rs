@@ -2,7 +2,7 @@
 //!
 //! The ops run in their real order on one another's results, so indices are valid, and caches are as warm as in a run.
 
-use crate::doctor::trial::{Trial, Weights};
+use crate::pipeline::trial::{Trial, TrialWeights};
 use crate::doctor::work::signature;
 use crate::error::Result;
 use crate::runtime::backend::{Backend, Stopwatch, View};
@@ -76,7 +76,7 @@ impl<'a> Timer<'a> {
         is_timed: impl Fn(Stage) -> bool + Send,
     ) -> Result {
         let trial =
-            Trial { gpu: Some(self.gpu), cap: self.cap, weights: Weights::Random(model), request, target, decodes };
+            Trial { gpu: Some(self.gpu), cap: self.cap, weights: TrialWeights::Random(model), request, target, decodes };
         let (mut stopwatches, mut samples) = (Stopwatches { is_timed, started: Vec::new() }, Samples::new());
         trial.prepare(|execution, executor| {
             let sink = &mut FiniteWatch(&mut self.non_finite);
@@ -104,7 +104,7 @@ mod tests {
     #[test]
     fn the_executor_gives_a_stopwatch_for_each_kernel_of_a_timed_stage() {
         let (_threads, model, request) = (share_hot_threads(), narrow_model(), request([32, 32, 22], 3, 2));
-        let (weights, target) = (Weights::Random(&model), Target::new(Device::Cpu));
+        let (weights, target) = (TrialWeights::Random(&model), Target::new(Device::Cpu));
         let trial = Trial { gpu: None, cap: None, weights, request: &request, target, decodes: false };
         let (mut probe, mut non_finite) =
             (Stopwatches { is_timed: |stage| stage == Stage::Denoise, started: Vec::new() }, None);

@@ -11,7 +11,7 @@ use crate::runtime::random::Generator;
 use crate::weights::{Config, Statistics};
 use encoders::{Blend, latent_normalisation, normalisation, position_blends, tile_blends};
 use h3run_plan::{
-    CONDITION_TIMESTEP, Input, PIXEL_MEAN, PIXEL_STD, Program, Request, RowClass, SparseTiling, Tiling,
+    CONDITION_TIMESTEP, Input, PIXEL_MEAN, PIXEL_STD, Program, Request, RowClass, SamplerState, SparseTiling, Tiling,
     VISION_PATCH_VALUES,
 };
 use std::iter::repeat_n;
@@ -31,7 +31,7 @@ pub fn complete(mut inputs: Inputs, program: &Program, config: &Config, request:
     inputs
 }
 
-/// One stream, drawn in the order and the shapes of the reference.
+/// All the noise comes from one generator, in the order and the shapes in which diffusers draws it.
 fn noise(config: &Config, request: &Request, seed: u64) -> [(Input, Vec<u8>); 3] {
     let (dit, mut generator) = (&config.model.transformer, Generator::new(seed));
     let mut rows = |layout: LatentLayout| layout.to_rows(&generator.normal(layout.elements()));
@@ -40,7 +40,8 @@ fn noise(config: &Config, request: &Request, seed: u64) -> [(Input, Vec<u8>); 3]
     let conditions = Vec::from_iter(footage.flat_map(&mut rows).map(|noise| (1.0 - CONDITION_TIMESTEP) * noise));
     let video = rows(LatentLayout::new(dit.in_channels, request));
     let audio = generator.normal((request.audio_rows() * dit.audio_in_channels) as usize);
-    [(Input::ConditionNoise, conditions), (Input::VideoNoise, video), (Input::AudioNoise, audio)]
+    let [video_latents, audio_latents] = SamplerState::LATENTS.map(Input::State);
+    [(Input::ConditionNoise, conditions), (video_latents, video), (audio_latents, audio)]
         .map(|(input, noise)| (input, bytes_of(noise)))
 }
 
@@ -87,8 +88,7 @@ pub fn compute(input: Input, config: &Config, request: &Request) -> Vec<u8> {
         Input::BlendShares(item) => shares(&mut tile_blends(footage(item))),
         Input::PosteriorNoise(item) => bytes_of(encoders::posterior_noise(footage(item), model.vae.latent_channels)),
         Input::AudioPooling => bytes_of(encoders::audio_pooling(&model.audio_vae)),
-        Input::VideoNoise
-        | Input::AudioNoise
+        Input::State(_)
         | Input::ConditionNoise
         | Input::Patches(_)
         | Input::Pixels(_)

@@ -35,14 +35,15 @@ impl Budget {
     /// What this machine has now, less what other runs have claimed.
     pub fn available(gpu: Option<&Gpu>) -> Result<Self> {
         let now = Self::measure(gpu)?;
-        Ok(now.less_claims(&Claims::lock(pool_of(gpu))))
+        Ok(now.less_claims(&Claims::lock(pool_of(gpu), None)))
     }
 
     /// Claims up to `wanted_bytes`, so that runs which start later leave them alone. Also returns the budget from which
-    /// they were taken, which is smaller than before if another run has made its claim in the meantime.
-    pub fn claim(gpu: Option<&Gpu>, wanted_bytes: u64) -> Result<(Claim, Self)> {
+    /// they were taken, which is smaller than before if another run has made its claim in the meantime. The new claim
+    /// takes the place of this run's `earlier` one.
+    pub fn claim(gpu: Option<&Gpu>, wanted_bytes: u64, earlier: Option<Claim>) -> Result<(Claim, Self)> {
         let now = Self::measure(gpu)?;
-        let (claims, available_bytes) = (Claims::lock(pool_of(gpu)), now.available_bytes);
+        let (claims, available_bytes) = (Claims::lock(pool_of(gpu), earlier), now.available_bytes);
         let budget = now.less_claims(&claims);
         Ok((claims.add(wanted_bytes.min(budget.bytes), available_bytes), budget))
     }
@@ -57,8 +58,8 @@ impl Budget {
         }
     }
 
-    /// On unified memory CUDA's own figure counts the page cache as used, so it is ignored. So is the cgroup, which
-    /// does not count what a GPU allocates.
+    /// On unified memory, CUDA's own figure is no use, since it counts the page cache as used. A GPU's budget also
+    /// ignores the cgroup's limit, since the cgroup is not charged for what a GPU allocates.
     fn of_host_now(is_for_gpu: bool) -> Result<Self> {
         let host = HostMemory::read()?;
         let usable = if is_for_gpu { host } else { HostMemory::for_this_process()? };
@@ -87,15 +88,13 @@ impl Budget {
         let now = Self::measure(gpu)?;
         if !now.still_has(needed_bytes) {
             let needed = Bytes(needed_bytes);
-            return Err(Error::does_not_fit(format!(
-                "the arena needs {needed}, and there is now only {now}; run the command again"
-            )));
+            return Err(Error::does_not_fit(format!("the arena needs {needed}, and there is now only {now}")).remedy("run the command again"));
         }
         Ok(())
     }
 
     /// A check for the watchdog: it says why a run must stop, once the host's memory has fallen to half the reserve.
-    /// A run may itself take all but the reserve. A GPU with memory of its own cannot freeze the machine.
+    /// A GPU with memory of its own cannot freeze the machine, so for such a GPU the check never fires.
     pub fn shortage_check(gpu: Option<&Gpu>) -> impl Fn() -> Option<Error> + use<> {
         let (is_for_gpu, shares_memory) = (gpu.is_some(), gpu.is_none_or(|gpu| gpu.is_unified));
         move || shares_memory.then(|| Self::of_host_now(is_for_gpu).ok()?.as_shortage())?
@@ -104,11 +103,10 @@ impl Budget {
     fn as_shortage(&self) -> Option<Error> {
         (self.available_bytes < self.reserve_bytes / 2).then(|| {
             Error::does_not_fit(format!(
-                "stopped before the machine could freeze: available memory has fallen to {}, and the reserve is {}; \
-                 close other programs, or lower --memory",
+                "stopped before the machine could freeze: available memory has fallen to {}, and the reserve is {}",
                 Bytes(self.available_bytes),
                 Bytes(self.reserve_bytes)
-            ))
+            )).remedy("close other programs, or lower --memory")
         })
     }
 

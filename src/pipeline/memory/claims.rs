@@ -43,17 +43,19 @@ pub struct Claim {
 }
 
 impl Claims {
-    /// `pool` names the host's memory or one GPU's.
-    pub fn lock(pool: &str) -> Self {
-        Self::lock_in(Path::new(FOLDER), pool)
+    /// `pool` names the host's memory or one GPU's. `withdrawn` is dropped under the lock, so that no other run can
+    /// take its memory before the caller has made a new claim.
+    pub fn lock(pool: &str, withdrawn: Option<Claim>) -> Self {
+        Self::lock_in(Path::new(FOLDER), pool, withdrawn)
     }
 
-    fn lock_in(folder: &Path, pool: &str) -> Self {
+    fn lock_in(folder: &Path, pool: &str, withdrawn: Option<Claim>) -> Self {
         let (lock, began) = (File::open(folder).ok(), Instant::now());
         let is_held = |lock: &File| matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
         while lock.as_ref().is_some_and(is_held) && began.elapsed() < LOCK_WAIT_MAX {
             std::thread::sleep(Duration::from_millis(1));
         }
+        drop(withdrawn);
         let entries = folder.read_dir().into_iter().flatten().flatten();
         let claims = entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes()));
         let records = claims.filter_map(|entry| read_if_alive(&entry.path()));
@@ -104,7 +106,7 @@ mod tests {
     #[test]
     fn a_claim_counts_once_whether_or_not_it_has_been_allocated() {
         let folder = tempfile::tempdir().unwrap();
-        let lock = |pool| Claims::lock_in(folder.path(), pool);
+        let lock = |pool| Claims::lock_in(folder.path(), pool, None);
         let first = lock("host").add(40, 117);
         assert_eq!([117, 100, 77, 50].map(|now| lock("host").unclaimed_bytes(now)), [77, 77, 77, 50]);
         assert_eq!(lock("a GPU").unclaimed_bytes(24), 24);
@@ -113,17 +115,16 @@ mod tests {
         assert_eq!([117, 77, 87, 47].map(|now| lock("host").unclaimed_bytes(now)), [47; 4]);
         drop(first);
         assert_eq!(lock("host").unclaimed_bytes(117), 87);
-        drop(second);
-        assert_eq!(lock("host").unclaimed_bytes(117), 117);
+        assert_eq!(Claims::lock_in(folder.path(), "host", Some(second)).unclaimed_bytes(117), 117);
     }
 
     #[test]
     fn the_claim_of_a_killed_run_is_removed() {
         let folder = tempfile::tempdir().unwrap();
-        let Claim { _file: file } = Claims::lock_in(folder.path(), "host").add(40, 117);
+        let Claim { _file: file } = Claims::lock_in(folder.path(), "host", None).add(40, 117);
         let (file, path) = file.unwrap().keep().unwrap();
         file.unlock().unwrap();
-        assert_eq!(Claims::lock_in(folder.path(), "host").unclaimed_bytes(117), 117);
+        assert_eq!(Claims::lock_in(folder.path(), "host", None).unclaimed_bytes(117), 117);
         assert!(!path.exists());
     }
 }

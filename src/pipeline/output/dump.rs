@@ -1,10 +1,12 @@
 //! `--dump`: every stage's result in one safetensors file. All sizes are known, so results stream to their places.
 
-use super::{Latents, PendingFile};
+use super::latents::Latents;
+use super::pending::PendingFile;
+use super::preamble::preamble;
 use crate::error::Result;
 use h3run_plan::{AUDIO_CHANNELS, AUDIO_HOP_SAMPLES, Model, Request};
 use safetensors::Dtype;
-use serde_json::{Value, json};
+use serde_json::json;
 use std::os::unix::fs::FileExt;
 
 const FORMAT_VERSION: &str = "1";
@@ -24,22 +26,6 @@ pub struct Dump {
     file: PendingFile,
     /// Where the next bytes of each section go.
     cursors_bytes: [u64; 6],
-}
-
-/// All of a safetensors file but its data, and where each tensor then starts.
-pub fn preamble<const N: usize>(metadata: Value, tensors: [(&str, Dtype, &[u32]); N]) -> (Vec<u8>, [u64; N]) {
-    let (mut header, mut end_bytes) = (json!({ "__metadata__": metadata }), 0);
-    let starts_bytes = tensors.map(|(name, dtype, shape)| {
-        let start_bytes = end_bytes;
-        end_bytes += shape.iter().fold(dtype.bitsize() as u64 / 8, |bytes, &size| bytes * u64::from(size));
-        header[name] = json!({ "dtype": dtype, "shape": shape, "data_offsets": [start_bytes, end_bytes] });
-        start_bytes
-    });
-    let mut text = header.to_string().into_bytes();
-    text.resize(text.len().next_multiple_of(8), b' ');
-    let preamble = [&(text.len() as u64).to_le_bytes()[..], &text].concat();
-    let starts_bytes = starts_bytes.map(|start_bytes| preamble.len() as u64 + start_bytes);
-    (preamble, starts_bytes)
 }
 
 impl Dump {

@@ -1,13 +1,13 @@
 //! Latents in a file: what `--save-latents` writes, and what a run leaves after each pass to be resumed from.
 
-use super::PendingFile;
-use super::dump::preamble;
+use super::pending::PendingFile;
+use super::preamble::preamble;
 use crate::error::{Error, Result};
 use crate::pipeline::inputs::LatentLayout;
 use crate::runtime::inputs::Inputs;
 use crate::weights::Header;
 use h3run_plan::{
-    AUDIO_CHANNELS, CHUNK_FRAMES, CHUNK_LATENTS, Input, LATENT_PIXELS, Model, Request, Schedule, TAIL_FRAMES,
+    AUDIO_CHANNELS, CHUNK_FRAMES, CHUNK_LATENTS, Input, LATENT_PIXELS, Model, Request, SamplerState, Schedule, TAIL_FRAMES,
     TAIL_LATENTS,
 };
 use ring::digest::{Context, SHA256};
@@ -19,13 +19,13 @@ use std::path::{Path, PathBuf};
 
 const FORMAT: &str = "h3run-latents";
 const FORMAT_VERSION: &str = "1";
-const TENSORS: [&str; 2] = ["latents", "audio_latents"];
+const TENSORS: [&str; 2] = [SamplerState::LATENTS[0].name(), SamplerState::LATENTS[1].name()];
 const CHANNELS_MAX: u32 = 256;
 
 /// Where latents come from.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 pub struct About {
-    /// Of all that they depend on.
+    /// A hash of all that they depend on.
     pub fingerprint: String,
     pub passes_done: u32,
     pub passes: u32,
@@ -36,10 +36,11 @@ pub struct About {
     pub decoders: [Option<PathBuf>; 3],
 }
 
+#[derive(Clone)]
 pub struct Latents {
     pub about: About,
     layout: LatentLayout,
-    /// The latents of one side of the sound, and the channels of each.
+    /// The number of latents in one stereo channel, and the width of each.
     audio_size: [usize; 2],
     /// The video's and the audio's, as the arena has them.
     pub rows: [Vec<u8>; 2],
@@ -84,9 +85,10 @@ impl Latents {
         bytes
     }
 
-    /// What a program starts from in place of noise.
-    pub fn to_tables(&self) -> Inputs {
-        [Input::VideoNoise, Input::AudioNoise].into_iter().zip(self.rows.clone()).collect()
+    /// What a program starts from in place of noise. It is empty if there are no rows yet.
+    pub fn to_inputs(&self) -> Inputs {
+        let inputs = SamplerState::LATENTS.map(Input::State).into_iter().zip(self.rows.clone());
+        inputs.filter(|(_, rows)| !rows.is_empty()).collect()
     }
 
     pub fn write(&self, file: PendingFile) -> Result {
@@ -99,17 +101,14 @@ impl Latents {
         file.commit().map(drop)
     }
 
-    /// With the size of the clip that they decode to. A dump, which has the same two tensors, is read too.
+    /// Also returns a request of the size that they decode to. A dump has the same two tensors, and can be read too.
     pub fn read(path: &Path) -> Result<(Self, Request)> {
         let remedy = "sample it again with --save-latents";
         let (header, refuse) =
-            (Header::read_or(path, remedy)?, |problem: &str| Error::bad_file(path, format!("{problem}; {remedy}")));
+            (Header::read_or(path, remedy)?, |problem: &str| Error::bad_file(path, problem).remedy(remedy));
         let is_own = header.metadata("format") == Some(FORMAT);
         if is_own && header.metadata("version") != Some(FORMAT_VERSION) {
-            return Err(Error::bad_file(
-                path,
-                format!("this h3run reads latents of version {FORMAT_VERSION}; upgrade it"),
-            ));
+            return Err(Error::bad_file(path, format!("this h3run reads latents of version {FORMAT_VERSION}")).remedy("upgrade it"));
         }
         let shapes = TENSORS.map(|name| match header.find(name) {
             Some((info, _)) if info.dtype == Dtype::F32 => {

@@ -1,19 +1,24 @@
 //! Writes results as they arrive: the state after each pass, the MP4, and any latents or dump that were asked for.
 
+mod destinations;
 mod dump;
 mod latents;
+mod name;
+mod preamble;
 mod pending;
 mod video;
 
+pub use destinations::{Destinations, UsedNames};
 pub use latents::{About, Latents};
+pub use name::OutputName;
 pub use pending::{PendingFile, abandoned_files, create_locked};
 
 use crate::error::Result;
 use crate::media::mp4::Format;
 use crate::runtime::executor::Sink;
 use dump::{Dump, Section};
-use h3run_plan::{FRAMES_PER_SECOND, Model, Output, Request, SAMPLE_RATE_HZ};
-use std::path::PathBuf;
+use h3run_plan::{FRAMES_PER_SECOND, Modality, Model, Output, Request, SAMPLE_RATE_HZ, SamplerState};
+use std::path::{Path, PathBuf};
 use video::Video;
 
 pub fn format_of(width: u32, height: u32) -> Format {
@@ -30,23 +35,9 @@ pub fn host_bytes(model: &Model, request: &Request) -> u64 {
         + 2 * (sound_bytes + latent_bytes)
 }
 
-/// The files that one take makes.
-#[derive(Clone, Default)]
-pub struct Destinations {
-    /// A folder or a file.
-    pub video: Option<PathBuf>,
-    pub dump: Option<PathBuf>,
-    pub latents: Option<PathBuf>,
-}
-
-impl Destinations {
-    /// Begins each file, which also shows that it can be written.
-    pub fn open(&self) -> Result<[Option<PendingFile>; 3]> {
-        let replacing =
-            |flag, path: &Option<PathBuf>| path.as_deref().map(|path| PendingFile::replacing(flag, path)).transpose();
-        let video = self.video.as_deref().map(PendingFile::video).transpose()?;
-        Ok([video, replacing("--dump", &self.dump)?, replacing("--save-latents", &self.latents)?])
-    }
+/// A video gets passed around, so its tags name files without the user's folders.
+pub fn last_name(path: &Path) -> String {
+    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into()
 }
 
 pub struct Outputs {
@@ -54,12 +45,13 @@ pub struct Outputs {
     dump: Option<Dump>,
     final_latents: Option<PendingFile>,
     state: Option<PathBuf>,
-    /// Those of the latest pass, or of as much of the next as has arrived.
+    /// The latest pass's, until the next pass's begin to arrive.
     latents: Latents,
 }
 
 impl Outputs {
-    /// `latents` are those that the run starts from, or have no rows. They are saved to `state` after every pass.
+    /// `latents` are what the run starts from, and have no rows if that is noise. They are saved to `state` after
+    /// every pass.
     pub fn new(
         destinations: &Destinations,
         state: Option<PathBuf>,
@@ -68,7 +60,8 @@ impl Outputs {
         request: &Request,
         token_ids: &[u32],
     ) -> Result<Self> {
-        let [video, dump, final_latents] = destinations.open()?;
+        let [video, dump, final_latents] = destinations.names()?.map(|name| name.map(OutputName::begin).transpose());
+        let (video, dump, final_latents) = (video?, dump?, final_latents?);
         let video = video.map(|file| Video::new(file, request, &latents.about)).transpose()?;
         let dump = dump.map(|file| Dump::new(file, model, request, &latents, token_ids)).transpose()?;
         let mut outputs = Self { video, dump, final_latents, state, latents };
@@ -84,14 +77,14 @@ impl Outputs {
     }
 
     /// A pass sends the video's latents and then the audio's.
-    fn accept_latents(&mut self, stream: usize, pass: u32, bytes: &[u8]) -> Result {
-        let (size_bytes, rows) = (self.latents.sizes_bytes()[stream], &mut self.latents.rows[stream]);
+    fn accept_latents(&mut self, modality: Modality, pass: u32, bytes: &[u8]) -> Result {
+        let (size_bytes, rows) = (self.latents.sizes_bytes()[modality as usize], &mut self.latents.rows[modality as usize]);
         if rows.len() == size_bytes {
             rows.clear();
         }
         rows.reserve_exact(size_bytes - rows.len());
         rows.extend_from_slice(bytes);
-        if stream == 0 || rows.len() < size_bytes {
+        if modality == Modality::Video || rows.len() < size_bytes {
             return Ok(());
         }
         self.latents.about.passes_done = pass + 1;
@@ -101,7 +94,7 @@ impl Outputs {
         self.save_if_sampled()
     }
 
-    /// Before decoding begins, so that nothing which goes wrong there can lose them.
+    /// Writes `--save-latents` before decoding begins, so that a failure there cannot lose them.
     fn save_if_sampled(&mut self) -> Result {
         let About { passes_done, passes, .. } = self.latents.about;
         self.final_latents.take_if(|_| passes_done == passes).map_or(Ok(()), |file| self.latents.write(file))
@@ -111,8 +104,7 @@ impl Outputs {
 impl Sink for Outputs {
     fn accept(&mut self, output: Output, bytes: &[u8]) -> Result {
         let section = match output {
-            Output::Latents { pass } => return self.accept_latents(0, pass, bytes),
-            Output::AudioLatents { pass } => return self.accept_latents(1, pass, bytes),
+            Output::State { state: SamplerState::Latents(modality), pass } => return self.accept_latents(modality, pass, bytes),
             Output::TileProbes => return Ok(()),
             Output::PromptEmbeds => Section::PromptEmbeds,
             Output::Frames => {

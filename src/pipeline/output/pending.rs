@@ -1,5 +1,6 @@
-//! A file that appears under its name only when it is whole. Dropped before that, it leaves nothing.
+//! A file that appears under its name only when it is whole. If it is dropped before that, it leaves nothing.
 
+use super::name::{Naming, OutputName};
 use crate::error::{Error, Result};
 use std::fs::{File, Permissions};
 use std::io::{self, ErrorKind};
@@ -7,78 +8,31 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
 
-/// Endings that mean a file, so that taking them for a folder would change the request.
-const OTHER_FORMATS: [&str; 9] = ["avi", "gif", "m4v", "mkv", "mov", "png", "wav", "webm", "webp"];
-
 const PREFIX: &str = ".h3run-";
 const PART_ENDING: &str = ".part";
 
-enum Name {
-    /// This path, whatever is there.
-    Replace(PathBuf),
-    /// The first unused number in this folder.
-    NextIn(PathBuf),
-}
-
 pub struct PendingFile {
     file: NamedTempFile,
-    name: Name,
+    name: Naming,
+}
+
+impl OutputName {
+    /// Makes any missing folder, and removes the unfinished files that killed runs have left in it.
+    pub fn begin(self) -> Result<PendingFile> {
+        let folder = self.folder();
+        abandoned_files(folder, PART_ENDING).for_each(|(path, _lock)| _ = std::fs::remove_file(path));
+        match std::fs::create_dir_all(folder).and_then(|()| create_locked(folder, PART_ENDING)) {
+            Ok(file) => Ok(PendingFile { file, name: self.naming }),
+            Err(error) => Err(self.unwritable(error)),
+        }
+    }
 }
 
 impl PendingFile {
-    /// For `--output`: an `.mp4` file or a folder.
-    pub fn video(output: &Path) -> Result<Self> {
-        let ending = output.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-        let is_folder = output.is_dir() || output.as_os_str().as_encoded_bytes().ends_with(b"/");
-        if !is_folder && ending == "mp4" {
-            return Self::replacing("--output", output);
-        }
-        if !is_folder && (output.exists() || OTHER_FORMATS.contains(&ending.as_str())) {
-            return Err(refusal(
-                "--output",
-                output,
-                "h3run writes MP4; give a folder, or a file name that ends in .mp4",
-            ));
-        }
-        Self::create("--output", output, output, Name::NextIn(output.into()))
-    }
-
-    pub fn replacing(flag: &str, path: &Path) -> Result<Self> {
-        // A link is followed, so that its target is replaced and the link is kept.
-        let target = if path.is_symlink() { path.canonicalize().unwrap_or(path.into()) } else { path.into() };
-        let names_a_file = path.file_name().is_some() && !path.as_os_str().as_encoded_bytes().ends_with(b"/");
-        if !names_a_file || target.metadata().is_ok_and(|found| !found.is_file()) {
-            return Err(refusal(flag, path, "it is not an ordinary file; give the name of one"));
-        }
-        Self::create(flag, path, target.clone().parent().unwrap_or(Path::new("")), Name::Replace(target))
-    }
-
-    /// Makes the file now, so that a place which cannot be written is found before any long work.
-    fn create(flag: &str, given: &Path, folder: &Path, name: Name) -> Result<Self> {
-        let folder = or_here(folder);
-        abandoned_files(folder, PART_ENDING).for_each(|(path, _lock)| _ = std::fs::remove_file(path));
-        match std::fs::create_dir_all(folder).and_then(|()| create_locked(folder, PART_ENDING)) {
-            Ok(file) => Ok(Self { file, name }),
-            Err(error) => {
-                Err(refusal(flag, given, &format!("cannot write there ({}); choose another place", error.kind())))
-            }
-        }
-    }
-
-    /// For a file that no flag names, in a folder that has been written to.
+    /// For a file that no flag names, in a folder that has already been written to.
     pub fn of_own(path: &Path) -> Result<Self> {
-        let name = Name::Replace(path.into());
+        let name = Naming::Replace(path.into());
         Ok(Self { file: create_locked(name.folder(), PART_ENDING).map_err(|error| name.failure(error))?, name })
-    }
-
-    pub fn folder(&self) -> &Path {
-        self.name.folder()
-    }
-
-    /// The one spelling of its name, unless that is yet to be chosen.
-    pub fn fixed_path(&self) -> Option<PathBuf> {
-        let Name::Replace(path) = &self.name else { return None };
-        Some(self.folder().canonicalize().ok()?.join(path.file_name()?))
     }
 
     /// Runs `write`, and names this file in its failure.
@@ -90,8 +44,8 @@ impl PendingFile {
         self.attempt(File::sync_all)?;
         let Self { mut file, name } = self;
         let folder = match &name {
-            Name::Replace(path) => return file.persist(path).map(|_| path.clone()).map_err(|e| name.failure(e.error)),
-            Name::NextIn(folder) => folder,
+            Naming::Replace(path) => return file.persist(path).map(|_| path.clone()).map_err(|e| name.failure(e.error)),
+            Naming::NextIn(folder) => folder,
         };
         let mut number = 1;
         loop {
@@ -107,26 +61,11 @@ impl PendingFile {
     }
 }
 
-impl Name {
-    fn folder(&self) -> &Path {
-        match self {
-            Self::Replace(path) => or_here(path.parent().unwrap_or(path)),
-            Self::NextIn(folder) => or_here(folder),
-        }
-    }
-
+impl Naming {
     fn failure(&self, error: io::Error) -> Error {
         let (Self::Replace(path) | Self::NextIn(path)) = self;
-        Error::failed(format!("{}: writing failed: {error}; free some space or choose another place", path.display()))
+        Error::failed("writing failed").at(path.display()).caused_by(error).remedy("free some space or choose another place")
     }
-}
-
-fn refusal(flag: &str, path: &Path, problem: &str) -> Error {
-    Error::bad_input(format!("{flag} {}: {problem}", path.display()))
-}
-
-fn or_here(folder: &Path) -> &Path {
-    if folder.as_os_str().is_empty() { Path::new(".") } else { folder }
 }
 
 /// A hidden file that is removed when dropped. It is locked for as long as this process lives, which tells it from one
@@ -138,7 +77,7 @@ pub fn create_locked(folder: &Path, ending: &str) -> io::Result<NamedTempFile> {
             .suffix(ending)
             .permissions(Permissions::from_mode(0o666))
             .tempfile_in(folder)?;
-        // Where locks are refused, no file is taken for abandoned either.
+        // On a file system without locks, `abandoned_files` cannot lock it either, and so leaves it alone.
         _ = file.as_file().lock();
         // Another run may have removed it before it was locked.
         if file.as_file().metadata()?.nlink() > 0 {
@@ -147,7 +86,7 @@ pub fn create_locked(folder: &Path, ending: &str) -> io::Result<NamedTempFile> {
     }
 }
 
-/// Those of [`create_locked`] whose process is gone, each locked.
+/// The files from [`create_locked`] whose process is gone. Each is returned locked.
 pub fn abandoned_files(folder: &Path, ending: &str) -> impl Iterator<Item = (PathBuf, File)> {
     folder.read_dir().into_iter().flatten().flatten().filter_map(move |entry| {
         let is_ours = entry.file_name().to_str().is_some_and(|name| name.starts_with(PREFIX) && name.ends_with(ending));

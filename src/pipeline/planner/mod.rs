@@ -1,26 +1,33 @@
 //! Chooses a plan for a request, forecasts all the memory that it will take, and refuses what does not fit.
+//!
+//! All of this works on outlines, which take milliseconds to make. Only [`Plan::bind`] needs a program's every op.
 
 mod baked;
+mod refusal;
 #[cfg(test)]
 mod tests;
 
-pub use super::memory::{Budget, Claim, Watchdog};
+use super::memory::Budget;
 use super::output;
 use crate::error::{Error, Result};
 use crate::runtime::{executor, reader};
-use baked::{BAKED, Baked};
+use baked::BAKED;
 use h3run_plan::{
-    BakedFor, BindError, Bound, Bytes, CHUNK_FRAMES, DType, Demand, Device, Layout, Model, Program, Request, Residency,
-    TAIL_FRAMES, Target, bind, trace,
+    BakedFor, Bound, Bytes, Device, Forecast, Layout, Model, Outline, Program, Request, RequestShape, Residency, Scope,
+    Target, bind, outline, trace_part,
 };
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::rc::Rc;
 
-/// The program, its threads' stacks, what the tokenizer leaves behind, and the block on its way to or from the spool.
+/// The executable, its threads' stacks, what the tokenizer leaves behind, and the block on its way to or from the spool.
 const PROCESS_BYTES: u64 = 160 << 20;
 /// The context, the kernels and cuBLASLt. It has not been measured on a GPU.
 pub const CUDA_BYTES: u64 = 512 << 20;
 
+/// Where a layout comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Origin {
     Baked(&'static str),
@@ -44,175 +51,161 @@ impl fmt::Display for Origin {
     }
 }
 
-#[derive(Clone, Copy, Debug, serde::Serialize)]
-pub struct Forecast {
-    pub arena_bytes: u64,
-    pub staging_bytes: u64,
-    /// For what cannot be placed in the arena: the process, the ops, the encoders and the CUDA context.
-    pub allowance_bytes: u64,
+/// What one program asks of memory, whatever the budget.
+pub struct Needs {
+    pub outline: Outline,
+    /// A forecast with no arena.
+    overhead: Forecast,
+    request: Request,
+    /// False for a batch's shared program and for a bare decoding, whose buffers have no places in an envelope.
+    is_sampling_take: bool,
+    /// Placing is the slowest step, and a baked plan often makes it unnecessary.
+    own_layout: OnceCell<Layout>,
 }
 
-impl Forecast {
-    pub fn total_bytes(self) -> u64 {
-        self.arena_bytes + self.staging_bytes + self.allowance_bytes
+impl Needs {
+    fn own_layout(&self) -> &Layout {
+        self.own_layout.get_or_init(|| self.outline.demand.place())
+    }
+
+    /// With no resident layer.
+    fn forecast_on(&self, layout: &Layout) -> Forecast {
+        Forecast { arena_bytes: layout.arena_bytes(), ..self.overhead }
     }
 }
 
-impl fmt::Display for Forecast {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [arena, staging, allowance] = [self.arena_bytes, self.staging_bytes, self.allowance_bytes].map(Bytes);
-        write!(f, "{} = arena {arena} + staging {staging} + allowance {allowance}", Bytes(self.total_bytes()))
-    }
-}
-
-pub struct Plan<'a> {
-    pub bound: Bound<'a>,
+pub struct Plan {
+    layout: Layout,
     pub origin: Origin,
-    pub residency: Residency,
+    /// Its arena includes the resident layers.
     pub forecast: Forecast,
 }
 
-/// What a plan asks of an arena that it shares with others.
-pub struct Needs {
-    forecast: Forecast,
-    arena_min_bytes: u64,
-    origin: Origin,
-}
-
-impl Plan<'_> {
-    pub fn needs(&self) -> Needs {
-        Needs {
-            forecast: self.forecast,
-            arena_min_bytes: self.bound.layout().arena_bytes(),
-            origin: self.origin.clone(),
-        }
+impl Plan {
+    /// Verifies every op against the layout, and schedules the reads of the weights.
+    pub fn bind<'p>(&self, program: &'p Program) -> Result<(Bound<'p>, Residency)> {
+        let unsound = |error| Error::failed("the planner made an unsound plan, which is a bug").caused_by(error);
+        let bound = bind(program, &self.layout).map_err(unsound)?;
+        let residency = Residency::new(&bound, self.forecast.arena_bytes);
+        Ok((bound, residency))
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Planner<'a> {
-    pub model: &'a Model,
+pub struct Planner {
+    pub model: Model,
     pub target: Target,
-    pub budget: &'a Budget,
+    pub budget: Budget,
     /// The user's envelope, already placed.
-    pub envelope: Option<(&'a Path, &'a Layout)>,
+    envelope: Option<(PathBuf, Layout)>,
+    baked_for: Option<BakedFor>,
+    /// By shape, tokens and scope.
+    known: RefCell<HashMap<(RequestShape, u32, Scope), Rc<Needs>>>,
 }
 
-impl Planner<'_> {
-    pub fn trace(&self, request: &Request) -> Program {
-        trace(self.model, request, self.target)
+impl Planner {
+    pub fn new(model: &Model, target: Target, budget: Budget) -> Self {
+        let baked_for = [BakedFor::Official, BakedFor::Comfy].into_iter().find(|weights| weights.model() == *model);
+        Self { model: model.clone(), target, budget, envelope: None, baked_for, known: RefCell::default() }
     }
 
-    /// The user's plan; or the smallest baked plan that serves and fits; or a plan for this request alone.
-    pub fn plan<'p>(&self, program: &'p Program, request: &Request) -> Result<Plan<'p>> {
-        let overhead = self.overhead(program, request);
-        let forecast_for = |layout: &Layout| Forecast { arena_bytes: layout.arena_bytes(), ..overhead };
-        let fits = |layout: &Layout| forecast_for(layout).total_bytes() <= self.budget.bytes;
-        let (bound, origin) = if let Some((path, layout)) = self.envelope {
-            (bind(program, layout).map_err(|error| outside(path, request, &error))?, Origin::Envelope(path.into()))
-        } else if let Some(baked) = self.bind_baked(program, fits) {
-            baked
-        } else {
-            let unsound = |error| Error::failed(format!("the planner made an unsound plan, which is a bug: {error}"));
-            (bind(program, &Demand::of(program).place()).map_err(unsound)?, Origin::Request)
+    pub fn with_envelope(self, envelope: Option<(PathBuf, Layout)>) -> Self {
+        Self { envelope, ..self }
+    }
+
+    pub fn trace(&self, request: &Request, scope: Scope) -> Program {
+        trace_part(&self.model, request, self.target, scope)
+    }
+
+    /// The needs of [`Self::trace`]'s program. They are worked out only once for each shape.
+    pub fn needs(&self, request: &Request, mut scope: Scope) -> Rc<Needs> {
+        // Which part of the spool a take reads makes no difference to its memory.
+        if let Scope::Sample { shared: Some(shared), .. } = &mut scope {
+            *shared = Default::default();
+        }
+        let mut known = self.known.borrow_mut();
+        let needs = known.entry((request.shape(), request.tokens, scope)).or_insert_with(|| {
+            self.needs_of(outline(&self.model, request, self.target, scope), request, scope != Scope::Decode).into()
+        });
+        needs.clone()
+    }
+
+    /// For a batch's shared program. `request` is the first of those that it serves.
+    pub fn needs_of_program(&self, program: &Program, request: &Request) -> Needs {
+        self.needs_of(Outline::of(program), request, false)
+    }
+
+    fn needs_of(&self, outline: Outline, request: &Request, is_sampling_take: bool) -> Needs {
+        let device_bytes = if self.target.device == Device::Cuda { CUDA_BYTES } else { 0 };
+        let output_bytes = executor::OUTBOX_BYTES + output::host_bytes(&self.model, request);
+        let overhead = Forecast {
+            arena_bytes: 0,
+            staging_bytes: (reader::THREADS * reader::THREAD_STAGING_BYTES) as u64,
+            allowance_bytes: PROCESS_BYTES + device_bytes + outline.host_bytes + output_bytes,
         };
-
-        let floor = forecast_for(bound.layout());
-        let spare_bytes = self.budget.bytes.checked_sub(floor.total_bytes());
-        let spare_bytes = spare_bytes.ok_or_else(|| self.refusal(request, bound.layout(), floor))?;
-        let residency = Residency::new(&bound, floor.arena_bytes + spare_bytes);
-        Ok(Plan { forecast: Forecast { arena_bytes: residency.arena_bytes, ..floor }, bound, origin, residency })
+        Needs { outline, overhead, request: request.clone(), is_sampling_take, own_layout: OnceCell::new() }
     }
 
-    /// The same, for an arena that [`Self::share_arena`] has sized.
-    pub fn plan_within<'p>(&self, program: &'p Program, request: &Request, arena_bytes: u64) -> Result<Plan<'p>> {
-        let budget = Budget::given(Bytes(arena_bytes + self.overhead(program, request).total_bytes()));
-        Planner { budget: &budget, ..*self }.plan(program, request)
+    /// Spends what the budget has to spare on resident layers.
+    pub fn plan(&self, needs: &Needs) -> Result<Plan> {
+        self.plan_for(needs, &self.budget)
     }
 
-    /// One forecast for several plans that run one after another, and the origin of the first.
-    pub fn share_arena(&self, all: &[Needs]) -> Result<(Forecast, Origin)> {
-        let most = |figure: fn(&Needs) -> u64| all.iter().map(figure).max().unwrap_or(0);
-        let (staging_bytes, allowance_bytes) =
-            (most(|needs| needs.forecast.staging_bytes), most(|needs| needs.forecast.allowance_bytes));
-        let floor = Forecast { arena_bytes: most(|needs| needs.arena_min_bytes), staging_bytes, allowance_bytes };
-        let Some(spare_bytes) = self.budget.bytes.checked_sub(floor.total_bytes()) else {
-            let (needed, budget) = (Bytes(floor.total_bytes()).rounded_up(), self.budget);
-            return Err(Error::does_not_fit(format!(
-                "not enough memory: these takes need {needed} together, and there is {budget}; raise --memory, \
-                 or split the batch"
-            )));
+    /// The same, in an arena whose size is already settled.
+    pub fn plan_within(&self, needs: &Needs, arena_bytes: u64) -> Result<Plan> {
+        self.plan_for(needs, &Budget::given(Bytes(arena_bytes + needs.overhead.total_bytes())))
+    }
+
+    fn plan_for(&self, needs: &Needs, budget: &Budget) -> Result<Plan> {
+        let (layout, origin) = self.choose_layout(needs, budget)?;
+        if needs.forecast_on(layout).total_bytes() > budget.bytes {
+            return Err(self.too_large(needs, layout, budget));
+        }
+        let arena_bytes = needs.outline.arena_bytes(layout, budget.bytes - needs.overhead.total_bytes());
+        Ok(Plan { layout: layout.clone(), origin, forecast: Forecast { arena_bytes, ..needs.overhead } })
+    }
+
+    /// The user's envelope; or the smallest baked layout that serves and is within the budget; or a layout of its own.
+    fn choose_layout<'a>(&'a self, needs: &'a Needs, budget: &Budget) -> Result<(&'a Layout, Origin)> {
+        let demand = &needs.outline.demand;
+        if let Some((path, layout)) = self.envelope_for(needs) {
+            demand.fits(layout).map_err(|misfit| refusal::outside_envelope(path, &needs.request, &misfit))?;
+            return Ok((layout, Origin::Envelope(path.clone())));
+        }
+        let baked = (BAKED.iter())
+            .filter(|baked| (Some(baked.weights), baked.device) == (self.baked_for, self.target.device))
+            .filter(|baked| needs.forecast_on(&baked.layout).total_bytes() <= budget.bytes)
+            .filter(|baked| demand.fits(&baked.layout).is_ok())
+            .min_by_key(|baked| baked.layout.arena_bytes());
+        Ok(baked.map_or_else(|| (needs.own_layout(), Origin::Request), |baked| (&baked.layout, Origin::Baked(baked.name))))
+    }
+
+    fn envelope_for(&self, needs: &Needs) -> Option<&(PathBuf, Layout)> {
+        self.envelope.as_ref().filter(|_| needs.is_sampling_take)
+    }
+
+    /// One forecast for programs that run one after another in the same arena.
+    pub fn share_arena(&self, all: &[Rc<Needs>]) -> Result<Forecast> {
+        let plans = all.iter().map(|needs| self.plan(needs).map(|plan| plan.forecast)).collect::<Result<Vec<_>>>()?;
+        let most = |figure: fn(&Forecast) -> u64| plans.iter().map(figure).max().unwrap_or(0);
+        let wanted = Forecast {
+            arena_bytes: most(|plan| plan.arena_bytes),
+            staging_bytes: most(|plan| plan.staging_bytes),
+            allowance_bytes: most(|plan| plan.allowance_bytes),
         };
-        let arena_bytes = most(|needs| needs.forecast.arena_bytes).min(floor.arena_bytes + spare_bytes);
-        Ok((Forecast { arena_bytes, ..floor }, all.first().map_or(Origin::Request, |needs| needs.origin.clone())))
+        if wanted.total_bytes() <= self.budget.bytes {
+            return Ok(wanted);
+        }
+        // One program wants the largest arena and another the largest allowance, and the budget does not cover both.
+        let arena_bytes = self.budget.bytes - wanted.overhead_bytes();
+        if all.iter().all(|needs| self.plan_within(needs, arena_bytes).is_ok()) {
+            return Ok(Forecast { arena_bytes, ..wanted });
+        }
+        let smallest_bytes = all.iter().map(|needs| self.smallest_arena_bytes(needs)).max().unwrap_or(0);
+        Err(refusal::too_large_together(smallest_bytes + wanted.overhead_bytes(), &self.budget))
     }
 
     /// The arena of the program's smallest plan, with no resident layer. A baked plan may need more.
-    pub fn smallest_arena_bytes(&self, program: &Program) -> u64 {
-        self.envelope.map_or_else(|| Demand::of(program).place().arena_bytes(), |(_, layout)| layout.arena_bytes())
+    pub fn smallest_arena_bytes(&self, needs: &Needs) -> u64 {
+        self.envelope_for(needs).map_or_else(|| needs.own_layout(), |(_, layout)| layout).arena_bytes()
     }
-
-    fn bind_baked<'p>(&self, program: &'p Program, fits: impl Fn(&Layout) -> bool) -> Option<(Bound<'p>, Origin)> {
-        let weights =
-            [BakedFor::Official, BakedFor::Comfy].into_iter().find(|weights| weights.model() == *self.model)?;
-        let serves = |baked: &&Baked| (baked.weights, baked.device) == (weights, self.target.device);
-        let mut candidates = Vec::from_iter(BAKED.iter().filter(serves).filter(|baked| fits(&baked.layout)));
-        candidates.sort_by_key(|baked| baked.layout.arena_bytes());
-        candidates.into_iter().find_map(|baked| Some((bind(program, &baked.layout).ok()?, Origin::Baked(baked.name))))
-    }
-
-    /// Everything but the arena.
-    fn overhead(&self, program: &Program, request: &Request) -> Forecast {
-        let device_bytes = if self.target.device == Device::Cuda { CUDA_BYTES } else { 0 };
-        let output_bytes = executor::OUTBOX_BYTES + output::host_bytes(self.model, request);
-        // A scale that a file has once for a whole matrix is held for each row.
-        let scales =
-            program.groups.iter().flat_map(|group| &group.parts).filter(|part| part.name.contains(".weight_scale"));
-        let scale_bytes: u64 = scales.filter(|part| part.dtype == DType::F32).map(|part| 4 * part.elements).sum();
-        Forecast {
-            arena_bytes: 0,
-            staging_bytes: (reader::THREADS * reader::THREAD_STAGING_BYTES) as u64,
-            allowance_bytes: PROCESS_BYTES + device_bytes + program.host_bytes() + scale_bytes + output_bytes,
-        }
-    }
-
-    fn refusal(&self, request: &Request, layout: &Layout, floor: Forecast) -> Error {
-        let (stage, needed) = (layout.largest_stage().id, Bytes(floor.total_bytes()).rounded_up());
-        let mut message = format!(
-            "not enough memory: the {stage} stage needs {needed} in all ({} of arena, {} of staging and allowance), \
-             and there is {}.\nThe smallest budget that works is --memory {}.",
-            Bytes(floor.arena_bytes),
-            Bytes(floor.staging_bytes + floor.allowance_bytes),
-            self.budget,
-            needed.to_string().replace(' ', ""),
-        );
-        let Request { width, height, .. } = request;
-        message += &match self.envelope.is_none().then(|| self.longest_clip(request)) {
-            None => " Without --plan, the request may need less.".into(),
-            Some(Some(frames)) => format!(" The longest clip that fits at {width}x{height} is --num-frames {frames}."),
-            Some(None) => format!(" No clip fits at {width}x{height}, however short."),
-        };
-        Error::does_not_fit(message)
-    }
-
-    fn longest_clip(&self, request: &Request) -> Option<u32> {
-        let lengths = Vec::from_iter((1..request.frame_chunks()).map(|chunks| chunks * CHUNK_FRAMES + TAIL_FRAMES));
-        let fitting = lengths.partition_point(|&frames| {
-            let shorter = Request { frames, ..request.clone() };
-            let program = self.trace(&shorter);
-            Demand::of(&program).place().arena_bytes() + self.overhead(&program, &shorter).total_bytes()
-                <= self.budget.bytes
-        });
-        lengths[..fitting].last().copied()
-    }
-}
-
-fn outside(envelope: &Path, request: &Request, error: &BindError) -> Error {
-    let Request { width, height, frames, tokens, schedule, .. } = request;
-    Error::does_not_fit(format!(
-        "--plan {}: {width}x{height} with {frames} frames, {tokens} tokens and {} steps is outside this envelope \
-         ({error}); widen the envelope, or leave --plan out",
-        envelope.display(),
-        schedule.passes() + 1
-    ))
 }

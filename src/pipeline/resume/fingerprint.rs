@@ -30,14 +30,14 @@ impl Fingerprint {
     }
 }
 
-/// What stands for the contents of each file that has been asked about.
+/// A stamp is a short text that changes when a file's contents do. Each file's is worked out only once.
 #[derive(Default)]
 pub struct Stamps(BTreeMap<PathBuf, String>);
 
 impl Stamps {
     pub fn of(&mut self, path: &Path) -> Result<String> {
         if !self.0.contains_key(path) {
-            let stamp = stamp(path).map_err(|error| Error::bad_file(path, format!("cannot read it: {error}")))?;
+            let stamp = stamp(path).map_err(|error| Error::bad_file(path, "cannot read it").caused_by(error))?;
             self.0.insert(path.into(), stamp);
         }
         Ok(self.0[path].clone())

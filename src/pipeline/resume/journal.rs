@@ -1,9 +1,8 @@
 //! A note of how a run is going, which only a kill or a power cut leaves behind. The next run reads it out.
 
-use crate::cli::say;
+use crate::events::{LastSeen, PipelineEvent, emit};
 use crate::pipeline::memory::system::HostMemory;
 use crate::pipeline::output::{abandoned_files, create_locked};
-use h3run_plan::Bytes;
 use serde::{Deserialize, Serialize};
 use std::io::Read;
 use std::os::unix::fs::FileExt;
@@ -27,26 +26,25 @@ struct Entry {
 }
 
 pub struct Journal {
-    /// A run goes on without one.
+    /// `None` if it could not be made, which does not stop a run.
     file: Option<NamedTempFile>,
     entry: Entry,
     written: Instant,
 }
 
 impl Journal {
-    /// Tells of each run in `folder` that ended without a word.
+    /// Reports each run in `folder` that ended without a word.
     pub fn report_killed(folder: &Path) {
         for (path, file) in abandoned_files(folder, ENDING) {
-            let details = match serde_json::from_reader(file.take(16 * ENTRY_BYTES as u64)) {
-                Ok(Entry { stage, progress, plan, available_at_start_bytes, available_bytes, .. }) => format!(
-                    " in the {stage} stage ({progress}). Its plan was {plan}. Available memory was {} when it \
-                     began, and {} when last seen",
-                    Bytes(available_at_start_bytes),
-                    Bytes(available_bytes)
-                ),
-                Err(_) => String::new(),
-            };
-            say(format_args!("warning: the last run here was killed{details}."));
+            let entry: Option<Entry> = serde_json::from_reader(file.take(16 * ENTRY_BYTES as u64)).ok();
+            let last_seen = entry.as_ref().map(|entry| LastSeen {
+                stage: &entry.stage,
+                progress: &entry.progress,
+                plan: &entry.plan,
+                available_at_start_bytes: entry.available_at_start_bytes,
+                available_bytes: entry.available_bytes,
+            });
+            emit(PipelineEvent::EarlierRunKilled { last_seen });
             _ = std::fs::remove_file(path);
         }
     }
@@ -58,7 +56,7 @@ impl Journal {
         journal
     }
 
-    /// It reaches the disk, since a machine that freezes loses its page cache.
+    /// The entry is synced, since a machine that freezes loses its page cache.
     pub fn note(&mut self, stage: &str, progress: impl FnOnce() -> String) {
         if stage == self.entry.stage && self.written.elapsed() < INTERVAL {
             return;

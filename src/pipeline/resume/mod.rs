@@ -1,6 +1,6 @@
 //! What a take leaves beside its output, so that the same command can go on from where it stopped.
 //!
-//! Files are named after the take's fingerprint. So no other request can use them, or overwrite them.
+//! Files are named after the take's fingerprint, so no other request can use them or overwrite them.
 
 mod fingerprint;
 mod journal;
@@ -8,9 +8,10 @@ mod journal;
 pub use fingerprint::{Fingerprint, Stamps};
 pub use journal::Journal;
 
-use crate::cli::say;
 use crate::error::{Error, Result};
-use crate::pipeline::output::{Destinations, Latents, PendingFile};
+use crate::events::{PipelineEvent, emit};
+use crate::pipeline::output::{About, Destinations, Latents, PendingFile};
+use h3run_plan::{Model, Request};
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::io::Write;
@@ -19,51 +20,49 @@ use std::path::{Path, PathBuf};
 
 const STATE_ENDING: &str = "resume";
 
+#[derive(Clone)]
 pub struct State {
     /// The latents after the latest pass.
     pub path: PathBuf,
     pub fingerprint: String,
-    /// Says that the take is finished, while its batch is not.
+    /// Exists from when the take is finished until its whole batch is.
     marker: PathBuf,
 }
 
 impl State {
-    pub fn new(folder: &Path, fingerprint: String, Destinations { video, dump, latents }: &Destinations) -> Self {
+    pub fn new(fingerprint: String, destinations: &Destinations) -> Result<Self> {
+        let (Destinations { video, dump, latents }, folder) = (destinations, destinations.folder()?);
         let file = |fingerprint: &str, ending: &str| folder.join(format!("h3run-{}.{ending}", &fingerprint[..16]));
-        // A take that is asked for under other names is not finished.
+        // The same take with other output files has yet to be made, so the marker depends on their names.
         let names = [video, dump, latents].map(|path| Some(path.as_ref()?.as_os_str().as_bytes()));
         let marker = file(&Fingerprint::new().with((&fingerprint, names)).finish(), "done");
-        Self { path: file(&fingerprint, STATE_ENDING), fingerprint, marker }
+        Ok(Self { path: file(&fingerprint, STATE_ENDING), fingerprint, marker })
     }
 
-    /// Damaged state is set aside. `expected` has this take's shapes and number of passes.
-    pub fn load(&self, expected: &Latents) -> Result<Option<Latents>> {
+    /// Damaged state is set aside, and then counts as none.
+    pub fn load(&self, model: &Model, request: &Request) -> Result<Option<Latents>> {
         if self.path.symlink_metadata().is_err() {
             return Ok(None);
         }
+        let suits = |found: &Latents| {
+            found.shapes() == Latents::new(model, request, About::default()).shapes()
+                && (1..=request.schedule.passes()).contains(&found.about.passes_done)
+        };
         let problem = match Latents::read(&self.path) {
-            Ok((found, _)) if found.about.fingerprint != self.fingerprint => "it belongs to another request".into(),
-            Ok((found, _))
-                if found.shapes() == expected.shapes()
-                    && (1..=expected.about.passes).contains(&found.about.passes_done) =>
-            {
-                return Ok(Some(found));
-            }
-            Ok(_) => "it does not suit this request".into(),
-            Err(error) => error.to_string().rsplit_once(';').map_or(String::new(), |(cause, _)| cause.into()),
+            Ok((found, _)) if found.about.fingerprint != self.fingerprint => Error::bad_input("it belongs to another request"),
+            Ok((found, _)) if suits(&found) => return Ok(Some(found)),
+            Ok(_) => Error::bad_input("it does not suit this request"),
+            Err(error) => error.without_remedy(),
         };
         let aside = self.path.with_extension("damaged");
         std::fs::rename(&self.path, &aside).map_err(|error| {
-            Error::bad_file(&self.path, format!("it is damaged, and cannot be moved ({error}); delete it"))
+            Error::bad_file(&self.path, "it is damaged, and cannot be moved").caused_by(error).remedy("delete it")
         })?;
-        say(format_args!(
-            "warning: the saved state is damaged ({problem}), so it is set aside as {} and the take starts over",
-            aside.display()
-        ));
+        emit(PipelineEvent::StateDamaged { problem: &problem, moved_to: &aside });
         Ok(None)
     }
 
-    /// Within a batch that is not over: the file that this take made.
+    /// The file that this take made, if an earlier run of its batch finished it.
     pub fn finished_as(&self) -> Option<PathBuf> {
         let path = PathBuf::from(OsStr::from_bytes(&std::fs::read(&self.marker).ok()?));
         path.is_file().then_some(path)
@@ -77,13 +76,13 @@ impl State {
         Ok(())
     }
 
-    /// A file that is already gone, or that stays, does no harm.
+    /// Failure is ignored, since a file that stays does no harm.
     pub fn remove(&self) {
         _ = [&self.path, &self.marker].map(std::fs::remove_file);
     }
 }
 
-/// Tells of the state in these takes' folders that is none of theirs.
+/// Reports the saved state in these takes' folders that belongs to none of them.
 pub fn mention_other_states(states: &[State]) {
     let own = BTreeSet::from_iter(states.iter().map(|state| &state.path));
     for folder in BTreeSet::from_iter(own.iter().filter_map(|path| path.parent())) {
@@ -91,11 +90,7 @@ pub fn mention_other_states(states: &[State]) {
         let is_other = |path: &PathBuf| path.extension() == Some(STATE_ENDING.as_ref()) && !own.contains(path);
         let others = Vec::from_iter(paths.filter(is_other));
         if let Some(first) = others.iter().min() {
-            let more = if others.len() > 1 { format!(", like {} more", others.len() - 1) } else { String::new() };
-            say(format_args!(
-                "note: {} is the state of another request, device or set of weights{more}; it is not used",
-                first.display()
-            ));
+            emit(PipelineEvent::OtherStatesFound { first, count: others.len() });
         }
     }
 }

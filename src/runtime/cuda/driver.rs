@@ -35,27 +35,36 @@ pub struct Gpu {
     context: OnceLock<Arc<CudaContext>>,
 }
 
+/// Why there is no usable GPU.
+#[derive(Debug, thiserror::Error)]
+pub enum NoGpu {
+    #[error("{0}")]
+    Absent(String),
+    /// The driver or the GPU itself.
+    #[error("{0}")]
+    TooOld(String),
+}
+
 impl Gpu {
-    /// The error says why there is no usable GPU.
-    pub fn find() -> Result<Self, String> {
+    pub fn find() -> Result<Self, NoGpu> {
         // SAFETY: loading NVIDIA's library runs only its own initialisers.
         if !unsafe { sys::is_culib_present() } {
-            return Err("the NVIDIA driver (libcuda.so.1) is not installed".into());
+            return Err(NoGpu::Absent("the NVIDIA driver (libcuda.so.1) is not installed".into()));
         }
-        let no_gpu = |error: DriverError| format!("the NVIDIA driver finds no GPU ({:?})", error.0);
+        let no_gpu = |error: DriverError| NoGpu::Absent(format!("the NVIDIA driver finds no GPU ({:?})", error.0));
         // cudarc panics at a function that the driver lacks, so this must be the first call.
         let version @ [major, minor, _] = driver_version().map_err(no_gpu)?;
         if major < CUDA_MAJOR {
-            return Err(format!(
+            return Err(NoGpu::TooOld(format!(
                 "the NVIDIA driver is for CUDA {major}.{minor}, and h3run needs driver 580 (CUDA 13) or later"
-            ));
+            )));
         }
         let gpu = Self::query(version).map_err(no_gpu)?;
         if gpu.architecture < ARCHITECTURE_MIN {
-            return Err(format!(
+            return Err(NoGpu::TooOld(format!(
                 "the {} is sm_{}, and h3run needs sm_{ARCHITECTURE_MIN} or later",
                 gpu.name, gpu.architecture
-            ));
+            )));
         }
         Ok(gpu)
     }

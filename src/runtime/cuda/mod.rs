@@ -19,7 +19,7 @@ pub mod parity;
 #[cfg(test)]
 mod tests;
 
-pub use driver::Gpu;
+pub use driver::{Gpu, NoGpu};
 
 use crate::error::Result;
 use crate::runtime::backend::{Backend, Opened, Stopwatch, Uploader, View};

@@ -5,7 +5,7 @@ use super::{Execution, Probe, StageTiming, Timings};
 use crate::error::{Error, Result};
 use crate::runtime::backend::{Backend, View};
 use crate::runtime::reader::Reader;
-use h3run_plan::{Base, Op, Output, Spooled, StageOps, Tensor};
+use h3run_plan::{Base, Modality, Op, Output, Spooled, StageOps, Tensor};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -159,13 +159,13 @@ impl<'a> Interpreter<'a> {
 fn check_finite(output: Output, bytes: &[u8]) -> Result {
     let is_finite = || bytes.as_chunks().0.iter().fold(true, |all, &value| all & f32::from_ne_bytes(value).is_finite());
     let what = match output {
-        Output::Latents { pass } if !is_finite() => format!("the video latents are not finite after pass {}", pass + 1),
-        Output::AudioLatents { pass } if !is_finite() => {
-            format!("the audio latents are not finite after pass {}", pass + 1)
+        Output::State { state, pass } if !is_finite() => {
+            let modality = if state.modality() == Modality::Video { "video" } else { "audio" };
+            format!("the {modality} latents are not finite after pass {}", pass + 1)
         }
         Output::TileProbes if !is_finite() => "the decoded picture is not finite".into(),
         Output::Audio if !is_finite() => "the decoded sound is not finite".into(),
         _ => return Ok(()),
     };
-    Err(Error::failed(format!("{what}; the weights are probably damaged, so download them again")))
+    Err(Error::failed(what).remedy("the weights are probably damaged, so download them again"))
 }

@@ -60,7 +60,7 @@ impl Outbox {
                 self.0
                     .lock()
                     .full
-                    .retain(|parcel| matches!(parcel.output, Output::Latents { .. } | Output::AudioLatents { .. }));
+                    .retain(|parcel| matches!(parcel.output, Output::State { .. }));
             }
             // A failure of the sink is the cause of the producer's.
             delivery.join().unwrap_or_else(|_| Err(Error::failed("the output thread crashed"))).and(produced)

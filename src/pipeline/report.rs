@@ -1,20 +1,21 @@
 //! `--report`: what was planned, and what was measured.
 
-use super::setup::Machine;
+use super::memory::system::{HostMemory, resident_peak_bytes};
+use super::output::PendingFile;
+use super::planner::Origin;
 use crate::error::Result;
-use crate::pipeline::memory::system::{HostMemory, resident_peak_bytes};
-use crate::pipeline::output::PendingFile;
-use crate::pipeline::planner::{Forecast, Origin};
 use crate::runtime::cuda::Gpu;
 use crate::runtime::executor::Timings;
+use h3run_plan::Forecast;
 use std::io::Write;
+use std::time::Duration;
 
-/// Resident memory leaves out what a GPU allocates, even on a Spark. So this also watches what is left.
+/// A process's resident memory leaves out what a GPU allocates, even on a Spark. So this watches the free memory too.
 pub struct PeakMeter {
     available_at_start_bytes: u64,
     /// The largest fall in `MemAvailable`, which other programs move too.
     available_fall_bytes: u64,
-    /// What a GPU with memory of its own had free at the first sample, and at the least.
+    /// For a GPU with memory of its own: what was free at the first sample, and the least at any sample.
     gpu_free_bytes: Option<(u64, u64)>,
 }
 
@@ -60,29 +61,29 @@ impl Report {
     pub fn new(
         forecast: Forecast,
         origin: &Origin,
-        machine: &Machine,
+        gpu: Option<&Gpu>,
         meter: &PeakMeter,
         timings: Timings,
-        seconds: f64,
+        took: Duration,
         resumed_at_pass: u32,
     ) -> Self {
         let (resident_peak_bytes, arena_bytes) = (resident_peak_bytes().unwrap_or(0), forecast.arena_bytes);
         // Sampling can miss a short run, but the GPU certainly held the arena.
-        let peak_bytes = match (machine.gpu(), meter.gpu_free_bytes) {
+        let peak_bytes = match (gpu, meter.gpu_free_bytes) {
             (None, _) => resident_peak_bytes,
             (Some(_), Some((first, least))) => resident_peak_bytes + arena_bytes.max(first - least),
             (Some(_), None) => meter.available_fall_bytes.max(resident_peak_bytes + arena_bytes),
         };
         Self {
             version: 1,
-            device: machine.gpu().map_or("cpu".into(), |gpu| gpu.name.clone()),
+            device: gpu.map_or("cpu".into(), |gpu| gpu.name.clone()),
             planned_at: origin.planned_at(),
             planned_bytes: forecast.total_bytes(),
             forecast,
             peak_bytes,
             resident_peak_bytes,
             available_fall_bytes: meter.available_fall_bytes,
-            seconds,
+            seconds: took.as_secs_f64(),
             resumed_at_pass,
             timings,
         }

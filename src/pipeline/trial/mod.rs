@@ -1,17 +1,20 @@
-//! Sets up a run for the doctor's checks: traces it, plans it, finds its weights and opens the executor.
+//! A run that writes no files, for the doctor's checks. It is planned and verified as any other is.
 
-use super::random;
+mod random;
+
+use super::inputs;
+use super::memory::Budget;
+use super::planner::Planner;
 use crate::error::{Error, Result};
-use crate::pipeline::planner::{Budget, Planner};
 use crate::runtime::cuda::Gpu;
 use crate::runtime::executor::{Execution, Executor, Unobserved};
 use crate::runtime::reader::{Files, Io};
 use crate::weights::{Checkpoint, Config, Statistics};
-use h3run_plan::{Bytes, Component, Model, Request, Residency, Schedule, Scope, Target, trace_part};
+use h3run_plan::{Bytes, Component, Model, Request, Residency, Schedule, Scope, Target};
 use std::sync::atomic::AtomicBool;
 
 #[derive(Clone, Copy)]
-pub enum Weights<'a> {
+pub enum TrialWeights<'a> {
     Random(&'a Model),
     Stored { checkpoint: &'a Checkpoint, token_ids: &'a [u32] },
 }
@@ -20,7 +23,7 @@ pub struct Trial<'a> {
     /// `None` for the CPU.
     pub gpu: Option<&'a Gpu>,
     pub cap: Option<Bytes>,
-    pub weights: Weights<'a>,
+    pub weights: TrialWeights<'a>,
     pub request: &'a Request,
     pub target: Target,
     /// Whether the decoders run after the last pass.
@@ -28,24 +31,25 @@ pub struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    /// Gives `body` a job and an executor for it. No layer is resident, so the arena is the least that a run would
+    /// Gives `body` an execution and an executor for it. No layer is resident, so the arena is the least that a run would
     /// take, and every layer streams through the ring. It refuses what does not fit, as a run does.
     pub fn prepare<R>(&self, body: impl FnOnce(&Execution, &mut Executor) -> Result<R>) -> Result<R> {
         let Self { gpu, cap, weights, request, target, decodes } = *self;
         let (config, stop) = (weights.config(), AtomicBool::new(false));
-        let program = trace_part(&config.model, request, target, Scope { first_pass: 0, decodes, shared: None });
-        let budget = Budget::available(gpu)?.capped(cap);
-        let planner = Planner { model: &config.model, target, budget: &budget, envelope: None };
-        let bound = planner.plan(&program, request)?.bound;
+        let planner = Planner::new(&config.model, target, Budget::available(gpu)?.capped(cap));
+        let scope = Scope::Sample { first_pass: 0, decodes, shared: None };
+        let plan = planner.plan(&planner.needs(request, scope))?;
+        let program = planner.trace(request, scope);
+        let (bound, _) = plan.bind(&program)?;
         let residency = Residency::streamed(&bound);
         let weights = match weights {
-            Weights::Random(_) => random::weights(&program, &residency),
-            Weights::Stored { checkpoint, token_ids } => checkpoint.locate(&program.groups, &[token_ids], &stop)?,
+            TrialWeights::Random(_) => random::weights(&program, &residency),
+            TrialWeights::Stored { checkpoint, token_ids } => checkpoint.locate(&program.groups, &[token_ids], &stop)?,
         };
         let execution = Execution {
             bound: &bound,
             residency: &residency,
-            inputs: &crate::pipeline::inputs::complete(
+            inputs: &inputs::complete(
                 random::pixels_and_sounds(&program),
                 &program,
                 &config,
@@ -63,7 +67,7 @@ impl Trial<'_> {
     }
 }
 
-impl Weights<'_> {
+impl TrialWeights<'_> {
     fn config(self) -> Config {
         match self {
             Self::Stored { checkpoint, .. } => checkpoint.config.clone(),

@@ -1,0 +1,83 @@
+//! Events from resolving, resuming and running the takes of a command.
+
+use crate::error::Error;
+use h3run_plan::{Forecast, Stage};
+use std::fmt;
+use std::path::Path;
+use std::time::Duration;
+
+pub enum PipelineEvent<'a> {
+    FramesRoundedUp { asked: u32, frames: u32 },
+    /// H3 was not trained on clips of this length.
+    UntrainedLength { frames: u32 },
+    /// There is a GPU, but it or its driver is too old, which leaves only the CPU.
+    GpuUnusable { reason: &'a str },
+    CublasLtOutdated { warning: &'a str },
+    EightBitIgnoredOnCpu,
+    /// The latents that are to be decoded come from a run that did not finish.
+    LatentsUnfinished { passes_done: u32, passes: u32 },
+    /// The latents name the checkpoint that sampled them, and no flag names another.
+    ModelPathRemembered { path: &'a Path },
+
+    /// A run in the output folder ended without a word. `last_seen` is from its journal, if that can be read.
+    EarlierRunKilled { last_seen: Option<LastSeen<'a>> },
+    /// The output folder has `count` resume states that belong to no take of this command.
+    OtherStatesFound { first: &'a Path, count: usize },
+    StateDamaged { problem: &'a Error, moved_to: &'a Path },
+    /// An earlier run of the same batch finished this take.
+    TakeAlreadyMade { path: &'a Path },
+
+    ArenaShared { takes: usize, forecast: Forecast },
+    /// Less memory is available than when the run was planned, so the arena shrinks.
+    BudgetFell { budget: &'a dyn fmt::Display, forecast: Forecast },
+    AllocationRefused { refused_bytes: u64, next_bytes: u64 },
+    /// The run did not stop when the watchdog told it to, so the process is about to be ended.
+    EndedByWatchdog { cause: &'a Error },
+
+    /// In a command with several takes. `place` names the line of a batch file.
+    TakeBegan { number: usize, count: usize, place: Option<&'a str>, seed: u64 },
+    Resuming { passes_done: u32, passes: u32, state: &'a Path },
+    /// A take has failed or was interrupted, and can be resumed.
+    StateKept { state: &'a Path },
+    /// Comes ten times a second.
+    StageAdvanced(StageProgress),
+    /// Follows every stage. `took` is `None` if the stage did not finish.
+    StageEnded { stage: Stage, took: Option<Duration> },
+}
+
+pub struct LastSeen<'a> {
+    pub stage: &'a str,
+    pub progress: &'a str,
+    pub plan: &'a str,
+    pub available_at_start_bytes: u64,
+    pub available_bytes: u64,
+}
+
+/// How far a stage has got. A step is one layer in one pass, or one tile.
+#[derive(Clone, Copy)]
+pub struct StageProgress {
+    pub stage: Stage,
+    pub steps: usize,
+    pub steps_done: usize,
+    /// The DiT passes that this run makes, and those that an earlier run made.
+    pub passes: usize,
+    pub passes_before: usize,
+    pub elapsed: Duration,
+}
+
+/// The journal stores this text too, for the next run to read out.
+impl fmt::Display for StageProgress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { steps, steps_done, passes, passes_before, elapsed, .. } = *self;
+        write!(f, "{:>3} %", 100 * steps_done / steps.max(1))?;
+        if passes > 0 {
+            let pass = passes.min(steps_done * passes / steps + 1);
+            write!(f, ", pass {} of {}", passes_before + pass, passes_before + passes)?;
+        }
+        if steps_done > 0 {
+            let left = elapsed.mul_f64((steps - steps_done) as f64 / steps_done as f64);
+            write!(f, ", {} left", indicatif::FormattedDuration(left))?;
+        }
+        Ok(())
+    }
+}

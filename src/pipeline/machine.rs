@@ -1,0 +1,98 @@
+//! The device that a command runs on, and the arithmetic that it uses there.
+
+use super::options::{DeviceChoice, RunOptions};
+use crate::error::{Error, Result};
+use crate::events::{PipelineEvent, emit};
+use crate::runtime::cuda::{self, Gpu, NoGpu};
+use h3run_plan::{ARCHITECTURE_8BIT_MIN, Device, MatmulPrecision, Model, Target};
+use std::fmt;
+
+/// `auto` takes the CPU only for fewer parameters than this. The real DiT has 19 billion, and the decoder 2.4.
+const SMALL_PARAMETERS_MAX: u64 = 1_000_000_000;
+
+pub enum Machine {
+    Cpu,
+    Gpu(Gpu),
+    /// A plan can still be made, for an assumed DGX Spark.
+    NoGpu(NoGpu),
+}
+
+impl Machine {
+    pub fn find(choice: DeviceChoice) -> Self {
+        if choice == DeviceChoice::Cpu { Self::Cpu } else { Gpu::find().map_or_else(Self::NoGpu, Self::Gpu) }
+    }
+
+    /// Refuses what can be refused without knowing the model, and so before any download.
+    pub fn check_software(&self, choice: DeviceChoice) -> Result {
+        match self {
+            Self::Gpu(_) => {
+                cuda::check_libraries()?;
+                cuda::libraries::cublaslt_warning().inspect(|warning| emit(PipelineEvent::CublasLtOutdated { warning }));
+            }
+            Self::NoGpu(_) if choice == DeviceChoice::Cuda => self.check_usable()?,
+            Self::NoGpu(NoGpu::TooOld(reason)) => emit(PipelineEvent::GpuUnusable { reason }),
+            Self::NoGpu(NoGpu::Absent(_)) | Self::Cpu => {}
+        }
+        Ok(())
+    }
+
+    /// Without a GPU, `auto` takes the CPU if the largest network that will run is small.
+    pub fn or_cpu_for(self, choice: DeviceChoice, parameters: u64) -> Self {
+        let suits_cpu = choice == DeviceChoice::Auto && parameters < SMALL_PARAMETERS_MAX;
+        if suits_cpu && self.gpu().is_none() { Self::Cpu } else { self }
+    }
+
+    pub fn check_usable(&self) -> Result {
+        let Self::NoGpu(reason) = self else { return Ok(()) };
+        let error = Error::bad_input(format!("there is no usable GPU, since {reason}")).at("--device");
+        Err(error.remedy("install the driver, or give --device cpu, where a pass of the full model takes hours"))
+    }
+
+    pub fn gpu(&self) -> Option<&Gpu> {
+        if let Self::Gpu(gpu) = self { Some(gpu) } else { None }
+    }
+
+    pub fn target(&self, options: &RunOptions) -> Result<Target> {
+        let RunOptions { matmuls, is_attention_8bit, .. } = *options;
+        if let Self::Cpu = self {
+            if is_attention_8bit || matches!(matmuls, MatmulPrecision::Int8 | MatmulPrecision::Fp8) {
+                emit(PipelineEvent::EightBitIgnoredOnCpu);
+            }
+            return Ok(Target::new(Device::Cpu));
+        }
+        if let Some(Gpu { name, .. }) = self.gpu().filter(|gpu| gpu.architecture < ARCHITECTURE_8BIT_MIN) {
+            let refusal = Error::bad_input(format!("the {name} has no FP8 tensor cores"));
+            if matmuls == MatmulPrecision::Fp8 {
+                return Err(refusal.at("--linear fp8").remedy("use --linear int8"));
+            }
+            if is_attention_8bit {
+                return Err(refusal.at("--attention 8bit").remedy("use --attention bf16"));
+            }
+        }
+        Ok(Target { matmuls, is_attention_8bit, ..Target::new(Device::Cuda) })
+    }
+
+    /// The kind of device, for fingerprints and for the MP4's tags. Changing it would orphan saved state.
+    pub fn tag(&self) -> String {
+        self.gpu().map_or("the CPU".into(), |gpu| format!("{} (sm_{})", gpu.name, gpu.architecture))
+    }
+}
+
+impl fmt::Display for Machine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("the CPU"),
+            Self::Gpu(Gpu { name, architecture, .. }) => write!(f, "{name} (sm_{architecture})"),
+            Self::NoGpu(_) => f.write_str("a DGX Spark (assumed)"),
+        }
+    }
+}
+
+pub fn dit_parameters(Model { transformer: dit, .. }: &Model) -> u64 {
+    let per_width = 4 * dit.num_attention_heads * dit.attention_head_dim + 3 * dit.ffn_dim;
+    u64::from(dit.num_layers * dit.hidden_size) * u64::from(per_width)
+}
+
+pub fn decoder_parameters(Model { vae, .. }: &Model) -> u64 {
+    u64::from(vae.decoder_num_layers * (4 + 3 * vae.decoder_ffn_mult)) * u64::from(vae.width()).pow(2)
+}

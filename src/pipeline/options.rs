@@ -1,0 +1,89 @@
+//! What a caller asks of the pipeline. `None` stands for the default, which may depend on the inputs or the weights.
+
+use crate::media::{Fit, ReferenceKind};
+use crate::weights::WeightOptions;
+use h3run_plan::{Bytes, MatmulPrecision, Role};
+use serde_json::{Map, Value};
+use std::path::PathBuf;
+
+pub struct Options {
+    /// One for each line of a batch file, or else just one.
+    pub takes: Vec<TakeOptions>,
+    pub weights: WeightOptions,
+    /// What the MP4's tags say about the weights.
+    pub weight_tags: Map<String, Value>,
+    pub run: RunOptions,
+}
+
+/// One take for each of the seeds.
+pub struct TakeOptions {
+    /// The line of a batch file, for messages.
+    pub place: Option<String>,
+    pub prompt: Option<String>,
+    pub seeds: Vec<u64>,
+    /// In place of [`RunOptions::output`].
+    pub output: Option<PathBuf>,
+    pub size: SizeOptions,
+    pub inputs: InputOptions,
+    pub schedule: ScheduleOptions,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub struct SizeOptions {
+    pub width: Option<u32>,
+    pub height: Option<u32>,
+    pub short_edge: Option<u32>,
+    /// Not yet rounded to a length that H3 can make.
+    pub frames: Option<u32>,
+}
+
+#[derive(PartialEq)]
+pub struct InputOptions {
+    pub keyframes: Vec<(Role, PathBuf)>,
+    pub fit: Fit,
+    pub references: Vec<(ReferenceKind, PathBuf)>,
+    pub reference_image_short_edge: Option<u32>,
+}
+
+#[derive(PartialEq)]
+pub struct ScheduleOptions {
+    pub passes: Option<u32>,
+    /// Positions out of 1000, before the shift.
+    pub timesteps: Vec<f64>,
+    pub video_shift: Option<f64>,
+    pub audio_shift: Option<f64>,
+}
+
+/// What all the takes of a command share.
+pub struct RunOptions {
+    pub device: DeviceChoice,
+    pub matmuls: MatmulPrecision,
+    pub is_attention_8bit: bool,
+    pub memory: Option<Bytes>,
+    pub envelope: Option<PathBuf>,
+    pub io: IoChoice,
+    /// A folder or an MP4 file.
+    pub output: PathBuf,
+    pub decodes: bool,
+    pub save_latents: Option<PathBuf>,
+    pub dump: Option<PathBuf>,
+    pub report: Option<PathBuf>,
+    /// Whether to discard the state that an earlier run left.
+    pub is_fresh: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum DeviceChoice {
+    #[default]
+    Auto,
+    Cuda,
+    Cpu,
+}
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+pub enum IoChoice {
+    #[default]
+    Auto,
+    Direct,
+    Mapped,
+}

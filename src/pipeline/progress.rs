@@ -1,0 +1,109 @@
+//! Follows the executor through a program. The executor only stores numbers here, and other threads report them.
+
+use crate::events::{PipelineEvent, StageProgress, emit};
+use crate::runtime::executor::Observer;
+use crate::runtime::sync::OnExit;
+use h3run_plan::{Op, Output, Program, StageOps};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::thread;
+use std::time::{Duration, Instant};
+
+const TICK: Duration = Duration::from_millis(100);
+
+pub struct Progress {
+    stages: Vec<StageCounter>,
+}
+
+struct StageCounter {
+    at_start: StageProgress,
+    steps_done: AtomicUsize,
+    /// The executor sets these itself, so that a stage which is shorter than a tick is still timed correctly.
+    began: OnceLock<Instant>,
+    ended: OnceLock<Instant>,
+}
+
+impl Progress {
+    pub fn new(program: &Program) -> Self {
+        Self { stages: program.stages.iter().map(StageCounter::new).collect() }
+    }
+
+    /// While `work` runs, one thread emits events and another calls `record`. Either may block, on a terminal or on a
+    /// disk, without holding up the other or the work.
+    pub fn report_during<R>(&self, mut record: impl FnMut(StageProgress) + Send, work: impl FnOnce() -> R) -> R {
+        let is_over = AtomicBool::new(false);
+        let tick = || {
+            thread::park_timeout(if is_over.load(Relaxed) { Duration::ZERO } else { TICK });
+            !is_over.load(Relaxed)
+        };
+        let follow = |on_tick: &mut dyn FnMut(&StageCounter), on_end: fn(&StageCounter)| {
+            for stage in &self.stages {
+                while stage.ended.get().is_none() && tick() {
+                    on_tick(stage);
+                }
+                on_end(stage);
+            }
+        };
+        thread::scope(|scope| {
+            let threads = [
+                scope.spawn(|| follow(&mut StageCounter::emit_progress, StageCounter::emit_end)),
+                scope.spawn(|| follow(&mut |stage| record(stage.now()), |_| ())),
+            ];
+            let _stop = OnExit(|| {
+                is_over.store(true, Relaxed);
+                threads.iter().for_each(|thread| thread.thread().unpark());
+            });
+            work()
+        })
+    }
+}
+
+impl StageCounter {
+    fn new(StageOps { id, ops, .. }: &StageOps) -> Self {
+        let first_pass = ops.iter().find_map(|op| match op {
+            Op::Download(Output::State { pass, .. }, _) => Some(*pass as usize),
+            _ => None,
+        });
+        let at_start = StageProgress {
+            stage: *id,
+            steps: ops.iter().filter(|op| matches!(op, Op::Release(_) | Op::EndTile)).count(),
+            steps_done: 0,
+            passes: ops.iter().filter(|op| matches!(op, Op::EndPass)).count(),
+            passes_before: first_pass.unwrap_or(0),
+            elapsed: Duration::ZERO,
+        };
+        Self { at_start, steps_done: AtomicUsize::new(0), began: OnceLock::new(), ended: OnceLock::new() }
+    }
+
+    fn now(&self) -> StageProgress {
+        let elapsed = self.began.get().map(Instant::elapsed).unwrap_or_default();
+        StageProgress { steps_done: self.steps_done.load(Relaxed), elapsed, ..self.at_start }
+    }
+
+    fn emit_progress(&self) {
+        if self.began.get().is_some() && self.at_start.steps > 0 {
+            emit(PipelineEvent::StageAdvanced(self.now()));
+        }
+    }
+
+    fn emit_end(&self) {
+        if let Some(began) = self.began.get().filter(|_| self.at_start.steps > 0) {
+            let took = self.ended.get().map(|ended| *ended - *began);
+            emit(PipelineEvent::StageEnded { stage: self.at_start.stage, took });
+        }
+    }
+}
+
+impl Observer for Progress {
+    fn advanced(&self, stage: usize, steps: usize) {
+        if let Some(previous) = self.stages[..stage].last() {
+            previous.ended.get_or_init(Instant::now);
+        }
+        self.stages[stage].began.get_or_init(Instant::now);
+        self.stages[stage].steps_done.store(steps, Relaxed);
+    }
+
+    fn finished(&self) {
+        self.stages.iter().for_each(|stage| _ = stage.ended.get_or_init(Instant::now));
+    }
+}

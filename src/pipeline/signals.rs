@@ -1,0 +1,44 @@
+//! What SIGINT and SIGTERM do.
+//!
+//! While there is nothing to clean up, a signal ends the process at once; a download resumes from wherever it stopped.
+//! Later, the first signal asks for a clean stop, which removes unfinished files, and only a second one is abrupt.
+
+use crate::error::{Error, ErrorKind, Result};
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::flag::{register, register_conditional_shutdown};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+#[derive(Clone)]
+pub struct Signals {
+    /// Set when the run should stop. The watchdog sets it too.
+    pub stop: Arc<AtomicBool>,
+    is_abrupt: Arc<AtomicBool>,
+}
+
+impl Signals {
+    pub fn handle() -> Result<Self> {
+        let signals = Self { stop: Arc::default(), is_abrupt: Arc::new(true.into()) };
+        signals.register().map_err(|error| Error::failed("cannot handle signals").caused_by(error))?;
+        Ok(signals)
+    }
+
+    fn register(&self) -> std::io::Result<()> {
+        for signal in [SIGINT, SIGTERM] {
+            register_conditional_shutdown(signal, ErrorKind::Interrupted.exit_status().into(), self.is_abrupt.clone())?;
+            register(signal, self.is_abrupt.clone())?;
+            register(signal, self.stop.clone())?;
+        }
+        // With a handler, a limit on file sizes becomes an error of writing, which names its remedy.
+        register(SIGXFSZ, Arc::default()).map(drop)
+    }
+
+    /// Call it before making the first file that would need cleaning up.
+    pub fn stop_cleanly_from_now(&self) {
+        self.is_abrupt.store(false, SeqCst);
+    }
+
+    pub fn check(&self) -> Result {
+        if self.stop.load(SeqCst) { Err(Error::interrupted()) } else { Ok(()) }
+    }
+}
