@@ -37,7 +37,7 @@ pub fn decode(DecodeArgs { latents: path, weights: flags, run }: &DecodeArgs) ->
             .for_each(|path| say(format_args!("note: taking --model-path {}, as when sampling", path.display())));
     }
     let checkpoint = Checkpoint::open_decoders(choice)?;
-    checkpoint.notes.iter().for_each(say);
+    checkpoint.announce();
     let model = &checkpoint.config.model;
     if Latents::new(model, &request, About::default()).shapes() != latents.shapes() {
         return Err(Error::bad_file(

@@ -25,7 +25,7 @@ pub fn generate(args: &GenerateArgs) -> Result {
     let envelope = run.plan.as_deref().map(EnvelopeFile::read).transpose()?;
     let conditions = Vec::from_iter(asked.iter().flat_map(|asked| asked.shape.conditions()));
     let checkpoint = Checkpoint::open(weights::choice(&args.weights)?, &conditions, Purpose::Run)?;
-    setup::say_choices(&checkpoint);
+    checkpoint.announce();
     let model = &checkpoint.config.model;
     let machine = Machine::find(EnvelopeFile::device_choice(envelope.as_ref(), run.device)?, model).usable()?;
     let target = weights::target(run, &machine)?;

@@ -2,7 +2,7 @@
 
 use super::args::PullArgs;
 use super::takes::{self, Subject};
-use super::{batch, say, setup, weights};
+use super::{batch, say, weights};
 use crate::error::{Error, Result};
 use crate::weights::{Checkpoint, Purpose};
 use h3run_plan::{Device, Target, trace};
@@ -23,7 +23,7 @@ pub fn pull(PullArgs { refresh, generate: args }: &PullArgs) -> Result {
     let conditions = Vec::from_iter(asked.iter().flat_map(|asked| asked.shape.conditions()));
     let purpose = if *refresh { Purpose::Refresh } else { Purpose::Run };
     let checkpoint = Checkpoint::open(weights::choice(&args.weights)?, &conditions, purpose)?;
-    setup::say_choices(&checkpoint);
+    checkpoint.announce();
     let tokenizer = checkpoint.tokenizer()?;
 
     // Requests with the same kinds of input use the same tensors, on any device.

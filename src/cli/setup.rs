@@ -7,7 +7,7 @@ use crate::media::footage::Picture;
 use crate::media::{self as conditions, Fit, InputFile, Sizing};
 use crate::pipeline::output::format_of;
 use crate::runtime::cuda::Gpu;
-use crate::weights::{Checkpoint, Recipe, read_text};
+use crate::weights::{Recipe, read_text};
 use h3run_plan::{
     Bytes, Condition, Conditions, Device, Envelope, EnvelopeError, FRAMES_PER_SECOND, Layout, Model, Request, Role,
     Schedule, Target, canvas_for, round_frames,
@@ -273,16 +273,4 @@ pub fn describe(request: &Request, machine: &Machine) -> String {
         request.rows(),
         machine.name()
     )
-}
-
-/// What was chosen on the user's behalf.
-pub fn say_choices(checkpoint: &Checkpoint) {
-    checkpoint.notes.iter().for_each(say);
-    let Recipe { name, passes, timesteps, shifts: [video, audio], .. } = &checkpoint.recipe;
-    if !name.is_empty() {
-        let passes = passes.unwrap_or(timesteps.len() as u32);
-        say(format_args!(
-            "This is {name}: {passes} passes with shifts {video} and {audio}, unless flags say otherwise"
-        ));
-    }
 }

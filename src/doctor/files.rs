@@ -1,37 +1,34 @@
 //! Whether a model's files are what was published.
 
-use super::hashes::Hash;
+use super::hashes::RecordedHash;
 use super::{Findings, Outcome, disk};
-use crate::cli::say;
 use crate::error::{Error, ErrorKind, Result};
+use crate::events::{WeightsEvent, emit};
 use crate::runtime::reader::{Files, Io};
 use crate::weights::hub;
 use crate::weights::{Header, Store};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use rayon::prelude::*;
 use serde::Serialize;
 use std::collections::BTreeSet;
 use std::fmt;
+use std::io;
 use std::path::{Path, PathBuf};
 
-/// A core hashes about 2 GB/s, so this many keep up with any disk.
+/// One core hashes about 2 GB/s, so this many threads keep up with any disk.
 const THREADS_MAX: usize = 8;
 const BUFFER_BYTES: usize = 8 << 20;
-/// In a log, a file of this size gets a line of progress.
-const LARGE_BYTES: u64 = 256 << 20;
-const TEMPLATE: &str = "Hashing {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {eta} left";
 
 pub struct Listing {
     pub folder: PathBuf,
     pub files: Vec<PathBuf>,
-    /// If the folder is the cache's copy of a model on the Hub.
+    /// The model's id, if the folder is the cache's copy of a model on the Hub.
     pub hub_id: Option<String>,
 }
 
 #[derive(Serialize)]
 pub struct Checked {
     folder: String,
-    /// Those whose hashes match.
+    /// The files whose hashes match.
     verified: Vec<String>,
     unhashed: Vec<String>,
     damaged: Vec<Damage>,
@@ -40,21 +37,21 @@ pub struct Checked {
 #[derive(Serialize)]
 struct Damage {
     file: String,
-    /// With the remedy.
+    /// The whole message, including the remedy.
     problem: String,
 }
 
-/// Everything in a folder, or in the cache for a Hub id.
+/// Lists every file in a model's folder, or in the cached snapshot of a Hub id.
 pub fn list(model_path: &Path) -> Result<Listing> {
     let hub_id = model_path.to_str().filter(|_| Store::is_hub_id(model_path));
     let folder = match hub_id {
         Some(id) => {
             let settings = hub::Settings { offline: true, ..hub::Settings::from_env()? };
-            let absent = Error::bad_input(format!(
-                "--model-path {id}: there is no such folder, and no such model in the cache at {}; the doctor \
-                 downloads nothing, so run `h3run pull --model-path {id}` first",
-                settings.cache.display()
-            ));
+            let cache = settings.cache.display();
+            let absent =
+                Error::bad_input(format!("there is no such folder, and no such model in the cache at {cache}"))
+                    .at(format!("--model-path {id}"))
+                    .remedy(format!("the doctor downloads nothing, so run `h3run pull --model-path {id}` first"));
             hub::Repo::open(id, settings).map_err(|_| absent)?.folder().into()
         }
         None => Store::open("--model-path", model_path).map(|_| model_path.to_owned())?,
@@ -62,7 +59,9 @@ pub fn list(model_path: &Path) -> Result<Listing> {
     let mut files = Vec::new();
     walk(&folder, &mut BTreeSet::new(), &mut files)?;
     if !files.iter().any(|path| is_weights(path)) {
-        return Err(Error::bad_file(&folder, "it has no .safetensors file; give --model-path a model's folder"));
+        return Err(
+            Error::bad_file(&folder, "it has no .safetensors file").remedy("give --model-path a model's folder")
+        );
     }
     files.sort();
     Ok(Listing { folder, files, hub_id: hub_id.map(String::from) })
@@ -72,9 +71,9 @@ fn is_weights(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == "safetensors")
 }
 
-/// Links to folders are followed, once. What is hidden belongs to git or to the downloader.
+/// Each linked folder is visited only once. Hidden entries are skipped, since they belong to git or to the downloader.
 fn walk(folder: &Path, seen: &mut BTreeSet<PathBuf>, files: &mut Vec<PathBuf>) -> Result {
-    let unreadable = |error| Error::bad_file(folder, format!("cannot list it: {error}"));
+    let unreadable = |error: io::Error| Error::bad_file(folder, "cannot list it").caused_by(error);
     if !seen.insert(folder.canonicalize().map_err(unreadable)?) {
         return Ok(());
     }
@@ -90,17 +89,17 @@ fn walk(folder: &Path, seen: &mut BTreeSet<PathBuf>, files: &mut Vec<PathBuf>) -
 }
 
 pub fn check(Listing { folder, files, .. }: &Listing) -> Result<Outcome<Checked>> {
-    let hashes = Vec::from_iter(files.iter().map(|path| Hash::recorded_for(path)));
+    let hashes = Vec::from_iter(files.iter().map(|path| RecordedHash::recorded_for(path)));
     let hashed = files.iter().zip(&hashes).filter(|(_, hash)| hash.is_some());
-    let style = ProgressStyle::with_template(TEMPLATE).unwrap_or_else(|_| ProgressStyle::default_bar());
-    let bar = ProgressBar::new(hashed.filter_map(|(path, _)| Some(path.metadata().ok()?.len())).sum());
-    let bar = bar.with_style(style).with_finish(ProgressFinish::AndClear);
+    let total_bytes = hashed.filter_map(|(path, _)| Some(path.metadata().ok()?.len())).sum();
 
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(THREADS_MAX);
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
-    let pool = pool.map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?;
+    let pool = pool.map_err(|error| Error::failed("cannot start a thread").caused_by(error))?;
     let jobs = files.par_iter().zip(&hashes).with_max_len(1);
-    let verdicts: Vec<_> = pool.install(|| jobs.map(|(path, hash)| examine(path, hash.as_ref(), &bar)).collect());
+    emit(WeightsEvent::HashingBegan { total_bytes });
+    let verdicts: Vec<_> = pool.install(|| jobs.map(|(path, hash)| examine(path, hash.as_ref())).collect());
+    emit(WeightsEvent::HashingEnded);
 
     let (mut verified, mut unhashed, mut damaged) = (Vec::new(), Vec::new(), Vec::new());
     for ((path, hash), verdict) in files.iter().zip(&hashes).zip(verdicts) {
@@ -109,7 +108,7 @@ pub fn check(Listing { folder, files, .. }: &Listing) -> Result<Outcome<Checked>
             Ok(()) if hash.is_some() => verified.push(file),
             Ok(()) => unhashed.push(file),
             Err(error) if error.kind() == ErrorKind::BadInput => {
-                damaged.push(Damage { file, problem: with_removal(path, error.to_string()) })
+                damaged.push(Damage { file, problem: error.to_string() })
             }
             Err(error) => return Err(error),
         }
@@ -117,30 +116,30 @@ pub fn check(Listing { folder, files, .. }: &Listing) -> Result<Outcome<Checked>
     Ok(Outcome::Found(Checked { folder: folder.display().to_string(), verified, unhashed, damaged }))
 }
 
-/// No downloader fetches what it believes it has, and a cache would link the same blob again.
-fn with_removal(path: &Path, problem: String) -> String {
+/// The damaged file must be deleted first. A downloader skips a file that it believes it has, and the Hub's cache would
+/// link the same blob again.
+fn remedy_for_damage(path: &Path) -> String {
     match path.canonicalize() {
-        Ok(real) if problem.ends_with("download it again") => format!("{problem}, after deleting {}", real.display()),
-        _ => problem,
+        Ok(real) => format!("download it again, after deleting {}", real.display()),
+        Err(_) => "download it again".into(),
     }
 }
 
-fn examine(path: &Path, hash: Option<&Hash>, bar: &ProgressBar) -> Result {
-    let unreadable = |error| Error::bad_file(path, format!("cannot read it: {error}; check the disk"));
-    // This names a dangling link too, whatever it was to lead to.
+fn examine(path: &Path, hash: Option<&RecordedHash>) -> Result {
+    let unreadable =
+        |error: io::Error| Error::bad_file(path, "cannot read it").caused_by(error).remedy("check the disk");
+    // `Header` also reports a dangling link, so it is given those too, whatever kind of file they stood for.
     if is_weights(path) || !path.exists() {
-        Header::read(path)?;
+        Header::read_or(path, &remedy_for_damage(path))?;
     }
     let found = path.metadata().map_err(unreadable)?;
     let Some(hash) = hash.filter(|_| found.is_file()) else { return Ok(()) };
     let (files, mut buffer) = (Files::open(&[path.into()], Io::Direct)?, disk::staging(BUFFER_BYTES)?);
-    let matches = hash.matches(&files, found.len(), &mut buffer, |bytes| bar.inc(bytes)).map_err(unreadable)?;
-    if bar.is_hidden() && found.len() >= LARGE_BYTES {
-        let [done, total] = [bar.position(), bar.length().unwrap_or(0)].map(indicatif::DecimalBytes);
-        say(format_args!("Hashed {done} of {total}"));
-    }
-    let problem = "its hash is not the one that was recorded, so it is damaged or was changed; download it again";
-    if matches { Ok(()) } else { Err(Error::bad_file(path, problem)) }
+    let advance = |bytes| emit(WeightsEvent::HashingAdvanced { bytes });
+    let matches = hash.matches(&files, found.len(), &mut buffer, advance).map_err(unreadable)?;
+    emit(WeightsEvent::FileHashed { bytes: found.len() });
+    let problem = "its hash is not the one that was recorded, so it is damaged or was changed";
+    if matches { Ok(()) } else { Err(Error::bad_file(path, problem).remedy(remedy_for_damage(path))) }
 }
 
 impl Findings for Checked {

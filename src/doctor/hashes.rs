@@ -6,19 +6,21 @@ use ring::digest::{Algorithm, Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// As many as Linux follows.
+/// Linux follows at most this many links in a row.
 const LINKS_MAX: usize = 40;
 const METADATA_BYTES_MAX: u64 = 4096;
-/// The Hub keeps anything larger outside git.
+/// The Hub stores any larger file outside git, in LFS.
 const GIT_FILE_BYTES_MAX: u64 = 64 << 20;
 
-/// The SHA-256 of a large file, or git's name for a small one. Both are in hexadecimal.
-pub struct Hash(String);
+/// The SHA-256 of a large file, or the git object id of a small one, in hexadecimal.
+pub struct RecordedHash(String);
 
-impl Hash {
-    /// The name of a blob that `path` leads to, or else what `hf download --local-dir` noted for any step of the way.
+impl RecordedHash {
+    /// In the Hub's cache, the hash is the name of the blob that `path` links to. Otherwise it is in the metadata that
+    /// `hf download --local-dir` wrote for `path`, or for any link target on the way to the file.
     pub fn recorded_for(path: &Path) -> Option<Self> {
-        // A repository's blob may be a link into `blobs/XX/`, whose names look alike but are no SHA-256.
+        // Only a name directly in `blobs/` counts. A blob may itself link into `blobs/XX/`, where the names look
+        // similar but are not the file's SHA-256.
         let of_blob = |step: &PathBuf| {
             step.parent().filter(|folder| folder.ends_with("blobs")).and(Self::parse(step.file_name()?.to_str()?))
         };
@@ -31,7 +33,7 @@ impl Hash {
         path.ancestors().skip(1).find_map(|root| {
             let note = root.join(".cache/huggingface/download").join(path.strip_prefix(root).ok()?);
             let note = Some(note.with_added_extension("metadata")).filter(|note| note.is_file())?;
-            // Its lines are the commit, the hash and the time.
+            // The metadata file has three lines: the commit, the hash and the time.
             Self::parse(read_text(&note, METADATA_BYTES_MAX).ok()?.lines().nth(1)?.trim())
         })
     }
@@ -40,7 +42,8 @@ impl Hash {
         (matches!(text.len(), 40 | 64) && hex::decode(text).is_ok()).then(|| Self(text.to_lowercase()))
     }
 
-    /// Reads the first of `files`, which has `bytes`, through an aligned buffer.
+    /// Hashes the first of `files`, which is `bytes` long. `buffer` must be aligned for direct I/O. `advance` is called
+    /// with the size of each read.
     pub fn matches(&self, files: &Files, bytes: u64, buffer: &mut [u8], advance: impl Fn(u64)) -> io::Result<bool> {
         let of_git = |algorithm: &'static Algorithm| {
             let mut context = Context::new(algorithm);
@@ -49,7 +52,7 @@ impl Hash {
         };
         let mut contexts = match self.0.len() {
             40 => vec![of_git(&SHA1_FOR_LEGACY_USE_ONLY)],
-            // Git can name its files by SHA-256 too.
+            // A git repository may use SHA-256 for its object ids, so a small file could have either kind of hash.
             _ if bytes <= GIT_FILE_BYTES_MAX => vec![Context::new(&SHA256), of_git(&SHA256)],
             _ => vec![Context::new(&SHA256)],
         };
@@ -68,7 +71,7 @@ impl Hash {
     }
 }
 
-/// `path`, and then what each link points to.
+/// `path`, followed by the target of each link in the chain.
 fn links(path: &Path) -> Vec<PathBuf> {
     let follow = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
     std::iter::successors(Some(path.into()), follow).take(LINKS_MAX).collect()

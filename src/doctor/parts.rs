@@ -3,39 +3,38 @@
 use super::Findings;
 use super::files::Listing;
 use crate::error::{Error, Result};
-use crate::weights::{Checkpoint, Purpose, WeightOptions};
-use h3run_plan::{Device, Request, Schedule, Target, round_frames, trace};
+use crate::weights::{Checkpoint, ComponentError, Purpose, WeightOptions};
+use h3run_plan::{Component, Device, Request, Schedule, Target, round_frames, trace};
 use serde::Serialize;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
 #[derive(Serialize)]
 pub struct Parts {
-    /// The parts that are absent, or else the shards, each with the cause.
+    /// A message for each absent part or, if every part is there, for each absent or damaged shard.
     missing: Vec<String>,
     remedy: Option<String>,
-    /// Where several files would do for one part. A run names one with a flag, but the doctor cannot.
+    /// A message for each part that several files could supply. A run chooses one with a flag, which the doctor lacks.
     undecided: Vec<String>,
 }
 
 /// A model on the Hub is opened by its folder in the cache, so that nothing can be fetched.
 pub fn check(Listing { folder, hub_id, .. }: &Listing) -> Parts {
     let (mut missing, mut undecided) = (Vec::new(), Vec::new());
-    let path = || Some(folder.clone());
-    // A whole checkpoint is refused at its first absent part, so each part is first looked for alone.
-    for (part, flag, choice) in [
-        ("the DiT", "--transformer", WeightOptions { transformer: path(), ..WeightOptions::default() }),
-        ("the text encoder", "--text-encoder", WeightOptions { text_encoder: path(), ..WeightOptions::default() }),
-        ("the video VAE", "--vae", WeightOptions { vae: path(), ..WeightOptions::default() }),
-        ("the audio VAE", "--audio-vae", WeightOptions { audio_vae: path(), ..WeightOptions::default() }),
+    // Opening a whole checkpoint stops at its first absent part, so each part is first looked for alone.
+    for (part, component) in [
+        ("the DiT", Component::Transformer),
+        ("the text encoder", Component::TextEncoder),
+        ("the video VAE", Component::VideoVae),
+        ("the audio VAE", Component::AudioVae),
     ] {
-        // The other parts are then taken to be the official ones, which this one need not match. So the only errors
-        // that count here are those from the search, which offer the part's flag as a remedy.
-        match Checkpoint::open(choice, &[], Purpose::Plan).err().map(|error| error.to_string()) {
-            Some(problem) if problem.contains("several files") => undecided.push(format!("{part}: {problem}")),
-            Some(problem) if problem.ends_with(flag) => missing.push(format!("{part}: {problem}")),
-            _ => {}
+        match Checkpoint::look_for(component, folder) {
+            Err(ComponentError::Ambiguous(error)) => undecided.push(format!("{part}: {error}")),
+            Err(ComponentError::Absent(error)) => missing.push(format!("{part}: {error}")),
+            // Any other error comes up again when the whole checkpoint is opened.
+            Ok(()) | Err(ComponentError::Other(_)) => {}
         }
     }
     if missing.is_empty() && undecided.is_empty() {
@@ -52,21 +51,21 @@ pub fn check(Listing { folder, hub_id, .. }: &Listing) -> Parts {
 
 /// Locates every tensor of the smallest request, which needs the same weights as any other without inputs.
 fn missing_shards(folder: &Path) -> Result<Vec<String>> {
-    let choice = WeightOptions { model_path: Some(folder.into()), ..WeightOptions::default() };
-    let checkpoint = Checkpoint::open(choice.clone(), &[], Purpose::Plan).or_else(|error| {
+    let options = WeightOptions { model_path: Some(folder.into()), ..WeightOptions::default() };
+    let checkpoint = Checkpoint::open(options.clone(), &[], Purpose::Plan).or_else(|error| {
         // A FastH3 file may leave its sparsity to a flag. Any value needs the same tensors.
-        let sparse = WeightOptions { sparsity: Some(super::FASTH3_SPARSITY), ..choice };
+        let sparse = WeightOptions { sparsity: Some(super::FASTH3_SPARSITY), ..options };
         Checkpoint::open(sparse, &[], Purpose::Plan).map_err(|_| error)
     })?;
     let (schedule, frames) = (Schedule::even(1, [1.0; 2]).map_err(Error::failed)?, round_frames(1));
     let request = Request { width: 32, height: 32, frames, tokens: 1, schedule, conditions: Default::default() };
-    let mut problems: Vec<String> = Vec::new();
-    // One group at a time, so that every absent shard is named, and not only the first.
+    let (mut problems, mut named) = (Vec::new(), BTreeSet::new());
+    // Groups are located one at a time, so that every absent shard is named, and not only the first.
     for group in trace(&checkpoint.config.model, &request, Target::new(Device::Cpu)).groups.chunks(1) {
         let Err(error) = checkpoint.locate(group, &[&[0]], &AtomicBool::new(false)) else { continue };
-        // A message starts with its file, and one message for each file is enough.
+        // One message for each file is enough.
         let problem = error.to_string();
-        if problems.iter().all(|known| known.split(": ").next() != problem.split(": ").next()) {
+        if named.insert(error.place().unwrap_or(&problem).to_owned()) {
             problems.push(problem);
         }
     }
@@ -75,7 +74,7 @@ fn missing_shards(folder: &Path) -> Result<Vec<String>> {
 
 impl Findings for Parts {
     fn problem(&self) -> Option<Error> {
-        Some(Error::bad_input(format!("{}; {}", self.missing.first()?, self.remedy.as_ref()?)))
+        Some(Error::bad_input(self.missing.first()?).remedy(self.remedy.as_ref()?))
     }
 
     fn is_partial(&self) -> bool {

@@ -6,7 +6,7 @@ mod media;
 mod weights;
 
 pub use media::MediaEvent;
-pub use weights::WeightsEvent;
+pub use weights::{PickReason, RecipeClue, WeightsEvent};
 
 use std::sync::OnceLock;
 

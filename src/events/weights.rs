@@ -1,13 +1,119 @@
-//! Events from finding, fetching and opening weights.
+//! Events from finding, fetching, opening and verifying weights.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+/// The events of opening a checkpoint own their data, because the checkpoint keeps them until it is announced.
+#[derive(Clone)]
 pub enum WeightsEvent<'a> {
-    Fetching { bytes: u64, folder: &'a Path, model_page: &'a str },
-    Fetched { done_bytes: u64, total_bytes: u64, time_left: Duration },
-    WaitingForLock { path: &'a Path },
-    RateLimited { answer: &'a str, pause: Duration },
-    TokenRejected { answer: &'a str },
-    Refreshed { id: &'a str, old_commit: &'a str, new_commit: &'a str },
+    /// One of several loose files, such as ComfyUI's, was picked for a component.
+    FilePicked {
+        component: &'static str,
+        path: PathBuf,
+        reason: PickReason,
+    },
+    /// The file's name mentions the partition `named`, and the request needs the other one, FL2VA or Ref2VA.
+    DitNamedForOtherPartition {
+        name: String,
+        named: &'static str,
+        needed: &'static str,
+    },
+    /// The same, for a LoRA.
+    LoraNamedForOtherPartition {
+        name: String,
+        named: &'static str,
+        needed: &'static str,
+    },
+    /// The order of the rows in the DiT's fused qkv tensors. `is_given` means that the user chose it.
+    QkvLayoutChosen {
+        is_interleaved: bool,
+        is_given: bool,
+    },
+    /// The user chose an order of qkv rows for a DiT that does not fuse them.
+    QkvLayoutIgnored,
+    /// A VAE's file has no latent statistics of its own.
+    OfficialStatisticsUsed {
+        path: PathBuf,
+    },
+    /// `scales` has the effective scale of each LoRA branch.
+    LoraApplied {
+        name: String,
+        tensors: usize,
+        modules: usize,
+        strength: f32,
+        scales: Vec<f32>,
+    },
+    /// The weights were trained for a schedule of their own. The shifts are for video and for audio.
+    RecipeRecognised {
+        name: String,
+        clue: RecipeClue,
+        passes: u32,
+        shifts: [f64; 2],
+    },
+
+    /// A download begins. `FetchEnded` always follows, whether or not it succeeds.
+    FetchBegan {
+        total_bytes: u64,
+        folder: &'a Path,
+        model_page: &'a str,
+    },
+    /// This many more bytes have arrived.
+    FetchAdvanced {
+        bytes: u64,
+    },
+    /// A damaged file must be fetched again, which adds this many bytes to the total.
+    FetchExtended {
+        bytes: u64,
+    },
+    FetchEnded,
+    WaitingForLock {
+        path: &'a Path,
+    },
+    RateLimited {
+        answer: &'a str,
+        pause: Duration,
+    },
+    TokenRejected {
+        answer: &'a str,
+    },
+    Refreshed {
+        id: &'a str,
+        old_commit: &'a str,
+        new_commit: &'a str,
+    },
+
+    /// The doctor begins to hash a model's files, on several threads. `HashingEnded` always follows.
+    HashingBegan {
+        total_bytes: u64,
+    },
+    /// This many more bytes have been hashed.
+    HashingAdvanced {
+        bytes: u64,
+    },
+    /// A whole file of this size has been hashed.
+    FileHashed {
+        bytes: u64,
+    },
+    HashingEnded,
+}
+
+#[derive(Clone, Copy)]
+pub enum PickReason {
+    OnlyCandidate,
+    /// Several files would do, and this is the one that ComfyUI's templates load. `flag` would choose another.
+    ComfyDefaultAmong {
+        candidates: usize,
+        flag: &'static str,
+    },
+    /// No local file would do, and the Hub has the one that ComfyUI's templates load.
+    ComfyDefault,
+}
+
+/// What gave away the schedule that a model was trained for.
+#[derive(Clone, Debug)]
+pub enum RecipeClue {
+    /// The name of the weight file.
+    FileName(String),
+    /// A file of settings beside the weights.
+    SideFile(&'static str),
 }

@@ -2,8 +2,9 @@
 //!
 //! A header is read only when it is needed, so that only the shards which a request uses have to exist.
 
-use super::names::{QkvLayout, Rows, translate, unfuse};
-use super::{Header, Store};
+use super::header::Header;
+use super::names::{QkvLayout, RowSelection, translate, unfuse};
+use super::store::Store;
 use crate::error::{Error, Result};
 use h3run_plan::Component;
 use safetensors::Dtype;
@@ -22,7 +23,7 @@ pub struct Entry {
     /// An index into the catalog's files.
     pub file: usize,
     pub stored_name: String,
-    pub rows: Rows,
+    pub rows: RowSelection,
 }
 
 pub struct Catalog {
@@ -30,22 +31,22 @@ pub struct Catalog {
     component: Component,
     pub qkv_layout: QkvLayout,
     files: Vec<(String, OnceCell<Header>)>,
-    /// Its name, and the size that it gives for all the shards.
+    /// For a sharded component: the name of the index file, and the total size that the index states.
     index: Option<(String, Option<u64>)>,
     entries: OnceCell<Entries>,
 }
 
-/// A tensor of the model, in the stored tensor that holds it.
-pub struct Stored<'a> {
+/// A tensor of the model, as it is stored. It may be only some rows of the stored tensor.
+pub struct StoredTensor<'a> {
     pub header: &'a Header,
     pub name: &'a str,
     pub info: &'a TensorInfo,
     pub offset_bytes: u64,
-    pub rows: &'a Rows,
+    pub rows: &'a RowSelection,
 }
 
 #[derive(Deserialize)]
-struct Index {
+struct ShardIndex {
     weight_map: BTreeMap<String, String>,
     #[serde(default)]
     metadata: serde_json::Value,
@@ -57,14 +58,14 @@ impl Catalog {
         Self { store, component, qkv_layout, files, index: None, entries: OnceCell::new() }
     }
 
-    /// `file` itself, or the shards that its index names. The file is looked for first, so that a cached model needs no
-    /// network.
+    /// The catalog of `file`, or of the shards that its index names. The file is looked for first, so that a cached
+    /// model needs no network.
     pub fn of_shards(store: Rc<Store>, file: String, component: Component, qkv_layout: QkvLayout) -> Result<Self> {
         let index_file = format!("{file}.index.json");
         if (!store.path(&index_file).exists() && store.path(&file).exists()) || !store.has(&index_file)? {
             return Ok(Self::of_file(store, file, component, qkv_layout));
         }
-        let Index { weight_map, metadata } = store.json(&index_file)?;
+        let ShardIndex { weight_map, metadata } = store.json(&index_file)?;
         let mut shards = Vec::from_iter(weight_map.values());
         shards.sort_unstable();
         shards.dedup();
@@ -78,7 +79,7 @@ impl Catalog {
         Ok(catalog)
     }
 
-    /// With names that the caller has worked out.
+    /// Uses entries that the caller has translated, as a LoRA's reader does.
     pub fn with_entries(self, entries: Entries) -> Self {
         Self { entries: entries.into(), ..self }
     }
@@ -91,9 +92,23 @@ impl Catalog {
         entries.collect()
     }
 
-    /// Whether its names are known without a download.
+    /// Whether the tensors' names are known without a download.
     pub fn is_listed(&self) -> bool {
         self.index.is_some() || self.store.path(&self.files[0].0).exists()
+    }
+
+    /// Whether any weight file is on this machine. A damaged file or a dangling link counts too.
+    pub fn has_any_file(&self) -> bool {
+        self.files.iter().any(|(file, _)| self.store.path(file).symlink_metadata().is_ok())
+    }
+
+    /// Whether every file that holds a wanted tensor is on this machine. Nothing is fetched.
+    pub fn has_files_for(&self, is_wanted: impl Fn(&str) -> bool) -> bool {
+        let is_present = Vec::from_iter(self.files.iter().map(|(file, _)| self.store.path(file).exists()));
+        match self.entries.get() {
+            Some(entries) => entries.iter().all(|(name, entry)| is_present[entry.file] || !is_wanted(name)),
+            None => !is_present.contains(&false),
+        }
     }
 
     pub fn entries(&self) -> Result<&Entries> {
@@ -108,6 +123,7 @@ impl Catalog {
         Ok(self.entries()?.contains_key(name))
     }
 
+    /// The header of one of the catalog's files. A file on the Hub is fetched first.
     pub fn header(&self, file: usize) -> Result<&Header> {
         let (file, cell) = &self.files[file];
         if let Some(header) = cell.get() {
@@ -118,7 +134,7 @@ impl Catalog {
         Ok(cell.get_or_init(|| header))
     }
 
-    /// The header, if all is in one file and that is at hand.
+    /// The header, if the component is a single file and that file is on this machine.
     pub fn sole_header(&self) -> Result<Option<&Header>> {
         (self.index.is_none() && self.is_listed()).then(|| self.header(0)).transpose()
     }
@@ -132,15 +148,15 @@ impl Catalog {
         self.entries()?.get(name).ok_or_else(|| self.damaged(format!("it lists no tensor `{name}`")))
     }
 
-    pub fn find(&self, name: &str) -> Result<Stored<'_>> {
+    pub fn find(&self, name: &str) -> Result<StoredTensor<'_>> {
         let Entry { file, stored_name, rows } = self.entry(name)?;
         let header = self.header(*file)?;
         let missing = || header.mismatch(format!("it has no tensor `{stored_name}`"));
         let (info, offset_bytes) = header.find(stored_name).ok_or_else(missing)?;
-        Ok(Stored { header, name: stored_name, info, offset_bytes, rows })
+        Ok(StoredTensor { header, name: stored_name, info, offset_bytes, rows })
     }
 
-    /// The index, or the one file.
+    /// The path of the shard index, or of the single file.
     pub fn path(&self) -> PathBuf {
         self.store.path(self.listing())
     }
@@ -153,7 +169,7 @@ impl Catalog {
         self.index.as_ref().map_or_else(|| &self.files[0].0, |(file, _)| file)
     }
 
-    /// The size of all its weights, where that can be told without fetching any.
+    /// The size of all the component's weights, if that is known without fetching any.
     pub fn stored_bytes(&self) -> Option<u64> {
         match self.index {
             Some((_, total_bytes)) => total_bytes,
@@ -162,22 +178,22 @@ impl Catalog {
     }
 }
 
-impl Stored<'_> {
-    /// As the model sees it, but for the packing of NVFP4.
+impl StoredTensor<'_> {
+    /// The shape of the selected rows. For NVFP4 the last dimension counts bytes, each of which holds two values.
     pub fn shape(&self) -> Vec<u64> {
         let mut shape = Vec::from_iter(self.info.shape.iter().map(|&size| size as u64));
         shape.iter_mut().take(1).for_each(|rows| *rows = self.rows.count(*rows));
         shape
     }
 
-    /// The rows of a matrix, and the numbers in each.
+    /// The number of rows, and of values in each row. A `U8` tensor is NVFP4, with two values to a byte.
     pub fn matrix_size(&self) -> [u64; 2] {
         let shape = self.shape();
         let cols = shape.iter().skip(1).fold(1, |cols: u64, &size| cols.saturating_mul(size));
         [shape.first().copied().unwrap_or(1), cols.saturating_mul(if self.info.dtype == Dtype::U8 { 2 } else { 1 })]
     }
 
-    /// A small tensor of floats, in its stored order.
+    /// Reads a small tensor as floats, with its rows in their stored order.
     pub fn floats(&self) -> Result<Vec<f32>> {
         self.header.floats(self.name)
     }

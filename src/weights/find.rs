@@ -1,54 +1,78 @@
 //! Finds each component: in a folder that has a config, or among loose files such as ComfyUI's.
 
 use super::catalog::Catalog;
+use super::components::{COMFY_ID, OFFICIAL_ID, flag_of, folder_of, is_dit};
+use super::files::{file_name, weight_files};
 use super::names::QkvLayout;
-use super::{COMFY_ID, OFFICIAL_ID, Store, Stores, flag_of, folder_of};
+use super::store::Store;
+use super::stores::Stores;
 use crate::error::{Error, Result};
+use crate::events::{PickReason, WeightsEvent};
 use h3run_plan::{Component, TEXT_LAYERS};
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-/// Below one of ComfyUI's folders, where people sort their models into more.
+/// How many levels are searched below one of ComfyUI's folders, since people sort their models into subfolders.
 const DEPTH_MAX: usize = 3;
 
-pub enum Place {
-    /// `root` is empty or ends in a slash. The schedule's files are in it, and the config in `root` + `name`.
-    Folder {
-        store: Rc<Store>,
-        root: String,
-        name: String,
-    },
+pub enum Location {
+    /// A component's folder, `root` + `name`, which holds its config. `root` is empty or ends in a slash, and holds the
+    /// schedulers' files.
+    Folder { store: Rc<Store>, root: String, name: String },
+    /// A local weight file with no config.
     File(PathBuf),
-    /// A file of a Hub repository. It has no config, so nothing is known of the part until it has been fetched.
-    Unfetched {
-        store: Rc<Store>,
-        file: String,
-    },
+    /// A file on the Hub with no config, so that nothing is known of the component until the file has been fetched.
+    Unfetched { store: Rc<Store>, file: String },
 }
 
+/// Why a component could not be opened, for a caller that treats the reasons differently.
+pub enum ComponentError {
+    /// The folder does not have this component of H3.
+    Absent(Error),
+    /// Several files would do, and only the user can choose.
+    Ambiguous(Error),
+    Other(Error),
+}
+
+impl From<Error> for ComponentError {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
+}
+
+impl From<ComponentError> for Error {
+    fn from(error: ComponentError) -> Self {
+        let (ComponentError::Absent(error) | ComponentError::Ambiguous(error) | ComponentError::Other(error)) = error;
+        error
+    }
+}
+
+/// Where a component is, and anything that the user should be told about that choice.
+type SearchResult = Result<(Location, Option<WeightsEvent<'static>>), ComponentError>;
+
 pub struct Finder<'a> {
-    /// Text and keyframes have one DiT, and references another.
+    /// H3 has one DiT for text and keyframes (FL2VA), and another for references (Ref2VA).
     pub has_references: bool,
     pub stores: &'a Stores,
-    pub notes: &'a mut Vec<String>,
 }
 
 impl Finder<'_> {
-    /// The official release's folder for this request, and then the other one.
+    /// The official release has a folder, or partition, for each DiT. Returns the one that this request needs, and then
+    /// the other.
     pub fn partitions(&self) -> [&'static str; 2] {
         if self.has_references { ["Ref2VA", "FL2VA"] } else { ["FL2VA", "Ref2VA"] }
     }
 
-    /// What a component's own flag names: a file, its folder, or a whole checkpoint to take it from.
-    pub fn given(&mut self, path: &Path, component: Component) -> Result<Place> {
+    /// Resolves the path given to a component's own flag: a file, the component's folder, or a whole checkpoint.
+    pub fn given(&self, path: &Path, component: Component) -> SearchResult {
         if path.is_dir() && path.join("config.json").exists() {
-            return in_folder(path);
+            return Ok((in_folder(path)?, None));
         }
         if path.is_dir() || (path.extension().is_none_or(|ending| ending != "safetensors") && Store::is_hub_id(path)) {
             return self.within(&self.stores.open(flag_of(component), path)?, component);
         }
-        // A file of an official folder means that folder, which has the config and says the order of rows.
+        // A file in an official folder stands for that folder, whose config also tells the order of the qkv rows.
         let name = file_name(path);
         let folder =
             path.parent().map(|folder| if folder.ends_with("source") { folder.join("..") } else { folder.into() });
@@ -56,24 +80,23 @@ impl Finder<'_> {
         if let Some(folder) =
             folder.filter(|folder| is_official && path.exists() && folder.join("config.json").exists())
         {
-            return in_folder(&Path::new(".").join(folder));
+            return Ok((in_folder(&Path::new(".").join(folder))?, None));
         }
-        if is_dit(component) && self.is_for_other_partition(path) {
-            let [needed, other] = self.partitions();
-            self.notes
-                .push(format!("warning: by its name {name} is {other}'s DiT, and this request is for {needed}'s"));
-        }
-        Ok(Place::File(path.into()))
+        let [needed, named] = self.partitions();
+        let warning = (is_dit(component) && self.is_for_other_partition(path))
+            .then_some(WeightsEvent::DitNamedForOtherPartition { name, named, needed });
+        Ok((Location::File(path.into()), warning))
     }
 
-    pub fn within(&mut self, store: &Rc<Store>, component: Component) -> Result<Place> {
+    /// Searches a whole checkpoint, or ComfyUI's models folder.
+    pub fn within(&self, store: &Rc<Store>, component: Component) -> SearchResult {
         match self.configured_folder(store, component)? {
-            Some(place) => Ok(place),
+            Some(location) => Ok((location, None)),
             None => self.loose_file(store, component),
         }
     }
 
-    fn configured_folder(&self, store: &Rc<Store>, component: Component) -> Result<Option<Place>> {
+    fn configured_folder(&self, store: &Rc<Store>, component: Component) -> Result<Option<Location>> {
         let [partition, other] = self.partitions();
         let original = match component {
             Component::VideoVae => "video_vae",
@@ -83,20 +106,15 @@ impl Finder<'_> {
         let mut candidates = vec![(String::new(), folder_of(component))];
         if let Some(own) = partition_of(store)? {
             if is_dit(component) && !own.eq_ignore_ascii_case(partition) {
-                return Err(Error::bad_file(
-                    &store.path(""),
-                    format!(
-                        "it is the {other} half of H3, and this request needs {partition}; give that folder or \
-                         their parent"
-                    ),
-                ));
+                let problem = format!("it is the {other} half of H3, and this request needs {partition}");
+                return Err(Error::bad_file(&store.path(""), problem).remedy("give that folder or their parent"));
             }
             candidates = vec![(String::new(), original)];
         }
         candidates.push((format!("{partition}/"), original));
         candidates.extend((!is_dit(component)).then(|| (format!("{other}/"), original)));
 
-        // The official repository holds the same weights in both layouts, so take the one that has most in the cache.
+        // The official repository holds the same weights in both layouts, so prefer the layout of which most is cached.
         if store.is_hub() {
             candidates.sort_by_cached_key(|(root, name)| {
                 let files = weight_files(&store.path(&format!("{root}{name}")), 1);
@@ -109,17 +127,17 @@ impl Finder<'_> {
         for (root, name) in candidates {
             if store.has(&format!("{root}{name}/config.json"))? {
                 let has_weights = store.is_hub() || !weight_files(&store.path(&format!("{root}{name}")), 1).is_empty();
-                let place = Place::Folder { store: store.clone(), root, name: name.into() };
+                let location = Location::Folder { store: store.clone(), root, name: name.into() };
                 if has_weights {
-                    return Ok(Some(place));
+                    return Ok(Some(location));
                 }
-                without_weights.get_or_insert(place);
+                without_weights.get_or_insert(location);
             }
         }
         Ok(without_weights)
     }
 
-    fn loose_file(&mut self, store: &Rc<Store>, component: Component) -> Result<Place> {
+    fn loose_file(&self, store: &Rc<Store>, component: Component) -> SearchResult {
         let (folders, usual) = self.comfy_names(component);
         let (root, flag) = (store.path(""), flag_of(component));
         let models = if root.join("models").is_dir() && !root.join(folders[0]).is_dir() {
@@ -134,7 +152,7 @@ impl Finder<'_> {
         for path in files.into_iter().filter(|path| !(is_dit(component) && self.is_for_other_partition(path))) {
             match holds(&path, component) {
                 Ok(true) => candidates.push(path),
-                Err(error) if file_name(&path) == usual => return Err(error),
+                Err(error) if file_name(&path) == usual => return Err(error.into()),
                 Err(error)
                     if is_named_for_h3(&path)
                         && file_name(&path).contains("audio") == (component == Component::AudioVae) =>
@@ -144,27 +162,38 @@ impl Finder<'_> {
                 _ => {}
             }
         }
-        // Other models use text encoders of the same family.
+        // Other models use Qwen text encoders too, so prefer a file that is named for H3.
         if component == Component::TextEncoder && candidates.iter().any(|path| is_named_for_h3(path)) {
             candidates.retain(|path| is_named_for_h3(path));
         }
         let usual_file = format!("{}/{usual}", folders[0]);
         let (path, reason) = match (&candidates[..], candidates.iter().find(|path| file_name(path) == usual)) {
-            ([only], _) => (only.clone(), "the only one for this request".into()),
-            (all, Some(path)) => (path.clone(), format!("ComfyUI's default among {}; {flag} takes another", all.len())),
-            ([], _) if store.offers(&usual_file)? => (store.path(&usual_file), "ComfyUI's default".into()),
-            ([], _) => return Err(refusal.map_or_else(|| self.lacks(store, component, &usual_file), Ok)?),
+            ([only], _) => (only.clone(), PickReason::OnlyCandidate),
+            (all, Some(path)) => (path.clone(), PickReason::ComfyDefaultAmong { candidates: all.len(), flag }),
+            ([], _) if store.offers(&usual_file)? => (store.path(&usual_file), PickReason::ComfyDefault),
+            ([], _) => {
+                return Err(match refusal {
+                    Some(error) => ComponentError::Other(error),
+                    None => ComponentError::Absent(self.absence(store, component, &usual_file)?),
+                });
+            }
             (all, None) => {
                 let list = String::from_iter(all.iter().map(|path| format!("\n  {flag} {}", path.display())));
-                return Err(Error::bad_file(&root, format!("it holds several files that would do; choose one:{list}")));
+                let error = Error::bad_file(&root, "it holds several files that would do");
+                return Err(ComponentError::Ambiguous(error.remedy(format!("choose one:{list}"))));
             }
         };
-        self.notes.push(format!("Found {}: {} ({reason})", folder_of(component), path.display()));
-        Ok(if path.exists() { Place::File(path) } else { Place::Unfetched { store: store.clone(), file: usual_file } })
+        let announcement = WeightsEvent::FilePicked { component: folder_of(component), path: path.clone(), reason };
+        let location = if path.exists() {
+            Location::File(path)
+        } else {
+            Location::Unfetched { store: store.clone(), file: usual_file }
+        };
+        Ok((location, Some(announcement)))
     }
 
     /// The error for a store in which a component was not found.
-    fn lacks(&self, store: &Rc<Store>, component: Component, comfy_file: &str) -> Result<Error> {
+    fn absence(&self, store: &Rc<Store>, component: Component, comfy_file: &str) -> Result<Error> {
         let (folder, flag, [partition, _]) = (folder_of(component), flag_of(component), self.partitions());
         let lack = format!(
             "it has no {folder}/config.json as in the diffusers layout, no {partition}/ folder, and no file like \
@@ -172,16 +201,15 @@ impl Finder<'_> {
         );
         let remedy = format!("give a whole checkpoint, or that part with {flag}");
         let Some(id) = store.repo().map(|repo| repo.id()) else {
-            return Ok(Error::bad_file(&store.path(""), format!("{lack}; {remedy}")));
+            return Ok(Error::bad_file(&store.path(""), lack).remedy(remedy));
         };
-        Ok(Error::bad_input(if self.has_dit(store)? {
-            format!("{id}: {lack}; {remedy}")
-        } else {
-            format!(
-                "{id} is not an H3 model in a layout that h3run can fetch: {lack}; give the id of one, such as \
-                 {OFFICIAL_ID} or {COMFY_ID}, or download an H3 file and give it with {flag}"
-            )
-        }))
+        if self.has_dit(store)? {
+            return Ok(Error::bad_input(lack).at(id).remedy(remedy));
+        }
+        let problem = format!("{id} is not an H3 model in a layout that h3run can fetch: {lack}");
+        Ok(Error::bad_input(problem).remedy(format!(
+            "give the id of one, such as {OFFICIAL_ID} or {COMFY_ID}, or download an H3 file and give it with {flag}"
+        )))
     }
 
     fn has_dit(&self, store: &Rc<Store>) -> Result<bool> {
@@ -194,7 +222,7 @@ impl Finder<'_> {
         Ok(false)
     }
 
-    /// The folders in which ComfyUI looks, and the file that its templates load.
+    /// The folders in which ComfyUI looks for a component, and the file that its workflow templates load.
     fn comfy_names(&self, component: Component) -> (&'static [&'static str], &'static str) {
         let dits = &["diffusion_models", "unet"];
         match component {
@@ -206,54 +234,31 @@ impl Finder<'_> {
         }
     }
 
-    /// Both DiTs have the same tensors, so only a name can tell. One that says neither may be either.
+    /// The two DiTs have the same tensors, so only a file's name can tell them apart. A name that mentions neither
+    /// partition is accepted for both.
     pub fn is_for_other_partition(&self, path: &Path) -> bool {
         let [is_fl2va, is_ref2va] = ["fl2v", "ref2v"].map(|word| file_name(path).contains(word));
         if self.has_references { is_fl2va && !is_ref2va } else { is_ref2va && !is_fl2va }
     }
 }
 
-fn is_dit(component: Component) -> bool {
-    matches!(component, Component::Transformer | Component::TransformerRef)
-}
-
-/// In lower case.
-pub fn file_name(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
-}
-
 fn is_named_for_h3(path: &Path) -> bool {
     file_name(path).contains("h3")
 }
 
-fn in_folder(folder: &Path) -> Result<Place> {
+fn in_folder(folder: &Path) -> Result<Location> {
     let folder = if folder.file_name().is_some() { Ok(folder.into()) } else { folder.canonicalize() };
-    let (store, name) = Store::beside(&folder.map_err(|error| Error::failed(error.to_string()))?)?;
-    Ok(Place::Folder { store, root: String::new(), name })
+    let (store, name) = Store::beside(&folder.map_err(Error::failed)?)?;
+    Ok(Location::Folder { store, root: String::new(), name })
 }
 
-/// Which half of the official release a folder is, if it is one.
+/// Which partition of the official release a folder is, if it is one.
 fn partition_of(store: &Store) -> Result<Option<String>> {
     if store.is_hub() || !store.has("model_index.json")? {
         return Ok(None);
     }
     let index: serde_json::Value = store.json("model_index.json")?;
     Ok(index["_minimax_h3"]["partition"].as_str().map(String::from))
-}
-
-/// In order. GGUF files are among them, so that they can be refused by name.
-pub fn weight_files(folder: &Path, depth: usize) -> Vec<PathBuf> {
-    let mut paths = Vec::from_iter(folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()));
-    paths.sort();
-    let files =
-        paths.into_iter().filter(|path| !file_name(path).starts_with('.')).flat_map(|path| match path.extension() {
-            _ if path.is_dir() => depth.checked_sub(1).map_or(Vec::new(), |depth| weight_files(&path, depth)),
-            Some(ending) if ["safetensors", "sft", "gguf"].iter().any(|known| ending.eq_ignore_ascii_case(known)) => {
-                vec![path]
-            }
-            _ => Vec::new(),
-        });
-    files.collect()
 }
 
 /// Whether a file has a tensor that only this component of H3 has.

@@ -1,5 +1,6 @@
 //! The header of a safetensors file, checked against the file's length.
 
+use super::files::{missing_file, unreadable_file};
 use crate::error::{Error, Result};
 use crate::runtime::reader::Conversion;
 use h3run_plan::{Bytes, DType};
@@ -11,11 +12,11 @@ use std::num::NonZeroU64;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-/// Seventy times the largest real one.
+/// Seventy times the size of the largest real header.
 const HEADER_BYTES_MAX: u64 = 16 << 20;
 const LENGTH_BYTES: u64 = 8;
 
-/// Of a tag, a scale or a vector that is read before the run.
+/// The limit for a tensor that is read before the run: a format tag, a scale or a vector.
 const SMALL_BYTES_MAX: usize = 16 << 20;
 
 pub struct Header {
@@ -30,45 +31,42 @@ impl Header {
         Self::read_or(path, "download it again")
     }
 
-    /// `remedy` is for a file that is damaged.
+    /// Like [`Self::read`], with the caller's own remedy for a damaged file.
     pub fn read_or(path: &Path, remedy: &str) -> Result<Self> {
         // Opening a pipe would wait for ever.
         let is_odd = path.metadata().is_ok_and(|found| !found.is_file());
         let opened = if is_odd { Err(io::Error::other("it is not an ordinary file")) } else { File::open(path) };
-        let problem = match opened {
-            Ok(file) => match Self::parse(&file) {
-                Ok((metadata, data_offset_bytes)) => {
-                    return Ok(Self { path: path.into(), file, metadata, data_offset_bytes });
-                }
-                Err(error) if error.kind() == io::ErrorKind::Unsupported => error.to_string(),
-                Err(error) => format!("{error}; {remedy}"),
-            },
-            Err(error) if error.kind() == io::ErrorKind::NotFound => super::store::absence(path),
-            Err(error) => format!("cannot read it: {error}"),
-        };
-        Err(Error::bad_file(path, problem))
+        let file = opened.map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => missing_file(path),
+            _ => unreadable_file(path, error),
+        })?;
+        let (metadata, data_offset_bytes) = Self::parse(&file, path, remedy)?;
+        Ok(Self { path: path.into(), file, metadata, data_offset_bytes })
     }
 
-    fn parse(file: &File) -> io::Result<(Metadata, u64)> {
-        let file_bytes = file.metadata()?.len();
+    /// Returns the header, and the offset at which the tensors' data begins.
+    fn parse(file: &File, path: &Path, remedy: &str) -> Result<(Metadata, u64)> {
+        let damaged = |problem: String| Error::bad_file(path, problem).remedy(remedy);
+        let read_failed = |error: io::Error| damaged(error.to_string());
+        let file_bytes = file.metadata().map_err(read_failed)?.len();
         let at_least = |needed_bytes: u64| match needed_bytes.saturating_sub(file_bytes) {
             0 => Ok(()),
-            missing => Err(io::Error::other(format!("it is cut short by {missing} bytes"))),
+            missing => Err(damaged(format!("it is cut short by {missing} bytes"))),
         };
-        // Reading ahead would bring weights into the page cache. Advice may be refused.
+        // Read-ahead would bring weights into the page cache. It does no harm if the file system refuses the advice.
         _ = rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::Random);
         at_least(LENGTH_BYTES)?;
         let mut length = [0; LENGTH_BYTES as usize];
-        read_uncached(file, &mut length, 0)?;
+        read_uncached(file, &mut length, 0).map_err(read_failed)?;
         let header_bytes = u64::from_le_bytes(length);
         for (magic, format) in [(&b"GGUF"[..], "GGUF"), (b"PK\x03\x04", "a PyTorch or zip archive")] {
             if length.starts_with(magic) {
-                let problem = format!("it is {format}, which h3run does not read; use the model's .safetensors files");
-                return Err(io::Error::new(io::ErrorKind::Unsupported, problem));
+                let problem = format!("it is {format}, which h3run does not read");
+                return Err(Error::bad_file(path, problem).remedy("use the model's .safetensors files"));
             }
         }
         if header_bytes > HEADER_BYTES_MAX {
-            return Err(io::Error::other(match &length {
+            return Err(damaged(match &length {
                 b"version " => "it is a Git LFS pointer, which `git lfs pull` replaces with the weights".into(),
                 _ if length.trim_ascii_start().starts_with(b"<") || length.starts_with(b"\xef\xbb\xbf<") => {
                     "it is a web page and not weights".into()
@@ -79,9 +77,9 @@ impl Header {
         let data_offset_bytes = LENGTH_BYTES + header_bytes;
         at_least(data_offset_bytes)?;
         let mut text = vec![0; header_bytes as usize];
-        read_uncached(file, &mut text, LENGTH_BYTES)?;
-        let metadata: Metadata = serde_json::from_slice(&text)
-            .map_err(|error| io::Error::other(format!("its header is damaged ({error})")))?;
+        read_uncached(file, &mut text, LENGTH_BYTES).map_err(read_failed)?;
+        let metadata: Metadata =
+            serde_json::from_slice(&text).map_err(|error| damaged("its header is damaged".into()).caused_by(error))?;
         // Trailing bytes are harmless, and some published files have them.
         at_least(data_offset_bytes.saturating_add(metadata.data_len() as u64))?;
         Ok((metadata, data_offset_bytes))
@@ -92,7 +90,7 @@ impl Header {
         self.metadata.info(name).map(|info| (info, self.data_offset_bytes + info.data_offsets.0 as u64))
     }
 
-    /// In the order in which they lie.
+    /// The tensors' names, in the order of their data in the file.
     pub fn names(&self) -> Vec<String> {
         self.metadata.offset_keys()
     }
@@ -101,12 +99,12 @@ impl Header {
         Some(self.metadata.metadata().as_ref()?.get(key)?)
     }
 
-    /// Of a small tensor.
+    /// Reads a small tensor.
     pub fn bytes(&self, name: &str) -> Result<Vec<u8>> {
         self.bytes_within(name, SMALL_BYTES_MAX)
     }
 
-    /// Of a tensor whose shape the caller has checked.
+    /// Reads a tensor of any size. The caller must have checked its shape.
     pub fn large_bytes(&self, name: &str) -> Result<Vec<u8>> {
         self.bytes_within(name, usize::MAX)
     }
@@ -119,10 +117,10 @@ impl Header {
         };
         let mut bytes = vec![0; count];
         let read = read_uncached(&self.file, &mut bytes, offset_bytes);
-        read.map(|()| bytes).map_err(|error| Error::bad_file(&self.path, format!("cannot read it: {error}")))
+        read.map(|()| bytes).map_err(|error| unreadable_file(&self.path, error))
     }
 
-    /// A small tensor of floats, or of the integers in which some trainers save alpha.
+    /// Reads a small tensor as floats. Integers are accepted too, because some trainers save alpha as one.
     pub fn floats(&self, name: &str) -> Result<Vec<f32>> {
         let (bytes, dtype) = (self.bytes(name)?, self.find(name).map(|(info, _)| info.dtype));
         Ok(match (dtype, dtype.and_then(dtype_of)) {
@@ -136,22 +134,21 @@ impl Header {
         })
     }
 
+    /// The error for a tensor that is not what the model needs.
     pub fn mismatch(&self, problem: String) -> Error {
-        Error::bad_file(
-            &self.path,
-            format!("{problem}; the weights and any config.json must come from one H3 checkpoint"),
-        )
+        Error::bad_file(&self.path, problem).remedy("the weights and any config.json must come from one H3 checkpoint")
     }
 }
 
-/// Reads, and then drops those pages from the page cache. Each tag or scale of a few bytes would keep a page there.
+/// Reads, and then drops the pages from the page cache. Otherwise every tag or scale of a few bytes would keep a whole
+/// page there.
 fn read_uncached(file: &File, buffer: &mut [u8], offset_bytes: u64) -> io::Result<()> {
     file.read_exact_at(buffer, offset_bytes)?;
     // The kernel drops only the pages that the range covers whole.
     let page_bytes = rustix::param::page_size() as u64;
     let start_bytes = offset_bytes - offset_bytes % page_bytes;
     let end_bytes = (offset_bytes + buffer.len() as u64).next_multiple_of(page_bytes);
-    // No length at all would mean the rest of the file.
+    // A length of `None` would drop the rest of the file.
     if let length @ Some(_) = NonZeroU64::new(end_bytes - start_bytes) {
         _ = rustix::fs::fadvise(file, start_bytes, length, rustix::fs::Advice::DontNeed);
     }

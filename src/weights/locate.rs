@@ -1,8 +1,9 @@
-//! From the weights that a program names to ranges of files. Only these need to exist.
+//! Maps the tensors that a program names to byte ranges of files. No other tensor has to exist.
 
-use super::Checkpoint;
-use super::catalog::{Catalog, Stored};
-use super::names::Rows;
+use super::catalog::{Catalog, StoredTensor};
+use super::checkpoint::Checkpoint;
+use super::header::dtype_of;
+use super::names::RowSelection;
 use crate::error::{Error, Result};
 use crate::runtime::reader::{Conversion, Piece, WeightPieces};
 use h3run_plan::{Component, DType, Group, Part, QuantiseOnLoad};
@@ -10,7 +11,7 @@ use safetensors::Dtype;
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 
-/// NVFP4's block scales can be moved only in whole tiles of this many rows.
+/// NVFP4's block scales are stored in tiles of this many rows, so rows can be reordered only in whole tiles.
 const SCALE_TILE_ROWS: u64 = 128;
 
 impl Checkpoint {
@@ -23,7 +24,7 @@ impl Checkpoint {
             for part in parts {
                 self.add_pieces(&mut weights, &mut pieces, *component, part, prompts)?;
             }
-            // The reader joins neighbours into one read.
+            // The reader merges adjacent pieces into one read.
             pieces.sort_by_key(|piece| (piece.file, piece.offset_bytes));
             weights.groups.push(pieces);
         }
@@ -41,7 +42,7 @@ impl Checkpoint {
         self.stores.fetch(&wanted, stop)
     }
 
-    /// The catalog that has a part, and its name there. The last LoRA that replaces a tensor wins.
+    /// The catalog that holds a tensor, and the tensor's name there. If several LoRAs replace it, the last one wins.
     fn source(&self, component: Component, part: &Part) -> Result<(&Catalog, String)> {
         if let Some(lora) = part.lora {
             let catalog = &self.loras[lora as usize].catalog;
@@ -54,9 +55,10 @@ impl Checkpoint {
                 return Ok((&lora.catalog, part.name.clone()));
             }
         }
-        let found =
-            self.part(component).ok_or_else(|| Error::failed(format!("no file was opened for `{}`", part.name)))?;
-        Ok((&found.catalog, part.name.clone()))
+        let opened = self
+            .component(component)
+            .ok_or_else(|| Error::failed(format!("no file was opened for `{}`", part.name)))?;
+        Ok((&opened.catalog, part.name.clone()))
     }
 
     fn add_pieces(
@@ -110,7 +112,8 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// The few vectors that no file holds as they are: one scale for all rows, and those that a LoRA adds to.
+    /// Computes the few vectors that cannot be read straight from a file: a per-tensor scale, which is repeated for
+    /// each row, and a vector to which a LoRA adds a difference. Returns `None` for every other tensor.
     fn computed(&self, catalog: &Catalog, name: &str, part: &Part, head_rows: u64) -> Result<Option<Vec<f32>>> {
         if part.dtype == DType::F32 && name.contains(".weight_scale") {
             let (weight, _) = name.split_once("_scale").unwrap_or_default();
@@ -121,7 +124,7 @@ impl Checkpoint {
             let is_scalar = stored.info.shape.iter().all(|&size| size == 1);
             return is_scalar.then(|| Ok(vec![stored.floats()?[0]; part.elements as usize])).transpose();
         }
-        let read = |stored: Stored| -> Result<Vec<f32>> {
+        let read = |stored: StoredTensor| -> Result<Vec<f32>> {
             let (runs, values) = (check_shape(&stored, part, head_rows)?, stored.floats()?);
             Ok(runs.into_iter().flat_map(|run| &values[run.start as usize..run.end as usize]).copied().collect())
         };
@@ -141,12 +144,12 @@ impl Checkpoint {
     }
 }
 
-/// The runs of stored rows that make the part, if the shapes agree. Row scales and a LoRA's rows move with the
-/// weight's.
-fn check_shape(stored: &Stored, part: &Part, head_rows: u64) -> Result<Vec<Range<u64>>> {
+/// Checks a tensor's shape, and returns the ranges of stored rows that make it up, in order. Per-row scales and a
+/// LoRA's `up` factor are reordered in the same way as their weight.
+fn check_shape(stored: &StoredTensor, part: &Part, head_rows: u64) -> Result<Vec<Range<u64>>> {
     let follows_inputs = part.name.ends_with(".pre_quant_scale");
     let (rows, total) = (
-        if follows_inputs { &Rows::All } else { stored.rows },
+        if follows_inputs { &RowSelection::All } else { stored.rows },
         stored.info.shape.first().map_or(0, |&rows| rows as u64),
     );
     let mut shape = stored.shape();
@@ -158,7 +161,7 @@ fn check_shape(stored: &Stored, part: &Part, head_rows: u64) -> Result<Vec<Range
         .runs(total, head_rows)
         .filter(|runs| !is_tiled || runs.iter().all(|run| run.end.is_multiple_of(SCALE_TILE_ROWS)));
     runs.filter(|_| shape.into_iter().eq(part.shape.iter().map(|&size| u64::from(size)))).ok_or_else(|| {
-        let fused = if matches!(rows, Rows::Qkv { parts, .. } if parts.end - parts.start == 1) {
+        let fused = if matches!(rows, RowSelection::Qkv { parts, .. } if parts.end - parts.start == 1) {
             " for each of q, k and v"
         } else {
             ""
@@ -170,25 +173,24 @@ fn check_shape(stored: &Stored, part: &Part, head_rows: u64) -> Result<Vec<Range
     })
 }
 
-fn check_type(stored: &Stored, part: &Part) -> Result<Conversion> {
-    let (from, to) = (super::header::dtype_of(stored.info.dtype), part.dtype);
+fn check_type(stored: &StoredTensor, part: &Part) -> Result<Conversion> {
+    let (from, to) = (dtype_of(stored.info.dtype), part.dtype);
     let is_float = matches!(from, Some(DType::F32 | DType::F16 | DType::Bf16));
-    // Rounding to bf16 would change the model without a word. The f16 of the video decoder is the reference's own.
-    let accepted = match to {
+    // Weights are not rounded to bf16, since that would change the model silently. Rounding to f16 is allowed, because
+    // the reference runs the video decoder in f16 too.
+    let only_type = match to {
         _ if from == Some(to) && part.quantise_on_load.is_none() => return Ok(Conversion { from: to, to }),
-        DType::F32 | DType::F16 => "F32, BF16 or F16",
-        _ if part.quantise_on_load.is_some() || part.lora.is_some() => "F32, BF16 or F16",
-        DType::Bf16 => "BF16",
-        DType::I8 => "I8",
-        DType::F8 => "F8_E4M3",
-        _ => "U8",
+        DType::F32 | DType::F16 => None,
+        _ if part.quantise_on_load.is_some() || part.lora.is_some() => None,
+        DType::Bf16 => Some("BF16"),
+        DType::I8 => Some("I8"),
+        DType::F8 => Some("F8_E4M3"),
+        _ => Some("U8"),
     };
-    from.filter(|_| is_float && accepted.starts_with("F32")).map(|from| Conversion { from, to }).ok_or_else(|| {
-        let (name, dtype) = (stored.name, stored.info.dtype);
+    from.filter(|_| is_float && only_type.is_none()).map(|from| Conversion { from, to }).ok_or_else(|| {
+        let (name, dtype, accepted) = (stored.name, stored.info.dtype, only_type.unwrap_or("F32, BF16 or F16"));
         let remedy = "use the official release, or a file whose quantised layers have ComfyUI's format tags";
-        Error::bad_file(
-            &stored.header.path,
-            format!("`{name}` is stored as {dtype:?}, and must be {accepted}; {remedy}"),
-        )
+        Error::bad_file(&stored.header.path, format!("`{name}` is stored as {dtype:?}, and must be {accepted}"))
+            .remedy(remedy)
     })
 }

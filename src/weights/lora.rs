@@ -1,19 +1,23 @@
-//! A LoRA file in any naming style. Every tensor in it is used, or it is refused.
+//! Reads a LoRA file in any naming style. A file is refused unless every tensor in it can be used.
 
 use super::catalog::{Catalog, Entries, Entry};
-use super::find::{file_name, weight_files};
-use super::names::{QkvLayout, Rows, translate, unflatten, unfuse};
-use super::{Header, Recipe, Store};
+use super::files::{file_name, weight_files};
+use super::header::Header;
+use super::names::{QkvLayout, RowSelection, translate, unflatten, unfuse};
+use super::recipe::Recipe;
+use super::store::Store;
 use crate::error::{Error, Result};
+use crate::events::WeightsEvent;
 use h3run_plan::{Adapter, Component, FUSED_QKV, Model, TimeCurve};
 use serde_json::Value;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::Path;
 
 const RANK_MAX: u64 = 4096;
+const OTHER_MODEL: &str = "the LoRA is meant for another model";
 
-/// How a stored name ends, and how that tensor's name ends here. What follows `weight` or `bias` is added to that
-/// tensor of the model, and a bare `weight` replaces it.
+/// Maps the ending of a stored name to the tensor's role. `down` and `up` are the two factors of a LoRA branch.
+/// `weight.diff` and `bias.diff` are added to the model's tensor, and a bare `weight` replaces it.
 const ROLES: [(&str, &str); 14] = [
     (".lora_A.default.weight", "down"),
     (".lora_B.default.weight", "up"),
@@ -31,21 +35,23 @@ const ROLES: [(&str, &str); 14] = [
     (".set_weight", "weight"),
 ];
 
-pub struct Lora {
+pub struct LoraFile {
     pub catalog: Catalog,
     pub strength: f32,
     pub recipe: Option<Recipe>,
 }
 
 /// The shape of each of the DiT's tensors.
-type Shapes = BTreeMap<String, Vec<u32>>;
+type TensorShapes = BTreeMap<String, Vec<u32>>;
 
-impl Lora {
+impl LoraFile {
     /// `path` is a file, or a folder that holds one.
     pub fn open(path: &Path, strength: f32) -> Result<Self> {
         let path = &match &weight_files(path, 0)[..] {
             [only] => only.clone(),
-            _ if path.is_dir() => return Err(Error::bad_file(path, "it is a folder; give --lora one of its files")),
+            _ if path.is_dir() => {
+                return Err(Error::bad_file(path, "it is a folder").remedy("give --lora one of its files"));
+            }
             _ => path.into(),
         };
         let (store, file) = Store::beside(path)?;
@@ -54,9 +60,9 @@ impl Lora {
         Ok(Self { catalog: catalog.with_entries(entries), strength, recipe: Recipe::known_for(path) })
     }
 
-    /// Records its changes in `model`, as the run's LoRA number `index`. Returns what the user should be told.
-    pub fn apply(&self, index: u32, model: &mut Model, shapes: &Shapes) -> Result<String> {
-        let (entries, mut scales, mut modules) = (self.catalog.entries()?, BTreeSet::new(), 0);
+    /// Records the LoRA's changes in `model`, as the run's LoRA number `index`. Returns a summary for the user.
+    pub fn apply(&self, index: u32, model: &mut Model, shapes: &TensorShapes) -> Result<WeightsEvent<'static>> {
+        let (entries, mut scales, mut modules) = (self.catalog.entries()?, Vec::new(), 0);
         let declared = self.declared_alpha()?;
         for name in entries.keys() {
             let (module, role) = name.rsplit_once('.').unwrap_or_default();
@@ -72,7 +78,7 @@ impl Lora {
                     }
                     let (rank, alpha) = (rank as u32, self.alpha_of(module)?.or(declared));
                     let scale = self.strength * alpha.map_or(1.0, |alpha| alpha / rank as f32);
-                    scales.insert(format!("{scale}"));
+                    scales.push(scale);
                     (Some(rank), scale / self.folded_factor(&format!("{module}.down"))?)
                 }
                 _ => (None, self.strength),
@@ -85,33 +91,35 @@ impl Lora {
                 model.variant.adapters.entry(module).or_default().push(Adapter { lora: index, rank, inputs, scale });
             }
         }
-        let scales = match scales.len() {
-            0 => self.strength.to_string(),
-            1..=4 => Vec::from_iter(scales).join(" and "),
-            count => format!("{count} values of alpha over rank"),
-        };
         let (name, tensors) = (file_name(&self.catalog.path()), self.catalog.header(0)?.names().len());
-        Ok(format!(
-            "LoRA {name}: all {tensors} tensors used, in {modules} modules, at strength {} and effective scale \
-             {scales}",
-            self.strength
-        ))
+        Ok(WeightsEvent::LoraApplied { name, tensors, modules, strength: self.strength, scales })
     }
 
-    /// Checks one change against the model. For a change to a matrix, returns that module and the change's inputs.
-    fn check(&self, name: &str, rank: Option<u32>, model: &Model, shapes: &Shapes) -> Result<Option<(String, u32)>> {
+    /// Checks one change against the model's shapes. If it changes a matrix, returns the module's name and the number
+    /// of inputs that the change takes.
+    fn check(
+        &self,
+        name: &str,
+        rank: Option<u32>,
+        model: &Model,
+        shapes: &TensorShapes,
+    ) -> Result<Option<(String, u32)>> {
         let target = match name.rsplit_once('.').unwrap_or_default() {
             (module, "up") => format!("{module}.weight"),
             (tensor, "diff") => tensor.into(),
             _ if self.strength == 1.0 => name.into(),
-            _ => return Err(self.refusal(name, "replaces a tensor, which cannot be done in part; use a strength of 1")),
+            _ => {
+                return Err(self
+                    .refusal(name, "replaces a tensor, which cannot be done in part")
+                    .remedy("use a strength of 1"));
+            }
         };
         let is_table = matches!(model.variant.time_curve, TimeCurve::Table { .. });
         let Some(mut shape) = shapes.get(&target.replace(FUSED_QKV, "attn.to_q")).cloned() else {
             return Err(if is_table && target.starts_with("time_embedder.") {
                 self.pruned_refusal(name)
             } else {
-                self.refusal(name, "names nothing in this DiT; the LoRA is meant for another model")
+                self.refusal(name, "names nothing in this DiT").remedy(OTHER_MODEL)
             });
         };
         shape[0] *= if target.contains(FUSED_QKV) { 3 } else { 1 };
@@ -124,28 +132,24 @@ impl Lora {
             };
         };
 
-        let wide = if rank.is_some() { &format!("{module}.down") } else { name };
-        let given = u32::try_from(self.catalog.find(wide)?.matrix_size()[1]).unwrap_or(u32::MAX);
+        let first_factor = if rank.is_some() { &format!("{module}.down") } else { name };
+        let given = u32::try_from(self.catalog.find(first_factor)?.matrix_size()[1]).unwrap_or(u32::MAX);
         if given != shape[1] && (module.ends_with("adaln_proj.linear") || module == "norm_out.linear") {
             match model.variant.time_curve {
-                // The whole curve is still computed.
+                // A reduced-rank DiT still computes the full time embedding, so a LoRA branch can read that.
                 TimeCurve::Reduced { .. } if given == model.transformer.time_embed_dim && name != target => {
                     shape[1] = given
                 }
-                TimeCurve::Table { .. } if given > shape[1] => return Err(self.pruned_refusal(wide)),
+                TimeCurve::Table { .. } if given > shape[1] => return Err(self.pruned_refusal(first_factor)),
                 _ if given < shape[1] => {
-                    let problem = format!(
-                        "takes {given} inputs, not {}, so it was trained on a pruned DiT; give that one with \
-                         --transformer",
-                        shape[1]
-                    );
-                    return Err(self.refusal(wide, problem));
+                    let problem = format!("takes {given} inputs, not {}, so it was trained on a pruned DiT", shape[1]);
+                    return Err(self.refusal(first_factor, problem).remedy("give that one with --transformer"));
                 }
                 _ => {}
             }
         }
         if let Some(rank) = rank {
-            self.expect(wide, &[rank, shape[1]])?;
+            self.expect(first_factor, &[rank, shape[1]])?;
         }
         self.expect(name, &[shape[0], rank.unwrap_or(shape[1])])?;
         Ok(Some((module.into(), shape[1])))
@@ -157,22 +161,22 @@ impl Lora {
             return Ok(());
         }
         let given = &stored.info.shape;
-        Err(self.refusal(
-            name,
-            format!("has the shape {given:?}, and this DiT needs {shape:?}; the LoRA is meant for another model"),
-        ))
+        Err(self.refusal(name, format!("has the shape {given:?}, and this DiT needs {shape:?}")).remedy(OTHER_MODEL))
     }
 
-    /// The size of the tensor that `name` is useless without.
+    /// The size of `partner`, a factor that must be in the file because `name` is useless without it.
     fn partner(&self, name: &str, partner: &str) -> Result<[u64; 2]> {
         if !self.catalog.has(partner)? {
-            return Err(self.refusal(name, "lacks the rest of its pair of factors; download the file again"));
+            return Err(self.refusal(name, "lacks the rest of its pair of factors").remedy("download the file again"));
         }
         Ok(self.catalog.find(partner)?.matrix_size())
     }
 
-    /// diffusers multiplies a module's own alpha over rank into its first factor, and rounds that to the file's type.
-    /// To give its result, the part of the ratio that is no power of two is folded in likewise.
+    /// The number by which a `down` factor is multiplied as it is loaded.
+    ///
+    /// diffusers multiplies a module's own alpha / rank into that factor, and rounds the result to the file's type. To
+    /// get the same rounding, h3run folds in the mantissa of that ratio. The remaining power of two is exact, and stays
+    /// in the branch's scale.
     pub fn folded_factor(&self, name: &str) -> Result<f32> {
         let Some(alpha) = name.strip_suffix(".down").map_or(Ok(None), |module| self.alpha_of(module))? else {
             return Ok(1.0);
@@ -188,21 +192,22 @@ impl Lora {
         }
         match self.catalog.find(&name)?.floats()?[..] {
             [alpha] if alpha.is_finite() => Ok(Some(alpha)),
-            _ => Err(self.refusal(&name, "is not one finite number; download the file again")),
+            _ => Err(self.refusal(&name, "is not one finite number").remedy("download the file again")),
         }
     }
 
-    /// For the whole file. As in diffusers, it counts only where no module has an alpha of its own.
+    /// The alpha that the file declares for all its modules. As in diffusers, it counts only if no module has an alpha
+    /// of its own.
     fn declared_alpha(&self) -> Result<Option<f32>> {
         let header = self.catalog.header(0)?;
         if self.catalog.entries()?.keys().any(|name| name.ends_with(".alpha")) {
             return Ok(None);
         }
         let refuse = |problem: &str| {
-            Error::bad_file(&header.path, format!("{problem}; save it with an `.alpha` tensor for each module"))
+            Error::bad_file(&header.path, problem).remedy("save it with an `.alpha` tensor for each module")
         };
         let mut text = ["alpha", "lora_alpha"].iter().find_map(|key| header.metadata(key)).map(String::from);
-        // What diffusers saves: PEFT's settings, under the component's name.
+        // diffusers saves PEFT's settings here, with the component's name in front of each key.
         if let Some(settings) = header.metadata("lora_adapter_metadata") {
             let settings: BTreeMap<String, Value> =
                 serde_json::from_str(settings).map_err(|_| refuse("its `lora_adapter_metadata` is not JSON"))?;
@@ -223,51 +228,54 @@ impl Lora {
         }
     }
 
-    /// Under the name that the file has for `name`.
+    /// An error about a tensor, which it calls by the name that the file uses.
     fn refusal(&self, name: &str, problem: impl std::fmt::Display) -> Error {
         let stored_name = self.catalog.find(name).map_or(name, |stored| stored.name);
         Error::bad_file(&self.catalog.path(), format!("`{stored_name}` {problem}"))
     }
 
     fn pruned_refusal(&self, name: &str) -> Error {
-        self.refusal(
-            name,
-            "acts on the full time embedding, which a pruned DiT no longer has; use a copy of the LoRA that is \
-             made for pruned files (`_pruned_comfyui`), or give --transformer an unpruned or a rank-16 DiT",
+        self.refusal(name, "acts on the full time embedding, which a pruned DiT no longer has").remedy(
+            "use a copy of the LoRA that is made for pruned files (`_pruned_comfyui`), or give --transformer an \
+             unpruned or a rank-16 DiT",
         )
     }
 }
 
+/// Names each tensor of a LoRA file as `<diffusers module>.<role>`.
 fn translate_all(header: &Header) -> Result<Entries> {
     let (names, mut entries) = (header.names(), Entries::new());
-    // DiffSynth and FlashGen train on the official shards as they are. PEFT's `.default.` gives them away.
+    // DiffSynth and FlashGen train on the official shards, so their qkv rows are interleaved. Their files are
+    // recognised by PEFT's `.default.` in the names, or by their metadata.
     let is_interleaved =
         names.iter().any(|name| name.ends_with(".default.weight")) || header.metadata("qkv_layout") == Some("grouped");
     let layout = if is_interleaved { QkvLayout::Interleaved } else { QkvLayout::Stacked };
     let role_of =
         |name: &'_ str| ROLES.iter().find_map(|(ending, role)| Some((unflatten(name.strip_suffix(ending)?), *role)));
     if names.iter().all(|name| role_of(name).is_none()) {
-        return Err(Error::bad_file(
-            &header.path,
-            "it is not a LoRA of a kind that h3run reads; give one with low-rank factors",
-        ));
+        return Err(Error::bad_file(&header.path, "it is not a LoRA of a kind that h3run reads")
+            .remedy("give one with low-rank factors"));
     }
     for stored_name in names {
         let refuse = |problem: &str| Error::bad_file(&header.path, format!("`{stored_name}` {problem}"));
-        let stray =
-            || refuse("is no part of a plain LoRA, and leaving it out would change the result; use a file without it");
+        let stray = || {
+            refuse("is no part of a plain LoRA, and leaving it out would change the result")
+                .remedy("use a file without it")
+        };
         let (module, role) = role_of(&stored_name).ok_or_else(stray)?;
         let (name, rows) = translate(Component::Transformer, &format!("{module}.{role}"), layout);
-        let rows = if matches!(role, "down" | "alpha") { Rows::All } else { rows };
+        let rows = if matches!(role, "down" | "alpha") { RowSelection::All } else { rows };
         for (name, rows) in if role == "weight" { unfuse((name, rows)) } else { vec![(name, rows)] } {
-            // A whole difference takes the place of a pair of factors.
+            // A module may have a full difference or a pair of factors, but not both.
             let rival = name
                 .strip_suffix("weight.diff")
                 .map(|module| format!("{module}up"))
                 .or(name.strip_suffix(".up").map(|module| format!("{module}.weight.diff")));
             let has_rival = rival.is_some_and(|rival| entries.contains_key(&rival));
             if entries.insert(name, Entry { file: 0, stored_name: stored_name.clone(), rows }).is_some() || has_rival {
-                return Err(refuse("changes what another tensor of the file changes; use a file that has only one"));
+                return Err(
+                    refuse("changes what another tensor of the file changes").remedy("use a file that has only one")
+                );
             }
         }
     }

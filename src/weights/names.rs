@@ -1,12 +1,14 @@
-//! From the names and row orders of the original release, which ComfyUI's files keep, to those of diffusers.
+//! Translates the tensor names and row orders of the original release, which ComfyUI's files keep, to those of
+//! diffusers.
 
 use h3run_plan::Component;
 use std::ops::Range;
 
-/// What trainers and ComfyUI put before the DiT's names.
+/// The prefixes that trainers and ComfyUI put before the DiT's tensor names.
 const DIT_WRAPPERS: [&str; 5] = ["base_model.", "model.", "diffusion_model.", "transformer.", "transformer_ref."];
 
-/// A rule that starts with a dot applies anywhere in a name, and any other at its start.
+/// Replacements, applied in order. A pattern that starts with a dot matches anywhere in a name, and any other pattern
+/// only at its start.
 type Rules = &'static [(&'static str, &'static str)];
 
 const DIT: Rules = &[
@@ -51,12 +53,13 @@ const TEXT_ENCODER: Rules = &[
     (".scale_weight", ".weight_scale"),
 ];
 
-/// The words that have an underscore of their own, in a name whose dots kohya's trainers have made underscores.
+/// kohya's trainers turn the dots in a name into underscores. These words have underscores of their own, which must be
+/// kept when the dots are restored.
 const COMPOUNDS: &str = "token_refiner final_layer video_patch_proj audio_patch_proj condition_proj time_embedder \
     qkv_proj out_proj adaln_proj video_out audio_out proj_in proj_out q_norm k_norm to_gate_compress to_q to_k to_v \
     to_out transformer_blocks";
 
-/// How q, k and v share a fused tensor. No header shows it.
+/// How the rows of q, k and v are ordered in a fused tensor. A file's header does not reveal this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum QkvLayout {
     /// All of q, then all of k, then all of v, as in ComfyUI's files
@@ -67,19 +70,19 @@ pub enum QkvLayout {
 
 /// Which rows of a stored tensor make a tensor of the model, and in what order.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Rows {
+pub enum RowSelection {
     All,
-    /// Some of q, k and v, numbered from 0.
+    /// A range of q, k and v, which are numbered 0, 1 and 2.
     Qkv {
         parts: Range<u64>,
         layout: QkvLayout,
     },
-    /// `[gate; value]`, of which the model has the value first.
+    /// The file stores SwiGLU's rows as `[gate; value]`, and the model needs `[value; gate]`.
     HalvesSwapped,
 }
 
-impl Rows {
-    /// `None` if `total` rows do not divide that way.
+impl RowSelection {
+    /// The ranges of stored rows to read, in order. `None` if `total` rows cannot be divided in this way.
     pub fn runs(&self, total: u64, head_rows: u64) -> Option<Vec<Range<u64>>> {
         let run = |index: u64, rows: u64| index * rows..(index + 1) * rows;
         match self {
@@ -93,14 +96,14 @@ impl Rows {
         }
     }
 
-    /// How many of `total` rows it takes.
+    /// How many of the `total` stored rows are selected.
     pub fn count(&self, total: u64) -> u64 {
         if let Self::Qkv { parts, .. } = self { total / 3 * (parts.end - parts.start) } else { total }
     }
 }
 
-/// A stored tensor's name in diffusers, with a fused one under `to_qkv`, and the order of its rows.
-pub fn translate(component: Component, stored: &str, layout: QkvLayout) -> (String, Rows) {
+/// A stored tensor's name in diffusers, and the order of its rows. A fused qkv tensor gets the name `to_qkv`.
+pub fn translate(component: Component, stored: &str, layout: QkvLayout) -> (String, RowSelection) {
     let (mut name, rules) = match component {
         Component::Transformer | Component::TransformerRef => (without_wrappers(stored).to_string(), DIT),
         Component::VideoVae => (stored.into(), VIDEO_VAE),
@@ -113,20 +116,22 @@ pub fn translate(component: Component, stored: &str, layout: QkvLayout) -> (Stri
         }
     }
     let rows = if name.contains(".to_qkv.") {
-        Rows::Qkv { parts: 0..3, layout }
+        RowSelection::Qkv { parts: 0..3, layout }
     } else if stored.contains(".mlp.fc1.") || stored.contains(".ff.w1.") {
-        Rows::HalvesSwapped
+        RowSelection::HalvesSwapped
     } else {
-        Rows::All
+        RowSelection::All
     };
     (name, rows)
 }
 
-/// A fused tensor as three, and any other as it is.
-pub fn unfuse((name, rows): (String, Rows)) -> Vec<(String, Rows)> {
-    let Rows::Qkv { layout, .. } = rows else { return vec![(name, rows)] };
+/// Splits a fused qkv tensor into q, k and v. Any other tensor is returned unchanged.
+pub fn unfuse((name, rows): (String, RowSelection)) -> Vec<(String, RowSelection)> {
+    let RowSelection::Qkv { layout, .. } = rows else { return vec![(name, rows)] };
     let parts = (0..).zip([".to_q.", ".to_k.", ".to_v."]);
-    parts.map(|(part, to)| (name.replace(".to_qkv.", to), Rows::Qkv { parts: part..part + 1, layout })).collect()
+    parts
+        .map(|(part, to)| (name.replace(".to_qkv.", to), RowSelection::Qkv { parts: part..part + 1, layout }))
+        .collect()
 }
 
 fn without_wrappers(name: &str) -> &str {
@@ -135,7 +140,7 @@ fn without_wrappers(name: &str) -> &str {
         .unwrap_or(name)
 }
 
-/// `lora_unet_blocks_0_attn_qkv_proj` as `blocks.0.attn.qkv_proj`. Other names stay as they are.
+/// Turns `lora_unet_blocks_0_attn_qkv_proj` into `blocks.0.attn.qkv_proj`. Other names are returned unchanged.
 pub fn unflatten(module: &str) -> String {
     let Some(flat) = module.strip_prefix("lora_unet_") else { return module.into() };
     let name = COMPOUNDS

@@ -1,28 +1,33 @@
-//! The schedule that a checkpoint or a LoRA is meant for: from its side files, or from its name.
+//! The schedule that a checkpoint or a LoRA was trained for, read from the files beside it or recognised by its name.
 
-use super::Store;
-use super::find::file_name;
+use super::files::file_name;
+use super::store::Store;
 use crate::error::{Error, Result};
+use crate::events::{RecipeClue, WeightsEvent};
 use serde::Deserialize;
 use serde_json::Value;
 use std::path::Path;
 
-/// For video, and for audio.
+/// The timestep shifts for video and for audio.
 pub const OFFICIAL_SHIFTS: [f64; 2] = [12.0, 3.0];
-const CONTRACT_FILE: &str = "fastvideo_inference.json";
+const FASTH3_FILE: &str = "fastvideo_inference.json";
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Recipe {
-    /// What it was recognised as. It is empty for a model that takes any number of passes.
+    /// The name of the few-step model that was recognised. It is empty for a model that takes any number of passes.
     pub name: String,
+    /// How the model was recognised, if it was.
+    #[serde(skip)]
+    clue: Option<RecipeClue>,
     pub passes: Option<u32>,
-    /// Out of 1000, before the shift.
+    /// On a scale of 0 to 1000, before the shift is applied.
     pub timesteps: Vec<f64>,
     pub shifts: [f64; 2],
     pub sparsity: Option<f64>,
-    /// For a LoRA that declares none.
+    /// The alpha to use if the LoRA's file declares none.
     pub alpha: Option<f32>,
+    /// The recipe applies to a file whose name has all of `words` and none of `unless`.
     words: Vec<String>,
     unless: Vec<String>,
 }
@@ -30,20 +35,30 @@ pub struct Recipe {
 impl Default for Recipe {
     fn default() -> Self {
         let (name, timesteps, words, unless) = Default::default();
-        Self { name, passes: None, timesteps, shifts: OFFICIAL_SHIFTS, sparsity: None, alpha: None, words, unless }
+        Self {
+            name,
+            clue: None,
+            passes: None,
+            timesteps,
+            shifts: OFFICIAL_SHIFTS,
+            sparsity: None,
+            alpha: None,
+            words,
+            unless,
+        }
     }
 }
 
 #[derive(Deserialize)]
-struct Scheduler {
+struct SchedulerConfig {
     shift: f64,
     #[serde(default)]
     stochastic_sampling: bool,
 }
 
-/// FastH3's side file.
+/// The contents of `FASTH3_FILE`.
 #[derive(Deserialize)]
-struct Contract {
+struct FastH3Settings {
     dmd_denoising_steps: Option<Vec<f64>>,
     transformer_forwards: Option<usize>,
     guidance_scale: Option<f64>,
@@ -55,12 +70,20 @@ struct Contract {
 }
 
 impl Recipe {
+    /// `None` for a model that was not recognised as one with a schedule of its own.
+    pub(super) fn announcement(&self) -> Option<WeightsEvent<'static>> {
+        let (name, clue) = (self.name.clone(), self.clue.clone()?);
+        let passes = self.passes.unwrap_or(self.timesteps.len() as u32);
+        Some(WeightsEvent::RecipeRecognised { name, clue, passes, shifts: self.shifts })
+    }
+
+    /// Looks a file's name up in `recipes.toml`.
     pub fn known_for(path: &Path) -> Option<Self> {
         #[derive(Deserialize)]
         struct Table {
             known: Vec<Recipe>,
         }
-        // PEFT gives every adapter this name, so the folders must tell.
+        // PEFT gives every adapter the same file name, so the whole path is searched in that case.
         let name = Some(file_name(path)).filter(|name| !name.starts_with("adapter_model"));
         let name =
             name.unwrap_or_else(|| path.to_string_lossy().to_lowercase()).replace('-', "_").replace("_step", "step");
@@ -68,17 +91,18 @@ impl Recipe {
         let table: Table = toml::from_str(include_str!("recipes.toml")).expect("a built-in table is valid");
         let known =
             table.known.into_iter().find(|known| known.words.iter().all(has) && !known.unless.iter().any(has))?;
-        Some(Self { name: format!("{}, going by the name {}", known.name, file_name(path)), ..known })
+        Some(Self { clue: Some(RecipeClue::FileName(file_name(path))), ..known })
     }
 
-    /// From the files beside a DiT's folder. `root` is empty or ends in a slash.
+    /// Reads the recipe from the files beside a DiT's folder. `root` is empty or ends in a slash.
     pub fn of_checkpoint(store: &Store, root: &str) -> Result<Self> {
         let mut recipe = Self::default();
         for (index, (folder, stream)) in [("scheduler", "video"), ("audio_scheduler", "audio")].into_iter().enumerate()
         {
             let (config, model_index) =
                 (format!("{root}{folder}/scheduler_config.json"), format!("{root}model_index.json"));
-            // The original layout has its shifts in the index, and asking the Hub for more would fail offline.
+            // The original layout keeps its shifts in model_index.json. Asking the Hub for a scheduler config as well
+            // would fail offline.
             let may_have_config = root.is_empty() || store.path(&config).exists() || !store.is_hub();
             if may_have_config && store.has(&config)? {
                 recipe.shifts[index] = scheduler_shift(store, &config)?;
@@ -87,42 +111,42 @@ impl Recipe {
                 recipe.shifts[index] = positive(store, &model_index, shift.unwrap_or(OFFICIAL_SHIFTS[index]))?;
             }
         }
-        // Asking would fail offline, with a cache of the official release that has all it needs.
-        let file = format!("{root}{CONTRACT_FILE}");
-        if store.is_official() || !store.has(&file)? { Ok(recipe) } else { recipe.under_contract(store, &file) }
+        // The official release has no such file, and asking the Hub for it would make a complete cache fail offline.
+        let file = format!("{root}{FASTH3_FILE}");
+        if store.is_official() || !store.has(&file)? { Ok(recipe) } else { recipe.with_fasth3_settings(store, &file) }
     }
 
-    fn under_contract(self, store: &Store, file: &str) -> Result<Self> {
-        let contract: Contract = store.json(file)?;
+    fn with_fasth3_settings(self, store: &Store, file: &str) -> Result<Self> {
+        let settings: FastH3Settings = store.json(file)?;
         let unsupported = [
-            (contract.pdd_steps.is_some_and(|steps| !steps.is_null()), "several output heads (`pdd_steps`)"),
-            (contract.vsa_tile_size.is_some_and(|size| size != 64), "tiles of other than 64 rows"),
-            (contract.guidance_scale.is_some_and(|scale| scale != 1.0), "guidance"),
+            (settings.pdd_steps.is_some_and(|steps| !steps.is_null()), "several output heads (`pdd_steps`)"),
+            (settings.vsa_tile_size.is_some_and(|size| size != 64), "tiles of other than 64 rows"),
+            (settings.guidance_scale.is_some_and(|scale| scale != 1.0), "guidance"),
         ];
         if let Some((_, what)) = unsupported.iter().find(|(is_asked, _)| *is_asked) {
-            let problem =
-                format!("it asks for {what}, which h3run does not have; use FastH3's Preview v1 or 8-Step V2");
-            return Err(Error::bad_file(&store.path(file), problem));
+            let problem = format!("it asks for {what}, which h3run does not have");
+            return Err(Error::bad_file(&store.path(file), problem).remedy("use FastH3's Preview v1 or 8-Step V2"));
         }
-        let timesteps = contract.dmd_denoising_steps.unwrap_or_default();
+        let timesteps = settings.dmd_denoising_steps.unwrap_or_default();
         let falls = timesteps.is_sorted_by(|a, b| a > b) && timesteps.iter().all(|step| (1.0..=1000.0).contains(step));
-        if timesteps.is_empty() || !falls || contract.transformer_forwards.is_some_and(|count| count != timesteps.len())
+        if timesteps.is_empty() || !falls || settings.transformer_forwards.is_some_and(|count| count != timesteps.len())
         {
             let rule = "must fall from at most 1000 to at least 1, with a step for each of `transformer_forwards`";
             return Err(store.damaged(file, format!("`dmd_denoising_steps` {rule}")));
         }
-        if contract.vsa_sparsity.is_some_and(|sparsity| !(0.0..=1.0).contains(&sparsity)) {
+        if settings.vsa_sparsity.is_some_and(|sparsity| !(0.0..=1.0).contains(&sparsity)) {
             return Err(store.damaged(file, "`vsa_sparsity` must be from 0 to 1"));
         }
         let shifts = [
-            positive(store, file, contract.video_scheduler_shift.unwrap_or(self.shifts[0]))?,
-            positive(store, file, contract.audio_scheduler_shift.unwrap_or(self.shifts[1]))?,
+            positive(store, file, settings.video_scheduler_shift.unwrap_or(self.shifts[0]))?,
+            positive(store, file, settings.audio_scheduler_shift.unwrap_or(self.shifts[1]))?,
         ];
         Ok(Self {
-            name: format!("FastH3, going by {CONTRACT_FILE}"),
+            name: "FastH3".into(),
+            clue: Some(RecipeClue::SideFile(FASTH3_FILE)),
             timesteps,
             shifts,
-            sparsity: contract.vsa_sparsity,
+            sparsity: settings.vsa_sparsity,
             ..self
         })
     }
@@ -130,11 +154,11 @@ impl Recipe {
 
 fn scheduler_shift(store: &Store, file: &str) -> Result<f64> {
     match store.json(file)? {
-        Scheduler { stochastic_sampling: true, .. } => Err(Error::bad_file(
-            &store.path(file),
-            "h3run has no `stochastic_sampling`; set it to false for Euler steps",
-        )),
-        Scheduler { shift, .. } => positive(store, file, shift),
+        SchedulerConfig { stochastic_sampling: true, .. } => {
+            Err(Error::bad_file(&store.path(file), "h3run has no `stochastic_sampling`")
+                .remedy("set it to false for Euler steps"))
+        }
+        SchedulerConfig { shift, .. } => positive(store, file, shift),
     }
 }
 

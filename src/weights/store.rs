@@ -1,14 +1,15 @@
-//! Where a checkpoint's files come from.
+//! A source of files: a local folder, or a repository on the Hub.
 
+use super::components::OFFICIAL_ID;
+use super::files::{missing_file, read_text};
+use super::hub;
 use crate::error::{Error, Result};
-use crate::weights::hub;
 use serde::de::DeserializeOwned;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
 
-/// The largest real one, the tokenizer, is about 10 MiB.
+/// The limit for a config or another text file. The largest real one, the tokenizer, is about 10 MiB.
 const TEXT_BYTES_MAX: u64 = 64 << 20;
 
 pub enum Store {
@@ -17,7 +18,7 @@ pub enum Store {
 }
 
 impl Store {
-    /// `path` is what `flag` was given.
+    /// Opens the folder or Hub id that was given to `flag`. Errors name that flag.
     pub fn open(flag: &str, path: &Path) -> Result<Self> {
         let problem = match path.to_str().filter(|_| Self::is_hub_id(path)) {
             Some(id) => return Self::on_hub(id, false),
@@ -27,16 +28,14 @@ impl Store {
             }
             None => "there is no such folder",
         };
-        Err(Error::bad_input(format!(
-            "{flag} {}: {problem}; give a checkpoint's folder, ComfyUI's models folder, or a Hub id such as {}",
-            path.display(),
-            super::OFFICIAL_ID
-        )))
+        Err(Error::bad_input(problem)
+            .at(format!("{flag} {}", path.display()))
+            .remedy(format!("give a checkpoint's folder, ComfyUI's models folder, or a Hub id such as {OFFICIAL_ID}")))
     }
 
     pub(super) fn on_hub(id: &str, refresh: bool) -> Result<Self> {
         let open = if refresh { hub::Repo::begin_refresh } else { hub::Repo::open };
-        let is_official = id.split('@').next() == Some(super::OFFICIAL_ID);
+        let is_official = id.split('@').next() == Some(OFFICIAL_ID);
         Ok(Self::Hub { repo: Box::new(open(id, hub::Settings::from_env()?)?), is_official })
     }
 
@@ -47,15 +46,15 @@ impl Store {
         hub::split_file_id(path.to_str().filter(|_| is_remote)?)
     }
 
-    /// What exists wins over a Hub id of the same spelling.
+    /// A local path that exists takes precedence over a Hub id of the same spelling.
     pub fn is_hub_id(path: &Path) -> bool {
         path.symlink_metadata().is_err() && path.to_str().is_some_and(hub::is_id)
     }
 
-    /// The folder that `path` is in, and its name there.
+    /// The store of the folder that holds `path`, and the name of `path` within it.
     pub fn beside(path: &Path) -> Result<(Rc<Self>, String)> {
         let name = path.file_name().and_then(|name| name.to_str());
-        let name = name.ok_or_else(|| Error::bad_file(path, "its name is not UTF-8 text; rename it"))?;
+        let name = name.ok_or_else(|| Error::bad_file(path, "its name is not UTF-8 text").remedy("rename it"))?;
         Ok((Rc::new(Self::Folder(path.parent().unwrap_or(path).into())), name.into()))
     }
 
@@ -78,7 +77,7 @@ impl Store {
         }
     }
 
-    /// Whether a small file exists. One that is on the Hub is fetched.
+    /// Whether a small file exists. If the store is on the Hub, this also fetches the file.
     pub fn has(&self, file: &str) -> Result<bool> {
         match self {
             Self::Folder(_) => Ok(self.path(file).symlink_metadata().is_ok()),
@@ -101,11 +100,13 @@ impl Store {
     pub fn text(&self, file: &str) -> Result<String> {
         let path = self.path(file);
         if !self.has(file)? || !path.exists() {
-            return Err(Error::bad_file(&path, absence(&path)));
+            return Err(missing_file(&path));
         }
         let text = read_text(&path, TEXT_BYTES_MAX)?;
         match text.trim_start() {
-            page if page.starts_with('<') => Err(Error::bad_file(&path, "it is a web page; download it again")),
+            page if page.starts_with('<') => {
+                Err(Error::bad_file(&path, "it is a web page").remedy("download it again"))
+            }
             pointer if pointer.starts_with("version https://git-lfs") => {
                 Err(Error::bad_file(&path, "it is a Git LFS pointer, which `git lfs pull` replaces with the file"))
             }
@@ -118,31 +119,7 @@ impl Store {
     }
 
     pub fn damaged(&self, file: &str, problem: impl std::fmt::Display) -> Error {
-        Error::bad_file(
-            &self.path(file),
-            format!("{problem}; it is damaged or belongs to another model, so download it again"),
-        )
-    }
-}
-
-/// Why a file cannot be found, and the remedy.
-pub fn absence(path: &Path) -> String {
-    match path.read_link() {
-        Ok(target) => format!("it is a link to {}, which is missing; download it again", target.display()),
-        Err(_) => "it is missing; check the name, or download it".into(),
-    }
-}
-
-/// UTF-8, less a byte order mark.
-pub fn read_text(path: &Path, bytes_max: u64) -> Result<String> {
-    let mut bytes = Vec::new();
-    let read = std::fs::File::open(path).and_then(|file| file.take(bytes_max + 1).read_to_end(&mut bytes));
-    if read.map_err(|error| Error::bad_file(path, format!("cannot read it: {error}")))? as u64 > bytes_max {
-        return Err(Error::bad_file(path, format!("it is larger than the limit of {}", h3run_plan::Bytes(bytes_max))));
-    }
-    // UTF-16 of plain letters is valid UTF-8, but for its zero bytes.
-    match String::from_utf8(bytes) {
-        Ok(text) if !text.contains('\0') => Ok(text.trim_start_matches('\u{feff}').into()),
-        _ => Err(Error::bad_file(path, "it is not UTF-8 text; save it as UTF-8")),
+        Error::bad_file(&self.path(file), problem)
+            .remedy("it is damaged or belongs to another model, so download it again")
     }
 }

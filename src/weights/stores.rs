@@ -1,8 +1,8 @@
 //! Opens each Hub repository once, so that all of a run's files come from one commit of it and are fetched together.
 
-use super::Store;
+use super::hub;
+use super::store::Store;
 use crate::error::Result;
-use crate::weights::hub;
 use std::cell::RefCell;
 use std::path::Path;
 use std::rc::Rc;
@@ -20,7 +20,7 @@ impl Stores {
         Self { refresh, ..Self::default() }
     }
 
-    /// `path` is what `flag` was given.
+    /// Opens the folder or Hub id that was given to `flag`. Errors name that flag.
     pub fn open(&self, flag: &str, path: &Path) -> Result<Rc<Store>> {
         match path.to_str().filter(|_| Store::is_hub_id(path)) {
             Some(id) => self.open_on_hub(id).map_err(|error| error.at(flag)),
@@ -38,8 +38,8 @@ impl Stores {
         Ok(store)
     }
 
-    /// Fetches all the files of each repository in one go, so that their size is told and the disk space is checked
-    /// before any of them. Local files among `files` are left alone.
+    /// Fetches each repository's files together, so that their total size is reported and the disk space is checked
+    /// before any download starts. Local files among `files` are ignored.
     pub fn fetch(&self, files: &[(Rc<Store>, String)], stop: &AtomicBool) -> Result {
         self.on_hub.borrow().iter().try_for_each(|store| {
             let own = files.iter().filter(|(owner, _)| Rc::ptr_eq(owner, store)).map(|(_, file)| file.clone());

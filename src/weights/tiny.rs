@@ -2,9 +2,9 @@
 //!
 //! It holds only the tensors that h3run reads, and has the same bytes on every machine.
 
+use super::components::{COMPONENTS, folder_of};
 use super::recipe::OFFICIAL_SHIFTS;
 use super::tokenizer::{SETTINGS_FILE, TOKENIZER_FILE};
-use super::{COMPONENTS, folder_of};
 use crate::runtime::random::Generator;
 use crate::runtime::reader::Conversion;
 use h3run_plan::{
@@ -18,7 +18,8 @@ use std::io;
 use std::path::Path;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
-/// The real DiT's residual stream passes 1e6, which overflows f16. These tensors are scaled to do the same.
+/// The real DiT's residual stream exceeds 1e6, which overflows f16. These tensors are scaled up so that the tiny
+/// model's does too.
 const RESIDUAL_WRITERS: [&str; 5] = ["proj_in.", "audio_proj_in.", "token_refiner.final_norm", "to_out.0", "ff.net.2"];
 const RESIDUAL_GAIN: f32 = (1 << 19) as f32;
 
@@ -106,7 +107,7 @@ fn descriptions(model: &Model) -> [(String, Value); 9] {
     .map(|(file, value)| (file.into(), value))
 }
 
-/// Scaled so that every tensor moves the result, and none makes it blow up.
+/// Random values for one tensor, scaled so that every tensor affects the result and none makes it blow up.
 fn random_bytes(component: Component, Part { name, shape, published, .. }: &Part) -> Vec<u8> {
     let has = |fragment: &str| name.contains(fragment);
     let fan_in: u32 = shape[1..].iter().product();

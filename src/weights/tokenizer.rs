@@ -1,7 +1,9 @@
-//! From a prompt to token ids, with no chat template and no start or end token.
+//! Turns a prompt into token ids, with no chat template and no start or end token.
 
-use super::{Store, Stores};
-use crate::error::{Error, Result};
+use super::components::OFFICIAL_ID;
+use super::store::Store;
+use super::stores::Stores;
+use crate::error::{Error, ErrorKind, Result};
 use serde::Deserialize;
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -13,15 +15,16 @@ use tokenizers::{
 
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
 pub const SETTINGS_FILE: &str = "tokenizer_config.json";
-/// H3's own tokens, of which `<d>` marks dialogue. No `tokenizer.json` has them: they take the next free ids, in order.
+/// H3's own tokens, of which `<d>` marks dialogue. No published `tokenizer.json` lists them, so they take the next free
+/// ids, in this order.
 const H3_TOKENS: [&str; 7] =
     ["<d>", "</d>", "<|cutoff|>", "<|lyrics_start|>", "<|lyrics_end|>", "<|caption_start|>", "<|caption_end|>"];
 
-/// Naming the model spares the library a generic copy of the whole vocabulary, which is slow to make.
-type Inner = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
+/// With the model's type fixed as BPE, the library does not make a generic copy of the whole vocabulary, which is slow.
+type BpeTokenizer = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 
 #[derive(Default, Deserialize)]
-struct Settings {
+struct TokenizerConfig {
     #[serde(default)]
     added_tokens_decoder: BTreeMap<u32, AddedToken>,
     additional_special_tokens: Option<Vec<String>>,
@@ -31,31 +34,30 @@ struct Settings {
 }
 
 pub struct Tokenizer {
-    inner: Inner,
+    inner: BpeTokenizer,
     store: Rc<Store>,
     file: String,
     vocab_size: u32,
 }
 
 impl Tokenizer {
-    /// From `--tokenizer`: the file, its folder, or a checkpoint.
+    /// Opens what `--tokenizer` names: the file, its folder, or a whole checkpoint.
     pub fn given(stores: &Stores, path: &Path, vocab_size: u32) -> Result<Self> {
         if path.is_file() {
             let (store, file) = Store::beside(path)?;
             return Self::read(store, file, SETTINGS_FILE, vocab_size);
         }
         let missing = || {
-            Error::bad_input(format!(
-                "--tokenizer {}: it has no {TOKENIZER_FILE}; give H3's tokenizer folder",
-                path.display()
-            ))
+            Error::bad_input(format!("it has no {TOKENIZER_FILE}"))
+                .at(format!("--tokenizer {}", path.display()))
+                .remedy("give H3's tokenizer folder")
         };
         Self::within(&stores.open("--tokenizer", path)?, vocab_size)?.ok_or_else(missing)
     }
 
     pub fn within(store: &Rc<Store>, vocab_size: u32) -> Result<Option<Self>> {
         let mut folders = ["tokenizer/", "", "FL2VA/tokenizer/", "Ref2VA/tokenizer/", "processor/"];
-        // One that is in the Hub's cache needs no network.
+        // Try the folders that are already in the Hub's cache first, since they need no network.
         folders.sort_by_key(|folder| store.is_hub() && !store.path(&format!("{folder}{TOKENIZER_FILE}")).exists());
         for folder in folders {
             let file = format!("{folder}{TOKENIZER_FILE}");
@@ -66,10 +68,10 @@ impl Tokenizer {
         Ok(None)
     }
 
-    /// It is fetched once, and then comes from the Hub's cache.
+    /// The official release's tokenizer. It is fetched once, and comes from the Hub's cache after that.
     pub fn official(vocab_size: u32) -> Result<Self> {
-        Self::given(&Stores::default(), Path::new(super::OFFICIAL_ID), vocab_size).map_err(|error| match error.kind() {
-            crate::error::ErrorKind::Interrupted => error,
+        Self::given(&Stores::default(), Path::new(OFFICIAL_ID), vocab_size).map_err(|error| match error.kind() {
+            ErrorKind::Interrupted => error,
             _ => Error::bad_input(format!(
                 "these weights have no tokenizer, and fetching one failed; give --tokenizer. The cause: {error}"
             )),
@@ -78,11 +80,11 @@ impl Tokenizer {
 
     fn read(store: Rc<Store>, file: String, settings_file: &str, vocab_size: u32) -> Result<Self> {
         let damaged = |error| store.damaged(&file, error);
-        let mut tokenizer: Inner = store.json(&file)?;
+        let mut tokenizer: BpeTokenizer = store.json(&file)?;
         tokenizer.with_padding(None).with_truncation(None).map_err(damaged)?;
 
-        let settings: Settings =
-            if store.has(settings_file)? { store.json(settings_file)? } else { Settings::default() };
+        let settings: TokenizerConfig =
+            if store.has(settings_file)? { store.json(settings_file)? } else { TokenizerConfig::default() };
         let extra = settings.extra_special_tokens.as_array().into_iter().flatten().filter_map(|token| token.as_str());
         let special =
             settings.additional_special_tokens.iter().flatten().map(String::as_str).chain(extra).chain(H3_TOKENS);

@@ -1,31 +1,155 @@
-//! The words for events from finding, fetching and opening weights.
+//! The words and progress bars for events from finding, fetching, opening and verifying weights.
 
 use crate::cli::say;
-use crate::events::WeightsEvent;
+use crate::events::{PickReason, RecipeClue, WeightsEvent};
 use crate::weights::hub::LOGIN_REMEDY;
-use indicatif::{DecimalBytes, HumanDuration};
+use indicatif::{DecimalBytes, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
+use std::collections::BTreeSet;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+const FETCH_TEMPLATE: &str = "{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
+const HASH_TEMPLATE: &str = "Hashing {wide_bar} {decimal_bytes} of {decimal_total_bytes}, {eta} left";
+/// Where stderr is not a terminal, a download gets a line of progress this often.
+const FETCH_LINE_PERIOD: Duration = Duration::from_secs(30);
+/// Where stderr is not a terminal, each hashed file of at least this size gets a line of progress.
+const LARGE_FILE_BYTES: u64 = 256 << 20;
 
 pub fn tell(event: WeightsEvent) {
-    say(match event {
-        WeightsEvent::Fetching { bytes, folder, model_page } => format!(
-            "Fetching {} to {}\nUse of the model is subject to its licence: see {model_page}",
-            DecimalBytes(bytes),
-            folder.display()
-        ),
-        WeightsEvent::Fetched { done_bytes, total_bytes, time_left } => {
-            let (done, total) = (DecimalBytes(done_bytes), DecimalBytes(total_bytes));
-            format!("Fetched {done} of {total}, {} left", HumanDuration(time_left))
+    use WeightsEvent::*;
+    match event {
+        FilePicked { component, path, reason } => {
+            say(format_args!("Found {component}: {} ({})", path.display(), describe_pick(reason)))
         }
-        WeightsEvent::WaitingForLock { path } => format!("Waiting for another download to release {}", path.display()),
-        WeightsEvent::RateLimited { answer, pause } => format!("{answer}; waiting {} s, as it asks", pause.as_secs()),
-        WeightsEvent::TokenRejected { answer } => {
-            format!("warning: {answer}, so the token may have expired, and h3run tries without it; {LOGIN_REMEDY}")
+        DitNamedForOtherPartition { name, named, needed } => {
+            say(format_args!("warning: by its name {name} is {named}'s DiT, and this request is for {needed}'s"))
         }
-        WeightsEvent::Refreshed { id, old_commit, new_commit } if old_commit == new_commit => {
-            format!("{id} is already at its newest commit, {new_commit}")
+        LoraNamedForOtherPartition { name, named, needed } => {
+            say(format_args!("warning: by its name {name} is for {named}, and this request uses {needed}"))
         }
-        WeightsEvent::Refreshed { id, old_commit, new_commit } => {
-            format!("{id} moved from commit {old_commit} to {new_commit}")
+        QkvLayoutChosen { is_interleaved, is_given } => say(describe_qkv(is_interleaved, is_given)),
+        QkvLayoutIgnored => say("note: this DiT stores q, k and v apart, so --qkv-layout has no effect"),
+        OfficialStatisticsUsed { path } => {
+            say(format_args!("note: {} has no latent statistics, so the official ones are used", path.display()))
         }
-    })
+        LoraApplied { name, tensors, modules, strength, scales } => say(format_args!(
+            "LoRA {name}: all {tensors} tensors used, in {modules} modules, at strength {strength} and effective \
+             scale {}",
+            describe_scales(&scales, strength)
+        )),
+        RecipeRecognised { name, clue, passes, shifts: [video, audio] } => {
+            let clue = match clue {
+                RecipeClue::FileName(file) => format!("the name {file}"),
+                RecipeClue::SideFile(file) => file.into(),
+            };
+            say(format_args!(
+                "This is {name}, going by {clue}: {passes} passes with shifts {video} and {audio}, unless flags say \
+                 otherwise"
+            ))
+        }
+
+        FetchBegan { total_bytes, folder, model_page } => {
+            say(format_args!(
+                "Fetching {} to {}\nUse of the model is subject to its licence: see {model_page}",
+                DecimalBytes(total_bytes),
+                folder.display()
+            ));
+            *current_bar() = Some(ByteBar::new(FETCH_TEMPLATE, total_bytes));
+        }
+        FetchAdvanced { bytes } => with_bar(|bar| bar.add_fetched(bytes)),
+        FetchExtended { bytes } => with_bar(|bar| bar.display.inc_length(bytes)),
+        WaitingForLock { path } => say(format_args!("Waiting for another download to release {}", path.display())),
+        RateLimited { answer, pause } => say(format_args!("{answer}; waiting {} s, as it asks", pause.as_secs())),
+        TokenRejected { answer } => say(format_args!(
+            "warning: {answer}, so the token may have expired, and h3run tries without it; {LOGIN_REMEDY}"
+        )),
+        Refreshed { id, old_commit, new_commit } if old_commit == new_commit => {
+            say(format_args!("{id} is already at its newest commit, {new_commit}"))
+        }
+        Refreshed { id, old_commit, new_commit } => {
+            say(format_args!("{id} moved from commit {old_commit} to {new_commit}"))
+        }
+
+        HashingBegan { total_bytes } => *current_bar() = Some(ByteBar::new(HASH_TEMPLATE, total_bytes)),
+        HashingAdvanced { bytes } => with_bar(|bar| bar.display.inc(bytes)),
+        FileHashed { bytes } => with_bar(|bar| bar.note_hashed_file(bytes)),
+        FetchEnded | HashingEnded => *current_bar() = None,
+    }
+}
+
+fn describe_pick(reason: PickReason) -> String {
+    match reason {
+        PickReason::OnlyCandidate => "the only one for this request".into(),
+        PickReason::ComfyDefaultAmong { candidates, flag } => {
+            format!("ComfyUI's default among {candidates}; {flag} takes another")
+        }
+        PickReason::ComfyDefault => "ComfyUI's default".into(),
+    }
+}
+
+fn describe_qkv(is_interleaved: bool, is_given: bool) -> String {
+    let (order, origin, other) = match is_interleaved {
+        true => ("interleaved", "the official release", "stacked"),
+        false => ("stacked", "ComfyUI's files", "interleaved"),
+    };
+    if is_given {
+        format!("qkv rows: {order}, as --qkv-layout says")
+    } else {
+        format!("qkv rows: {order}, as in {origin}; if the video is noise, try --qkv-layout {other}")
+    }
+}
+
+/// A LoRA that has only full differences has no branches, and is scaled by its strength alone.
+fn describe_scales(scales: &[f32], strength: f32) -> String {
+    let distinct = BTreeSet::from_iter(scales.iter().map(f32::to_string));
+    match distinct.len() {
+        0 => strength.to_string(),
+        1..=4 => Vec::from_iter(distinct).join(" and "),
+        count => format!("{count} values of alpha over rank"),
+    }
+}
+
+/// The progress of a download or of hashing: a bar on a terminal, and occasional lines in a log. Dropping it clears
+/// the bar.
+struct ByteBar {
+    display: ProgressBar,
+    last_line: Instant,
+}
+
+/// h3run never fetches and hashes at once, so one bar serves both.
+fn current_bar() -> MutexGuard<'static, Option<ByteBar>> {
+    static BAR: Mutex<Option<ByteBar>> = Mutex::new(None);
+    BAR.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn with_bar(update: impl FnOnce(&mut ByteBar)) {
+    if let Some(bar) = current_bar().as_mut() {
+        update(bar);
+    }
+}
+
+impl ByteBar {
+    fn new(template: &str, total_bytes: u64) -> Self {
+        let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+        let display = ProgressBar::new(total_bytes).with_style(style).with_finish(ProgressFinish::AndClear);
+        Self { display, last_line: Instant::now() }
+    }
+
+    fn add_fetched(&mut self, bytes: u64) {
+        self.display.inc(bytes);
+        if self.display.is_hidden() && self.last_line.elapsed() >= FETCH_LINE_PERIOD {
+            self.last_line = Instant::now();
+            say(format_args!("Fetched {}, {} left", self.done_of_total(), HumanDuration(self.display.eta())));
+        }
+    }
+
+    fn note_hashed_file(&self, bytes: u64) {
+        if self.display.is_hidden() && bytes >= LARGE_FILE_BYTES {
+            say(format_args!("Hashed {}", self.done_of_total()));
+        }
+    }
+
+    fn done_of_total(&self) -> String {
+        format!("{} of {}", DecimalBytes(self.display.position()), DecimalBytes(self.display.length().unwrap_or(0)))
+    }
 }

@@ -26,7 +26,7 @@ pub fn plan(PlanArgs { format, generate: args }: &PlanArgs) -> Result {
         say("note: this is the plan of the batch's largest clip");
     }
     let checkpoint = Checkpoint::open(weights::choice(&args.weights)?, &shape.conditions(), Purpose::Plan)?;
-    setup::say_choices(&checkpoint);
+    checkpoint.announce();
     let model = &checkpoint.config.model;
     let assumed = |prompt_tokens: usize| {
         let (conditions, label_tokens) = Conditions::with_assumed_labels(shape.conditions());

@@ -19,14 +19,14 @@ const MOST_FRAMES_PER_SECOND: u32 = 60;
 const SAMPLE_RATES_HZ: [u32; 3] = [32_000, 44_100, 48_000];
 
 #[derive(Clone, Copy, Debug)]
-pub struct Format {
+pub struct Mp4Format {
     pub width: u32,
     pub height: u32,
     pub frames_per_second: u32,
     pub sample_rate_hz: u32,
 }
 
-impl Format {
+impl Mp4Format {
     /// Refuses what the encoders cannot take. It is cheap, so call it before any long work.
     pub fn check(&self) -> Result {
         let Self { width, height, frames_per_second, sample_rate_hz } = *self;
@@ -81,7 +81,7 @@ pub struct Tags {
 
 /// Writes one clip. The file is playable only once `finish` has succeeded; after a failed write, discard it.
 pub struct Mp4Writer<W: Write + Seek> {
-    format: Format,
+    format: Mp4Format,
     picture: colour::Yuv420,
     encoder: h264::Encoder,
     muxer: mux::Muxer<W>,
@@ -90,7 +90,7 @@ pub struct Mp4Writer<W: Write + Seek> {
 
 impl<W: Write + Seek> Mp4Writer<W> {
     /// `file` must be empty.
-    pub fn new(file: W, format: Format) -> io::Result<Self> {
+    pub fn new(file: W, format: Mp4Format) -> io::Result<Self> {
         format.check().map_err(invalid_input)?;
         Ok(Self {
             format,
@@ -107,7 +107,7 @@ impl<W: Write + Seek> Mp4Writer<W> {
 
     /// One frame of packed 8-bit RGB. It is encoded and written at once, so memory does not grow with the clip.
     pub fn push_frame(&mut self, rgb: &[u8]) -> io::Result<()> {
-        let Format { width, height, .. } = self.format;
+        let Mp4Format { width, height, .. } = self.format;
         let frame_bytes = 3 * width as usize * height as usize;
         if rgb.len() != frame_bytes {
             return Err(invalid_input(format!("a {width}x{height} frame is {frame_bytes} bytes, not {}", rgb.len())));

@@ -4,7 +4,7 @@ use std::io::{self, Seek, SeekFrom, Write};
 
 use mp4_atom::{self as mp4, Atom, Encode, esds};
 
-use super::{Format, Tags, aac, h264};
+use super::{Mp4Format, Tags, aac, h264};
 
 /// Fine enough for an editor to cut and retime without rounding.
 const TICKS_PER_FRAME: u32 = 1000;
@@ -46,7 +46,7 @@ impl Samples {
 
 pub struct Muxer<W> {
     file: W,
-    format: Format,
+    format: Mp4Format,
     mdat_start_bytes: u64,
     end_bytes: u64,
     frames: Samples,
@@ -56,7 +56,7 @@ pub struct Muxer<W> {
 }
 
 impl<W: Write + Seek> Muxer<W> {
-    pub fn new(mut file: W, format: Format) -> io::Result<Self> {
+    pub fn new(mut file: W, format: Mp4Format) -> io::Result<Self> {
         let compatible_brands = [b"isom", b"iso2", b"avc1", b"mp41"].map(Into::into).to_vec();
         write_box(&mut file, &mp4::Ftyp { major_brand: b"isom".into(), minor_version: 0, compatible_brands })?;
         let mdat_start_bytes = file.stream_position()?;
@@ -168,7 +168,7 @@ fn track(track_id: u32, clip_samples: u64, ticks_per_second: u32, stbl: mp4::Stb
 }
 
 fn picture_track(
-    format: Format,
+    format: Mp4Format,
     clip_samples: u64,
     frames: Samples,
     key_frame_numbers: Vec<u32>,

@@ -10,8 +10,8 @@ use tempfile::NamedTempFile;
 use super::*;
 use crate::testing::checks::has_ffmpeg;
 
-fn canvas(width: u32, height: u32) -> Format {
-    Format { width, height, frames_per_second: 24, sample_rate_hz: 32_000 }
+fn canvas(width: u32, height: u32) -> Mp4Format {
+    Mp4Format { width, height, frames_per_second: 24, sample_rate_hz: 32_000 }
 }
 
 /// The program's output. Any warning fails the test.
@@ -42,14 +42,14 @@ fn decoded_sound(clip: &Path) -> [Vec<f32>; 2] {
     [0, 1].map(|channel| interleaved.iter().skip(channel).step_by(2).copied().collect())
 }
 
-fn write_clip(format: Format, frames: impl IntoIterator<Item = Vec<u8>>, sound: [&[f32]; 2]) -> NamedTempFile {
+fn write_clip(format: Mp4Format, frames: impl IntoIterator<Item = Vec<u8>>, sound: [&[f32]; 2]) -> NamedTempFile {
     let mut writer = Mp4Writer::new(NamedTempFile::new().unwrap(), format).unwrap();
     frames.into_iter().for_each(|rgb| writer.push_frame(&rgb).unwrap());
     writer.finish(sound[0], sound[1]).unwrap()
 }
 
 /// Waves of saturated colour, which move enough that no frame can stand in for its neighbour.
-fn waves(format: Format, frame: u32) -> Vec<u8> {
+fn waves(format: Mp4Format, frame: u32) -> Vec<u8> {
     let pixel = |index: u32| {
         let (x, y) = ((index % format.width + 3 * frame) as f32, (index / format.width) as f32);
         [x / 61.0, (x + y) / 83.0, y / 71.0].map(|turns| (127.5 + 127.0 * (TAU * turns).sin()) as u8)
@@ -66,12 +66,12 @@ fn random_bytes(count: usize, seed: u32) -> Vec<u8> {
     (0..count).map(|_| next()).collect()
 }
 
-fn noise(format: Format, frame: u32) -> Vec<u8> {
+fn noise(format: Mp4Format, frame: u32) -> Vec<u8> {
     random_bytes((3 * format.width * format.height) as usize, frame)
 }
 
 /// Random black and white pixels: noise at full contrast.
-fn speckle(format: Format, frame: u32) -> Vec<u8> {
+fn speckle(format: Mp4Format, frame: u32) -> Vec<u8> {
     let bytes = random_bytes((format.width * format.height) as usize, frame);
     bytes.into_iter().flat_map(|byte| [byte / 128 * 255; 3]).collect()
 }
@@ -214,7 +214,7 @@ fn quality_recovers_at_the_key_frame_after_noise() {
         return;
     }
     let format = canvas(256, 256);
-    let last_frame_after = |draw: fn(Format, u32) -> Vec<u8>| {
+    let last_frame_after = |draw: fn(Mp4Format, u32) -> Vec<u8>| {
         let frames = (0..49).map(|frame| if frame == 47 { draw(format, frame) } else { waves(format, frame) });
         decoded_rgb(write_clip(format, frames, [&[], &[]]).path()).split_off(48 * 256 * 256 * 3)
     };
@@ -319,8 +319,8 @@ fn a_bad_format_is_refused_with_its_limit() {
         (canvas(64, 48), "--width 64 --height 48: each side must be a positive multiple of 32"),
         (canvas(32, 3872), "--width 32 --height 3872: the H.264 encoder takes at most 3840"),
         (canvas(2176, 2176), "2144 on the shorter; choose a smaller canvas"),
-        (Format { frames_per_second: 0, ..good }, "use 1 to 60"),
-        (Format { sample_rate_hz: 96_000, ..good }, "96000 Hz"),
+        (Mp4Format { frames_per_second: 0, ..good }, "use 1 to 60"),
+        (Mp4Format { sample_rate_hz: 96_000, ..good }, "96000 Hz"),
     ] {
         assert!(
             matches!(format.check(), Err(error) if error.kind() == crate::error::ErrorKind::BadInput && error.to_string().contains(expected)),
@@ -328,7 +328,7 @@ fn a_bad_format_is_refused_with_its_limit() {
         );
         assert!(Mp4Writer::new(Cursor::new(Vec::new()), format).is_err());
     }
-    let absurd = Format { width: u32::MAX, height: u32::MAX, frames_per_second: 0, sample_rate_hz: u32::MAX };
+    let absurd = Mp4Format { width: u32::MAX, height: u32::MAX, frames_per_second: 0, sample_rate_hz: u32::MAX };
     assert_eq!(absurd.writer_bytes(u32::MAX), u64::MAX);
 }
 

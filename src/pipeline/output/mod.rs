@@ -9,15 +9,15 @@ pub use latents::{About, Latents};
 pub use pending::{PendingFile, abandoned_files, create_locked};
 
 use crate::error::Result;
-use crate::media::mp4::Format;
+use crate::media::mp4::Mp4Format;
 use crate::runtime::executor::Sink;
 use dump::{Dump, Section};
 use h3run_plan::{FRAMES_PER_SECOND, Model, Output, Request, SAMPLE_RATE_HZ};
 use std::path::PathBuf;
 use video::Video;
 
-pub fn format_of(width: u32, height: u32) -> Format {
-    Format { width, height, frames_per_second: FRAMES_PER_SECOND, sample_rate_hz: SAMPLE_RATE_HZ }
+pub fn format_of(width: u32, height: u32) -> Mp4Format {
+    Mp4Format { width, height, frames_per_second: FRAMES_PER_SECOND, sample_rate_hz: SAMPLE_RATE_HZ }
 }
 
 /// A bound on the host memory that an [`Outputs`] uses. Latents are held as rows, and once more while they are saved.

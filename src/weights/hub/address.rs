@@ -4,7 +4,7 @@ use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, utf8_percent_encode
 use ureq::http::Uri;
 
 const ESCAPED_IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-/// No URL may hold these, but some servers send them unescaped, and browsers accept that.
+/// These characters are illegal in a URL, but some servers send them unescaped, and browsers accept that.
 const ESCAPED_IN_LOCATION: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
 
 /// `None` unless the text is a whole http or https URL.

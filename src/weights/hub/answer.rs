@@ -12,7 +12,7 @@ pub fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
-/// Who answered, the status, and the server's own explanation if it gives one.
+/// Describes a refusal: the host, the status, and the server's own explanation if it gives one.
 pub fn describe(url: &Uri, response: &mut Response<Body>) -> String {
     let answer = format!("{} answered {}", url.host().unwrap_or_default(), response.status());
     let mut message = response.headers().get("x-error-message").map_or(Vec::new(), |value| value.as_bytes().into());

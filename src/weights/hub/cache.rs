@@ -16,8 +16,6 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
-use indicatif::DecimalBytes;
-
 use super::names::{Commit, Etag, Id, RepoPath};
 use super::wait;
 use crate::error::{Error, Result};
@@ -37,7 +35,7 @@ impl Snapshot {
         Self { commit, folder, repo_folder, locks_folder: cache.join(".locks").join(folder_name(id)) }
     }
 
-    /// Writes nothing, so the cache may be read-only.
+    /// The cached snapshot of a revision, if there is one. This writes nothing, so the cache may be read-only.
     pub fn find(cache: &Path, id: &Id) -> Option<Self> {
         let commit = Commit::parse(id.revision.as_str())
             .or_else(|| Commit::parse(fs::read_to_string(ref_path(cache, id)).ok()?.trim()))?;
@@ -59,7 +57,7 @@ impl Snapshot {
         write_atomically(&path, self.commit.as_str()).map_err(disk_error(&path))
     }
 
-    /// The files that have been fetched into it.
+    /// The files that have been fetched into this snapshot.
     pub fn files(&self) -> Vec<RepoPath> {
         let (mut files, mut folders) = (Vec::new(), vec![self.folder.clone()]);
         while let Some(folder) = folders.pop() {
@@ -92,7 +90,8 @@ impl Snapshot {
         self.repo_folder.join(".no_exist").join(self.commit.as_str()).join(file.as_str())
     }
 
-    /// A download of the whole repository leaves this listing, and no markers.
+    /// The commit's files. When Python downloads a whole repository, it leaves this listing and no markers for absent
+    /// files.
     fn listing(&self) -> Option<serde_json::Map<String, serde_json::Value>> {
         let json = fs::read(self.repo_folder.join(format!("trees/{}.json", self.commit.as_str()))).ok()?;
         let tree: serde_json::Value = serde_json::from_slice(&json).ok()?;
@@ -117,18 +116,20 @@ impl Snapshot {
             return Ok(());
         }
         Err(Error::failed(format!(
-            "the download needs {} but the disk of {} has {} free; {DISK_REMEDY}",
-            DecimalBytes(needed_bytes),
+            "the download needs {} but the disk of {} has {} free",
+            decimal_bytes(needed_bytes),
             self.repo_folder.display(),
-            DecimalBytes(free_bytes)
-        )))
+            decimal_bytes(free_bytes)
+        ))
+        .remedy(DISK_REMEDY))
     }
 
     /// Waits until no other process is writing this blob. Dropping the file releases the lock.
     pub fn lock(&self, etag: &Etag, stop: &AtomicBool) -> Result<File> {
         let path = self.locks_folder.join(etag.as_str()).with_added_extension("lock");
         let file = open_for_writing(&path).map_err(disk_error(&path))?;
-        // Where the file system cannot lock, go on regardless: rival writers put the same bytes at the same offsets.
+        // If the file system has no locks, the download goes ahead anyway. Two writers put the same bytes at the same
+        // offsets, so they do no harm to each other.
         let is_held = || matches!(file.try_lock(), Err(TryLockError::WouldBlock));
         if is_held() {
             emit(WeightsEvent::WaitingForLock { path: &path });
@@ -159,6 +160,17 @@ impl Snapshot {
     }
 }
 
+/// A size in powers of 1000, as the Hub and the download's progress bar show it.
+fn decimal_bytes(bytes: u64) -> String {
+    match bytes.checked_ilog(1000).unwrap_or(0) {
+        0 => format!("{bytes} B"),
+        power => {
+            let prefix = ["k", "M", "G", "T", "P", "E"][power as usize - 1];
+            format!("{:.2} {prefix}B", bytes as f64 / 1000_u64.pow(power) as f64)
+        }
+    }
+}
+
 fn folder_name(id: &Id) -> String {
     format!("models--{}--{}", id.owner, id.name)
 }
@@ -175,11 +187,11 @@ pub fn disk_error(path: &Path) -> impl Fn(io::Error) -> Error {
             ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => DISK_REMEDY,
             _ => "set HF_HOME (or HF_HUB_CACHE) to a folder that you can write to",
         };
-        Error::failed(format!("{}: {error}; {remedy}", path.display()))
+        Error::failed(error).at(path.display()).remedy(remedy)
     }
 }
 
-/// Keeps what the file already holds.
+/// Opens or creates a file without truncating it.
 pub fn open_for_writing(path: &Path) -> io::Result<File> {
     create_parent(path)?;
     File::options().read(true).write(true).create(true).truncate(false).open(path)

@@ -9,17 +9,19 @@ use serde::Deserialize;
 use ureq::Body;
 use ureq::http::{Method, Response, Uri};
 
-use super::LOGIN_REMEDY;
 use super::answer::{self, header};
 use super::names::{Commit, Etag, GIT_FILE_BYTES_MAX, Id, RepoPath};
-use super::transport::Transport;
+use super::settings::Settings;
+use super::transport::{Failure, Transport};
 use super::wait::{self, Background};
-use super::{Settings, address, cache};
+use super::{address, cache};
 use crate::error::{Error, Result};
 use crate::events::{WeightsEvent, emit};
 
+pub const LOGIN_REMEDY: &str = "run `hf auth login`, or set HF_TOKEN to a valid token";
+
 const REDIRECTS_MAX: usize = 10;
-/// Few, so that a wrong endpoint is reported promptly.
+/// Queries are retried only a few times, so that a wrong endpoint is reported promptly.
 const QUERY_RETRIES: u32 = 2;
 /// The Hub counts requests in windows of five minutes, so a longer pause than this is not one of its rate limits.
 const REQUESTED_PAUSE_MAX: Duration = Duration::from_secs(15 * 60);
@@ -35,7 +37,7 @@ pub enum Lookup {
     Found(RemoteFile),
     /// The Hub says that the commit has no such file.
     Absent,
-    /// A bare 404, with which a mirror answers for an absent file and for an unknown commit alike.
+    /// A 404 without an error code. A mirror sends this both for an absent file and for an unknown commit.
     NotFound,
 }
 
@@ -44,29 +46,6 @@ pub struct RemoteFile {
     pub etag: Etag,
     pub size_bytes: u64,
     url: Uri,
-}
-
-pub enum Failure {
-    /// Another attempt may succeed.
-    Passing(String),
-    /// The server asks for a pause before the next attempt.
-    RateLimited {
-        answer: String,
-        pause: Duration,
-    },
-    Final(Error),
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self::Final(error)
-    }
-}
-
-impl From<ureq::Error> for Failure {
-    fn from(error: ureq::Error) -> Self {
-        Self::Passing(error.to_string())
-    }
 }
 
 pub struct Client {
@@ -80,10 +59,10 @@ pub struct Client {
 impl Client {
     pub fn new(id: &Id, settings: &Settings) -> Result<Self> {
         let endpoint = address::parse(settings.endpoint.trim()).ok_or_else(|| {
-            Error::bad_input(format!("HF_ENDPOINT is {:?}; set it to an http or https URL", settings.endpoint))
+            Error::bad_input(format!("HF_ENDPOINT is {:?}", settings.endpoint)).remedy("set it to an http or https URL")
         })?;
         if settings.token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
-            return Err(Error::bad_input("the Hub token has characters that no token has; set HF_TOKEN again"));
+            return Err(Error::bad_input("the Hub token has characters that no token has").remedy("set HF_TOKEN again"));
         }
         let (transport, is_token_rejected) = (Transport::new(settings), AtomicBool::new(false));
         Ok(Self { transport, endpoint, id: id.clone(), settings: settings.clone(), is_token_rejected })
@@ -93,7 +72,7 @@ impl Client {
         address::below(&self.endpoint, [self.id.owner.as_str(), &self.id.name])
     }
 
-    /// What a branch, a tag or a commit's hash stands for now.
+    /// Asks the Hub which commit a branch, a tag or a hash stands for now.
     pub fn revision(&self, revision: &str, stop: &AtomicBool) -> Result<Revision> {
         #[derive(Default, Deserialize)]
         struct Model {
@@ -118,7 +97,7 @@ impl Client {
         })?;
         let Model { sha, siblings } = serde_json::from_slice(&json).unwrap_or_default();
         Ok(Revision {
-            commit: Commit::parse(&sha).ok_or_else(|| self.unlike_a_hub("gave no valid commit hash"))?,
+            commit: Commit::parse(&sha).ok_or_else(|| self.protocol_error("gave no valid commit hash"))?,
             files: siblings.map(|siblings| siblings.into_iter().map(|sibling| sibling.rfilename).collect()),
         })
     }
@@ -132,7 +111,7 @@ impl Client {
             return Ok(if header(&response, "x-error-code").is_some() { Lookup::Absent } else { Lookup::NotFound });
         }
         let etag = header(&response, "x-linked-etag").or(header(&response, "etag")).and_then(Etag::parse);
-        let etag = etag.ok_or_else(|| self.unlike_a_hub(&format!("gave no valid ETag for {file}")))?;
+        let etag = etag.ok_or_else(|| self.protocol_error(&format!("gave no valid ETag for {file}")))?;
         let size_bytes = match stated_size_bytes(&response) {
             Some(size_bytes) => size_bytes,
             None => self.retry(QUERY_RETRIES, stop, || self.measure_bytes(file, &url, stop))?,
@@ -149,8 +128,8 @@ impl Client {
         let mut body = response.into_body().into_reader().take(GIT_FILE_BYTES_MAX + 1);
         match Background::start(iter::once_with(move || io::copy(&mut body, &mut io::sink())))?.next(stop)? {
             Some(Ok(size_bytes)) if size_bytes <= GIT_FILE_BYTES_MAX => Ok(size_bytes),
-            Some(Ok(_)) => Err(self.unlike_a_hub(&format!("gave no size for {file}")).into()),
-            _ => Err(Failure::Passing(format!("{file} broke off"))),
+            Some(Ok(_)) => Err(self.protocol_error(&format!("gave no size for {file}")).into()),
+            _ => Err(Failure::Transient(format!("{file} broke off"))),
         }
     }
 
@@ -163,7 +142,7 @@ impl Client {
     ) -> Result<Response<Body>, Failure> {
         let response = self.follow(Method::GET, url, from_byte, stop)?;
         if response.status() == 404 {
-            return Err(self.unlike_a_hub(&format!("no longer has {file}")).into());
+            return Err(self.protocol_error(&format!("no longer has {file}")).into());
         }
         Ok(response)
     }
@@ -176,7 +155,7 @@ impl Client {
             206 => header(&response, "content-range")
                 .and_then(|range| range.strip_prefix("bytes ")?.split_once('-')?.0.parse().ok())
                 .filter(|&start_byte| start_byte <= from_byte)
-                .ok_or_else(|| self.unlike_a_hub(&format!("sent the wrong part of {}", remote.path)))?,
+                .ok_or_else(|| self.protocol_error(&format!("sent the wrong part of {}", remote.path)))?,
             _ => 0,
         };
         Ok((start_byte, response.into_body()))
@@ -190,28 +169,27 @@ impl Client {
     ) -> Result<T> {
         let mut pauses = (0..retries).map(|doublings| self.settings.retry_pause.saturating_mul(1 << doublings));
         let mut requested_pauses = 0;
-        let cause = loop {
+        let (cause, remedy) = loop {
             match attempt() {
                 Ok(value) => return Ok(value),
                 Err(Failure::Final(error)) => return Err(error),
-                Err(Failure::Passing(cause)) => match pauses.next() {
+                Err(Failure::Transient(cause)) => match pauses.next() {
                     Some(pause) => wait::pause(pause, stop)?,
-                    None => break format!("{cause}; check the model's id, the network and HF_ENDPOINT"),
+                    None => break (cause, "check the model's id, the network and HF_ENDPOINT".into()),
                 },
                 Err(Failure::RateLimited { answer, pause }) => {
                     requested_pauses += 1;
                     if pause > REQUESTED_PAUSE_MAX || requested_pauses > REQUESTED_PAUSES_MAX {
-                        break format!(
-                            "{answer}; wait {} s, or get a higher limit with `hf auth login`",
-                            pause.as_secs()
-                        );
+                        let seconds = pause.as_secs();
+                        break (answer, format!("wait {seconds} s, or get a higher limit with `hf auth login`"));
                     }
                     emit(WeightsEvent::RateLimited { answer: &answer, pause });
                     wait::pause(pause, stop)?;
                 }
             }
         };
-        Err(Error::failed(format!("cannot fetch {}: {cause}, then run again to resume", self.model_page())))
+        Err(Error::failed(format!("cannot fetch {}: {cause}", self.model_page()))
+            .remedy(format!("{remedy}, then run again to resume")))
     }
 
     /// Follows redirects to a success, or to a 404 that the caller must interpret. ureq could follow them itself,
@@ -242,12 +220,13 @@ impl Client {
             url = header(&response, "location")
                 .and_then(|location| address::resolve(&url, location))
                 .filter(|next| address::is_encrypted(next) || !address::is_encrypted(&url))
-                .ok_or_else(|| self.unlike_a_hub("redirected to an invalid or unencrypted address"))?;
+                .ok_or_else(|| self.protocol_error("redirected to an invalid or unencrypted address"))?;
         }
-        Err(self.unlike_a_hub("redirected too many times").into())
+        Err(self.protocol_error("redirected too many times").into())
     }
 
-    /// The Hub refuses an expired token even for a public model, so a token that it refuses is left out from then on.
+    /// The Hub refuses an expired token even for a public model. So once it has refused the token, requests go without
+    /// it.
     fn send(&self, method: &Method, url: &Uri, from_byte: u64, stop: &AtomicBool) -> Result<Response<Body>, Failure> {
         let is_token_wanted = self.is_endpoint(url) && !self.is_token_rejected.load(Ordering::Relaxed);
         if let Some(token) = self.settings.token.as_deref().filter(|_| is_token_wanted) {
@@ -269,58 +248,52 @@ impl Client {
         }
         let error = match (header(response, "x-error-code"), status) {
             (Some("RevisionNotFound"), _) => self.no_such_revision(),
-            (Some("GatedRepo"), _) => Error::bad_input(format!(
-                "the model is gated; accept its licence at {page}, and with that account {LOGIN_REMEDY}"
-            )),
+            (Some("GatedRepo"), _) => Error::bad_input("the model is gated")
+                .remedy(format!("accept its licence at {page}, and with that account {LOGIN_REMEDY}")),
             (Some("RepoNotFound"), _) => self.no_such_repository(),
-            (_, 408 | 429 | 500..) => return Failure::Passing(answer),
-            _ if !self.is_endpoint(url) => return Failure::Passing(answer),
+            (_, 408 | 429 | 500..) => return Failure::Transient(answer),
+            _ if !self.is_endpoint(url) => return Failure::Transient(answer),
             // So as not to reveal private repositories, the Hub answers 401 for those that do not exist.
             (_, 401) => self.no_such_repository(),
-            (_, 403) => Error::bad_input(format!(
-                "{page} may not be read; check the spelling, and that any mirror in HF_ENDPOINT has this model; \
-                 if it needs a login, {LOGIN_REMEDY}"
+            (_, 403) => Error::bad_input(format!("{page} may not be read")).remedy(format!(
+                "check the spelling, and that any mirror in HF_ENDPOINT has this model; if it needs a login, \
+                 {LOGIN_REMEDY}"
             )),
-            _ => self.unlike_a_hub("refused the request"),
+            _ => self.protocol_error("refused the request"),
         };
         Failure::Final(error.at(answer))
     }
 
     fn no_such_repository(&self) -> Error {
         let Id { owner, name, .. } = &self.id;
-        Error::bad_input(format!(
-            "{owner}/{name} is neither a local folder nor a repository at {}; \
-             check the spelling or, if the repository is private, {LOGIN_REMEDY}",
-            self.endpoint
-        ))
+        Error::bad_input(format!("{owner}/{name} is neither a local folder nor a repository at {}", self.endpoint))
+            .remedy(format!("check the spelling or, if the repository is private, {LOGIN_REMEDY}"))
     }
 
     fn no_such_revision(&self) -> Error {
         let (page, ref_path) = (self.model_page(), cache::ref_path(&self.settings.cache, &self.id));
-        Error::bad_input(if ref_path.is_file() {
-            format!(
-                "{page} no longer has the cached commit; to use the newest, run `h3run pull --refresh` with the same \
-                 flags, or delete {}",
+        if ref_path.is_file() {
+            Error::bad_input(format!("{page} no longer has the cached commit")).remedy(format!(
+                "to use the newest, run `h3run pull --refresh` with the same flags, or delete {}",
                 ref_path.display()
-            )
+            ))
         } else {
-            format!("{page} has no revision {}; check the id, and what follows its @", self.id.revision)
-        })
+            Error::bad_input(format!("{page} has no revision {}", self.id.revision))
+                .remedy("check the id, and what follows its @")
+        }
     }
 
-    fn unlike_a_hub(&self, behaviour: &str) -> Error {
-        Error::failed(format!("{} {behaviour}; check HF_ENDPOINT and any proxy", self.endpoint))
+    fn protocol_error(&self, behaviour: &str) -> Error {
+        Error::failed(format!("{} {behaviour}", self.endpoint)).remedy("check HF_ENDPOINT and any proxy")
     }
 
     fn require_online(&self, subject: &str) -> Result {
         if !self.settings.offline {
             return Ok(());
         }
-        Err(Error::bad_input(format!(
-            "{subject} is not in the cache at {}, and offline mode is on; \
-             unset HF_HUB_OFFLINE for one run, or give a local path",
-            self.settings.cache.display()
-        )))
+        let cache = self.settings.cache.display();
+        Err(Error::bad_input(format!("{subject} is not in the cache at {cache}, and offline mode is on"))
+            .remedy("unset HF_HUB_OFFLINE for one run, or give a local path"))
     }
 
     fn is_endpoint(&self, url: &Uri) -> bool {
@@ -329,7 +302,7 @@ impl Client {
 
     fn url<'a>(&self, segments: impl IntoIterator<Item = &'a str>) -> Result<Uri> {
         address::parse(&address::below(&self.endpoint, segments)).ok_or_else(|| {
-            Error::bad_input(format!("a name is too long for a URL of {}; check the id", self.model_page()))
+            Error::bad_input(format!("a name is too long for a URL of {}", self.model_page())).remedy("check the id")
         })
     }
 }

@@ -15,13 +15,14 @@ use ring::digest;
 use rustix::fs::{Advice, fadvise};
 
 use super::cache::{self, Snapshot, disk_error};
-use super::client::{Client, Failure, RemoteFile};
+use super::client::{Client, RemoteFile};
 use super::names::GIT_FILE_BYTES_MAX;
-use super::progress::Progress;
+use super::progress::DownloadProgress;
+use super::transport::Failure;
 use super::wait::{self, Background};
 use crate::error::{Error, Result};
 
-/// Counts only attempts in a row that gain nothing, so a long download survives any number of breaks.
+/// Only consecutive attempts that gain no bytes count, so a long download survives any number of breaks.
 const TRANSFER_RETRIES: u32 = 6;
 const CHUNK_BYTES: usize = 128 << 10;
 /// How much is written or hashed before its pages are dropped. An SSD syncs this in a few milliseconds.
@@ -47,24 +48,23 @@ pub fn run(
     client: &Client,
     snapshot: &Snapshot,
     remote: &RemoteFile,
-    progress: &mut Progress,
+    progress: &DownloadProgress,
     stop: &AtomicBool,
 ) -> Result {
     let _lock = snapshot.lock(&remote.etag, stop)?;
     if !snapshot.has(&remote.path) && !is_finished(snapshot, remote) {
-        let partial = Partial::open(snapshot.partial_blob(&remote.etag), remote, stop)?;
+        let partial = PartialFile::open(snapshot.partial_blob(&remote.etag), remote, stop)?;
         partial.complete(client, progress)?;
-        // The damage may be in what an earlier run left, so one fresh start is worth its cost.
+        // The damage may be in the bytes that an earlier run left, so it is worth starting once more from the
+        // beginning.
         if !partial.is_intact()? {
             partial.discard()?;
             progress.extend(remote.size_bytes);
             partial.complete(client, progress)?;
             if !partial.is_intact()? {
                 partial.discard()?;
-                return Err(Error::failed(format!(
-                    "{} arrived twice with the wrong length or SHA-256; check HF_ENDPOINT and any proxy",
-                    remote.path
-                )));
+                let problem = format!("{} arrived twice with the wrong length or SHA-256", remote.path);
+                return Err(Error::failed(problem).remedy("check HF_ENDPOINT and any proxy"));
             }
         }
         // Without the sync, a power cut could leave unwritten bytes under the final name.
@@ -74,14 +74,14 @@ pub fn run(
     snapshot.link(&remote.path, &remote.etag)
 }
 
-struct Partial<'a> {
+struct PartialFile<'a> {
     path: PathBuf,
     file: File,
     remote: &'a RemoteFile,
     stop: &'a AtomicBool,
 }
 
-impl<'a> Partial<'a> {
+impl<'a> PartialFile<'a> {
     fn open(path: PathBuf, remote: &'a RemoteFile, stop: &'a AtomicBool) -> Result<Self> {
         let file = cache::open_for_writing(&path).map_err(disk_error(&path))?;
         Ok(Self { path, file, remote, stop })
@@ -95,7 +95,7 @@ impl<'a> Partial<'a> {
         self.file.set_len(0).map_err(disk_error(&self.path))
     }
 
-    /// Drops the file's pages from the page cache: all of them, or those of its first bytes.
+    /// Drops the file's pages from the page cache: those of its `first_bytes`, or all of them for `None`.
     fn drop_pages(&self, first_bytes: Option<NonZeroU64>) -> Result {
         // The kernel drops only pages that are already on the disk.
         self.file.sync_data().map_err(disk_error(&self.path))?;
@@ -104,29 +104,32 @@ impl<'a> Partial<'a> {
         Ok(())
     }
 
-    fn complete(&self, client: &Client, progress: &mut Progress) -> Result {
+    fn complete(&self, client: &Client, progress: &DownloadProgress) -> Result {
         while self.held_bytes()? < self.remote.size_bytes {
             let held_bytes = self.held_bytes()?;
             // A transfer that broke off may have left pages behind.
             self.drop_pages(None)?;
             client.retry(TRANSFER_RETRIES, self.stop, || match self.transfer(client, held_bytes, progress) {
-                Ok(()) | Err(Failure::Passing(_)) if self.held_bytes()? > held_bytes => Ok(()),
-                Ok(()) => Err(Failure::Passing(format!("{} ended early", self.remote.path))),
+                Ok(()) | Err(Failure::Transient(_)) if self.held_bytes()? > held_bytes => Ok(()),
+                Ok(()) => Err(Failure::Transient(format!("{} ended early", self.remote.path))),
                 failure => failure,
             })?;
         }
         Ok(())
     }
 
-    /// Writes one response at its own offset, which is zero if the server ignores ranges.
-    fn transfer(&self, client: &Client, mut held_bytes: u64, progress: &mut Progress) -> Result<(), Failure> {
+    /// Requests the rest of the file, and writes the response at the offset where it really starts. That is zero if the
+    /// server ignores ranges.
+    fn transfer(&self, client: &Client, mut held_bytes: u64, progress: &DownloadProgress) -> Result<(), Failure> {
         let (mut offset, body) = client.get(self.remote, held_bytes, self.stop)?;
-        // One surplus byte is enough to fail the length check, and an endless body cannot fill the disk.
+        // Reading stops one byte past the expected size. That is enough to fail the length check, and keeps an endless
+        // body from filling the disk.
         let chunks =
             Background::start(chunks(body.into_reader().take((self.remote.size_bytes - offset).saturating_add(1))))?;
         let mut cached_bytes = 0;
         while let Some(chunk) = chunks.next(self.stop)? {
-            let chunk = chunk.map_err(|error| Failure::Passing(format!("{} broke off ({error})", self.remote.path)))?;
+            let chunk =
+                chunk.map_err(|error| Failure::Transient(format!("{} broke off ({error})", self.remote.path)))?;
             self.file.write_all_at(&chunk, offset).map_err(disk_error(&self.path))?;
             offset += chunk.len() as u64;
             progress.advance(offset.saturating_sub(held_bytes));
@@ -158,7 +161,7 @@ impl<'a> Partial<'a> {
             let chunk = chunk.map_err(disk_error(&self.path))?;
             hashes.iter_mut().for_each(|hash| hash.update(&chunk));
             if (count * CHUNK_BYTES).is_multiple_of(CACHED_BYTES_MAX) {
-                // The pages that the kernel has read ahead are still needed.
+                // Only the hashed pages are dropped, because those that the kernel has read ahead are still needed.
                 self.drop_pages(NonZeroU64::new((count * CHUNK_BYTES) as u64))?;
             }
         }
@@ -166,9 +169,10 @@ impl<'a> Partial<'a> {
     }
 }
 
-impl Drop for Partial<'_> {
+impl Drop for PartialFile<'_> {
     fn drop(&mut self) {
-        // A finished file has been synced already, and an unfinished one has a better error to report.
+        // A failure is ignored: a finished file has been synced already, and an unfinished one has a better error to
+        // report.
         _ = self.drop_pages(None);
     }
 }

@@ -22,14 +22,12 @@ use std::sync::atomic::AtomicBool;
 use crate::error::{Error, Result};
 use crate::events::{WeightsEvent, emit};
 use cache::Snapshot;
+pub use client::LOGIN_REMEDY;
 use client::{Client, Lookup, RemoteFile};
 pub use names::split_file_id;
 use names::{Commit, Id, RepoPath};
-use progress::Progress;
-pub use proxy::Proxies;
+use progress::DownloadProgress;
 pub use settings::Settings;
-
-pub const LOGIN_REMEDY: &str = "run `hf auth login`, or set HF_TOKEN to a valid token";
 
 static NEVER_STOP: AtomicBool = AtomicBool::new(false);
 
@@ -45,12 +43,12 @@ pub struct Repo {
     snapshot: Snapshot,
     /// The commit's files, once the server has been asked. Some servers do not list them.
     listing: OnceLock<Option<Vec<String>>>,
-    /// During a refresh, the commit that other runs use until it is finished.
+    /// During a refresh, the old commit, which other runs keep using until the refresh is finished.
     replaced_commit: Option<Commit>,
 }
 
 impl Repo {
-    /// Fixes one commit. A revision that the cache already knows is used with no network at all.
+    /// Opens a repository and pins it to one commit. A revision that the cache already knows needs no network at all.
     pub fn open(id: &str, settings: Settings) -> Result<Self> {
         let id = Id::parse(id)?;
         let Some(snapshot) = Snapshot::find(&settings.cache, &id) else {
@@ -61,15 +59,18 @@ impl Repo {
         Ok(Self { id, client, snapshot, listing: OnceLock::new(), replaced_commit: None })
     }
 
-    /// Fixes the commit to which the revision points on the Hub now. The cache keeps the old one as that revision
+    /// Opens the commit to which the revision points on the Hub now. The cache keeps the old commit as that revision
     /// until [`Self::finish_refresh`], so that a refresh which fails changes nothing for other runs.
     pub fn begin_refresh(id: &str, settings: Settings) -> Result<Self> {
         if settings.offline {
-            return Err(Error::bad_input("--refresh needs the Hub, and offline mode is on; unset HF_HUB_OFFLINE"));
+            return Err(
+                Error::bad_input("--refresh needs the Hub, and offline mode is on").remedy("unset HF_HUB_OFFLINE")
+            );
         }
         let Some(old) = Snapshot::find(&settings.cache, &Id::parse(id)?) else { return Self::open(id, settings) };
         let repo = Self::at_newest_commit(Id::parse(id)?, &settings)?;
-        // Unchanged files are linked at once, since what is cached decides which layout and which files a run takes.
+        // Unchanged files are linked into the new snapshot at once, because a run chooses its layout and its files by
+        // what is cached.
         for file in old.files().iter().filter(|file| !repo.snapshot.has(file)) {
             let remote = repo.describe(file, &NEVER_STOP)?;
             if let Some(remote) = remote.filter(|remote| download::is_finished(&repo.snapshot, remote)) {
@@ -93,7 +94,7 @@ impl Repo {
         Ok(Self { id, client, snapshot, listing: revision.files.into(), replaced_commit: None })
     }
 
-    /// As owner/name, with any revision other than main.
+    /// The id as owner/name, followed by @revision unless the revision is main.
     pub fn id(&self) -> String {
         self.id.to_string()
     }
@@ -114,26 +115,27 @@ impl Repo {
         &self.snapshot.folder
     }
 
-    /// Makes a small file present, silently. `Ok(false)` if the repository has no such file.
+    /// Fetches a small file silently, unless it is cached. Returns `false` if the repository has no such file.
     pub fn fetch_if_exists(&self, file: &str) -> Result<bool> {
         let file = RepoPath::parse(file)?;
         if self.snapshot.has(&file) {
             return Ok(true);
         }
         let Some(remote) = self.describe(&file, &NEVER_STOP)? else { return Ok(false) };
-        download::run(&self.client, &self.snapshot, &remote, &mut Progress::silent(), &NEVER_STOP)?;
+        download::run(&self.client, &self.snapshot, &remote, &DownloadProgress::silent(), &NEVER_STOP)?;
         Ok(true)
     }
 
-    /// Makes all of these present, after checking the disk space and saying what it will fetch.
-    /// Returns `Error::interrupted()` soon after `stop` is set, keeping the partial file.
+    /// Fetches those of `files` that are not cached, after checking the disk space and reporting their size. Returns
+    /// `Error::interrupted()` soon after `stop` is set, and keeps the partial file.
     pub fn fetch(&self, files: &[String], stop: &AtomicBool) -> Result {
         let files = files.iter().map(|file| RepoPath::parse(file)).collect::<Result<BTreeSet<_>>>()?;
         let mut missing = Vec::new();
         for file in files.iter().filter(|file| !self.snapshot.has(file)) {
             missing.push(self.describe(file, stop)?.ok_or_else(|| {
                 let page = self.client.model_page();
-                Error::bad_input(format!("{page} has no file {file}; check that --model-path names a complete model"))
+                Error::bad_input(format!("{page} has no file {file}"))
+                    .remedy("check that --model-path names a complete model")
             })?);
         }
 
@@ -141,17 +143,12 @@ impl Repo {
         let remainders: BTreeMap<_, _> =
             missing.iter().map(|remote| (&remote.etag, download::remaining_bytes(&self.snapshot, remote))).collect();
         let needed_bytes = remainders.into_values().fold(0, u64::saturating_add);
-        let mut progress = Progress::silent();
+        let mut progress = DownloadProgress::silent();
         if needed_bytes > 0 {
             self.snapshot.check_space(needed_bytes)?;
-            emit(WeightsEvent::Fetching {
-                bytes: needed_bytes,
-                folder: self.folder(),
-                model_page: &self.client.model_page(),
-            });
-            progress = Progress::new(needed_bytes);
+            progress = DownloadProgress::begin(needed_bytes, self.folder(), &self.client.model_page());
         }
-        missing.iter().try_for_each(|remote| download::run(&self.client, &self.snapshot, remote, &mut progress, stop))
+        missing.iter().try_for_each(|remote| download::run(&self.client, &self.snapshot, remote, &progress, stop))
     }
 
     fn describe(&self, file: &RepoPath, stop: &AtomicBool) -> Result<Option<RemoteFile>> {
@@ -161,7 +158,8 @@ impl Repo {
         let is_surely_absent = match self.client.look_up(&self.snapshot.commit, file, stop)? {
             Lookup::Found(remote) => return Ok(Some(remote)),
             Lookup::Absent => true,
-            // The marker is permanent and other tools trust it too, so a bare 404 alone is not enough to write one.
+            // The cache's marker for an absent file is permanent and other tools trust it, so a bare 404 must be
+            // confirmed by the commit's listing.
             Lookup::NotFound => {
                 self.listing(stop)?.is_some_and(|files| !files.iter().any(|name| name == file.as_str()))
             }
@@ -176,7 +174,7 @@ impl Repo {
         if let Some(listing) = self.listing.get() {
             return Ok(listing.as_deref());
         }
-        // The revision's name is tried first, because a mirror may know no other.
+        // The revision is first asked for by name, because a mirror may not know commit hashes.
         let mut revision = self.client.revision(self.id.revision.as_str(), stop)?;
         if revision.commit != self.snapshot.commit {
             revision = self.client.revision(self.snapshot.commit.as_str(), stop)?;

@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 use crate::error::{Error, Result};
 
-/// The Hub keeps anything larger outside git.
+/// The Hub stores any larger file outside git, in LFS.
 pub const GIT_FILE_BYTES_MAX: u64 = 64 << 20;
 
 #[derive(Clone, PartialEq)]
@@ -22,7 +22,10 @@ impl Id {
             (Some((owner, name)), Ok(revision)) if is_hub_name(owner) && is_hub_name(name) => {
                 Ok(Self { owner: owner.into(), name: name.into(), revision })
             }
-            _ => Err(Error::bad_input(format!("{text:?} is not a Hub id; write owner/name or owner/name@revision"))),
+            _ => {
+                Err(Error::bad_input(format!("{text:?} is not a Hub id"))
+                    .remedy("write owner/name or owner/name@revision"))
+            }
         }
     }
 }
@@ -56,15 +59,15 @@ fn is_hex(text: &str) -> bool {
     text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
-/// A relative path that only descends.
+/// A relative path with no `.`, `..` or empty segment.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct RepoPath(String);
 
 impl RepoPath {
     pub fn parse(text: &str) -> Result<Self> {
         if text.split('/').any(|part| matches!(part, "" | "." | "..")) || text.contains(char::is_control) {
-            let message = format!("{text:?} is not a path inside a repository; the index that names it is damaged");
-            return Err(Error::bad_input(message));
+            return Err(Error::bad_input(format!("{text:?} is not a path inside a repository"))
+                .remedy("the index that names it is damaged"));
         }
         Ok(Self(text.into()))
     }

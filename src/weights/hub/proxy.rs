@@ -52,8 +52,8 @@ impl Proxies {
             Ok(_) => "names a SOCKS proxy, which h3run cannot use",
             Err(_) => "is not the URL of an HTTP proxy",
         };
-        Err(Error::bad_input(format!(
-            "{name} {problem}; set {scheme}_proxy to one such as http://host:3128, or add {} to no_proxy",
+        Err(Error::bad_input(format!("{name} {problem}")).remedy(format!(
+            "set {scheme}_proxy to one such as http://host:3128, or add {} to no_proxy",
             url.host().unwrap_or_default()
         )))
     }

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::Proxies;
+use super::proxy::Proxies;
 use crate::error::{Error, Result};
 
 /// Not `Debug`, so that the token cannot reach a log.
@@ -39,7 +39,7 @@ impl Settings {
             .or_else(|| Some(home.as_ref()?.join(".cache/huggingface")));
         let cache = path(&["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"])
             .or_else(|| Some(hf_home.as_ref()?.join("hub")))
-            .ok_or_else(|| Error::bad_input("there is no home folder to hold the model cache; set HF_HOME"))?;
+            .ok_or_else(|| Error::bad_input("there is no home folder to hold the model cache").remedy("set HF_HOME"))?;
 
         let token = if flag(&["HF_HUB_DISABLE_IMPLICIT_TOKEN"]) {
             None
@@ -49,7 +49,7 @@ impl Settings {
             match std::fs::read_to_string(&file) {
                 Ok(text) => clean_token(&text),
                 Err(error) if error.kind() == ErrorKind::NotFound => None,
-                Err(error) => return Err(Error::bad_file(&file, format!("{error}; repair it or set HF_TOKEN"))),
+                Err(error) => return Err(Error::bad_file(&file, error).remedy("repair it or set HF_TOKEN")),
             }
         } else {
             None
@@ -57,7 +57,8 @@ impl Settings {
 
         let timeout_seconds = first(&["HF_HUB_DOWNLOAD_TIMEOUT"]).map_or(Ok(10), |text| {
             text.trim().parse::<u32>().ok().filter(|&seconds| seconds > 0).ok_or_else(|| {
-                Error::bad_input(format!("HF_HUB_DOWNLOAD_TIMEOUT is {text:?}; set it to a whole number of seconds"))
+                Error::bad_input(format!("HF_HUB_DOWNLOAD_TIMEOUT is {text:?}"))
+                    .remedy("set it to a whole number of seconds")
             })
         })?;
         Ok(Self {

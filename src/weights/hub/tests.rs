@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
+use super::proxy::Proxies;
 use super::*;
 use hub_server::{COMMIT, Fault, HubServer};
 
@@ -17,7 +18,8 @@ const SHARD: &str = "dit/shard-1.safetensors";
 /// The million-letter example in the SHA-256 standard, so that the expected hash is independent of our code.
 const SHARD_BYTES: usize = 1_000_000;
 const SHARD_SHA256: &str = "cdc76e5c9914fb9281a1c7e284d73e67f1809a48a497200e046d39ccc7112cd0";
-/// Has no period that a misplaced range could hide behind, and no SHA-256 that would trigger a fresh start.
+/// This file's contents never repeat, so a misplaced range shows. It has no SHA-256, so no fresh start can hide the
+/// mistake.
 const UNHASHED: &str = "dit/shard-2.safetensors";
 
 struct Fixture {

@@ -10,9 +10,34 @@ use ureq::http::{Method, Request, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy};
 
-use super::client::Failure;
+use super::proxy::Proxies;
+use super::settings::Settings;
 use super::wait::{self, Background};
-use super::{Proxies, Settings};
+use crate::error::Error;
+
+/// Why one attempt at a request failed, which decides whether it is tried again.
+pub enum Failure {
+    /// Another attempt may succeed.
+    Transient(String),
+    /// The server asks for a pause before the next attempt.
+    RateLimited {
+        answer: String,
+        pause: Duration,
+    },
+    Final(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Final(error)
+    }
+}
+
+impl From<ureq::Error> for Failure {
+    fn from(error: ureq::Error) -> Self {
+        Self::Transient(error.to_string())
+    }
+}
 
 pub struct Transport {
     proxies: Proxies,
@@ -47,7 +72,7 @@ impl Transport {
         let agent = self.agent(proxy);
         let call = Background::start(iter::once_with(move || agent.run(request.body(())?)))?;
         let outcome = call.next(stop)?.unwrap_or(Err(ureq::Error::ConnectionFailed));
-        outcome.map_err(|error| Failure::Passing(format!("{error}{}", route.unwrap_or_default())))
+        outcome.map_err(|error| Failure::Transient(format!("{error}{}", route.unwrap_or_default())))
     }
 
     fn agent(&self, proxy: Option<Proxy>) -> Agent {

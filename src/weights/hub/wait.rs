@@ -22,8 +22,8 @@ pub fn pause(duration: Duration, stop: &AtomicBool) -> Result {
     Ok(())
 }
 
-/// Runs an iterator on its own thread, because a blocked socket cannot watch a flag.
-/// Once this is dropped, the thread ends with its current item.
+/// Runs an iterator on its own thread, because a thread that is blocked on a socket cannot watch the stop flag. Once
+/// this is dropped, the thread ends after its current item.
 pub struct Background<T>(Receiver<T>);
 
 impl<T: Send + 'static> Background<T> {
@@ -31,7 +31,7 @@ impl<T: Send + 'static> Background<T> {
         let (sender, receiver) = mpsc::sync_channel(64);
         thread::Builder::new()
             .spawn(move || items.try_for_each(|item| sender.send(item)).is_ok())
-            .map_err(|error| Error::failed(format!("cannot start a thread for the download: {error}")))?;
+            .map_err(|error| Error::failed("cannot start a thread for the download").caused_by(error))?;
         Ok(Self(receiver))
     }
 

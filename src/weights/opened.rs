@@ -1,17 +1,20 @@
-//! One component, once it is found: its tensors, and its dimensions from its config or from their shapes.
+//! One component that has been found: its tensors, and its dimensions, from its config or else from their shapes.
 
 use super::catalog::Catalog;
-use super::find::{Place, holds};
-use super::names::{QkvLayout, Rows};
-use super::{Store, flag_of, folder_of, infer};
+use super::components::{flag_of, folder_of};
+use super::find::{ComponentError, Location, holds};
+use super::infer;
+use super::names::{QkvLayout, RowSelection};
+use super::statistics::Statistics;
+use super::store::Store;
 use crate::error::{Error, Result};
+use crate::events::WeightsEvent;
 use h3run_plan::{AudioDims, Component, DitDims, Model, TextDims, TimeCurve, VideoDims, VisionDims};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use std::collections::BTreeMap;
 
-/// The DiT's settings as the original release names them, and as diffusers does.
+/// Each key of the DiT's config as the original release names it, and as diffusers does.
 const ORIGINAL_KEYS: [(&str, &str); 7] = [
     ("token_refiner_num_layers", "num_refiner_layers"),
     ("ffn_hidden_size", "ffn_dim"),
@@ -22,37 +25,22 @@ const ORIGINAL_KEYS: [(&str, &str); 7] = [
     ("rope_inv_freq_len", "rope_freq_dim"),
 ];
 
-/// For each channel of a VAE's latents.
-#[derive(Clone, Debug, Deserialize)]
-pub struct Statistics {
-    pub latents_mean: Vec<f32>,
-    pub latents_std: Vec<f32>,
-}
-
-impl Statistics {
-    pub fn official(vae: Component) -> Self {
-        let all: BTreeMap<String, Self> =
-            toml::from_str(include_str!("statistics.toml")).expect("a built-in table is valid");
-        all[folder_of(vae)].clone()
-    }
-}
-
-pub struct Found {
+pub struct OpenedComponent {
     pub component: Component,
     pub catalog: Catalog,
-    /// Its name in the catalog's store, and its fields.
+    /// The config's file name in the catalog's store, and its fields. A loose weight file has no config.
     config: Option<(String, Map<String, Value>)>,
-    /// The config is the original release's.
+    /// Whether the config is in the original release's format, and not in that of diffusers.
     is_original: bool,
 }
 
-impl Found {
-    /// `qkv_layout` overrides what the layout implies for a DiT.
-    pub fn open(place: &Place, component: Component, qkv_layout: Option<QkvLayout>) -> Result<Self> {
-        let (store, folder) = match place {
-            Place::Folder { store, root, name } => (store.clone(), format!("{root}{name}")),
-            Place::File(path) => return Self::of_file(path, component, qkv_layout),
-            Place::Unfetched { store, file } => return Self::of_file(&store.path(file), component, qkv_layout),
+impl OpenedComponent {
+    /// `qkv_layout` overrides the order of a DiT's qkv rows, which is otherwise inferred from the kind of checkpoint.
+    pub fn open(location: &Location, component: Component, qkv_layout: Option<QkvLayout>) -> Result<Self> {
+        let (store, folder) = match location {
+            Location::Folder { store, root, name } => (store.clone(), format!("{root}{name}")),
+            Location::File(path) => return Self::of_file(path, component, qkv_layout),
+            Location::Unfetched { store, file } => return Self::of_file(&store.path(file), component, qkv_layout),
         };
         let file = format!("{folder}/config.json");
         let fields: Map<String, Value> = store.json(&file)?;
@@ -70,15 +58,14 @@ impl Found {
     fn of_file(path: &std::path::Path, component: Component, qkv_layout: Option<QkvLayout>) -> Result<Self> {
         if !holds(path, component)? {
             let (flag, part) = (flag_of(component), folder_of(component));
-            return Err(Error::bad_input(format!(
-                "{flag} {}: it is not H3's {part}; give the file that is",
-                path.display()
-            )));
+            let error = Error::bad_input(format!("it is not H3's {part}")).remedy("give the file that is");
+            return Err(error.at(format!("{flag} {}", path.display())));
         }
         let (store, file) = Store::beside(path)?;
         let mut catalog = Catalog::of_file(store, file, component, QkvLayout::Interleaved);
         if component != Component::VideoVae {
-            // Wan2GP's unquantised files are the official shards joined, and say where they came from.
+            // Wan2GP's unquantised files are the official shards joined together, so they keep the official order of
+            // rows. Their metadata names the revision that they came from.
             let header = catalog.header(0)?;
             let is_quantised = header.names().iter().any(|name| name.ends_with("weight_scale"));
             let is_joined = header.metadata("source_revision").is_some() && !is_quantised;
@@ -92,7 +79,7 @@ impl Found {
         self.config.is_some()
     }
 
-    /// Blames the config, or with none the weights.
+    /// An error that names the config, or the weight file if there is no config.
     pub fn damaged(&self, problem: impl std::fmt::Display) -> Error {
         match &self.config {
             Some((file, _)) => self.catalog.store.damaged(file, problem),
@@ -100,8 +87,11 @@ impl Found {
         }
     }
 
-    fn parse<T: DeserializeOwned>(&self, fields: Map<String, Value>) -> Result<T> {
-        serde_json::from_value(fields.into()).map_err(|error| self.of_another_model().unwrap_or(self.damaged(error)))
+    fn parse<T: DeserializeOwned>(&self, fields: Map<String, Value>) -> Result<T, ComponentError> {
+        serde_json::from_value(fields.into()).map_err(|error| match self.of_another_model() {
+            Some(error) => ComponentError::Absent(error),
+            None => self.damaged(error).into(),
+        })
     }
 
     /// Other diffusers models have the same folders as H3, and their configs say what they are.
@@ -110,9 +100,8 @@ impl Found {
         let class = fields.get("_class_name")?.as_str().filter(|class| !class.contains("H3"))?;
         let (store, flag) = (&self.catalog.store, flag_of(self.component));
         let source = store.repo().map_or_else(|| store.path("").display().to_string(), |repo| repo.id());
-        Some(Error::bad_input(format!(
-            "{source} is not an H3 model: its {file} describes a {class:?}; give H3's with --model-path or {flag}"
-        )))
+        let problem = format!("{source} is not an H3 model: its {file} describes a {class:?}");
+        Some(Error::bad_input(problem).remedy(format!("give H3's with --model-path or {flag}")))
     }
 
     fn fields(&self) -> Option<Map<String, Value>> {
@@ -124,25 +113,18 @@ impl Found {
         Ok(self.catalog.is_listed() && self.catalog.has(name)?)
     }
 
-    /// For a DiT in which q, k and v are fused: which order is taken, and why.
-    pub fn describe_qkv(&self, is_given: bool) -> Result<Option<String>> {
+    /// Says which order of rows is used for a DiT whose q, k and v are fused. `is_given` means that the user chose it.
+    pub fn qkv_announcement(&self, is_given: bool) -> Result<Option<WeightsEvent<'static>>> {
         let first = self.catalog.is_listed().then(|| self.catalog.entries()).transpose()?;
         let first = first.and_then(|entries| entries.get("transformer_blocks.0.attn.to_q.weight"));
-        if first.is_none_or(|entry| entry.rows == Rows::All) {
-            return Ok(is_given.then(|| "note: this DiT stores q, k and v apart, so --qkv-layout has no effect".into()));
+        if first.is_none_or(|entry| entry.rows == RowSelection::All) {
+            return Ok(is_given.then_some(WeightsEvent::QkvLayoutIgnored));
         }
-        let (order, usual) = match self.catalog.qkv_layout {
-            QkvLayout::Stacked => {
-                ("stacked", "as in ComfyUI's files; if the video is noise, try --qkv-layout interleaved")
-            }
-            QkvLayout::Interleaved => {
-                ("interleaved", "as in the official release; if the video is noise, try --qkv-layout stacked")
-            }
-        };
-        Ok(Some(format!("qkv rows: {order}, {}", if is_given { "as --qkv-layout says" } else { usual })))
+        let is_interleaved = self.catalog.qkv_layout == QkvLayout::Interleaved;
+        Ok(Some(WeightsEvent::QkvLayoutChosen { is_interleaved, is_given }))
     }
 
-    pub fn dit(&self) -> Result<(DitDims, TimeCurve)> {
+    pub fn dit(&self) -> Result<(DitDims, TimeCurve), ComponentError> {
         let official = Model::official().transformer;
         let dims = match self.fields() {
             None => infer::dit(&self.catalog, official)?,
@@ -170,7 +152,7 @@ impl Found {
         Ok((dims, curve))
     }
 
-    pub fn qwen(&self) -> Result<(TextDims, VisionDims)> {
+    pub fn qwen(&self) -> Result<(TextDims, VisionDims), ComponentError> {
         #[derive(Deserialize)]
         struct Outer {
             text_config: Map<String, Value>,
@@ -185,44 +167,52 @@ impl Found {
             ));
         };
         let Outer { text_config: mut fields, vision_config } = self.parse(fields)?;
-        // Where transformers 4 and 5 keep the rotary settings.
+        // Versions 4 and 5 of transformers nest the RoPE settings under different keys.
         for key in ["rope_scaling", "rope_parameters"] {
             if let Some(Value::Object(nested)) = fields.remove(key) {
                 fields.extend(nested);
             }
         }
         if fields.get("attention_bias") == Some(&Value::Bool(true)) {
-            return Err(self.damaged("`attention_bias` must be false"));
+            return Err(self.damaged("`attention_bias` must be false").into());
         }
         Ok((self.parse(fields)?, vision_config))
     }
 
-    /// This and the next: the original release's configs give no widths.
-    pub fn video_vae(&self) -> Result<VideoDims> {
+    /// The original release's VAE configs give no widths, so those are inferred from the tensors, here and for audio.
+    pub fn video_vae(&self) -> Result<VideoDims, ComponentError> {
         let fields = self.fields().filter(|_| !self.is_original);
-        fields.map_or_else(|| infer::video(&self.catalog, Model::official().vae), |fields| self.parse(fields))
+        fields.map_or_else(|| Ok(infer::video(&self.catalog, Model::official().vae)?), |fields| self.parse(fields))
     }
 
-    pub fn audio_vae(&self) -> Result<AudioDims> {
+    pub fn audio_vae(&self) -> Result<AudioDims, ComponentError> {
         let fields = self.fields().filter(|_| !self.is_original);
-        fields.map_or_else(|| infer::audio(&self.catalog, Model::official().audio_vae), |fields| self.parse(fields))
+        fields
+            .map_or_else(|| Ok(infer::audio(&self.catalog, Model::official().audio_vae)?), |fields| self.parse(fields))
     }
 
-    /// From the config, or from ComfyUI's tensors. A bare official file has neither, and takes the official ones.
-    pub fn statistics(&self, channels: u32, notes: &mut Vec<String>) -> Result<Statistics> {
+    /// A VAE's statistics, from its config or from the tensors that ComfyUI adds. An official file without its config
+    /// has neither, and gets the official values.
+    pub fn statistics(&self, channels: u32) -> Result<Statistics, ComponentError> {
         let statistics = if let Some(fields) = self.fields() {
             self.parse(fields)?
         } else if self.catalog.has("latents_mean")? {
             let read = |name| self.catalog.find(name)?.floats();
             Statistics { latents_mean: read("latents_mean")?, latents_std: read("latents_std")? }
         } else {
-            let path = self.catalog.path();
-            notes.push(format!("note: {} has no latent statistics, so the official ones are used", path.display()));
             Statistics::official(self.component)
         };
         if [&statistics.latents_mean, &statistics.latents_std].iter().any(|list| list.len() != channels as usize) {
-            return Err(self.damaged(format!("`latents_mean` and `latents_std` must each hold {channels} numbers")));
+            return Err(self
+                .damaged(format!("`latents_mean` and `latents_std` must each hold {channels} numbers"))
+                .into());
         }
         Ok(statistics)
+    }
+
+    /// Says so if [`Self::statistics`] falls back on the official values.
+    pub fn statistics_announcement(&self) -> Result<Option<WeightsEvent<'static>>> {
+        let has_own = self.has_config() || self.catalog.has("latents_mean")?;
+        Ok((!has_own).then(|| WeightsEvent::OfficialStatisticsUsed { path: self.catalog.path() }))
     }
 }

@@ -1,0 +1,171 @@
+//! An opened checkpoint, and the questions that the rest of h3run asks of it.
+
+use super::components::flag_of;
+use super::lora::LoraFile;
+use super::names::QkvLayout;
+use super::opened::OpenedComponent;
+use super::options::WeightOptions;
+use super::recipe::Recipe;
+use super::statistics::Statistics;
+use super::store::Store;
+use super::stores::Stores;
+use super::tokenizer::Tokenizer;
+use crate::error::Result;
+use crate::events::{WeightsEvent, emit};
+use h3run_plan::{Component, DType, Group, Model, TEXT_LAYERS, Variant};
+use std::cell::OnceCell;
+use std::path::Path;
+use std::rc::Rc;
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub model: Model,
+    pub video_statistics: Statistics,
+    pub audio_statistics: Statistics,
+}
+
+/// One model, whose components and LoRAs may come from different places.
+pub struct Checkpoint {
+    pub config: Config,
+    pub recipe: Recipe,
+    pub(super) options: WeightOptions,
+    pub(super) components: Vec<OpenedComponent>,
+    pub(super) loras: Vec<LoraFile>,
+    pub(super) stores: Stores,
+    /// The store of `--model-path`, or of the official release. It is opened only if it is given or needed.
+    pub(super) base: OnceCell<Rc<Store>>,
+    /// Whether `Purpose::Plan` took any component to be the official one without opening it.
+    pub(super) has_assumed_components: bool,
+    /// Whether the request has pictures, clips or sounds, and so needs the vision tower and the VAEs' encoders.
+    pub(super) needs_encoders: bool,
+    /// Held back until [`Self::announce`], so that a trial opening stays silent.
+    pub(super) announcements: Vec<WeightsEvent<'static>>,
+}
+
+impl Checkpoint {
+    /// Tells the user what was chosen on their behalf while the checkpoint was opened, and what looks wrong.
+    pub fn announce(&self) {
+        self.announcements.iter().cloned().for_each(emit);
+    }
+
+    /// Makes later runs use the commits that `Purpose::Refresh` opened. Call it once all files are fetched and checked.
+    pub fn finish_refresh(&self) -> Result {
+        self.stores.finish_refresh()
+    }
+
+    /// Whether [`Self::locate`] can check the tensors without fetching anything large.
+    ///
+    /// A local folder that has no weight file at all holds only a model's description, which is enough for a plan. Once
+    /// it has one, it counts as at hand, so that `locate` reports the files that are missing or damaged.
+    pub fn has_weights_at_hand(&self) -> bool {
+        let is_at_hand = |OpenedComponent { component, catalog, .. }: &OpenedComponent| {
+            if catalog.store.is_hub() {
+                return catalog.has_files_for(|name| self.may_read(*component, name));
+            }
+            let mut catalogs = self.components.iter().map(|other| &other.catalog);
+            catalogs.any(|other| Rc::ptr_eq(&other.store, &catalog.store) && other.has_any_file())
+        };
+        !self.has_assumed_components && self.components.iter().all(is_at_hand)
+    }
+
+    /// False for the tensors that the request never reads. Shards that hold only such tensors are never fetched, so
+    /// a complete cache lacks them. A wrong `false` here would let a plan start a download.
+    fn may_read(&self, component: Component, name: &str) -> bool {
+        match component {
+            Component::TextEncoder if name.starts_with("model.visual.") => self.needs_encoders,
+            Component::TextEncoder => match name.strip_prefix("model.language_model.layers.") {
+                Some(rest) => rest
+                    .split('.')
+                    .next()
+                    .and_then(|layer| layer.parse().ok())
+                    .is_none_or(|layer: u32| layer < TEXT_LAYERS),
+                None => !name.starts_with("lm_head.") && !name.starts_with("model.language_model.norm."),
+            },
+            Component::VideoVae if name.starts_with("encoder.") || name.starts_with("quant_conv.") => {
+                self.needs_encoders
+            }
+            _ => true,
+        }
+    }
+
+    /// `None` if the component was assumed or is not needed. A checkpoint has one DiT, which either DiT's name finds.
+    pub(super) fn component(&self, component: Component) -> Option<&OpenedComponent> {
+        self.components.iter().find(|opened| flag_of(opened.component) == flag_of(component))
+    }
+
+    /// The checkpoint's own tokenizer, or else the official one, which is fetched. ComfyUI's files come without one.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        self.own_tokenizer()?.map_or_else(|| Tokenizer::official(self.config.model.text_encoder.vocab_size), Ok)
+    }
+
+    /// The tokenizer that `--tokenizer` names, or else the one in the checkpoint's folder. `None` if there is neither.
+    pub fn own_tokenizer(&self) -> Result<Option<Tokenizer>> {
+        let vocab_size = self.config.model.text_encoder.vocab_size;
+        if let Some(path) = &self.options.tokenizer {
+            return Tokenizer::given(&self.stores, path, vocab_size).map(Some);
+        }
+        // A tokenizer that lies beside a loose weight file may be another model's, so it is not used.
+        let in_folder = self.component(Component::TextEncoder).filter(|opened| opened.has_config());
+        let stores = self.base.get().into_iter().chain(in_folder.map(|opened| &opened.catalog.store));
+        for store in stores {
+            if let Some(tokenizer) = Tokenizer::within(store, vocab_size)? {
+                return Ok(Some(tokenizer));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The settings that decide how the weight files are interpreted. `stamp` identifies a LoRA's file, which ties each
+    /// strength to its LoRA.
+    ///
+    /// This goes into the fingerprint of saved resume state. What it serialises must stay byte-identical, or users'
+    /// interrupted runs will start again from the beginning.
+    pub fn interpretation(&self, mut stamp: impl FnMut(&Path) -> Result<String>) -> Result<impl serde::Serialize> {
+        let Model { text_encoder, transformer, variant, .. } = &self.config.model;
+        let is_stacked =
+            self.component(Component::Transformer).map(|opened| opened.catalog.qkv_layout == QkvLayout::Stacked);
+        let loras = self.loras.iter().map(|lora| Ok((lora.strength, stamp(&lora.catalog.path())?)));
+        let scales = Vec::from_iter(variant.adapters.values().flatten().map(|adapter| adapter.scale));
+        Ok((text_encoder, transformer, is_stacked, loras.collect::<Result<Vec<_>>>()?, scales))
+    }
+
+    /// The size of all of a component's weights, where that can be told without fetching any.
+    pub fn stored_bytes(&self, component: Component) -> Option<u64> {
+        let official_bytes = match component {
+            Component::TextEncoder => 66_714_780_128,
+            Component::Transformer | Component::TransformerRef => 66_280_430_080,
+            Component::VideoVae => 10_415_475_936,
+            Component::AudioVae => 605_306_340,
+        };
+        self.component(component).map_or(Some(official_bytes), |opened| opened.catalog.stored_bytes())
+    }
+
+    /// How many bytes are read from disk for a group. Shards are not opened for this, so their tensors are assumed to
+    /// have the published types.
+    pub fn read_bytes(&self, group: &Group) -> u64 {
+        let catalog = self.component(group.component).map(|opened| &opened.catalog);
+        let catalog = catalog.filter(|catalog| matches!(catalog.sole_header(), Ok(Some(_))));
+        let parts = group.parts.iter().map(|part| {
+            let stored = catalog.and_then(|catalog| catalog.find(&part.name).ok());
+            part.elements * stored.map_or(part.published.bytes(), |stored| stored.info.dtype.bitsize() as u64 / 8)
+        });
+        parts.sum()
+    }
+
+    /// What is not exact about the weights, for each component that has any such.
+    pub fn describe_quantised(&self) -> Option<String> {
+        let Variant { quantised, .. } = &self.config.model.variant;
+        let owners = [("model.", "text encoder"), ("decoder.", "video decoder"), ("", "DiT")];
+        let described = std::collections::BTreeSet::from_iter(quantised.iter().map(|(module, packing)| {
+            let owner = owners.iter().find(|(prefix, _)| module.starts_with(prefix)).map_or("", |(_, owner)| owner);
+            let format = match packing.format.dtype() {
+                DType::I8 if packing.rotation > 1 => "int8 ConvRot",
+                DType::I8 => "int8",
+                DType::F8 => "FP8",
+                _ => "NVFP4",
+            };
+            format!("{format} in the {owner}")
+        }));
+        (!described.is_empty()).then(|| Vec::from_iter(described).join(", "))
+    }
+}

@@ -1,0 +1,250 @@
+//! Opens a checkpoint: first the components that are at hand, and then, after one download, those that have no config.
+
+use super::checkpoint::{Checkpoint, Config};
+use super::components::{OFFICIAL_ID, is_dit};
+use super::files::file_name;
+use super::find::{ComponentError, Finder, Location};
+use super::lora::LoraFile;
+use super::opened::OpenedComponent;
+use super::options::{Purpose, WeightOptions};
+use super::quantised;
+use super::recipe::Recipe;
+use super::statistics::Statistics;
+use super::store::Store;
+use super::stores::Stores;
+use crate::error::{Error, Result};
+use crate::events::WeightsEvent;
+use h3run_plan::{Component, Condition, Model};
+use std::cell::OnceCell;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::atomic::AtomicBool;
+
+/// Only a DiT that was trained for sparse attention, as FastH3 was, has this tensor.
+const FIRST_GATE: &str = "transformer_blocks.0.attn.to_gate_compress.weight";
+
+impl Checkpoint {
+    /// Opens the components that a request with these conditions uses. It reads headers and configs, but no weights.
+    /// A Hub file that has no config must be fetched for its header, which `Purpose::Plan` refuses to do.
+    ///
+    /// Call [`Self::announce`] afterwards to tell the user what was found.
+    pub fn open(options: WeightOptions, conditions: &[Condition], purpose: Purpose) -> Result<Self> {
+        let dit = Component::transformer_for(conditions);
+        let mut this = Self { needs_encoders: !conditions.is_empty(), ..Self::empty(options, purpose)? };
+        let components = [dit, Component::TextEncoder, Component::VideoVae, Component::AudioVae];
+        let unfetched = this.add_at_hand(&components, purpose)?;
+        let hub_loras = this.find_loras()?;
+        this.add_unfetched(unfetched, hub_loras, purpose)?;
+        this.add_loras(dit)?;
+        if this.needs_encoders {
+            this.config.model.check_encoders().map_err(|problem| this.blame(problem))?;
+        }
+        this.announcements.extend(this.recipe.announcement());
+        Ok(this)
+    }
+
+    /// Opens only the two VAEs. The rest of the model is a stand-in that must not be traced.
+    pub fn open_decoders(options: WeightOptions) -> Result<Self> {
+        let mut this = Self::empty(options, Purpose::Run)?;
+        let unfetched = this.add_at_hand(&[Component::VideoVae, Component::AudioVae], Purpose::Run)?;
+        this.add_unfetched(unfetched, Vec::new(), Purpose::Run)?;
+        Ok(this)
+    }
+
+    /// Looks for one component in a local folder, as its own flag would, without checking it against the others.
+    pub fn look_for(component: Component, folder: &Path) -> Result<(), ComponentError> {
+        let mut this = Self::empty(WeightOptions::default(), Purpose::Plan)?;
+        let finder = Finder { has_references: component == Component::TransformerRef, stores: &this.stores };
+        let (location, _) = finder.given(folder, component)?;
+        this.add(&location, component)
+    }
+
+    fn empty(options: WeightOptions, purpose: Purpose) -> Result<Self> {
+        let [video_statistics, audio_statistics] = [Component::VideoVae, Component::AudioVae].map(Statistics::official);
+        let this = Self {
+            config: Config { model: Model::official(), video_statistics, audio_statistics },
+            recipe: Recipe::default(),
+            options,
+            components: Vec::new(),
+            loras: Vec::new(),
+            stores: Stores::new(purpose == Purpose::Refresh),
+            base: OnceCell::new(),
+            has_assumed_components: false,
+            needs_encoders: false,
+            announcements: Vec::new(),
+        };
+        // A bad `--model-path` is refused even if every component has a path of its own.
+        if this.options.model_path.is_some() {
+            this.base()?;
+        }
+        Ok(this)
+    }
+
+    fn base(&self) -> Result<Rc<Store>> {
+        if let Some(store) = self.base.get() {
+            return Ok(store.clone());
+        }
+        let store =
+            self.stores.open("--model-path", self.options.model_path.as_deref().unwrap_or(Path::new(OFFICIAL_ID)))?;
+        Ok(self.base.get_or_init(|| store).clone())
+    }
+
+    /// Opens the components that need no large download, so that their errors come first. Returns the others.
+    fn add_at_hand(&mut self, components: &[Component], purpose: Purpose) -> Result<Vec<(Component, Location)>> {
+        let has_references = components.contains(&Component::TransformerRef);
+        let mut unfetched = Vec::new();
+        for &component in components {
+            let finder = Finder { has_references, stores: &self.stores };
+            let WeightOptions { model_path, transformer, text_encoder, vae, audio_vae, .. } = &self.options;
+            let given = match component {
+                Component::TextEncoder => text_encoder,
+                Component::Transformer | Component::TransformerRef => transformer,
+                Component::VideoVae => vae,
+                Component::AudioVae => audio_vae,
+            };
+            let (location, announcement) = match given {
+                Some(path) => finder.given(path, component)?,
+                None if model_path.is_none() && purpose == Purpose::Plan => {
+                    self.has_assumed_components = true;
+                    continue;
+                }
+                None => finder.within(&self.base()?, component)?,
+            };
+            self.announcements.extend(announcement);
+            match location {
+                Location::Unfetched { .. } => unfetched.push((component, location)),
+                _ => self.add(&location, component)?,
+            }
+        }
+        Ok(unfetched)
+    }
+
+    /// Checks that each LoRA exists, and replaces the path of each Hub LoRA with its path in the cache. Returns the
+    /// files that still have to be fetched.
+    fn find_loras(&mut self) -> Result<Vec<(Rc<Store>, String)>> {
+        let mut unfetched = Vec::new();
+        for (path, strength) in &mut self.options.loras {
+            let Some((id, file)) = Store::split_hub_file(path) else {
+                LoraFile::open(path, *strength)?;
+                continue;
+            };
+            let blame = |error: Error| error.at(format!("--lora {} is not a local file", path.display()));
+            let store = self.stores.open_on_hub(id).map_err(blame)?;
+            if !store.offers(file).map_err(blame)? {
+                return Err(blame(Error::bad_input(format!("{id} has no file {file}")).remedy("check the spelling")));
+            }
+            let cached = store.path(file);
+            unfetched.extend((!cached.exists()).then(|| (store, file.into())));
+            *path = cached;
+        }
+        Ok(unfetched)
+    }
+
+    /// Fetches the remaining components together with `other_files`, opens them, and checks the whole model.
+    fn add_unfetched(
+        &mut self,
+        components: Vec<(Component, Location)>,
+        other_files: Vec<(Rc<Store>, String)>,
+        purpose: Purpose,
+    ) -> Result {
+        let files = components.iter().filter_map(|(_, location)| match location {
+            Location::Unfetched { store, file } => Some((store.clone(), file.clone())),
+            _ => None,
+        });
+        let files = Vec::from_iter(files.chain(other_files));
+        if purpose == Purpose::Plan && !files.is_empty() {
+            let list = String::from_iter(files.iter().map(|(_, file)| format!("\n  {file}")));
+            return Err(Error::bad_input("the plan depends on files that are not downloaded yet")
+                .remedy(format!("run `h3run pull` with the same flags to fetch them:{list}")));
+        }
+        // Signals are not handled yet. Ctrl-C ends the process, and the next run resumes the partial file.
+        self.stores.fetch(&files, &AtomicBool::new(false))?;
+        for (component, location) in &components {
+            self.add(location, *component)?;
+        }
+        self.config.model.check().map_err(|problem| self.blame(problem))
+    }
+
+    /// Opens one component, and records its dimensions and its quantisation in the model.
+    fn add(&mut self, location: &Location, component: Component) -> Result<(), ComponentError> {
+        let opened = OpenedComponent::open(location, component, self.options.qkv_layout.filter(|_| is_dit(component)))?;
+        let Config { model, video_statistics, audio_statistics } = &mut self.config;
+        match component {
+            Component::TextEncoder => (model.text_encoder, model.vision) = opened.qwen()?,
+            Component::Transformer | Component::TransformerRef => {
+                (model.transformer, model.variant.time_curve) = opened.dit()?;
+                self.recipe = match location {
+                    Location::Folder { store, root, .. } => Recipe::of_checkpoint(store, root)?,
+                    _ => Recipe::known_for(&opened.catalog.path()).unwrap_or_default(),
+                };
+                self.announcements.extend(opened.qkv_announcement(self.options.qkv_layout.is_some())?);
+            }
+            Component::VideoVae => {
+                model.vae = opened.video_vae()?;
+                *video_statistics = opened.statistics(model.vae.latent_channels)?;
+                self.announcements.extend(opened.statistics_announcement()?);
+            }
+            Component::AudioVae => {
+                model.audio_vae = opened.audio_vae()?;
+                model.variant.is_audio_norm_folded = opened.lists("decoder.conv_pre.weight")?;
+                *audio_statistics = opened.statistics(model.audio_vae.latent_channels)?;
+                self.announcements.extend(opened.statistics_announcement()?);
+            }
+        }
+        if opened.catalog.is_listed() {
+            model.variant.quantised.extend(quantised::read(&opened.catalog)?);
+        }
+        self.components.push(opened);
+        Ok(())
+    }
+
+    fn add_loras(&mut self, dit: Component) -> Result {
+        self.loras =
+            self.options.loras.iter().map(|(path, strength)| LoraFile::open(path, *strength)).collect::<Result<_>>()?;
+        if let Some(recipe) = self.loras.iter().filter(|lora| lora.strength != 0.0).find_map(|lora| lora.recipe.clone())
+        {
+            let base = std::mem::replace(&mut self.recipe, recipe);
+            self.recipe.sparsity = self.recipe.sparsity.or(base.sparsity);
+        }
+        self.config.model.variant.sparsity = self.sparsity(dit)?;
+        if self.loras.is_empty() {
+            return Ok(());
+        }
+        let shapes = self.config.model.dit_shapes();
+        let finder = Finder { has_references: dit == Component::TransformerRef, stores: &self.stores };
+        for (index, lora) in (0..).zip(&self.loras) {
+            if finder.is_for_other_partition(&lora.catalog.path()) {
+                let (name, [needed, named]) = (file_name(&lora.catalog.path()), finder.partitions());
+                self.announcements.push(WeightsEvent::LoraNamedForOtherPartition { name, named, needed });
+            }
+            self.announcements.push(lora.apply(index, &mut self.config.model, &shapes)?);
+        }
+        Ok(())
+    }
+
+    /// The sparsity of attention, or `None` for a DiT without FastH3's gates.
+    fn sparsity(&self, dit: Component) -> Result<Option<f64>> {
+        let mut has_gates = self.component(dit).map_or(Ok(false), |opened| opened.lists(FIRST_GATE))?;
+        for lora in &self.loras {
+            has_gates |= lora.catalog.has(FIRST_GATE)?;
+        }
+        match (has_gates, self.options.sparsity) {
+            (false, None) => Ok(None),
+            (false, Some(_)) => Err(Error::bad_input("this DiT has no gates for sparse attention")
+                .at("--vsa-sparsity")
+                .remedy("use a FastH3 model, or leave the flag out")),
+            (true, given) => given.or(self.recipe.sparsity).map(Some).ok_or_else(|| {
+                Error::bad_input("this DiT has FastH3's gates, but nothing says what it was trained for")
+                    .remedy("give --vsa-sparsity and --timesteps")
+            }),
+        }
+    }
+
+    /// Turns a failed check of the model into an error that names a file. A component that was assumed cannot be at
+    /// fault, so the first one that was opened is named in its place.
+    fn blame(&self, (component, problem): (Component, String)) -> Error {
+        self.component(component)
+            .or(self.components.first())
+            .map_or(Error::failed(problem.clone()), |opened| opened.damaged(problem))
+    }
+}

@@ -1,0 +1,32 @@
+//! What a caller asks of [`Checkpoint::open`](super::Checkpoint::open).
+
+use super::names::QkvLayout;
+use std::path::PathBuf;
+
+/// The user's flags about the weights.
+#[derive(Clone, Default)]
+pub struct WeightOptions {
+    /// The source of every component that has no path of its own. `None` means the official release.
+    pub model_path: Option<PathBuf>,
+    pub transformer: Option<PathBuf>,
+    pub text_encoder: Option<PathBuf>,
+    pub vae: Option<PathBuf>,
+    pub audio_vae: Option<PathBuf>,
+    pub tokenizer: Option<PathBuf>,
+    pub qkv_layout: Option<QkvLayout>,
+    /// Each LoRA's path, which is local or on the Hub, and its strength.
+    pub loras: Vec<(PathBuf, f32)>,
+    pub sparsity: Option<f64>,
+}
+
+/// Why a checkpoint is opened, which decides what may be fetched.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// Fetch whatever is needed.
+    Run,
+    /// Fetch nothing large. A component that has neither a path nor a `--model-path` is assumed to be the official one,
+    /// so that a plan can be made offline.
+    Plan,
+    /// Like `Run`, but use the newest commit of each Hub repository. `Checkpoint::finish_refresh` makes that permanent.
+    Refresh,
+}
