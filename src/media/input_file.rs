@@ -1,42 +1,23 @@
-//! The pictures, clips and sounds that a request starts from.
+//! A picture, clip or sound that a request is conditioned on.
 //!
-//! They are first only measured, so that the request can be planned and refused, and are decoded once it fits.
+//! A file is at first only measured, which is enough to plan the request or to refuse it. Its pixels are decoded once
+//! the request is known to fit.
 
+use super::encoder_inputs::EncoderInputs;
+use super::footage::{Clip, Filter, Picture, read_sound};
+use super::limits::{ReferenceKind, aspect_ratio};
 use crate::error::{Error, Result};
 use crate::events::{MediaEvent, emit};
-use crate::media::footage::{Clip, Filter, Picture, read_sound};
 use crate::runtime::inputs::Inputs;
-use h3run_plan::{
-    AUDIO_HOP_SAMPLES, CLIP_FRAMES_MIN, Condition, Footage, Input, PATCH_PIXELS, Role, VISION_BLOCK_FRAMES,
-    VISION_FRAME_STEP, VISION_PATCH_PIXELS, VISION_PATCH_VALUES, by_patch, canvas_for,
-};
+use h3run_plan::{AUDIO_HOP_SAMPLES, CLIP_FRAMES_MIN, Condition, Footage, Input, PATCH_PIXELS, Role, canvas_for};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-const REFERENCES_MAX: usize = 12;
-/// Rounding a canvas to multiples of 32 changes a 16:9 picture's ratio by 1.6 %, which nobody sees.
+/// Rounding a canvas to multiples of 32 changes a 16:9 picture's ratio by 1.6 %, which nobody sees. Only a
+/// larger stretch than this is reported.
 const UNNOTICED_STRETCH: f64 = 0.02;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ReferenceKind {
-    Image,
-    Video,
-    Audio,
-}
-
-impl ReferenceKind {
-    pub const ALL: [Self; 3] = [Self::Image, Self::Video, Self::Audio];
-
-    pub fn flag(self) -> &'static str {
-        ["reference-image", "reference-video", "reference-audio"][self as usize]
-    }
-
-    fn count_max(self) -> usize {
-        if self == Self::Image { 9 } else { 3 }
-    }
-}
-
-/// How a picture is brought to its size.
+/// How a keyframe is fitted to a canvas of another shape.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Fit {
     #[default]
@@ -44,7 +25,7 @@ pub enum Fit {
     Crop,
 }
 
-enum Pixels {
+enum PixelSource {
     Picture(Fit),
     Clip(Clip),
 }
@@ -53,42 +34,17 @@ enum Pixels {
 pub struct InputFile {
     pub condition: Condition,
     pub path: PathBuf,
-    pixels: Option<Pixels>,
-    /// The left channel and then the right, each padded to whole latents. Sound is small, and is read at once.
+    pixels: Option<PixelSource>,
+    /// The left channel and then the right, each padded to whole latents. Sound is small, so it is read when
+    /// the file is measured.
     samples: Vec<f32>,
 }
 
-/// What sets the size of references.
+/// The settings that decide how references are resized, and where clips and sounds are cut off.
 pub struct Sizing {
     pub image_short_edge: u32,
     pub clip_short_edge: u32,
     pub frames_max: u32,
-}
-
-/// H3's own limits.
-pub fn check_counts(has_keyframes: bool, references: &[(ReferenceKind, PathBuf)]) -> Result {
-    let count = |kind| references.iter().filter(|reference| reference.0 == kind).count();
-    let problem = if has_keyframes && !references.is_empty() {
-        "H3 takes keyframes (--image, --last-image) or references, but not both; leave one kind out".into()
-    } else if let Some(kind) = ReferenceKind::ALL.into_iter().find(|&kind| count(kind) > kind.count_max()) {
-        format!("--{} is given {} times, and H3 takes at most {}", kind.flag(), count(kind), kind.count_max())
-    } else if references.len() > REFERENCES_MAX {
-        format!("there are {} references, and H3 takes at most {REFERENCES_MAX} in all", references.len())
-    } else if !references.is_empty() && count(ReferenceKind::Audio) == references.len() {
-        "--reference-audio cannot stand alone; add a --reference-image or a --reference-video".into()
-    } else {
-        return Ok(());
-    };
-    Err(Error::bad_input(problem))
-}
-
-/// Width over height, if it is one that H3 knows.
-pub fn aspect_ratio(path: &Path, [width, height]: [u32; 2], remedy: &str) -> Result<f64> {
-    let ratio = f64::from(width) / f64::from(height);
-    if !(0.25..=4.0).contains(&ratio) {
-        return Err(Error::bad_file(path, format!("it is {width}x{height}, which is outside 1:4 to 4:1; {remedy}")));
-    }
-    Ok(ratio)
 }
 
 impl InputFile {
@@ -100,7 +56,7 @@ impl InputFile {
             emit(MediaEvent::Stretched { path, size: [width, height], canvas, share: stretch });
         }
         let condition = Condition { role, footage: Some(Footage { size: canvas, frames: 1 }), sound_latents: 0 };
-        Ok(Self { condition, path: path.into(), pixels: Some(Pixels::Picture(fit)), samples: Vec::new() })
+        Ok(Self { condition, path: path.into(), pixels: Some(PixelSource::Picture(fit)), samples: Vec::new() })
     }
 
     pub fn reference(kind: ReferenceKind, path: &Path, sizing: &Sizing) -> Result<Self> {
@@ -113,7 +69,7 @@ impl InputFile {
                     size.map(|side| (f64::from(side) * scale / f64::from(PATCH_PIXELS)).round_ties_even() as u32);
                 Some((
                     Footage { size: patches.map(|count| count * PATCH_PIXELS), frames: 1 },
-                    Pixels::Picture(Fit::Stretch),
+                    PixelSource::Picture(Fit::Stretch),
                 ))
             }
             ReferenceKind::Video => {
@@ -121,16 +77,17 @@ impl InputFile {
                 if clip.frames < CLIP_FRAMES_MIN {
                     let problem =
                         format!("it lasts {} of the {CLIP_FRAMES_MIN} frames at 24 fps that a clip needs", clip.frames);
-                    return Err(Error::bad_file(path, format!("{problem}; give a longer one, or a --reference-image")));
+                    return Err(Error::bad_file(path, problem).remedy("give a longer one, or a --reference-image"));
                 }
                 let size = canvas_for(aspect_ratio(path, clip.size, "crop it")?, sizing.clip_short_edge);
-                Some((Footage { size, frames: clip.frames }, Pixels::Clip(clip)))
+                Some((Footage { size, frames: clip.frames }, PixelSource::Clip(clip)))
             }
             ReferenceKind::Audio => None,
         }
         .unzip();
 
-        let has_sound = kind == ReferenceKind::Audio || matches!(&pixels, Some(Pixels::Clip(clip)) if clip.has_sound);
+        let has_sound =
+            kind == ReferenceKind::Audio || matches!(&pixels, Some(PixelSource::Clip(clip)) if clip.has_sound);
         let mut channels = if has_sound { read_sound(path, sizing.frames_max)? } else { Default::default() };
         let sound_latents = (channels[0].len() as u32).div_ceil(AUDIO_HOP_SAMPLES);
         channels.iter_mut().for_each(|channel| channel.resize((sound_latents * AUDIO_HOP_SAMPLES) as usize, 0.0));
@@ -138,20 +95,28 @@ impl InputFile {
         Ok(Self { condition, path: path.into(), pixels, samples: channels.concat() })
     }
 
-    /// All but its file that decides what it becomes.
+    /// Everything but the file's contents that decides what the model is given: the role, the size and the length.
+    ///
+    /// This goes into the fingerprint of saved resume state. If its JSON changes by a byte, interrupted runs start
+    /// again from the beginning.
     pub fn treatment(&self) -> impl serde::Serialize {
         let Condition { role, footage, sound_latents } = self.condition;
-        let is_cropped = matches!(self.pixels, Some(Pixels::Picture(Fit::Crop)));
-        (role as u8, footage.map(|footage| (footage.size, footage.frames)), sound_latents, is_cropped)
+        let is_cropped = matches!(self.pixels, Some(PixelSource::Picture(Fit::Crop)));
+        let role = match role {
+            Role::FirstFrame => 0,
+            Role::LastFrame => 1,
+            Role::Reference => 2,
+        };
+        (role, footage.map(|footage| (footage.size, footage.frames)), sound_latents, is_cropped)
     }
 
-    /// Decodes it once, for both encoders. `item` is its place among the conditions.
+    /// Decodes the file into `inputs`. `item` is its index among the request's conditions.
     pub fn load(&self, item: u32, inputs: &mut Inputs, stop: &AtomicBool) -> Result {
         inputs.insert(Input::Sound(item), bytemuck::cast_slice(&self.samples).into());
         let Some((footage, pixels)) = self.condition.footage.zip(self.pixels.as_ref()) else { return Ok(()) };
-        let mut frames = Frames::new(footage);
+        let mut frames = EncoderInputs::new(footage);
         match pixels {
-            Pixels::Picture(fit) => {
+            PixelSource::Picture(fit) => {
                 let (picture, is_transparent) = Picture::read(&self.path)?;
                 if is_transparent {
                     emit(MediaEvent::Transparent { path: &self.path });
@@ -162,7 +127,7 @@ impl InputFile {
                     picture.resized(footage.size, Filter::Lanczos)
                 });
             }
-            Pixels::Clip(clip) => clip.for_each_frame(|frame| {
+            PixelSource::Clip(clip) => clip.for_each_frame(|frame| {
                 frames.push(frame.resized(footage.size, Filter::Lanczos));
                 if stop.load(Relaxed) { Err(Error::interrupted()) } else { Ok(()) }
             })?,
@@ -172,55 +137,20 @@ impl InputFile {
     }
 }
 
-/// Collects what the video encoder and the vision tower each take of some footage.
-struct Frames {
-    footage: Footage,
-    count: u32,
-    pixels: Vec<u8>,
-    patches: Vec<u8>,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-impl Frames {
-    fn new(footage: Footage) -> Self {
-        let pixels =
-            Vec::with_capacity(footage.encoded_frames() as usize * 3 * (footage.size[0] * footage.size[1]) as usize);
-        Self {
-            footage,
-            count: 0,
-            pixels,
-            patches: vec![0; footage.vision_patches() as usize * VISION_PATCH_VALUES as usize],
-        }
-    }
-
-    fn push(&mut self, frame: Picture) {
-        if self.count < self.footage.encoded_frames() {
-            self.pixels.extend_from_slice(&frame.rgb);
-        }
-        if self.count.is_multiple_of(VISION_FRAME_STEP) {
-            self.add_patches(
-                &frame.resized(self.footage.vision_size(), Filter::Bicubic),
-                self.count / VISION_FRAME_STEP,
-            );
-        }
-        self.count += 1;
-    }
-
-    /// A patch is `[channel, frame, y, x]`. The first frame of a pair also fills the second, which may never come.
-    fn add_patches(&mut self, frame: &Picture, index: u32) {
-        const SIDE: usize = VISION_PATCH_PIXELS as usize;
-        let block_bytes = self.patches.len() / self.footage.vision_blocks() as usize;
-        let block = &mut self.patches[(index / VISION_BLOCK_FRAMES) as usize * block_bytes..][..block_bytes];
-        let places = by_patch(frame.size.map(|side| side / VISION_PATCH_PIXELS));
-        for (patch, [down, across]) in block.chunks_mut(VISION_PATCH_VALUES as usize).zip(places) {
-            let planes = (0..).zip(patch.chunks_mut(SIDE * SIDE));
-            for (plane, values) in
-                planes.filter(|(plane, _)| plane % VISION_BLOCK_FRAMES >= index % VISION_BLOCK_FRAMES)
-            {
-                for (pixel, value) in values.iter_mut().enumerate() {
-                    let (y, x) = (down as usize * SIDE + pixel / SIDE, across as usize * SIDE + pixel % SIDE);
-                    *value = frame.rgb[(y * frame.size[0] as usize + x) * 3 + (plane / VISION_BLOCK_FRAMES) as usize];
-                }
-            }
-        }
+    #[test]
+    fn the_treatment_serialises_as_saved_resume_states_expect() {
+        let json = |role, footage, sound_latents, pixels| {
+            let condition = Condition { role, footage, sound_latents };
+            let file = InputFile { condition, path: PathBuf::new(), pixels, samples: Vec::new() };
+            serde_json::to_string(&file.treatment()).unwrap()
+        };
+        let (still, picture) = (Some(Footage { size: [64, 32], frames: 1 }), |fit| Some(PixelSource::Picture(fit)));
+        assert_eq!(json(Role::FirstFrame, still, 0, picture(Fit::Stretch)), "[0,[[64,32],1],0,false]");
+        assert_eq!(json(Role::LastFrame, still, 0, picture(Fit::Crop)), "[1,[[64,32],1],0,true]");
+        assert_eq!(json(Role::Reference, None, 40, None), "[2,null,40,false]");
     }
 }

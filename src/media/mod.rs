@@ -1,7 +1,13 @@
-//! Pictures, clips and sounds: the files that a request starts from, and the MP4 that it ends in.
+//! Pictures, clips and sounds: the files that a request is conditioned on, and the MP4 that it produces.
+//!
+//! An [`InputFile`] is measured and later decoded by `footage`, and `encoder_inputs` lays its frames out for the model.
+//! `mp4` writes the result.
 
+mod encoder_inputs;
 pub mod footage;
 mod input_file;
+mod limits;
 pub mod mp4;
 
-pub use input_file::{Fit, InputFile, ReferenceKind, Sizing, aspect_ratio, check_counts};
+pub use input_file::{Fit, InputFile, Sizing};
+pub use limits::{ReferenceKind, aspect_ratio, check_counts};

@@ -4,38 +4,42 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::ffmpeg::{Contents, Tool, positive};
+use super::checks::check_size;
+use super::ffmpeg::{FileStreams, Tool, positive};
+use super::picture::Picture;
 use super::timing::plan_repeats;
-use super::{Picture, check_size};
 use crate::error::{Error, Result};
 
-/// A rough cut leaves a few packets that give no frame, and the last frame stands in for them. More means damage.
+/// A clip that was cut without re-encoding may have a few packets that decode to no frame. Up to this many are made up
+/// for by repeating the last frame. If more are lost, the file counts as damaged.
 const LOST_FRAMES_MAX: usize = 16;
 
 #[derive(Clone, Debug)]
 pub struct Clip {
-    /// Upright and with square pixels, as a player shows it.
+    /// The size at which a player shows the clip: upright, and with square pixels.
     pub size: [u32; 2],
-    /// At 24 frames a second.
+    /// The length after conversion to 24 frames a second.
     pub frames: u32,
     pub has_sound: bool,
     path: PathBuf,
     stream_index: String,
-    /// How often each decoded frame is shown.
+    /// How many times each decoded frame is shown. Zero drops it.
     repeats: Vec<u32>,
 }
 
 impl Clip {
-    /// Looks at the first `frames_max / 24` seconds and holds no pixels.
+    /// Measures the first `frames_max / 24` seconds of a clip, without keeping any pixels.
     pub fn probe(path: &Path, frames_max: u32) -> Result<Self> {
-        let contents = Contents::of(path)?;
-        let no_video = || Error::bad_file(path, "has no video. Give a clip, or pass this file as a sound");
+        let contents = FileStreams::of(path)?;
+        let no_video = || Error::bad_file(path, "it has no video").remedy("give a clip, or pass this file as a sound");
         let stream = contents.stream("video").ok_or_else(no_video)?;
         let size = displayed_size(stream);
         check_size(path, size)?;
         let repeats = plan_repeats(path, contents.container(), stream, frames_max)?;
         if repeats.is_empty() {
-            return Err(Error::bad_file(path, "has less than one frame at 24 frames a second. Give a longer clip"));
+            return Err(
+                Error::bad_file(path, "it has less than one frame at 24 frames a second").remedy("give a longer clip")
+            );
         }
         Ok(Self {
             size,
@@ -54,7 +58,8 @@ impl Clip {
         let options = format!(
             "-map 0:{index} -vf scale={width}:{height} -r 24 -frames:v {count} -pix_fmt rgb24 -f rawvideo pipe:1"
         );
-        // The same rate in and out passes each frame once. The option made for that differs between versions.
+        // With the same rate on its input and its output, ffmpeg neither drops nor repeats a frame. It has an option
+        // for that, but the option's name depends on the version.
         let mut ffmpeg = Tool::start("ffmpeg", "-nostdin -r 24", &self.path, &options)?;
         let mut frame = Picture { size: self.size, rgb: Vec::new() };
         for (decoded, &repeats) in self.repeats.iter().enumerate() {
@@ -71,7 +76,7 @@ impl Clip {
     }
 }
 
-/// ffmpeg turns the frames itself.
+/// The size of the frames once their pixels are square and ffmpeg has applied the stream's rotation.
 fn displayed_size(stream: &Value) -> [u32; 2] {
     let [width, height] = ["width", "height"].map(|key| positive(&stream[key]).unwrap_or(0.0));
     let width = (width * positive(&stream["sample_aspect_ratio"]).unwrap_or(1.0)).round();

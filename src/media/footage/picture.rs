@@ -7,7 +7,7 @@ use std::path::Path;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader};
 
-use super::{check_size, open_file};
+use super::checks::{check_size, open_file};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -18,7 +18,7 @@ pub struct Picture {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Extent {
+enum ReadUpTo {
     Header,
     Pixels,
 }
@@ -27,21 +27,21 @@ impl Picture {
     /// The upright size, from the header alone.
     pub fn size_of(path: &Path) -> Result<[u32; 2]> {
         use Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
-        let (decoder, orientation) = open_decoder(path, Extent::Header)?;
+        let (decoder, orientation) = open_decoder(path, ReadUpTo::Header)?;
         let (width, height) = decoder.dimensions();
         let is_sideways = matches!(orientation, Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH);
         Ok(if is_sideways { [height, width] } else { [width, height] })
     }
 
-    /// Drops alpha without compositing. The flag says that some pixel was not opaque.
+    /// Returns the picture, and whether any pixel was less than opaque. Alpha is dropped without compositing.
     pub fn read(path: &Path) -> Result<(Self, bool)> {
-        // A JPEG past the limit is refused before its data is held.
+        // The size is checked first, so that a JPEG past the limit is refused before it is read into memory.
         Self::size_of(path)?;
-        let (decoder, orientation) = open_decoder(path, Extent::Pixels)?;
+        let (decoder, orientation) = open_decoder(path, ReadUpTo::Pixels)?;
         let mut image = DynamicImage::from_decoder(decoder).map_err(|cause| damaged(path, cause))?;
         let color = image.color();
         if color.bytes_per_pixel() > color.channel_count() {
-            // Pillow keeps the high byte, where `image` would round.
+            // To match Pillow, a 16-bit sample is truncated to its high byte. The `image` crate would round it.
             let mut deep = image.into_rgba16();
             deep.iter_mut().for_each(|sample| *sample = (*sample >> 8) * 0x101);
             image = DynamicImage::from(deep).into_rgba8().into();
@@ -54,12 +54,12 @@ impl Picture {
     }
 }
 
-fn open_decoder(path: &Path, extent: Extent) -> Result<(Box<dyn ImageDecoder>, Orientation)> {
+fn open_decoder(path: &Path, up_to: ReadUpTo) -> Result<(Box<dyn ImageDecoder>, Orientation)> {
     let mut file = BufReader::new(open_file(path)?);
     let start = file.fill_buf().map_err(|cause| damaged(path, cause))?;
     let decoder = match image::guess_format(start).ok() {
         Some(ImageFormat::Jpeg) => {
-            let bytes = read_jpeg(file, extent).map_err(|cause| damaged(path, cause))?;
+            let bytes = read_jpeg(file, up_to).map_err(|cause| damaged(path, cause))?;
             ImageReader::with_format(Cursor::new(bytes), ImageFormat::Jpeg).into_decoder().map(|it| Box::new(it) as _)
         }
         Some(format @ (ImageFormat::Png | ImageFormat::WebP)) => {
@@ -69,16 +69,16 @@ fn open_decoder(path: &Path, extent: Extent) -> Result<(Box<dyn ImageDecoder>, O
     };
     let mut decoder: Box<dyn ImageDecoder> = decoder.map_err(|cause| damaged(path, cause))?;
     check_size(path, decoder.dimensions().into())?;
-    // Viewers show a picture whose EXIF is broken as it is stored.
+    // Broken EXIF data is ignored, as picture viewers ignore it.
     let exif = decoder.exif_metadata().ok().flatten().unwrap_or_default();
-    // Some writers carry JPEG's prefix over into PNG and WebP.
+    // The `Exif` prefix belongs only in JPEG, but some programs write it into PNG and WebP too.
     let orientation = Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0").unwrap_or(&exif));
     Ok((decoder, orientation.unwrap_or(Orientation::NoTransforms)))
 }
 
-/// Left to itself, the decoder would load the whole file, with any clip that a phone appended, and would fill in a
-/// truncated picture without a word.
-fn read_jpeg(mut file: impl BufRead, extent: Extent) -> io::Result<Vec<u8>> {
+/// Reads a JPEG's segments up to the end of its header or of its image. Given the file itself, the decoder would load
+/// all of it, including any clip that a phone appended, and would silently fill in a truncated picture.
+fn read_jpeg(mut file: impl BufRead, up_to: ReadUpTo) -> io::Result<Vec<u8>> {
     const START_OF_SCAN: u8 = 0xDA;
     const END_OF_IMAGE: u8 = 0xD9;
     let mut bytes = Vec::new();
@@ -87,7 +87,7 @@ fn read_jpeg(mut file: impl BufRead, extent: Extent) -> io::Result<Vec<u8>> {
         let marker = *file.fill_buf()?.first().ok_or(io::ErrorKind::UnexpectedEof)?;
         match marker {
             END_OF_IMAGE => return Ok([bytes, vec![marker]].concat()),
-            // Escapes, padding and markers without a length.
+            // Stuffed bytes, padding and restart markers are not followed by a length.
             0x00..=0xBF | 0xD0..=0xD8 | 0xFF => {}
             _ => {
                 let mut head = [0; 3];
@@ -95,7 +95,7 @@ fn read_jpeg(mut file: impl BufRead, extent: Extent) -> io::Result<Vec<u8>> {
                 bytes.extend(head);
                 let payload_bytes = u16::from_be_bytes([head[1], head[2]]).saturating_sub(2);
                 file.by_ref().take(payload_bytes.into()).read_to_end(&mut bytes)?;
-                if marker == START_OF_SCAN && extent == Extent::Header {
+                if marker == START_OF_SCAN && up_to == ReadUpTo::Header {
                     return Ok(bytes);
                 }
             }
@@ -105,7 +105,8 @@ fn read_jpeg(mut file: impl BufRead, extent: Extent) -> io::Result<Vec<u8>> {
 
 fn damaged(path: &Path, cause: impl Display) -> Error {
     let cause = cause.to_string();
-    Error::bad_file(path, format!("cannot be decoded ({}). Export it again as PNG, JPEG or WebP", cause.trim()))
+    Error::bad_file(path, format!("it cannot be decoded ({})", cause.trim()))
+        .remedy("export it again as PNG, JPEG or WebP")
 }
 
 fn unsupported(path: &Path, start: &[u8], format: Option<ImageFormat>) -> Error {
@@ -114,7 +115,10 @@ fn unsupported(path: &Path, start: &[u8], format: Option<ImageFormat>) -> Error 
         (b"ftypavif" | b"ftypavis", _) => "AVIF".to_owned(),
         (brand, _) if brand.starts_with(b"JXL ") || start.starts_with(b"\xFF\x0A") => "JPEG XL".to_owned(),
         (_, Some(format)) => format!("{format:?}").to_uppercase(),
-        (_, None) => return Error::bad_file(path, "is not a picture in a known format. Give a PNG, JPEG or WebP file"),
+        (_, None) => {
+            return Error::bad_file(path, "it is not a picture in a known format")
+                .remedy("give a PNG, JPEG or WebP file");
+        }
     };
-    Error::bad_file(path, format!("{name} pictures are not supported. Convert it to PNG, JPEG or WebP"))
+    Error::bad_file(path, format!("{name} pictures are not supported")).remedy("convert it to PNG, JPEG or WebP")
 }

@@ -1,15 +1,15 @@
-//! Scales pictures in fixed point, to the same bytes as Pillow and torchvision.
+//! Scales pictures in fixed point. The results match those of Pillow and torchvision byte for byte.
 
 use std::f64::consts::PI;
 use std::ops::Range;
 
-use super::Picture;
+use super::picture::Picture;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Filter {
-    /// As in Pillow 13.
+    /// Matches Pillow 13.
     Lanczos,
-    /// As in torchvision, for bytes on the CPU with antialiasing.
+    /// Matches torchvision's antialiased resize of 8-bit pictures on the CPU.
     Bicubic,
 }
 
@@ -31,6 +31,7 @@ impl Filter {
         }
     }
 
+    /// The precision of the fixed-point weights. Pillow's is constant, and torchvision takes the most that fits an i16.
     fn fraction_bits(self, weight_max: f64) -> u32 {
         let fits_i16 = |bits: &u32| (weight_max * f64::from(1 << bits)).round() <= f64::from(i16::MAX);
         match self {
@@ -40,22 +41,22 @@ impl Filter {
     }
 }
 
-/// The weights along one axis.
-struct Kernel {
+/// A filter's weights for scaling along one axis.
+struct AxisFilter {
     /// For each output pixel, the input pixels that it draws on and their weights.
     taps: Vec<(Range<usize>, Vec<i32>)>,
     fraction_bits: u32,
 }
 
-impl Kernel {
-    /// Scales `from` pixels to `to`, of which only the middle `kept` are made.
+impl AxisFilter {
+    /// Scales a line of `from` pixels to `to` pixels. Only the middle `kept` of those are computed.
     fn new(filter: Filter, from: u32, to: u64, kept: u32) -> Self {
         let step = f64::from(from) / to as f64;
-        let (radius, narrowing) = (filter.radius() * step.max(1.0), step.max(1.0).recip());
+        let (radius, filter_scale) = (filter.radius() * step.max(1.0), step.max(1.0).recip());
         let taps_of = |index: u64| {
             let centre = (index as f64 + 0.5) * step;
             let span = (centre - radius + 0.5) as usize..((centre + radius + 0.5) as usize).min(from as usize);
-            let weight_of = |source| filter.weight((source as f64 - centre + 0.5) * narrowing);
+            let weight_of = |source| filter.weight((source as f64 - centre + 0.5) * filter_scale);
             let weights: Vec<f64> = span.clone().map(weight_of).collect();
             let total: f64 = weights.iter().sum();
             (span, weights.into_iter().map(|weight| weight / total).collect())
@@ -73,7 +74,7 @@ impl Kernel {
         ((sum + (1 << (self.fraction_bits - 1))) >> self.fraction_bits).clamp(0, 255) as u8
     }
 
-    fn across(&self, rgb: &[u8], width: usize) -> Vec<u8> {
+    fn apply_horizontally(&self, rgb: &[u8], width: usize) -> Vec<u8> {
         let rows = rgb.as_chunks::<3>().0.chunks_exact(width);
         let mut scaled = Vec::with_capacity(rows.len() * self.taps.len());
         for row in rows {
@@ -88,8 +89,8 @@ impl Kernel {
         scaled.into_flattened()
     }
 
-    /// `rgb` begins at `first_row`.
-    fn down(&self, rgb: &[u8], width: usize, first_row: usize) -> Vec<u8> {
+    /// `rgb` holds the rows of the source from `first_row` on.
+    fn apply_vertically(&self, rgb: &[u8], width: usize, first_row: usize) -> Vec<u8> {
         let mut scaled = Vec::with_capacity(self.taps.len() * width * 3);
         for (span, weights) in &self.taps {
             let mut sums = vec![0; width * 3];
@@ -102,7 +103,7 @@ impl Kernel {
     }
 }
 
-/// Overflow checks would keep this loop from being vectorised.
+/// The arithmetic is wrapping only because overflow checks would keep this loop from being vectorised.
 fn accumulate(sums: &mut [i32], levels: &[u8], weight: i32) {
     for (sum, &level) in sums.iter_mut().zip(levels) {
         *sum = sum.wrapping_add(weight.wrapping_mul(level.into()));
@@ -121,25 +122,25 @@ impl Picture {
         self.scaled_and_cropped([0, 1].map(|axis| length(axis).max(size[axis].into())), size, Filter::Lanczos)
     }
 
-    /// What the crop removes is never computed, so a thin strip cannot swell beyond memory.
+    /// The pixels that the crop removes are never computed, so scaling up a thin strip cannot exhaust memory.
     fn scaled_and_cropped(&self, scaled: [u64; 2], size: [u32; 2], filter: Filter) -> Self {
         if size == self.size {
             return self.clone();
         }
-        let [columns, rows] = [0, 1].map(|axis| Kernel::new(filter, self.size[axis], scaled[axis], size[axis]));
+        let [columns, rows] = [0, 1].map(|axis| AxisFilter::new(filter, self.size[axis], scaled[axis], size[axis]));
         let (width, new_width) = (self.size[0] as usize, size[0] as usize);
         let (Some((top, _)), Some((bottom, _))) = (rows.taps.first(), rows.taps.last()) else {
             return Self { size, rgb: Vec::new() };
         };
         let used = &self.rgb[top.start * width * 3..bottom.end * width * 3];
-        // Each pass rounds and clamps, so their order shows. This is how Pillow 13 chooses it.
+        // Each of the two passes rounds and clamps, so their order affects the result. It is chosen as in Pillow 13.
         let [lost_columns, lost_rows] = [0, 1].map(|axis| u64::from(self.size[axis]).saturating_sub(scaled[axis]));
         let rgb = if used.is_empty() || new_width == 0 {
             vec![0; new_width * size[1] as usize * 3]
         } else if filter == Filter::Lanczos && lost_rows > 2 * lost_columns {
-            columns.across(&rows.down(used, width, top.start), width)
+            columns.apply_horizontally(&rows.apply_vertically(used, width, top.start), width)
         } else {
-            rows.down(&columns.across(used, width), new_width, top.start)
+            rows.apply_vertically(&columns.apply_horizontally(used, width), new_width, top.start)
         };
         Self { size, rgb }
     }

@@ -6,10 +6,10 @@ use rusty_aac::{AacEncoder, AacEncoderConfig};
 
 pub const BITS_PER_SECOND: u32 = 320_000;
 pub const SAMPLES_PER_PACKET: u32 = 1024;
-/// How late the decoded sound is: the first packet only primes the decoder's overlap.
+/// The decoded sound is late by this much, because the first packet only primes the decoder's overlap.
 pub const DELAY_SAMPLES: u32 = SAMPLES_PER_PACKET;
 
-/// Packets that cover the delay and then `samples` samples, each channel being cut or padded to that length.
+/// Cuts or pads each channel to `samples` samples, and returns the packets that cover those and the delay.
 pub fn encode(channels: [&[f32]; 2], samples: usize, sample_rate_hz: u32) -> io::Result<Vec<Vec<u8>>> {
     let mut encoder = AacEncoder::new(AacEncoderConfig { bitrate_bps: BITS_PER_SECOND, ..Default::default() });
     let [left, right] = channels.map(|channel| fit(channel, samples));

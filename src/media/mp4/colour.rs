@@ -7,26 +7,26 @@ const RED_SHARE: f64 = 0.2126;
 const BLUE_SHARE: f64 = 0.0722;
 const GREEN_SHARE: f64 = 1.0 - RED_SHARE - BLUE_SHARE;
 
-const LUMA: Component = Component::new([RED_SHARE, GREEN_SHARE, BLUE_SHARE], 219.0, 16);
-const BLUE_DIFFERENCE: Component =
-    Component::new([-RED_SHARE, -GREEN_SHARE, 1.0 - BLUE_SHARE], 112.0 / (1.0 - BLUE_SHARE), 128);
-const RED_DIFFERENCE: Component =
-    Component::new([1.0 - RED_SHARE, -GREEN_SHARE, -BLUE_SHARE], 112.0 / (1.0 - RED_SHARE), 128);
+const LUMA: MatrixRow = MatrixRow::new([RED_SHARE, GREEN_SHARE, BLUE_SHARE], 219.0, 16);
+const BLUE_DIFFERENCE: MatrixRow =
+    MatrixRow::new([-RED_SHARE, -GREEN_SHARE, 1.0 - BLUE_SHARE], 112.0 / (1.0 - BLUE_SHARE), 128);
+const RED_DIFFERENCE: MatrixRow =
+    MatrixRow::new([1.0 - RED_SHARE, -GREEN_SHARE, -BLUE_SHARE], 112.0 / (1.0 - RED_SHARE), 128);
 
 /// One row of the colour matrix, in fixed point.
-struct Component {
+struct MatrixRow {
     weights: [i32; 3],
     level_of_black: i32,
 }
 
-impl Component {
+impl MatrixRow {
     const fn new([red, green, blue]: [f64; 3], gain: f64, level_of_black: i32) -> Self {
         let scale = gain / 255.0 * (1 << FRACTION_BITS) as f64;
         let weights = [(red * scale).round() as i32, (green * scale).round() as i32, (blue * scale).round() as i32];
         Self { weights, level_of_black }
     }
 
-    /// The level of the mean of `pixels` pixels, a power of two, given their sum.
+    /// Converts the mean of several pixels, given their sum. `pixels` is their number, and must be a power of two.
     fn level(&self, rgb_sum: [i32; 3], pixels: u32) -> u8 {
         let shift = FRACTION_BITS + pixels.ilog2();
         let weighted: i32 = self.weights.iter().zip(rgb_sum).map(|(weight, value)| weight * value).sum();
@@ -56,7 +56,8 @@ impl Yuv420 {
         }
         for (chroma_row, two_rows) in pixels.chunks_exact(2 * self.width).enumerate() {
             for column in (0..self.width).step_by(2) {
-                // H.264 puts chroma on the even columns and between the rows, hence 1 2 1 across and 1 1 down.
+                // H.264 sites chroma on the even columns and halfway between two rows, so the filter is [1, 2, 1]
+                // horizontally and [1, 1] vertically.
                 let mut sum = [0; 3];
                 for tap in [column.saturating_sub(1), column, column, column + 1] {
                     let (upper, lower) = (two_rows[tap], two_rows[self.width + tap]);

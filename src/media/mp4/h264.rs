@@ -7,8 +7,9 @@ use openh264::encoder::{self, EncodedBitStream, FrameRate, FrameType, QpRange, R
 
 use super::colour::Yuv420;
 
-/// Finest first. openh264 fails on a frame that takes more than about a byte a pixel, as noise does at a fine
-/// quantiser. Such a frame is encoded again at the next one, which then holds until the next regular key frame.
+/// The QP values to try, finest first. openh264 fails on a frame that needs more than about a byte per pixel, as noise
+/// does at a fine quantiser. Such a frame is encoded again with the next value, which stays in use until the next
+/// regular key frame.
 const QUANTISERS: [u8; 7] = [12, 18, 24, 30, 36, 42, 51];
 const KEY_FRAME_INTERVAL_SECONDS: u32 = 2;
 
@@ -16,8 +17,8 @@ const SEQUENCE_PARAMETERS_UNIT: u8 = 7;
 const PICTURE_PARAMETERS_UNIT: u8 = 8;
 
 #[derive(Default)]
-pub struct Frame {
-    /// NAL units, each after its length in four bytes.
+pub struct EncodedFrame {
+    /// NAL units, each preceded by its length in four bytes.
     pub sample: Vec<u8>,
     pub is_key: bool,
     /// Only key frames have parameter sets. They do not depend on the quantiser, so one pair serves the whole clip.
@@ -28,21 +29,21 @@ pub struct Frame {
 pub struct Encoder {
     frames_per_second: u32,
     frames_done: u32,
-    /// An openh264 encoder cannot change its quantiser or outlive a failure, so each key frame starts a new one.
+    /// An openh264 encoder cannot change its quantiser or be used after a failure, so each key frame starts a new
+    /// one.
     running: Option<encoder::Encoder>,
-    /// An index into `QUANTISERS`.
-    coarseness: usize,
+    quantiser_index: usize,
 }
 
 impl Encoder {
     pub fn new(frames_per_second: u32) -> Self {
-        Self { frames_per_second, frames_done: 0, running: None, coarseness: 0 }
+        Self { frames_per_second, frames_done: 0, running: None, quantiser_index: 0 }
     }
 
-    pub fn encode(&mut self, picture: &Yuv420) -> io::Result<Frame> {
+    pub fn encode(&mut self, picture: &Yuv420) -> io::Result<EncodedFrame> {
         if self.frames_done.is_multiple_of(KEY_FRAME_INTERVAL_SECONDS * self.frames_per_second) {
             self.running = None;
-            self.coarseness = 0;
+            self.quantiser_index = 0;
         }
         loop {
             match self.attempt(picture) {
@@ -50,7 +51,7 @@ impl Encoder {
                     self.frames_done += 1;
                     return Ok(frame);
                 }
-                Err(_) if self.coarseness + 1 < QUANTISERS.len() => self.coarseness += 1,
+                Err(_) if self.quantiser_index + 1 < QUANTISERS.len() => self.quantiser_index += 1,
                 Err(cause) => {
                     return Err(io::Error::other(format!("H.264 failed on frame {}: {cause}", self.frames_done)));
                 }
@@ -58,7 +59,7 @@ impl Encoder {
         }
     }
 
-    fn attempt(&mut self, picture: &Yuv420) -> Result<Frame, openh264::Error> {
+    fn attempt(&mut self, picture: &Yuv420) -> Result<EncodedFrame, openh264::Error> {
         let mut encoder = match self.running.take() {
             Some(encoder) => encoder,
             None => self.start(picture)?,
@@ -69,8 +70,8 @@ impl Encoder {
     }
 
     fn start(&self, picture: &Yuv420) -> Result<encoder::Encoder, openh264::Error> {
-        let quantiser = QUANTISERS[self.coarseness];
-        // This is the one mode that obeys the quantiser range and prints no warning when skipping is off.
+        let quantiser = QUANTISERS[self.quantiser_index];
+        // `Bufferbased` is the only mode that obeys the QP range and prints no warning when frame skipping is off.
         let config = encoder::EncoderConfig::new()
             .rate_control_mode(RateControlMode::Bufferbased)
             .qp(QpRange::new(quantiser, quantiser))
@@ -81,7 +82,8 @@ impl Encoder {
             .num_threads(1)
             .vui(VuiConfig::bt709());
         let mut encoder = encoder::Encoder::with_api_config(OpenH264API::from_source(), config)?;
-        // Adjacent key frames must differ in idr_pic_id, which every new encoder counts from the same value.
+        // Adjacent key frames must differ in idr_pic_id, and every new encoder counts from the same value. So on odd
+        // frames, a key frame is encoded and thrown away to advance the count.
         if !self.frames_done.is_multiple_of(2) {
             encoder.encode(&picture.planes())?;
             encoder.force_intra_frame();
@@ -90,9 +92,9 @@ impl Encoder {
     }
 }
 
-/// Swaps start codes for lengths and sets the parameter sets aside, as MP4 wants.
-fn repackage(stream: &EncodedBitStream) -> Result<Frame, openh264::Error> {
-    let mut frame = Frame { is_key: stream.frame_type() == FrameType::IDR, ..Frame::default() };
+/// Converts from Annex B to MP4's form: lengths replace the start codes, and the parameter sets are kept apart.
+fn repackage(stream: &EncodedBitStream) -> Result<EncodedFrame, openh264::Error> {
+    let mut frame = EncodedFrame { is_key: stream.frame_type() == FrameType::IDR, ..EncodedFrame::default() };
     for layer in (0..stream.num_layers()).filter_map(|index| stream.layer(index)) {
         for with_start_code in (0..layer.nal_count()).filter_map(|index| layer.nal_unit(index)) {
             let Some(unit @ [header, ..]) = with_start_code.strip_prefix(&[0, 0, 0, 1]) else {

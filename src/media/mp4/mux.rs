@@ -4,21 +4,23 @@ use std::io::{self, Seek, SeekFrom, Write};
 
 use mp4_atom::{self as mp4, Atom, Encode, esds};
 
-use super::{Mp4Format, Tags, aac, h264};
+use super::format::{Mp4Format, Tags};
+use super::{aac, h264};
 
-/// Fine enough for an editor to cut and retime without rounding.
+/// The resolution of the video track's clock. It is fine enough for an editor to cut and retime without rounding.
 const TICKS_PER_FRAME: u32 = 1000;
-/// The code for BT.709 among primaries, transfer curves and matrices alike.
+/// BT.709 has this number in all three lists: colour primaries, transfer curves and matrices.
 const BT709: u16 = 1;
 
-/// Where the samples of a track lie. Each is a chunk of its own, so no chunk can outgrow 32 bits.
+/// Where a track's samples are in the file. In MP4, a sample is a frame or a packet of sound. Each gets a chunk of its
+/// own, so that no chunk's size can exceed 32 bits.
 #[derive(Default)]
-struct Samples {
+struct SampleTable {
     offsets_bytes: Vec<u64>,
     sizes_bytes: Vec<u32>,
 }
 
-impl Samples {
+impl SampleTable {
     fn append(&mut self, file: &mut impl Write, end_bytes: &mut u64, sample: &[u8]) -> io::Result<()> {
         file.write_all(sample)?;
         self.offsets_bytes.push(*end_bytes);
@@ -49,8 +51,8 @@ pub struct Muxer<W> {
     format: Mp4Format,
     mdat_start_bytes: u64,
     end_bytes: u64,
-    frames: Samples,
-    /// Counted from 1.
+    frames: SampleTable,
+    /// MP4 numbers frames from 1.
     key_frame_numbers: Vec<u32>,
     parameter_sets: mp4::Avcc,
 }
@@ -70,7 +72,7 @@ impl<W: Write + Seek> Muxer<W> {
         self.frames.count()
     }
 
-    pub fn write_frame(&mut self, frame: h264::Frame) -> io::Result<()> {
+    pub fn write_frame(&mut self, frame: h264::EncodedFrame) -> io::Result<()> {
         if self.frames() == 0 {
             self.parameter_sets =
                 mp4::Avcc::new(&frame.sequence_parameters, &frame.picture_parameters).map_err(io::Error::other)?;
@@ -82,14 +84,14 @@ impl<W: Write + Seek> Muxer<W> {
         Ok(())
     }
 
-    /// Makes the file huge without filling the disk.
+    /// Leaves a hole in the file, so that a test can pass 4 GiB without filling the disk.
     #[cfg(test)]
     pub fn leave_hole(&mut self, bytes: i64) {
         self.end_bytes = self.file.seek(SeekFrom::Current(bytes)).unwrap();
     }
 
     pub fn finish(mut self, sound_packets: &[Vec<u8>], tags: Option<&Tags>) -> io::Result<W> {
-        let mut packets = Samples::default();
+        let mut packets = SampleTable::default();
         for packet in sound_packets {
             packets.append(&mut self.file, &mut self.end_bytes, packet)?;
         }
@@ -133,7 +135,7 @@ fn raw_box(kind: &[u8; 4], parts: &[&[u8]]) -> io::Result<Vec<u8>> {
     Ok([&[&size[..], kind], parts].concat().concat())
 }
 
-/// The tags as iTunes items. They are put together here because `mp4::Ilst` has no comment.
+/// Encodes the tags as iTunes items. The boxes are built here because `mp4::Ilst` has no field for a comment.
 fn user_data(tags: &Tags) -> io::Result<Vec<u8>> {
     const VERSION_AND_FLAGS: [u8; 4] = [0; 4];
     const UTF8_TYPE: [u8; 4] = 1_u32.to_be_bytes();
@@ -148,13 +150,13 @@ fn user_data(tags: &Tags) -> io::Result<Vec<u8>> {
     raw_box(b"udta", &[&raw_box(b"meta", &[&VERSION_AND_FLAGS, &handler, &items])?])
 }
 
-/// Always the 64-bit form, since room for the header is left before the size is known.
+/// Always writes the 64-bit form, because room for the header is reserved before the size is known.
 fn write_mdat_header(file: &mut impl Write, box_bytes: u64) -> io::Result<()> {
     file.write_all(b"\0\0\0\x01mdat")?;
     file.write_all(&box_bytes.to_be_bytes())
 }
 
-/// What the two tracks have in common.
+/// Builds the parts that the picture and sound tracks have in common.
 fn track(track_id: u32, clip_samples: u64, ticks_per_second: u32, stbl: mp4::Stbl) -> mp4::Trak {
     let ticks = stbl.stts.entries.iter().map(|run| u64::from(run.sample_count) * u64::from(run.sample_delta)).sum();
     let mdhd = mp4::Mdhd { timescale: ticks_per_second, duration: ticks, language: "und".into(), ..Default::default() };
@@ -170,7 +172,7 @@ fn track(track_id: u32, clip_samples: u64, ticks_per_second: u32, stbl: mp4::Stb
 fn picture_track(
     format: Mp4Format,
     clip_samples: u64,
-    frames: Samples,
+    frames: SampleTable,
     key_frame_numbers: Vec<u32>,
     avcc: mp4::Avcc,
 ) -> mp4::Trak {
@@ -198,7 +200,7 @@ fn picture_track(
     track
 }
 
-fn sound_track(sample_rate_hz: u32, clip_samples: u64, packets: Samples) -> mp4::Trak {
+fn sound_track(sample_rate_hz: u32, clip_samples: u64, packets: SampleTable) -> mp4::Trak {
     let packet_count = packets.count();
     // The last packet is declared short, so that its padding does not outlast the picture.
     let last_packet_samples = ((clip_samples - 1) % u64::from(aac::SAMPLES_PER_PACKET)) as u32 + 1;

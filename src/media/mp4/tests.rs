@@ -14,7 +14,7 @@ fn canvas(width: u32, height: u32) -> Mp4Format {
     Mp4Format { width, height, frames_per_second: 24, sample_rate_hz: 32_000 }
 }
 
-/// The program's output. Any warning fails the test.
+/// Runs a program and returns its output. Any warning fails the test.
 fn run(program: &str, input: &Path, arguments: &str) -> Vec<u8> {
     let output =
         Command::new(program).args(["-v", "warning", "-i"]).arg(input).args(arguments.split(' ')).output().unwrap();
@@ -147,7 +147,7 @@ fn any_text_survives_as_a_tag_and_the_clip_is_unchanged() {
     let sound = sweep(1334, 200.0);
     let plain = write_clip(format, [waves(format, 0)], [&sound, &sound]);
     let awkward = " <d>\"Grüß dich\"</d>\r\n\t你好 🎬 \\ =;#\n";
-    // In few lines, since ffmpeg's time grows with their number times the length.
+    // The text has few lines, because ffmpeg's time grows with the number of lines times the text's length.
     let mebibyte = ("🎬é..".repeat(1 << 14) + "\n").repeat(8);
     for texts in [["A cat.", r#"{"seed":7}"#, "h3run 1.2.3"], ["", "é", awkward], [awkward; 3], [&*mebibyte; 3]] {
         let [prompt, settings_json, encoder] = texts.map(String::from);
@@ -201,7 +201,7 @@ fn noise_is_kept_at_every_size() {
         let decoded = decoded_rgb(write_clip(format, frames.clone(), [&[], &[]]).path());
         assert_eq!(decoded.len(), frames.len() * frames[0].len());
         for (expected, actual) in frames.iter().zip(decoded.chunks(frames[0].len())) {
-            // Halved chroma holds noise in colour to about 12 dB. The wrong frame would score 8.
+            // Chroma subsampling limits coloured noise to a PSNR of about 12 dB. The wrong frame would score 8 dB.
             let psnr_db = psnr_db(expected, actual);
             assert!(psnr_db > 11.0, "{width}x{height}: {psnr_db} dB");
         }
@@ -299,7 +299,7 @@ fn the_same_input_gives_the_same_bytes() {
     assert!(first == second);
 }
 
-/// The C++ encoder prints past the harness's capture, so this takes a process of its own.
+/// The test harness does not capture what the C++ encoder prints, so this test runs a process of its own.
 #[test]
 fn encoding_prints_nothing() {
     let output = Command::new(std::env::current_exe().unwrap())
@@ -322,8 +322,9 @@ fn a_bad_format_is_refused_with_its_limit() {
         (Mp4Format { frames_per_second: 0, ..good }, "use 1 to 60"),
         (Mp4Format { sample_rate_hz: 96_000, ..good }, "96000 Hz"),
     ] {
+        let error = format.check().unwrap_err();
         assert!(
-            matches!(format.check(), Err(error) if error.kind() == crate::error::ErrorKind::BadInput && error.to_string().contains(expected)),
+            error.kind() == crate::error::ErrorKind::BadInput && error.to_string().contains(expected),
             "{format:?}"
         );
         assert!(Mp4Writer::new(Cursor::new(Vec::new()), format).is_err());

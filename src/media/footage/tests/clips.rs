@@ -215,5 +215,5 @@ fn bad_clips_are_explained() {
 fn a_missing_program_is_explained() {
     let folder = Folder::new();
     let path = folder.write("a.mp4", "");
-    assert_refused(Tool::start("ffmpeg-that-is-missing", "", &path, "").map(drop), &path, "Install ffmpeg");
+    assert_refused(Tool::start("ffmpeg-that-is-missing", "", &path, "").map(drop), &path, "install ffmpeg");
 }

@@ -120,7 +120,7 @@ fn the_header_decides_the_pixel_limit() {
 fn bad_pictures_are_explained() {
     let folder = Folder::new();
     for (bytes, words) in [
-        (&b"\0\0\0\x18ftypheic\0\0\0\0"[..], "HEIC pictures are not supported. Convert"),
+        (&b"\0\0\0\x18ftypheic\0\0\0\0"[..], "HEIC pictures are not supported; convert"),
         (b"\0\0\0\x1CftypavifAAAA", "AVIF"),
         (b"GIF89a", "GIF"),
         (b"II*\0", "TIFF"),
@@ -138,7 +138,7 @@ fn bad_pictures_are_explained() {
     }
     let (path, missing) = (folder.0.path(), folder.0.path().join("missing.png"));
     assert_refused(Picture::read(path), path, "ordinary file");
-    assert_refused(Picture::read(&missing), &missing, "Check the path");
+    assert_refused(Picture::read(&missing), &missing, "check the path");
 }
 
 #[test]

@@ -50,7 +50,7 @@ fn a_sound_is_cut_before_its_rate_is_converted() {
     let folder = Folder::new();
     for (rate_hz, length) in [(44_100, 29_334), (32_000, 29_333), (8000, 29_332)] {
         let path = folder.ffmpeg(&format!("-f lavfi -i sine=r={rate_hz}:d=9"), "a.wav");
-        assert_eq!(read_sound(&path, 22).unwrap().map(|side| side.len()), [length; 2]);
+        assert_eq!(read_sound(&path, 22).unwrap().map(|channel| channel.len()), [length; 2]);
     }
 }
 

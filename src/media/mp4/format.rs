@@ -1,0 +1,72 @@
+//! The description of an MP4 file that is to be written: its dimensions, its rates and its tags.
+
+use crate::error::{Error, Result};
+
+const SIDE_MULTIPLE_PIXELS: u32 = 32;
+const LONGEST_SIDE_PIXELS: u32 = 3840;
+/// The encoder's limit of 2160, rounded down to a multiple of `SIDE_MULTIPLE_PIXELS`.
+const LONGEST_SHORT_SIDE_PIXELS: u32 = 2144;
+const MOST_FRAMES_PER_SECOND: u32 = 60;
+const SAMPLE_RATES_HZ: [u32; 3] = [32_000, 44_100, 48_000];
+
+#[derive(Clone, Copy, Debug)]
+pub struct Mp4Format {
+    pub width: u32,
+    pub height: u32,
+    pub frames_per_second: u32,
+    pub sample_rate_hz: u32,
+}
+
+impl Mp4Format {
+    /// Refuses what the encoders cannot take. It is cheap, so call it before any long work.
+    pub fn check(&self) -> Result {
+        let Self { width, height, frames_per_second, sample_rate_hz } = *self;
+        let bad_canvas = |problem: String| Error::bad_input(problem).at(format!("--width {width} --height {height}"));
+        Err(if [width, height].iter().any(|&side| side == 0 || !side.is_multiple_of(SIDE_MULTIPLE_PIXELS)) {
+            bad_canvas(format!("each side must be a positive multiple of {SIDE_MULTIPLE_PIXELS}"))
+                .remedy("round to the nearest one")
+        } else if width.max(height) > LONGEST_SIDE_PIXELS || width.min(height) > LONGEST_SHORT_SIDE_PIXELS {
+            bad_canvas(format!(
+                "the H.264 encoder takes at most {LONGEST_SIDE_PIXELS} pixels on the longer side and \
+                 {LONGEST_SHORT_SIDE_PIXELS} on the shorter"
+            ))
+            .remedy("choose a smaller canvas")
+        } else if !(1..=MOST_FRAMES_PER_SECOND).contains(&frames_per_second) {
+            Error::bad_input(format!("cannot encode {frames_per_second} frames a second"))
+                .remedy(format!("use 1 to {MOST_FRAMES_PER_SECOND}"))
+        } else if !SAMPLE_RATES_HZ.contains(&sample_rate_hz) {
+            Error::bad_input(format!("cannot encode sound at {sample_rate_hz} Hz"))
+                .remedy(format!("use one of {SAMPLE_RATES_HZ:?}"))
+        } else {
+            return Ok(());
+        })
+    }
+
+    /// A generous bound on the host memory that a writer uses for a clip of `frames` frames.
+    /// It leaves out the picture and sound that the caller passes in.
+    pub fn writer_bytes(&self, frames: u32) -> u64 {
+        const FIXED_BYTES: u64 = 32 << 20;
+        const BYTES_PER_PIXEL: u64 = 32;
+        const BYTES_PER_STEREO_SAMPLE: u64 = 32;
+        let pixels = u64::from(self.width) * u64::from(self.height);
+        FIXED_BYTES
+            .saturating_add(pixels.saturating_mul(BYTES_PER_PIXEL))
+            .saturating_add(self.samples_in(frames).saturating_mul(BYTES_PER_STEREO_SAMPLE))
+    }
+
+    /// How many samples of one channel last as long as `frames` frames, rounded up.
+    pub(super) fn samples_in(&self, frames: u32) -> u64 {
+        (u64::from(frames) * u64::from(self.sample_rate_hz)).div_ceil(self.frames_per_second.max(1).into())
+    }
+}
+
+/// The metadata that records how a clip was made. Each text is stored in full, as UTF-8.
+#[derive(Clone, Debug)]
+pub struct Tags {
+    /// Shown by ffprobe as `description`.
+    pub prompt: String,
+    /// Shown as `comment`.
+    pub settings_json: String,
+    /// Shown as `encoder`.
+    pub encoder: String,
+}
