@@ -26,7 +26,7 @@ pub struct Listing {
 }
 
 #[derive(Serialize)]
-pub struct Checked {
+pub struct FileFindings {
     folder: String,
     /// The files whose hashes match.
     verified: Vec<String>,
@@ -88,7 +88,7 @@ fn walk(folder: &Path, seen: &mut BTreeSet<PathBuf>, files: &mut Vec<PathBuf>) -
     Ok(())
 }
 
-pub fn check(Listing { folder, files, .. }: &Listing) -> Result<Outcome<Checked>> {
+pub fn check(Listing { folder, files, .. }: &Listing) -> Result<Outcome<FileFindings>> {
     let hashes = Vec::from_iter(files.iter().map(|path| RecordedHash::recorded_for(path)));
     let hashed = files.iter().zip(&hashes).filter(|(_, hash)| hash.is_some());
     let total_bytes = hashed.filter_map(|(path, _)| Some(path.metadata().ok()?.len())).sum();
@@ -113,7 +113,7 @@ pub fn check(Listing { folder, files, .. }: &Listing) -> Result<Outcome<Checked>
             Err(error) => return Err(error),
         }
     }
-    Ok(Outcome::Found(Checked { folder: folder.display().to_string(), verified, unhashed, damaged }))
+    Ok(Outcome::Found(FileFindings { folder: folder.display().to_string(), verified, unhashed, damaged }))
 }
 
 /// The damaged file must be deleted first. A downloader skips a file that it believes it has, and the Hub's cache would
@@ -142,7 +142,7 @@ fn examine(path: &Path, hash: Option<&RecordedHash>) -> Result {
     if matches { Ok(()) } else { Err(Error::bad_file(path, problem).remedy(remedy_for_damage(path))) }
 }
 
-impl Findings for Checked {
+impl Findings for FileFindings {
     fn problem(&self) -> Option<Error> {
         self.damaged.first().map(|first| Error::bad_input(first.problem.clone()))
     }
@@ -152,7 +152,7 @@ impl Findings for Checked {
     }
 }
 
-impl fmt::Display for Checked {
+impl fmt::Display for FileFindings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { folder, verified, unhashed, damaged } = self;
         let counts = [verified.len(), unhashed.len(), damaged.len()];

@@ -12,7 +12,7 @@ use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
 #[derive(Serialize)]
-pub struct Parts {
+pub struct PartFindings {
     /// A message for each absent part or, if every part is there, for each absent or damaged shard.
     missing: Vec<String>,
     remedy: Option<String>,
@@ -21,7 +21,7 @@ pub struct Parts {
 }
 
 /// A model on the Hub is opened by its folder in the cache, so that nothing can be fetched.
-pub fn check(Listing { folder, hub_id, .. }: &Listing) -> Parts {
+pub fn check(Listing { folder, hub_id, .. }: &Listing) -> PartFindings {
     let (mut missing, mut undecided) = (Vec::new(), Vec::new());
     // Opening a whole checkpoint stops at its first absent part, so each part is first looked for alone.
     for (part, component) in [
@@ -46,7 +46,7 @@ pub fn check(Listing { folder, hub_id, .. }: &Listing) -> Parts {
             "download what is missing into this folder; if your runs take it from elsewhere, give --skip parts".into()
         }
     });
-    Parts { missing, remedy, undecided }
+    PartFindings { missing, remedy, undecided }
 }
 
 /// Locates every tensor of the smallest request, which needs the same weights as any other without inputs.
@@ -72,7 +72,7 @@ fn missing_shards(folder: &Path) -> Result<Vec<String>> {
     Ok(problems)
 }
 
-impl Findings for Parts {
+impl Findings for PartFindings {
     fn problem(&self) -> Option<Error> {
         Some(Error::bad_input(self.missing.first()?).remedy(self.remedy.as_ref()?))
     }
@@ -82,7 +82,7 @@ impl Findings for Parts {
     }
 }
 
-impl fmt::Display for Parts {
+impl fmt::Display for PartFindings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.missing.is_empty() && self.undecided.is_empty() {
             return writeln!(f, "every tensor that a text-to-video run reads is there");

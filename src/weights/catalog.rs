@@ -16,10 +16,11 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
 
-pub type Entries = BTreeMap<String, Entry>;
+pub type TensorEntries = BTreeMap<String, TensorEntry>;
 
+/// Which file holds a tensor, under what name, and in which rows.
 #[derive(Clone, Debug)]
-pub struct Entry {
+pub struct TensorEntry {
     /// An index into the catalog's files.
     pub file: usize,
     pub stored_name: String,
@@ -33,7 +34,7 @@ pub struct Catalog {
     files: Vec<(String, OnceCell<Header>)>,
     /// For a sharded component: the name of the index file, and the total size that the index states.
     index: Option<(String, Option<u64>)>,
-    entries: OnceCell<Entries>,
+    entries: OnceCell<TensorEntries>,
 }
 
 /// A tensor of the model, as it is stored. It may be only some rows of the stored tensor.
@@ -80,14 +81,14 @@ impl Catalog {
     }
 
     /// Uses entries that the caller has translated, as a LoRA's reader does.
-    pub fn with_entries(self, entries: Entries) -> Self {
+    pub fn with_entries(self, entries: TensorEntries) -> Self {
         Self { entries: entries.into(), ..self }
     }
 
-    fn translated(&self, names: impl Iterator<Item = (String, usize)>) -> Entries {
+    fn translated(&self, names: impl Iterator<Item = (String, usize)>) -> TensorEntries {
         let entries = names.flat_map(|(stored_name, file)| {
             let tensors = unfuse(translate(self.component, &stored_name, self.qkv_layout)).into_iter();
-            tensors.map(move |(name, rows)| (name, Entry { file, stored_name: stored_name.clone(), rows }))
+            tensors.map(move |(name, rows)| (name, TensorEntry { file, stored_name: stored_name.clone(), rows }))
         });
         entries.collect()
     }
@@ -111,7 +112,7 @@ impl Catalog {
         }
     }
 
-    pub fn entries(&self) -> Result<&Entries> {
+    pub fn entries(&self) -> Result<&TensorEntries> {
         if let Some(entries) = self.entries.get() {
             return Ok(entries);
         }
@@ -144,12 +145,12 @@ impl Catalog {
         Ok(&self.files[if self.index.is_some() { self.entry(name)?.file } else { 0 }].0)
     }
 
-    fn entry(&self, name: &str) -> Result<&Entry> {
+    fn entry(&self, name: &str) -> Result<&TensorEntry> {
         self.entries()?.get(name).ok_or_else(|| self.damaged(format!("it lists no tensor `{name}`")))
     }
 
     pub fn find(&self, name: &str) -> Result<StoredTensor<'_>> {
-        let Entry { file, stored_name, rows } = self.entry(name)?;
+        let TensorEntry { file, stored_name, rows } = self.entry(name)?;
         let header = self.header(*file)?;
         let missing = || header.mismatch(format!("it has no tensor `{stored_name}`"));
         let (info, offset_bytes) = header.find(stored_name).ok_or_else(missing)?;

@@ -2,7 +2,6 @@
 
 use super::components::flag_of;
 use super::lora::LoraFile;
-use super::names::QkvLayout;
 use super::opened::OpenedComponent;
 use super::options::WeightOptions;
 use super::recipe::Recipe;
@@ -14,7 +13,6 @@ use crate::error::Result;
 use crate::events::{WeightsEvent, emit};
 use h3run_plan::{Component, DType, Group, Model, TEXT_LAYERS, Variant};
 use std::cell::OnceCell;
-use std::path::Path;
 use std::rc::Rc;
 
 #[derive(Clone, Debug)]
@@ -57,6 +55,7 @@ impl Checkpoint {
     ///
     /// A local folder that has no weight file at all holds only a model's description, which is enough for a plan. Once
     /// it has one, it counts as at hand, so that `locate` reports the files that are missing or damaged.
+    #[cfg_attr(not(test), expect(dead_code))]
     pub fn has_weights_at_hand(&self) -> bool {
         let is_at_hand = |OpenedComponent { component, catalog, .. }: &OpenedComponent| {
             if catalog.store.is_hub() {
@@ -115,20 +114,6 @@ impl Checkpoint {
         Ok(None)
     }
 
-    /// The settings that decide how the weight files are interpreted. `stamp` identifies a LoRA's file, which ties each
-    /// strength to its LoRA.
-    ///
-    /// This goes into the fingerprint of saved resume state. What it serialises must stay byte-identical, or users'
-    /// interrupted runs will start again from the beginning.
-    pub fn interpretation(&self, mut stamp: impl FnMut(&Path) -> Result<String>) -> Result<impl serde::Serialize> {
-        let Model { text_encoder, transformer, variant, .. } = &self.config.model;
-        let is_stacked =
-            self.component(Component::Transformer).map(|opened| opened.catalog.qkv_layout == QkvLayout::Stacked);
-        let loras = self.loras.iter().map(|lora| Ok((lora.strength, stamp(&lora.catalog.path())?)));
-        let scales = Vec::from_iter(variant.adapters.values().flatten().map(|adapter| adapter.scale));
-        Ok((text_encoder, transformer, is_stacked, loras.collect::<Result<Vec<_>>>()?, scales))
-    }
-
     /// The size of all of a component's weights, where that can be told without fetching any.
     pub fn stored_bytes(&self, component: Component) -> Option<u64> {
         let official_bytes = match component {
@@ -167,5 +152,50 @@ impl Checkpoint {
             format!("{format} in the {owner}")
         }));
         (!described.is_empty()).then(|| Vec::from_iter(described).join(", "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::weights::files::weight_files;
+    use crate::weights::{Purpose, tiny};
+    use h3run_plan::{Condition, Conditions, Device, Footage, Request, Role, Schedule, Target, trace};
+    use std::path::Path;
+
+    fn open(folder: Option<&Path>, conditions: &[Condition]) -> Checkpoint {
+        let options = WeightOptions { model_path: folder.map(Into::into), ..WeightOptions::default() };
+        Checkpoint::open(options, conditions, Purpose::Plan).unwrap()
+    }
+
+    #[test]
+    fn weights_are_at_hand_once_a_folder_has_any_weight_file() {
+        assert!(!open(None, &[]).has_weights_at_hand());
+        let folder = tempfile::tempdir().unwrap();
+        tiny::write(folder.path(), &tiny::model()).unwrap();
+        for file in weight_files(&folder.path().join("transformer"), 0) {
+            std::fs::remove_file(file).unwrap();
+        }
+        assert!(open(Some(folder.path()), &[]).has_weights_at_hand());
+        for file in weight_files(folder.path(), 1) {
+            std::fs::remove_file(file).unwrap();
+        }
+        assert!(!open(Some(folder.path()), &[]).has_weights_at_hand());
+    }
+
+    #[test]
+    fn no_tensor_that_a_program_reads_is_taken_to_be_unused() {
+        let footage = Some(Footage { size: [32, 32], frames: 1 });
+        for items in [vec![], vec![Condition { role: Role::Reference, footage, sound_latents: 1 }]] {
+            let checkpoint = open(None, &items);
+            let (conditions, label_tokens) = Conditions::with_assumed_labels(items);
+            let (schedule, tokens) = (Schedule::even(1, [1.0; 2]).unwrap(), label_tokens + 1);
+            let request = Request { width: 32, height: 32, frames: 22, tokens, schedule, conditions };
+            for group in trace(&tiny::model(), &request, Target::new(Device::Cpu)).groups {
+                for part in &group.parts {
+                    assert!(checkpoint.may_read(group.component, &part.name), "{}", part.name);
+                }
+            }
+        }
     }
 }

@@ -1,9 +1,10 @@
-//! Reads a LoRA file in any naming style. A file is refused unless every tensor in it can be used.
+//! Checks a LoRA against the DiT, and records its branches in the model. A file is refused unless every tensor in it
+//! can be used.
 
-use super::catalog::{Catalog, Entries, Entry};
+use super::catalog::Catalog;
 use super::files::{file_name, weight_files};
-use super::header::Header;
-use super::names::{QkvLayout, RowSelection, translate, unflatten, unfuse};
+use super::lora_names::translate_all;
+use super::names::QkvLayout;
 use super::recipe::Recipe;
 use super::store::Store;
 use crate::error::{Error, Result};
@@ -15,25 +16,6 @@ use std::path::Path;
 
 const RANK_MAX: u64 = 4096;
 const OTHER_MODEL: &str = "the LoRA is meant for another model";
-
-/// Maps the ending of a stored name to the tensor's role. `down` and `up` are the two factors of a LoRA branch.
-/// `weight.diff` and `bias.diff` are added to the model's tensor, and a bare `weight` replaces it.
-const ROLES: [(&str, &str); 14] = [
-    (".lora_A.default.weight", "down"),
-    (".lora_B.default.weight", "up"),
-    (".lora_A.weight", "down"),
-    (".lora_B.weight", "up"),
-    (".lora_down.weight", "down"),
-    (".lora_up.weight", "up"),
-    (".lora.down.weight", "down"),
-    (".lora.up.weight", "up"),
-    (".lora_A", "down"),
-    (".lora_B", "up"),
-    (".alpha", "alpha"),
-    (".diff", "weight.diff"),
-    (".diff_b", "bias.diff"),
-    (".set_weight", "weight"),
-];
 
 pub struct LoraFile {
     pub catalog: Catalog,
@@ -240,44 +222,4 @@ impl LoraFile {
              unpruned or a rank-16 DiT",
         )
     }
-}
-
-/// Names each tensor of a LoRA file as `<diffusers module>.<role>`.
-fn translate_all(header: &Header) -> Result<Entries> {
-    let (names, mut entries) = (header.names(), Entries::new());
-    // DiffSynth and FlashGen train on the official shards, so their qkv rows are interleaved. Their files are
-    // recognised by PEFT's `.default.` in the names, or by their metadata.
-    let is_interleaved =
-        names.iter().any(|name| name.ends_with(".default.weight")) || header.metadata("qkv_layout") == Some("grouped");
-    let layout = if is_interleaved { QkvLayout::Interleaved } else { QkvLayout::Stacked };
-    let role_of =
-        |name: &'_ str| ROLES.iter().find_map(|(ending, role)| Some((unflatten(name.strip_suffix(ending)?), *role)));
-    if names.iter().all(|name| role_of(name).is_none()) {
-        return Err(Error::bad_file(&header.path, "it is not a LoRA of a kind that h3run reads")
-            .remedy("give one with low-rank factors"));
-    }
-    for stored_name in names {
-        let refuse = |problem: &str| Error::bad_file(&header.path, format!("`{stored_name}` {problem}"));
-        let stray = || {
-            refuse("is no part of a plain LoRA, and leaving it out would change the result")
-                .remedy("use a file without it")
-        };
-        let (module, role) = role_of(&stored_name).ok_or_else(stray)?;
-        let (name, rows) = translate(Component::Transformer, &format!("{module}.{role}"), layout);
-        let rows = if matches!(role, "down" | "alpha") { RowSelection::All } else { rows };
-        for (name, rows) in if role == "weight" { unfuse((name, rows)) } else { vec![(name, rows)] } {
-            // A module may have a full difference or a pair of factors, but not both.
-            let rival = name
-                .strip_suffix("weight.diff")
-                .map(|module| format!("{module}up"))
-                .or(name.strip_suffix(".up").map(|module| format!("{module}.weight.diff")));
-            let has_rival = rival.is_some_and(|rival| entries.contains_key(&rival));
-            if entries.insert(name, Entry { file: 0, stored_name: stored_name.clone(), rows }).is_some() || has_rival {
-                return Err(
-                    refuse("changes what another tensor of the file changes").remedy("use a file that has only one")
-                );
-            }
-        }
-    }
-    Ok(entries)
 }

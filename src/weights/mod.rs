@@ -1,9 +1,9 @@
 //! Finds the weights of a run, in any supported layout and format, and maps each tensor to byte ranges of files.
 //!
 //! [`Checkpoint::open`] (in `open`) finds each component (`find`), lists its tensors under their diffusers names
-//! (`catalog`, `names`), reads its dimensions (`opened`, `infer`) and its quantisation (`quantised`), and adds the LoRAs
-//! (`lora`). Once a program has been traced, [`Checkpoint::locate`] (in `locate`) checks every tensor that it needs.
-//! Files come from a local folder or from the Hugging Face Hub (`store`, `hub`).
+//! (`catalog`, `names`), reads its dimensions (`opened`, `infer`) and its quantisation (`quantised`), and adds the
+//! LoRAs (`lora`). Once a program has been traced, [`Checkpoint::locate`] (in `locate`) checks every tensor that it
+//! needs. Files come from a local folder or from the Hugging Face Hub (`store`, `hub`).
 
 mod catalog;
 mod checkpoint;
@@ -13,8 +13,10 @@ mod find;
 mod header;
 pub mod hub;
 mod infer;
+mod interpretation;
 mod locate;
 mod lora;
+mod lora_names;
 mod names;
 mod open;
 mod opened;

@@ -53,12 +53,6 @@ const TEXT_ENCODER: Rules = &[
     (".scale_weight", ".weight_scale"),
 ];
 
-/// kohya's trainers turn the dots in a name into underscores. These words have underscores of their own, which must be
-/// kept when the dots are restored.
-const COMPOUNDS: &str = "token_refiner final_layer video_patch_proj audio_patch_proj condition_proj time_embedder \
-    qkv_proj out_proj adaln_proj video_out audio_out proj_in proj_out q_norm k_norm to_gate_compress to_q to_k to_v \
-    to_out transformer_blocks";
-
 /// How the rows of q, k and v are ordered in a fused tensor. A file's header does not reveal this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum QkvLayout {
@@ -138,13 +132,4 @@ fn without_wrappers(name: &str) -> &str {
     std::iter::successors(Some(name), |name| DIT_WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)))
         .last()
         .unwrap_or(name)
-}
-
-/// Turns `lora_unet_blocks_0_attn_qkv_proj` into `blocks.0.attn.qkv_proj`. Other names are returned unchanged.
-pub fn unflatten(module: &str) -> String {
-    let Some(flat) = module.strip_prefix("lora_unet_") else { return module.into() };
-    let name = COMPOUNDS
-        .split_whitespace()
-        .fold(flat.replace('_', "."), |name, word| name.replace(&word.replace('_', "."), word));
-    name.replace(".refiner.blocks", ".refiner_blocks")
 }

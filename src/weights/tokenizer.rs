@@ -72,9 +72,9 @@ impl Tokenizer {
     pub fn official(vocab_size: u32) -> Result<Self> {
         Self::given(&Stores::default(), Path::new(OFFICIAL_ID), vocab_size).map_err(|error| match error.kind() {
             ErrorKind::Interrupted => error,
-            _ => Error::bad_input(format!(
-                "these weights have no tokenizer, and fetching one failed; give --tokenizer. The cause: {error}"
-            )),
+            _ => Error::bad_input("these weights have no tokenizer, and fetching one failed")
+                .caused_by(error)
+                .remedy("or else give --tokenizer"),
         })
     }
 

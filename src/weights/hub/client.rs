@@ -75,7 +75,7 @@ impl Client {
     /// Asks the Hub which commit a branch, a tag or a hash stands for now.
     pub fn revision(&self, revision: &str, stop: &AtomicBool) -> Result<Revision> {
         #[derive(Default, Deserialize)]
-        struct Model {
+        struct ModelInfo {
             sha: String,
             siblings: Option<Vec<Sibling>>,
         }
@@ -95,7 +95,7 @@ impl Client {
                 _ => Ok(response.body_mut().read_to_vec()?),
             }
         })?;
-        let Model { sha, siblings } = serde_json::from_slice(&json).unwrap_or_default();
+        let ModelInfo { sha, siblings } = serde_json::from_slice(&json).unwrap_or_default();
         Ok(Revision {
             commit: Commit::parse(&sha).ok_or_else(|| self.protocol_error("gave no valid commit hash"))?,
             files: siblings.map(|siblings| siblings.into_iter().map(|sibling| sibling.rfilename).collect()),

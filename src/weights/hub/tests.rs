@@ -11,6 +11,7 @@ use tempfile::TempDir;
 
 use super::proxy::Proxies;
 use super::*;
+use crate::error::ErrorKind;
 use hub_server::{COMMIT, Fault, HubServer};
 
 const ID: &str = "owner/model";
@@ -22,13 +23,13 @@ const SHARD_SHA256: &str = "cdc76e5c9914fb9281a1c7e284d73e67f1809a48a497200e046d
 /// mistake.
 const UNHASHED: &str = "dit/shard-2.safetensors";
 
-struct Fixture {
+struct TestHub {
     root: TempDir,
     server: HubServer,
     settings: Settings,
 }
 
-impl Fixture {
+impl TestHub {
     fn new() -> Self {
         let root = tempfile::tempdir().unwrap();
         let served = root.path().join("served");
@@ -170,7 +171,7 @@ fn variables_are_read_with_pythons_precedence() {
 
 #[test]
 fn only_what_is_asked_for_lands_in_the_standard_layout() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     let repo = hub.open(ID).unwrap();
     assert!(repo.fetch_if_exists("config.json").unwrap());
     assert!(!repo.fetch_if_exists("vae/absent.json").unwrap());
@@ -192,7 +193,7 @@ fn only_what_is_asked_for_lands_in_the_standard_layout() {
 
 #[test]
 fn another_tools_cache_is_used_with_no_request() {
-    let mut hub = Fixture::new();
+    let mut hub = TestHub::new();
     write(hub.cached("refs/main"), COMMIT);
     write(hub.in_snapshot(SHARD), "a copy, not a link");
     let listing = format!(r#"{{"format_version": 1, "files": {{"{SHARD}": {{}}, "config.json": {{}}}}}}"#);
@@ -210,7 +211,7 @@ fn another_tools_cache_is_used_with_no_request() {
 
 #[test]
 fn equal_files_share_a_blob_and_a_lost_blob_is_replaced() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     write(hub.served("copy/config.json"), "{}");
     hub.fetch(&["config.json", "copy/config.json", "config.json"]).unwrap();
     assert_eq!(hub.server.transfers().len(), 1);
@@ -220,7 +221,7 @@ fn equal_files_share_a_blob_and_a_lost_blob_is_replaced() {
 
 #[test]
 fn odd_names_empty_files_and_revisions_work() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     write(hub.served("a b/50%#?é.txt"), "");
     hub.assert_fetches("a b/50%#?é.txt");
     hub.open("owner/model@refs/pr/1").unwrap();
@@ -229,7 +230,7 @@ fn odd_names_empty_files_and_revisions_work() {
 
 #[test]
 fn the_token_follows_relative_redirects_but_never_leaves_the_endpoint() {
-    let mut hub = Fixture::new();
+    let mut hub = TestHub::new();
     hub.server.behaviour().required_token = Some("secret".into());
     assert_error(hub.fetch(&[SHARD]), BAD_INPUT, &["licence", "HF_TOKEN", &format!("{}/{ID}", hub.server.endpoint())]);
     hub.settings.token = Some("another".into());
@@ -250,14 +251,14 @@ fn the_token_follows_relative_redirects_but_never_leaves_the_endpoint() {
 
 #[test]
 fn a_redirect_loop_ends() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     hub.server.behaviour().header_overrides.insert("location", "config.json".into());
     assert_error(hub.fetch(&["config.json"]), FAILED, &["too many"]);
 }
 
 #[test]
 fn a_transfer_resumes_as_often_as_it_gains_ground() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     hub.server.behaviour().faults = [Fault::CutAfterBytes(1000); 10].into();
     hub.server.behaviour().faults.extend([Fault::Status(503), Fault::Status(403)]);
     hub.assert_fetches(UNHASHED);
@@ -266,7 +267,7 @@ fn a_transfer_resumes_as_often_as_it_gains_ground() {
 
 #[test]
 fn a_stalled_transfer_times_out_and_resumes() {
-    let mut hub = Fixture::new();
+    let mut hub = TestHub::new();
     hub.settings.timeout = Duration::from_secs(1);
     hub.server.behaviour().faults = [Fault::StallAfterBytes(1000)].into();
     hub.assert_fetches(UNHASHED);
@@ -275,7 +276,7 @@ fn a_stalled_transfer_times_out_and_resumes() {
 
 #[test]
 fn a_server_that_ignores_ranges_gives_the_right_file_or_a_bounded_failure() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     hub.server.behaviour().ignores_range = true;
     hub.server.behaviour().faults = [Fault::CutAfterBytes(1000); 9].into();
     assert_error(hub.fetch(&[UNHASHED]), FAILED, &[UNHASHED, "resume"]);
@@ -285,7 +286,7 @@ fn a_server_that_ignores_ranges_gives_the_right_file_or_a_bounded_failure() {
 
 #[test]
 fn a_range_that_would_leave_a_hole_is_refused() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     hub.server.behaviour().faults = [Fault::CutAfterBytes(1000)].into();
     hub.server.behaviour().header_overrides.insert("content-range", "bytes 2000-2999/3000".into());
     assert_error(hub.fetch(&[UNHASHED]), FAILED, &["wrong part"]);
@@ -293,10 +294,10 @@ fn a_range_that_would_leave_a_hole_is_refused() {
 
 #[test]
 fn an_interrupted_download_resumes_in_the_next_run() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     hub.server.behaviour().faults = [Fault::StallAfterBytes(300_000)].into();
     let outcome = hub.fetch_and_interrupt(|| fs::metadata(hub.partial()).is_ok_and(|file| file.len() == 300_000));
-    assert!(matches!(outcome, Err(ref error) if error.kind() == crate::error::ErrorKind::Interrupted));
+    assert!(matches!(outcome, Err(ref error) if error.kind() == ErrorKind::Interrupted));
     assert!(!hub.in_snapshot(SHARD).exists());
     hub.assert_fetches(SHARD);
     assert_eq!(hub.transfer_starts(), [0, 300_000]);
@@ -307,7 +308,7 @@ fn a_partial_file_is_checked_and_if_damaged_fetched_afresh() {
     for (partial, starts) in
         [("a".repeat(SHARD_BYTES), &[][..]), ("b".into(), &[1, 0]), ("a".repeat(SHARD_BYTES + 1), &[0])]
     {
-        let hub = Fixture::new();
+        let hub = TestHub::new();
         write(hub.partial(), partial);
         hub.assert_fetches(SHARD);
         assert_eq!(hub.transfer_starts(), starts);
@@ -317,7 +318,7 @@ fn a_partial_file_is_checked_and_if_damaged_fetched_afresh() {
 #[test]
 fn a_corrupt_body_never_reaches_the_snapshot() {
     for (file, fault) in [(SHARD, Fault::FlipLastByte), (UNHASHED, Fault::AddAByte)] {
-        let hub = Fixture::new();
+        let hub = TestHub::new();
         hub.server.behaviour().faults = [fault; 2].into();
         assert_error(hub.fetch(&[file]), FAILED, &[file, "SHA-256"]);
         assert!(!hub.in_snapshot(file).exists());
@@ -327,14 +328,14 @@ fn a_corrupt_body_never_reaches_the_snapshot() {
 
 #[test]
 fn a_blob_that_another_process_is_writing_is_left_to_it() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     let path = hub.settings.cache.join(format!(".locks/models--owner--model/{SHARD_SHA256}.lock"));
     write(path.clone(), "");
     let lock = File::open(path).unwrap();
     lock.lock().unwrap();
     let start = Instant::now();
     let outcome = hub.fetch_and_interrupt(|| start.elapsed() > Duration::from_millis(300));
-    assert!(matches!(outcome, Err(ref error) if error.kind() == crate::error::ErrorKind::Interrupted));
+    assert!(matches!(outcome, Err(ref error) if error.kind() == ErrorKind::Interrupted));
     thread::scope(|scope| {
         scope.spawn(|| hub.assert_fetches(SHARD));
         thread::sleep(Duration::from_millis(100));
@@ -346,7 +347,7 @@ fn a_blob_that_another_process_is_writing_is_left_to_it() {
 
 #[test]
 fn too_little_space_or_a_missing_file_is_refused_before_any_transfer() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     assert_error(hub.fetch(&[SHARD, "lost.safetensors"]), BAD_INPUT, &["has no file lost.safetensors"]);
     hub.server.behaviour().header_overrides.insert("x-linked-size", 10_u64.pow(18).to_string());
     assert_error(hub.fetch(&[SHARD, UNHASHED]), FAILED, &["needs 2.00 EB", "free", "HF_HOME"]);
@@ -355,7 +356,7 @@ fn too_little_space_or_a_missing_file_is_refused_before_any_transfer() {
 
 #[test]
 fn only_the_remainder_needs_space() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     write(hub.partial(), [b'a'; 1000]);
     let repo = hub.open(ID).unwrap();
     let remote = repo.describe(&RepoPath::parse(SHARD).unwrap(), &NEVER_STOP).unwrap().unwrap();
@@ -364,7 +365,7 @@ fn only_the_remainder_needs_space() {
 
 #[test]
 fn disk_failures_name_the_remedy() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     write(hub.settings.cache.clone(), "a file where the cache should be");
     assert_error(hub.open(ID), FAILED, &["HF_HOME", "write"]);
     let full = cache::disk_error(Path::new("blob"))(rustix::io::Errno::NOSPC.into());
@@ -373,7 +374,7 @@ fn disk_failures_name_the_remedy() {
 
 #[test]
 fn unknown_repositories_and_revisions_leave_nothing_behind() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     assert_error(hub.open("models/typo"), BAD_INPUT, &["models/typo", "local folder", "HF_TOKEN"]);
     assert_error(hub.open("owner/model@v9"), BAD_INPUT, &["no revision v9"]);
     assert!(!hub.settings.cache.exists());
@@ -381,14 +382,14 @@ fn unknown_repositories_and_revisions_leave_nothing_behind() {
 
 #[test]
 fn a_cached_commit_that_the_hub_has_dropped_names_the_ref_to_delete() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     hub.server.behaviour().claimed_commit = Some("e".repeat(40));
     assert_error(hub.fetch(&[SHARD]), BAD_INPUT, &["delete", "refs/main"]);
 }
 
 #[test]
 fn a_silent_or_malformed_endpoint_is_named() {
-    let mut hub = Fixture::new();
+    let mut hub = TestHub::new();
     let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     hub.settings.timeout = Duration::from_millis(50);
     for scheme in ["http", "https"] {
@@ -402,7 +403,7 @@ fn a_silent_or_malformed_endpoint_is_named() {
 #[test]
 fn a_mirrors_bare_404_is_an_absent_file_and_is_remembered_if_its_listing_agrees() {
     for lists_no_files in [false, true] {
-        let hub = Fixture::new();
+        let hub = TestHub::new();
         hub.server.behaviour().is_mirror = true;
         hub.server.behaviour().lists_no_files = lists_no_files;
         // The first file is looked for with the listing in hand, and the second from a cached revision.
@@ -416,7 +417,7 @@ fn a_mirrors_bare_404_is_an_absent_file_and_is_remembered_if_its_listing_agrees(
 
 #[test]
 fn a_mirrors_other_refusals_are_told_apart() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     hub.server.behaviour().is_mirror = true;
     assert_error(hub.open("owner/model@v9"), BAD_INPUT, &["no revision v9"]);
     assert_error(hub.open("owner/other"), BAD_INPUT, &["403 Forbidden (not mirrored)", "owner/other", "HF_ENDPOINT"]);
@@ -427,7 +428,7 @@ fn a_mirrors_other_refusals_are_told_apart() {
 
 #[test]
 fn a_rate_limit_is_waited_out_only_if_it_is_used_up_and_ends_soon() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     let limit = |name, value: &str| (429, vec![(name, value.to_owned())]);
     let start = Instant::now();
     hub.server.behaviour().refusals = [limit("ratelimit", r#""api";r=9;t=299"#), limit("retry-after", "0")].into();
@@ -442,21 +443,20 @@ fn a_rate_limit_is_waited_out_only_if_it_is_used_up_and_ends_soon() {
     let start = Instant::now();
     let outcome = hub.fetch_and_interrupt(|| start.elapsed() > Duration::from_millis(300));
     assert!(
-        matches!(outcome, Err(ref error) if error.kind() == crate::error::ErrorKind::Interrupted)
-            && hub.server.requests().len() <= 1
+        matches!(outcome, Err(ref error) if error.kind() == ErrorKind::Interrupted) && hub.server.requests().len() <= 1
     );
 }
 
 #[test]
 fn the_hubs_own_message_is_shown_without_control_characters() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     hub.server.behaviour().refusals = [(403, vec![("x-error-message", "Access\tis\u{9b}disabled.".into())])].into();
     assert_error(hub.open(ID), BAD_INPUT, &["403 Forbidden (Access is disabled.)"]);
 }
 
 #[test]
 fn an_expired_token_is_sent_once_and_a_gated_model_then_names_the_login() {
-    let mut hub = Fixture::new();
+    let mut hub = TestHub::new();
     hub.settings.token = Some("expired".into());
     hub.server.behaviour().rejects_tokens = true;
     hub.assert_fetches(SHARD);
@@ -467,7 +467,7 @@ fn an_expired_token_is_sent_once_and_a_gated_model_then_names_the_login() {
 
 #[test]
 fn a_sha256_repositorys_object_id_is_checked_as_one() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     // From `printf '{}' | git hash-object --stdin`, in a repository made with `--object-format=sha256`.
     let object_id = "f1763e2b60578aec547424aecd0574d432968c9d845353fcdc2e1ecb809596d2";
     hub.server.publish(ID, &"c".repeat(64), &hub.served(""));
@@ -481,7 +481,7 @@ fn a_sha256_repositorys_object_id_is_checked_as_one() {
 #[test]
 fn a_size_that_head_leaves_out_is_found_with_get() {
     for methods in [vec!["HEAD"], vec!["HEAD", "GET"]] {
-        let hub = Fixture::new();
+        let hub = TestHub::new();
         hub.server.behaviour().is_mirror = true;
         hub.server.behaviour().methods_without_length = methods;
         hub.assert_fetches("config.json");
@@ -492,7 +492,7 @@ fn a_size_that_head_leaves_out_is_found_with_get() {
 #[test]
 fn https_proxy_is_used_although_all_proxy_names_socks() {
     use std::io::{BufRead, BufReader};
-    let mut hub = Fixture::new();
+    let mut hub = TestHub::new();
     let proxy = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let (proxy_address, endpoint) = (proxy.local_addr().unwrap(), hub.server.endpoint());
     let (sender, request_lines) = std::sync::mpsc::channel();
@@ -515,7 +515,7 @@ fn https_proxy_is_used_although_all_proxy_names_socks() {
 
 #[test]
 fn names_cannot_lead_out_of_the_cache() {
-    let hub = Fixture::new();
+    let hub = TestHub::new();
     hub.server.behaviour().claimed_commit = Some("../../../escaped".into());
     assert_error(hub.open(ID), FAILED, &["commit hash"]);
     hub.server.behaviour().claimed_commit = None;
