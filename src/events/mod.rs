@@ -8,7 +8,7 @@ mod weights;
 
 pub use media::MediaEvent;
 pub use pipeline::{LastSeen, PipelineEvent, StageProgress};
-pub use weights::WeightsEvent;
+pub use weights::{PickReason, RecipeClue, WeightsEvent};
 
 use std::sync::OnceLock;
 

@@ -10,11 +10,11 @@ use tempfile::NamedTempFile;
 use super::*;
 use crate::testing::checks::has_ffmpeg;
 
-fn canvas(width: u32, height: u32) -> Format {
-    Format { width, height, frames_per_second: 24, sample_rate_hz: 32_000 }
+fn canvas(width: u32, height: u32) -> Mp4Format {
+    Mp4Format { width, height, frames_per_second: 24, sample_rate_hz: 32_000 }
 }
 
-/// The program's output. Any warning fails the test.
+/// Runs a program and returns its output. Any warning fails the test.
 fn run(program: &str, input: &Path, arguments: &str) -> Vec<u8> {
     let output =
         Command::new(program).args(["-v", "warning", "-i"]).arg(input).args(arguments.split(' ')).output().unwrap();
@@ -42,14 +42,14 @@ fn decoded_sound(clip: &Path) -> [Vec<f32>; 2] {
     [0, 1].map(|channel| interleaved.iter().skip(channel).step_by(2).copied().collect())
 }
 
-fn write_clip(format: Format, frames: impl IntoIterator<Item = Vec<u8>>, sound: [&[f32]; 2]) -> NamedTempFile {
+fn write_clip(format: Mp4Format, frames: impl IntoIterator<Item = Vec<u8>>, sound: [&[f32]; 2]) -> NamedTempFile {
     let mut writer = Mp4Writer::new(NamedTempFile::new().unwrap(), format).unwrap();
     frames.into_iter().for_each(|rgb| writer.push_frame(&rgb).unwrap());
     writer.finish(sound[0], sound[1]).unwrap()
 }
 
 /// Waves of saturated colour, which move enough that no frame can stand in for its neighbour.
-fn waves(format: Format, frame: u32) -> Vec<u8> {
+fn waves(format: Mp4Format, frame: u32) -> Vec<u8> {
     let pixel = |index: u32| {
         let (x, y) = ((index % format.width + 3 * frame) as f32, (index / format.width) as f32);
         [x / 61.0, (x + y) / 83.0, y / 71.0].map(|turns| (127.5 + 127.0 * (TAU * turns).sin()) as u8)
@@ -66,12 +66,12 @@ fn random_bytes(count: usize, seed: u32) -> Vec<u8> {
     (0..count).map(|_| next()).collect()
 }
 
-fn noise(format: Format, frame: u32) -> Vec<u8> {
+fn noise(format: Mp4Format, frame: u32) -> Vec<u8> {
     random_bytes((3 * format.width * format.height) as usize, frame)
 }
 
 /// Random black and white pixels: noise at full contrast.
-fn speckle(format: Format, frame: u32) -> Vec<u8> {
+fn speckle(format: Mp4Format, frame: u32) -> Vec<u8> {
     let bytes = random_bytes((format.width * format.height) as usize, frame);
     bytes.into_iter().flat_map(|byte| [byte / 128 * 255; 3]).collect()
 }
@@ -147,7 +147,7 @@ fn any_text_survives_as_a_tag_and_the_clip_is_unchanged() {
     let sound = sweep(1334, 200.0);
     let plain = write_clip(format, [waves(format, 0)], [&sound, &sound]);
     let awkward = " <d>\"Grüß dich\"</d>\r\n\t你好 🎬 \\ =;#\n";
-    // In few lines, since ffmpeg's time grows with their number times the length.
+    // The text has few lines, because ffmpeg's time grows with the number of lines times the text's length.
     let mebibyte = ("🎬é..".repeat(1 << 14) + "\n").repeat(8);
     for texts in [["A cat.", r#"{"seed":7}"#, "h3run 1.2.3"], ["", "é", awkward], [awkward; 3], [&*mebibyte; 3]] {
         let [prompt, settings_json, encoder] = texts.map(String::from);
@@ -201,7 +201,7 @@ fn noise_is_kept_at_every_size() {
         let decoded = decoded_rgb(write_clip(format, frames.clone(), [&[], &[]]).path());
         assert_eq!(decoded.len(), frames.len() * frames[0].len());
         for (expected, actual) in frames.iter().zip(decoded.chunks(frames[0].len())) {
-            // Halved chroma holds noise in colour to about 12 dB. The wrong frame would score 8.
+            // Chroma subsampling limits coloured noise to a PSNR of about 12 dB. The wrong frame would score 8 dB.
             let psnr_db = psnr_db(expected, actual);
             assert!(psnr_db > 11.0, "{width}x{height}: {psnr_db} dB");
         }
@@ -214,7 +214,7 @@ fn quality_recovers_at_the_key_frame_after_noise() {
         return;
     }
     let format = canvas(256, 256);
-    let last_frame_after = |draw: fn(Format, u32) -> Vec<u8>| {
+    let last_frame_after = |draw: fn(Mp4Format, u32) -> Vec<u8>| {
         let frames = (0..49).map(|frame| if frame == 47 { draw(format, frame) } else { waves(format, frame) });
         decoded_rgb(write_clip(format, frames, [&[], &[]]).path()).split_off(48 * 256 * 256 * 3)
     };
@@ -299,7 +299,7 @@ fn the_same_input_gives_the_same_bytes() {
     assert!(first == second);
 }
 
-/// The C++ encoder prints past the harness's capture, so this takes a process of its own.
+/// The test harness does not capture what the C++ encoder prints, so this test runs a process of its own.
 #[test]
 fn encoding_prints_nothing() {
     let output = Command::new(std::env::current_exe().unwrap())
@@ -319,16 +319,17 @@ fn a_bad_format_is_refused_with_its_limit() {
         (canvas(64, 48), "--width 64 --height 48: each side must be a positive multiple of 32"),
         (canvas(32, 3872), "--width 32 --height 3872: the H.264 encoder takes at most 3840"),
         (canvas(2176, 2176), "2144 on the shorter; choose a smaller canvas"),
-        (Format { frames_per_second: 0, ..good }, "use 1 to 60"),
-        (Format { sample_rate_hz: 96_000, ..good }, "96000 Hz"),
+        (Mp4Format { frames_per_second: 0, ..good }, "use 1 to 60"),
+        (Mp4Format { sample_rate_hz: 96_000, ..good }, "96000 Hz"),
     ] {
+        let error = format.check().unwrap_err();
         assert!(
-            matches!(format.check(), Err(error) if error.kind() == crate::error::ErrorKind::BadInput && error.to_string().contains(expected)),
+            error.kind() == crate::error::ErrorKind::BadInput && error.to_string().contains(expected),
             "{format:?}"
         );
         assert!(Mp4Writer::new(Cursor::new(Vec::new()), format).is_err());
     }
-    let absurd = Format { width: u32::MAX, height: u32::MAX, frames_per_second: 0, sample_rate_hz: u32::MAX };
+    let absurd = Mp4Format { width: u32::MAX, height: u32::MAX, frames_per_second: 0, sample_rate_hz: u32::MAX };
     assert_eq!(absurd.writer_bytes(u32::MAX), u64::MAX);
 }
 
