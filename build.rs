@@ -20,7 +20,9 @@ fn main() -> Result<(), Box<dyn Error>> {
                      layout: {} }},",
                     layout.to_rust()
                 )?;
-                writeln!(checks, "const_assert!(is_within(&BAKED[{index}].layout, {}));", arena_max.0)?;
+                writeln!(checks, "const_assert!(has_workspace_first(&BAKED[{index}]));")?;
+                writeln!(checks, "const_assert!(is_within(&BAKED[{index}], {}));", arena_max.0)?;
+                writeln!(checks, "const_assert!(is_near_lower_bound(&BAKED[{index}]));")?;
             }
             Err(error) => println!("cargo::error=plan/envelopes/{name}.toml: {}", error.to_string().replace('\n', " ")),
         }

@@ -9,7 +9,7 @@ pub enum Device {
     Cuda,
 }
 
-/// The arithmetic of the DiT's products on a GPU.
+/// The arithmetic of the DiT's matmuls on a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MatmulPrecision {
     /// int8 for weights that are stored so, and otherwise exact.
@@ -26,14 +26,14 @@ pub struct Target {
     /// These two mean nothing on the CPU, which computes in f32.
     pub matmuls: MatmulPrecision,
     pub is_attention_8bit: bool,
-    /// Rows that go through a product at once.
+    /// Rows that go through a matmul at once.
     pub chunk_rows: u32,
     /// The video decoder takes as many whole chunks of frames as have this many tiles, and at least one.
     pub batch_tiles: u32,
 }
 
 impl Target {
-    /// At 8,192 rows a product takes twenty times as long as fetching its weights from memory, and at 32 tiles the
+    /// At 8,192 rows a matmul takes twenty times as long as fetching its weights from memory, and at 32 tiles the
     /// decoder computes for longer than it takes to stream.
     pub const fn new(device: Device) -> Self {
         Self { device, matmuls: MatmulPrecision::Auto, is_attention_8bit: false, chunk_rows: 8192, batch_tiles: 32 }
@@ -44,7 +44,7 @@ impl Target {
         if self.device == Device::Cuda { on_cuda } else { DType::F32 }
     }
 
-    pub fn workspace_bytes(self) -> u64 {
+    pub const fn workspace_bytes(self) -> u64 {
         match self.device {
             // What NVIDIA recommends for cuBLASLt on Hopper and later.
             Device::Cuda => 32 << 20,

@@ -1,6 +1,8 @@
 //! The flags.
 
+use crate::doctor::Check;
 use crate::media::{Fit, ReferenceKind};
+use crate::pipeline::{DeviceChoice, IoChoice};
 use crate::weights::QkvLayout;
 use clap::builder::RangedI64ValueParser;
 use clap::{Arg, ArgAction, ArgMatches, Args, FromArgMatches, Parser, Subcommand, ValueEnum, value_parser};
@@ -31,7 +33,7 @@ pub enum Command {
     /// Make the video of latents that --save-latents wrote
     Decode(Box<DecodeArgs>),
     /// Check this machine and every kernel, and measure the disk and the kernels. Needs no weights
-    Doctor(crate::doctor::Args),
+    Doctor(DoctorArgs),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -223,7 +225,7 @@ pub struct RunArgs {
     /// `auto` takes a GPU if there is one, and the CPU only for a small model
     #[arg(long, value_enum, default_value_t)]
     pub device: DeviceChoice,
-    /// The DiT's products on a GPU. `auto` is int8 for int8 files, and otherwise exact
+    /// The DiT's matmuls on a GPU. `auto` is int8 for int8 files, and otherwise exact
     #[arg(long, value_enum, default_value_t)]
     pub linear: LinearChoice,
     /// The DiT's attention on a GPU. `8bit` is faster and lossy
@@ -286,12 +288,50 @@ pub struct DemoArgs {
     pub run: RunArgs,
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
-pub enum DeviceChoice {
-    #[default]
-    Auto,
-    Cuda,
-    Cpu,
+#[derive(Args)]
+pub struct DoctorArgs {
+    /// Also checks this model's parts, and its files by the hashes in the Hub's cache. Nothing is downloaded
+    #[arg(long, value_name = "FOLDER|ID")]
+    pub model_path: Option<PathBuf>,
+    /// Checks to leave out
+    #[arg(long, value_enum, value_name = "LIST", value_delimiter = ',')]
+    pub skip: Vec<Check>,
+    /// Fails if there is no usable GPU, instead of skipping what needs one
+    #[arg(long)]
+    pub require_gpu: bool,
+    /// Caps the budget, as in a run
+    #[arg(long, value_name = "SIZE")]
+    pub memory: Option<Bytes>,
+    /// How much to read from the disk
+    #[arg(long, value_name = "SIZE", default_value = "2GiB")]
+    pub read: Bytes,
+    /// The width of the request that is checked at full size and timed
+    #[arg(long, value_name = "PIXELS", default_value_t = 1344)]
+    pub width: u32,
+    /// Its height
+    #[arg(long, value_name = "PIXELS", default_value_t = 768)]
+    pub height: u32,
+    /// Its frames
+    #[arg(long, value_name = "N", default_value_t = 124)]
+    pub num_frames: u32,
+    /// Its length, in place of --num-frames
+    #[arg(long, conflicts_with = "num_frames", value_parser = seconds)]
+    pub seconds: Option<f64>,
+    /// Its DiT passes. They scale the expected time, and do not make the doctor take longer
+    #[arg(long, value_name = "N", default_value_t = 49)]
+    #[arg(value_parser = whole(1, PASSES_MAX))]
+    pub passes: u32,
+    /// The length of its prompt
+    #[arg(long, value_name = "N", default_value_t = 512)]
+    pub tokens: u32,
+    #[arg(long, value_enum, default_value = "text")]
+    pub format: DoctorFormat,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum DoctorFormat {
+    Text,
+    Json,
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]
@@ -309,14 +349,6 @@ pub enum AttentionChoice {
     Bf16,
     #[value(name = "8bit")]
     EightBit,
-}
-
-#[derive(Clone, Copy, Default, ValueEnum)]
-pub enum IoChoice {
-    #[default]
-    Auto,
-    Direct,
-    Mapped,
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]
@@ -338,6 +370,10 @@ fn number(text: &str, min: f64, max: f64) -> Result<f64, String> {
 
 fn seconds(text: &str) -> Result<f64, String> {
     number(text, 0.01, (FRAMES_MAX / FRAMES_PER_SECOND).into())
+}
+
+pub fn frames_in(seconds: f64) -> u32 {
+    (seconds * f64::from(FRAMES_PER_SECOND)).round() as u32
 }
 
 fn timestep(text: &str) -> Result<f64, String> {

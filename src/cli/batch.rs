@@ -1,14 +1,13 @@
-//! `--batch` and `--seeds`: from one command to the flags of each take.
+//! `--batch`: a file in which each line holds the flags of a take, as a JSON object.
 
-use super::args::{GenerateArgs, InputArgs, ScheduleArgs, SizeArgs, TakeArgs};
-use super::setup::read_lines;
+use super::args::{InputArgs, ScheduleArgs, SizeArgs, TakeArgs};
 use crate::error::{Error, Result};
+use crate::weights::read_text;
 use clap::Parser;
 use serde::de::{Deserializer, MapAccess, Visitor};
 use serde_json::Value;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-const TAKES_MAX: usize = 1000;
 const FILE_BYTES_MAX: u64 = 64 << 20;
 const KEYS: &str = "prompt, prompt_file, seed, output, width, height, short_edge, num_frames, seconds, steps, passes, \
     timesteps, video_shift, audio_shift, image, last_image, fit, reference_image, reference_video, reference_audio, \
@@ -17,84 +16,60 @@ const KEYS: &str = "prompt, prompt_file, seed, output, width, height, short_edge
 /// A line of a batch goes through the same parser as the command line, and so has the same names and limits.
 #[derive(Parser)]
 #[command(no_binary_name = true, disable_help_flag = true)]
-struct LineArgs {
+pub struct LineArgs {
     #[command(flatten)]
-    take: TakeArgs,
-    #[arg(long)]
-    output: Option<PathBuf>,
-}
-
-/// The takes that differ only in their seeds.
-pub struct Line {
-    /// What its errors begin with.
-    pub place: String,
     pub take: TakeArgs,
-    pub seeds: Vec<u64>,
+    #[arg(long)]
     pub output: Option<PathBuf>,
 }
 
-impl Line {
-    pub fn blame(&self, error: Error) -> Error {
-        if self.place.is_empty() { error } else { error.at(self.place.trim_end_matches(": ")) }
-    }
-}
-
-pub fn lines(args: &GenerateArgs) -> Result<Vec<Line>> {
-    let seeds = if args.seeds.is_empty() { vec![args.take.seed.unwrap_or(0)] } else { args.seeds.clone() };
-    let (mut lines, mut takes) = (Vec::new(), 0);
-    let mut push = |line: Line| {
-        takes += line.seeds.len();
-        if takes > TAKES_MAX {
-            return Err(line.blame(Error::bad_input(format!("one command makes at most {TAKES_MAX} takes; split it"))));
-        }
-        lines.push(line);
-        Ok(())
-    };
-    let Some(path) = &args.batch else {
-        push(Line { place: String::new(), take: args.take.clone(), seeds, output: None })?;
-        return Ok(lines);
-    };
+/// Calls `visit` with each line's place and its flags, which `defaults` complete. An error is given that place.
+pub fn for_each_line(path: &Path, defaults: &TakeArgs, mut visit: impl FnMut(&str, LineArgs) -> Result) -> Result {
     let text = read_lines(path, FILE_BYTES_MAX)?;
+    if text.trim().is_empty() {
+        return Err(Error::bad_file(path, "it has no takes").remedy(r#"write a line such as {"prompt": "A fox."} for each"#));
+    }
     for (number, text) in (1..).zip(text.lines()).filter(|(_, text)| !text.trim().is_empty()) {
-        let place = format!("--batch {}, line {number}: ", path.display());
-        let LineArgs { take, output } = parse(text).map_err(|problem| Error::bad_input(format!("{place}{problem}")))?;
-        let seeds = take.seed.map_or_else(|| seeds.clone(), |seed| vec![seed]);
-        push(Line { place, take: take.over(args.take.clone()), seeds, output })?;
+        let place = format!("--batch {}, line {number}", path.display());
+        let line = parse(text).map(|line| LineArgs { take: line.take.over(defaults.clone()), ..line });
+        line.and_then(|line| visit(&place, line)).map_err(|error| error.at(&place))?;
     }
-    if lines.is_empty() {
-        return Err(Error::bad_file(path, r#"it has no takes; write a line such as {"prompt": "A fox."} for each"#));
-    }
-    Ok(lines)
+    Ok(())
 }
 
-fn parse(text: &str) -> Result<LineArgs, String> {
+/// A text file, with every kind of line ending turned into a newline.
+pub fn read_lines(path: &Path, bytes_max: u64) -> Result<String> {
+    Ok(read_text(path, bytes_max)?.replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+fn parse(text: &str) -> Result<LineArgs> {
     let mut json = serde_json::Deserializer::from_str(text);
     let fields = json.deserialize_map(Fields).and_then(|fields| json.end().map(|()| fields)).map_err(|error| {
         let cause = error.to_string().replace("at line 1 column", "at column");
-        format!(r#"{cause}; each line must be one JSON object, such as {{"prompt": "A fox.", "seed": 1}}"#)
+        Error::bad_input(cause).remedy(r#"each line must be one JSON object, such as {"prompt": "A fox.", "seed": 1}"#)
     })?;
     let mut words = Vec::new();
     for (key, value) in fields {
         let name = key.replace('-', "_");
         if !KEYS.split(", ").any(|known| known == name) {
-            return Err(format!("there is no key {key:?}; a line may have {KEYS}"));
+            return Err(Error::bad_input(format!("there is no key {key:?}")).remedy(format!("a line may have {KEYS}")));
         }
         for value in if let Value::Array(values) = value { values } else { vec![value] } {
             let text = match value {
                 Value::String(text) => text,
-                // Data frames write whole numbers with a point.
+                // pandas writes a whole number as `5.0`.
                 Value::Number(number) => number.to_string().trim_end_matches(".0").into(),
                 Value::Null => continue,
-                _ => return Err(format!("{key:?} must be a string or a number")),
+                _ => return Err(Error::bad_input(format!("{key:?} must be a string or a number"))),
             };
             words.push(format!("--{}={text}", name.replace('_', "-")));
         }
     }
     LineArgs::try_parse_from(words)
-        .map_err(|error| error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ").to_string())
+        .map_err(|error| Error::bad_input(error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ")))
 }
 
-/// An object's fields in their order, which counts for references, and with any that are given twice.
+/// Reads an object's fields as a list. A map would lose their order, which matters for references, and any repeats.
 struct Fields;
 
 impl<'de> Visitor<'de> for Fields {
@@ -110,7 +85,7 @@ impl<'de> Visitor<'de> for Fields {
 }
 
 impl TakeArgs {
-    /// With `base` for what it leaves out. Flags that are alternatives are taken from one or the other together.
+    /// Fills in from `base` what `self` leaves out. Alternatives, such as --steps and --passes, come from the same side.
     fn over(self, base: Self) -> Self {
         let Self { prompt, prompt_file, seed, inputs, size, schedule } = self;
         let has_prompt = prompt.is_some() || prompt_file.is_some();

@@ -1,39 +1,31 @@
-//! The command line.
+//! The command line: flags and files of flags come in, and messages, progress and an exit status go out.
 
 mod args;
 mod batch;
-mod decode;
-mod demo;
-mod generate;
+mod commands;
+mod doctor;
 mod messages;
+mod options;
 mod plan;
-mod progress;
-mod pull;
-mod report;
-mod runner;
-mod setup;
-mod takes;
-mod weights;
-mod work;
+mod terminal;
 
 use crate::error::{Error, Result};
 use args::{Cli, Command};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{CommandFactory, Parser};
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::process::ExitCode;
+use terminal::{print, say};
 
 /// Runs `h3run` with this process's arguments.
 pub fn main() -> ExitCode {
     crate::events::listen(messages::tell);
     let result = parse().and_then(|cli| match cli.command {
-        None => generate::generate(&cli.generate),
+        None => commands::generate(&cli.generate),
         Some(Command::Plan(args)) => plan::plan(&args),
-        Some(Command::Pull(args)) => pull::pull(&args),
-        Some(Command::Demo(args)) => demo::demo(args),
-        Some(Command::Decode(args)) => decode::decode(&args),
-        Some(Command::Doctor(args)) => crate::doctor::run(&args),
+        Some(Command::Pull(args)) => commands::pull(&args),
+        Some(Command::Demo(args)) => commands::demo(args),
+        Some(Command::Decode(args)) => commands::decode(&args),
+        Some(Command::Doctor(args)) => doctor::doctor(&args),
         Some(Command::Completions { shell }) => completions(shell),
     });
     match result {
@@ -52,7 +44,7 @@ fn parse() -> Result<Cli> {
         if error.kind() != ErrorKind::UnknownArgument || !tunes_pytorch {
             error.exit()
         }
-        Error::bad_input(format!("{flag} tunes PyTorch, which h3run does not use; leave it out"))
+        Error::bad_input(format!("{flag} tunes PyTorch, which h3run does not use")).remedy("leave it out")
     })
 }
 
@@ -60,18 +52,4 @@ fn completions(shell: clap_complete::Shell) -> Result {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "h3run", &mut script);
     print(String::from_utf8_lossy(&script))
-}
-
-/// A line on standard error. A closed terminal must not end an hour's run, so failure is ignored.
-pub fn say(line: impl Display) {
-    _ = writeln!(io::stderr(), "{line}");
-}
-
-pub fn print(text: impl Display) -> Result {
-    match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::failed(format!("standard output: {error}")))
-        }
-        _ => Ok(()),
-    }
 }

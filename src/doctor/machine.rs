@@ -3,10 +3,11 @@
 use super::Findings;
 use crate::error::{Error, Result};
 use crate::pipeline::memory::system::HostMemory;
-use crate::pipeline::planner::{Budget, Planner};
-use crate::runtime::cuda::Gpu;
+use crate::pipeline::memory::Budget;
+use crate::pipeline::planner::Planner;
+use crate::runtime::cuda::{Gpu, NoGpu};
 use crate::runtime::cuda::libraries::{self, Library};
-use h3run_plan::{Bytes, Device, Model, Request, Target};
+use h3run_plan::{Bytes, Device, Model, Request, Scope, Target};
 use serde::Serialize;
 use std::fmt;
 
@@ -38,9 +39,9 @@ struct Installed {
 }
 
 /// Without a GPU, what is missing is named but is no failure: small models run on the CPU.
-pub fn software(found: &Result<Gpu, String>, requires_gpu: bool) -> Software {
+pub fn software(found: &Result<Gpu, NoGpu>, requires_gpu: bool) -> Software {
     let gpu = found.as_ref().ok();
-    let driver = found.as_ref().map_err(|reason| Error::failed(format!("{reason}; {DRIVER_REMEDY}")));
+    let driver = found.as_ref().map_err(|reason| Error::failed(reason).remedy(DRIVER_REMEDY));
     let [driver, nvrtc, cublaslt] =
         [driver.map(libraries::driver), libraries::nvrtc(), libraries::cublaslt(gpu)].map(|library| match library {
             Ok(Library { version, path }) => Installed { version: Some(version), path, problem: None },
@@ -60,6 +61,10 @@ impl Findings for Software {
     fn problem(&self) -> Option<Error> {
         let first = [&self.driver, &self.nvrtc, &self.cublaslt].into_iter().find_map(|found| found.problem.clone());
         first.filter(|_| self.is_needed).map(Error::failed)
+    }
+
+    fn warning(&self) -> Option<String> {
+        self.gpu.as_ref().and_then(|_| libraries::cublaslt_warning())
     }
 
     fn is_partial(&self) -> bool {
@@ -101,8 +106,8 @@ pub struct Memory {
 pub fn memory(gpu: Option<&Gpu>, cap: Option<Bytes>, model: &Model, request: &Request) -> Result<Memory> {
     let HostMemory { total_bytes, available_bytes } = HostMemory::read()?;
     let budget = Budget::available(gpu)?.capped(cap);
-    let planner = Planner { model, target: Target::new(Device::Cuda), budget: &budget, envelope: None };
-    let forecast = gpu.map(|_| planner.plan(&planner.trace(request), request).map(|plan| plan.forecast.total_bytes()));
+    let planner = Planner::new(model, Target::new(Device::Cuda), budget.clone());
+    let forecast = gpu.map(|_| planner.plan(&planner.needs(request, Scope::WHOLE)).map(|plan| plan.forecast.total_bytes()));
     let refusal = forecast.clone().and_then(Result::err).map(|error| error.to_string());
     let forecast_bytes = forecast.and_then(Result::ok);
     Ok(Memory { total_bytes, available_bytes, budget_bytes: budget.bytes, forecast_bytes, refusal, budget })

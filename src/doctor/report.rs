@@ -1,19 +1,11 @@
-//! What the checks found, as text or as JSON, and the exit status that follows from it.
+//! What each check found, and the exit status that follows from them all.
 
-use crate::cli::print;
 use crate::error::{Error, ErrorKind, Result};
-use clap::ValueEnum;
 use serde::Serialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use std::fmt::Display;
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-pub enum Format {
-    Text,
-    Json,
-}
-
-/// What a check found. It is shown as it is, and has no line of its own for a title.
+/// What a check found. Its `Display` is the text under the check's title.
 pub trait Findings: Display + Serialize {
     /// What is wrong, if anything.
     fn problem(&self) -> Option<Error> {
@@ -36,10 +28,40 @@ pub enum Outcome<T> {
     Skipped(String),
 }
 
-pub struct Report {
-    format: Format,
-    sections: Map<String, Value>,
-    problems: Vec<Error>,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Status {
+    Ok,
+    Partial,
+    Skipped,
+    Failed,
+}
+
+/// One check's part of the report.
+pub struct Section {
+    pub name: &'static str,
+    pub status: Status,
+    pub text: String,
+    pub warning: Option<String>,
+    pub json: Value,
+    problem: Option<Error>,
+}
+
+/// Collects the sections, and passes each one on as soon as it is there.
+pub struct Sections<'a> {
+    pub all: Vec<Section>,
+    pub on_added: &'a mut dyn FnMut(&Section) -> Result,
+}
+
+impl Status {
+    /// These names appear in released JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Partial => "partial",
+            Self::Skipped => "skipped",
+            Self::Failed => "failed",
+        }
+    }
 }
 
 impl<T> Outcome<T> {
@@ -52,73 +74,47 @@ impl<T> Outcome<T> {
     }
 }
 
-impl Report {
-    pub fn new(format: Format) -> Self {
-        Self { format, sections: Map::new(), problems: Vec::new() }
-    }
-
-    /// Text is printed at once, so that what was found survives a later check that hangs.
-    pub fn add<T: Findings>(&mut self, name: &str, outcome: Result<Outcome<T>>) -> Result<Option<T>> {
-        let (mut section, mut body, problem, found) = match outcome {
+impl Sections<'_> {
+    pub fn add<T: Findings>(&mut self, name: &'static str, outcome: Result<Outcome<T>>) -> Result<Option<T>> {
+        let (mut json, text, problem, found) = match outcome {
             Ok(Outcome::Found(found)) => (json!(found), found.to_string(), found.problem(), Some(found)),
             Ok(Outcome::Skipped(reason)) => (json!({ "reason": reason }), reason, None, None),
             Err(error) => (json!({}), error.to_string(), Some(error), None),
         };
         let status = match (&problem, &found) {
-            (Some(_), _) => "failed",
-            (None, Some(found)) if found.is_partial() => "partial",
-            (None, Some(_)) => "ok",
-            (None, None) => "skipped",
+            (Some(_), _) => Status::Failed,
+            (None, Some(found)) if found.is_partial() => Status::Partial,
+            (None, Some(_)) => Status::Ok,
+            (None, None) => Status::Skipped,
         };
-        section["status"] = status.into();
-        if let Some(problem) = problem {
-            section["reason"] = problem.to_string().into();
-            self.problems.push(problem);
-        }
-        if let Some(warning) = found.as_ref().and_then(T::warning) {
-            body += &format!("warning: {warning}\n");
-            section["warning"] = warning.into();
-        }
-        self.sections.insert(name.into(), section);
-        if self.format == Format::Text {
-            let lines = body.lines().map(|line| format!("  {line}").trim_end().to_owned() + "\n");
-            print(format_args!("{name}: {status}\n{}", String::from_iter(lines)))?;
-        }
+        let warning = found.as_ref().and_then(T::warning);
+        json["status"] = status.name().into();
+        problem.iter().for_each(|problem| json["reason"] = problem.to_string().into());
+        warning.iter().for_each(|warning| json["warning"] = warning.as_str().into());
+        let section = Section { name, status, text, warning, json, problem };
+        (self.on_added)(&section)?;
+        self.all.push(section);
         Ok(found)
     }
 
     pub fn has_failed(&self, name: &str) -> bool {
-        self.sections.get(name).is_some_and(|section| section["status"] == "failed")
-    }
-
-    pub fn finish(mut self) -> Result {
-        let named = |status: &str| {
-            let names = self.sections.iter().filter(|(_, section)| section["status"] == status);
-            Vec::from_iter(names.map(|(name, _)| name.as_str())).join(", ")
-        };
-        let (skipped, failed) = (named("skipped"), named("failed"));
-        let has_warning = self.sections.values().any(|section| section.get("warning").is_some());
-        if self.format == Format::Json {
-            self.sections.extend([("version".into(), 1.into()), ("ok".into(), failed.is_empty().into())]);
-            print(format_args!("{:#}", Value::Object(self.sections)))?;
-        } else if failed.is_empty() {
-            print(conclusion(&skipped, has_warning))?;
-        }
-        let summary = format!("these checks failed: {failed}");
-        match &self.problems[..] {
-            [] => Ok(()),
-            all if all.iter().any(|problem| problem.kind() == ErrorKind::BadInput) => Err(Error::bad_input(summary)),
-            _ => Err(Error::failed(summary)),
-        }
+        self.all.iter().any(|section| section.name == name && section.status == Status::Failed)
     }
 }
 
-/// The last line, when no check has failed.
-fn conclusion(skipped: &str, has_warning: bool) -> String {
-    let verdict = match (has_warning, skipped) {
-        (true, _) => "No check failed, but see the warning above.",
-        (false, "") => "All is well.",
-        (false, _) => "No check failed.",
-    };
-    if skipped.is_empty() { verdict.into() } else { format!("{verdict} These were skipped: {skipped}.") }
+/// A bad file of the user's is bad input, and any other problem is a failure.
+pub fn verdict(sections: &[Section]) -> Result {
+    let kinds = Vec::from_iter(sections.iter().filter_map(|section| section.problem.as_ref().map(Error::kind)));
+    if kinds.is_empty() {
+        return Ok(());
+    }
+    let kind = if kinds.contains(&ErrorKind::BadInput) { ErrorKind::BadInput } else { ErrorKind::Failed };
+    Err(Error::new(kind, format!("these checks failed: {}", names_with(sections, Status::Failed))))
+}
+
+/// In alphabetical order, with commas between them.
+pub fn names_with(sections: &[Section], status: Status) -> String {
+    let mut names = Vec::from_iter(sections.iter().filter(|section| section.status == status).map(|section| section.name));
+    names.sort();
+    names.join(", ")
 }

@@ -33,6 +33,7 @@ pub mod trial;
 pub use machine::Machine;
 pub use options::*;
 pub use output::last_name;
+pub use planning::Planned;
 pub use resolve::{Pipeline, fetch};
 pub use signals::Signals;
 pub use take::Take;

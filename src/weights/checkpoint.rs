@@ -55,7 +55,6 @@ impl Checkpoint {
     ///
     /// A local folder that has no weight file at all holds only a model's description, which is enough for a plan. Once
     /// it has one, it counts as at hand, so that `locate` reports the files that are missing or damaged.
-    #[cfg_attr(not(test), expect(dead_code))]
     pub fn has_weights_at_hand(&self) -> bool {
         let is_at_hand = |OpenedComponent { component, catalog, .. }: &OpenedComponent| {
             if catalog.store.is_hub() {
@@ -137,22 +136,6 @@ impl Checkpoint {
         parts.sum()
     }
 
-    /// What is not exact about the weights, for each component that has any such.
-    pub fn describe_quantised(&self) -> Option<String> {
-        let Variant { quantised, .. } = &self.config.model.variant;
-        let owners = [("model.", "text encoder"), ("decoder.", "video decoder"), ("", "DiT")];
-        let described = std::collections::BTreeSet::from_iter(quantised.iter().map(|(module, packing)| {
-            let owner = owners.iter().find(|(prefix, _)| module.starts_with(prefix)).map_or("", |(_, owner)| owner);
-            let format = match packing.format.dtype() {
-                DType::I8 if packing.rotation > 1 => "int8 ConvRot",
-                DType::I8 => "int8",
-                DType::F8 => "FP8",
-                _ => "NVFP4",
-            };
-            format!("{format} in the {owner}")
-        }));
-        (!described.is_empty()).then(|| Vec::from_iter(described).join(", "))
-    }
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! The words for events from reading pictures, clips and sounds.
 
-use crate::cli::say;
+use crate::cli::terminal::say;
 use crate::events::MediaEvent;
 
 pub fn tell(event: MediaEvent) {

@@ -1,7 +1,11 @@
 //! Puts the lower layers' events into words.
 
 mod media;
+mod pipeline;
+mod progress;
 mod weights;
+
+pub use pipeline::describe;
 
 use crate::events::Event;
 
@@ -9,5 +13,6 @@ pub fn tell(event: Event) {
     match event {
         Event::Weights(event) => weights::tell(event),
         Event::Media(event) => media::tell(event),
+        Event::Pipeline(event) => pipeline::tell(event),
     }
 }

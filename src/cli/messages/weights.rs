@@ -1,6 +1,6 @@
 //! The words and progress bars for events from finding, fetching, opening and verifying weights.
 
-use crate::cli::say;
+use crate::cli::terminal::say;
 use crate::events::{PickReason, RecipeClue, WeightsEvent};
 use crate::weights::hub::LOGIN_REMEDY;
 use indicatif::{DecimalBytes, HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};

@@ -5,67 +5,34 @@ mod svg;
 mod text;
 
 use super::args::{PlanArgs, PlanFormat};
-use super::batch::{self, Line};
-use super::setup::{self, Defaults, EnvelopeFile, Machine, Shape};
-use super::{print, say, weights};
+use super::messages::describe;
+use super::options::options;
+use super::terminal::{print, say};
 use crate::error::{Error, Result};
-use crate::pipeline::planner::{Budget, Planner};
-use crate::pipeline::prompt::present;
-use crate::weights::{Checkpoint, Purpose};
-use h3run_plan::Conditions;
+use crate::pipeline::{Pipeline, Signals, Take};
+use crate::weights::Purpose;
 use summary::Summary;
 
 pub fn plan(PlanArgs { format, generate: args }: &PlanArgs) -> Result {
-    let (lines, run) = (batch::lines(args)?, &args.run);
-    let envelope = run.plan.as_deref().map(EnvelopeFile::read).transpose()?;
-    let defaults = envelope.as_ref().map_or(Ok(Defaults::USUAL), EnvelopeFile::largest)?;
-    let read = |line: &Line| Ok((setup::prompt(&line.take)?, Shape::new(&line.take, defaults)?));
-    let takes = lines.iter().map(|line| read(line).map_err(|error| line.blame(error))).collect::<Result<Vec<_>>>()?;
-    let (prompt, shape) = takes.into_iter().max_by_key(|(_, shape)| shape.pixels()).expect("a command has a take");
-    if lines.len() > 1 {
+    let signals = Signals::handle()?;
+    let mut pipeline = Pipeline::resolve(options(args)?, Purpose::Plan, signals)?;
+    let planned = pipeline.plan()?;
+    pipeline.rehearse(&planned)?;
+
+    let size = |Take { request, .. }: &&Take| (u64::from(request.width * request.height) * u64::from(request.frames), request.rows());
+    let take = pipeline.takes.iter().max_by_key(size).expect("a command has a take");
+    if pipeline.takes.iter().any(|other| other.line != take.line) {
         say("note: this is the plan of the batch's largest clip");
     }
-    let checkpoint = Checkpoint::open(weights::choice(&args.weights)?, &shape.conditions(), Purpose::Plan)?;
-    checkpoint.announce();
-    let model = &checkpoint.config.model;
-    let assumed = |prompt_tokens: usize| {
-        let (conditions, label_tokens) = Conditions::with_assumed_labels(shape.conditions());
-        (prompt_tokens + label_tokens as usize, conditions)
-    };
-    let tokenizer = if prompt.is_some() { checkpoint.own_tokenizer()? } else { None };
-    let (tokens, conditions) = match (&prompt, &tokenizer) {
-        (Some(prompt), Some(tokenizer)) => {
-            let (ids, conditions) = present(tokenizer, prompt, shape.conditions())?;
-            (ids.len(), conditions)
-        }
-        (Some(prompt), None) => {
-            let tokens = prompt.len().div_ceil(3);
-            say(format_args!("note: no tokenizer is at hand, so the prompt is taken as {tokens} tokens"));
-            assumed(tokens)
-        }
-        (None, _) => assumed(defaults.tokens as usize),
-    };
-    let request = shape.request(tokens, conditions, &checkpoint.recipe)?;
-
-    let machine = Machine::find(EnvelopeFile::device_choice(envelope.as_ref(), run.device)?, model);
-    let target = weights::target(run, &machine)?;
-    let layout = envelope.as_ref().map(|file| file.place(model, target)).transpose()?;
-    // The plan may be meant for another machine, so --memory is taken at its word.
-    let budget = match (run.memory, &machine) {
-        (Some(memory), _) => Budget::given(memory),
-        (None, Machine::NoGpu(_)) => Budget::of_idle_spark(),
-        (None, _) => Budget::available(machine.gpu())?,
-    };
-    let envelope = run.plan.as_deref().zip(layout.as_ref());
-    let planner = Planner { model, target, budget: &budget, envelope };
-    let program = planner.trace(&request);
-    let plan = planner.plan(&program, &request)?;
-
-    weights::say_arithmetic(&checkpoint, target, &program);
-    let summary = Summary::new(&plan, setup::describe(&request, &machine), &budget, &checkpoint);
+    if let Some(tokens) = take.estimated_tokens() {
+        say(format_args!("note: no tokenizer is at hand, so the prompt is taken as {tokens} tokens"));
+    }
+    say(format_args!("Arithmetic: {}", planned.numerics));
+    let (plan, program) = (pipeline.plan_alone(take)?, pipeline.planner.trace(&take.request, take.whole_scope()));
+    let summary = Summary::new(&pipeline, describe(&take.request, &pipeline.machine), &plan, &program)?;
     print(match format {
         PlanFormat::Text => text::render(&summary),
-        PlanFormat::Json => serde_json::to_string_pretty(&summary).map_err(|error| Error::failed(error.to_string()))?,
+        PlanFormat::Json => serde_json::to_string_pretty(&summary).map_err(Error::failed)?,
         PlanFormat::Svg => svg::render(&summary),
     })
 }

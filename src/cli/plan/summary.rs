@@ -1,8 +1,10 @@
 //! All that `h3run plan` says, in the form of its JSON.
 
-use crate::pipeline::planner::{Budget, Forecast, Plan};
-use crate::weights::{COMPONENTS, Checkpoint, folder_of};
-use h3run_plan::{Buffer, Component, Demand, TEXT_LAYERS};
+use crate::error::Result;
+use crate::pipeline::Pipeline;
+use crate::pipeline::planner::Plan;
+use crate::weights::{COMPONENTS, folder_of};
+use h3run_plan::{Bound, Buffer, Component, Demand, Forecast, Program, Stage, StageLoads, TEXT_LAYERS};
 use serde::Serialize;
 use std::cmp::Reverse;
 
@@ -25,7 +27,7 @@ pub struct Summary {
 #[derive(Serialize)]
 pub struct StageSummary {
     pub name: &'static str,
-    /// This and the bound include the resident layers.
+    /// The peak and the lower bound both include the resident layers.
     pub peak_bytes: u64,
     pub lower_bound_bytes: u64,
     pub read_bytes: u64,
@@ -58,23 +60,24 @@ pub struct Unread {
 }
 
 impl Summary {
-    pub fn new(plan: &Plan, request: String, budget: &Budget, checkpoint: &Checkpoint) -> Self {
-        let (groups, demand) = (&plan.bound.program().groups, Demand::of(plan.bound.program()));
-        let runs = |stage: &str| demand.stages.iter().any(|(id, _)| id.name() == stage);
+    pub fn new(pipeline: &Pipeline, request: String, plan: &Plan, program: &Program) -> Result<Self> {
+        let (checkpoint, budget) = (&pipeline.checkpoint, &pipeline.planner.budget);
+        let ((bound, residency), groups, demand) = (plan.bind(program)?, &program.groups, Demand::of(program));
+        let runs = |stage: Stage| program.stages.iter().any(|ops| ops.id == stage);
         let read_bytes = Vec::from_iter(groups.iter().map(|group| checkpoint.read_bytes(group)));
         let is_cut = checkpoint.config.model.text_encoder.num_hidden_layers == TEXT_LAYERS;
         let never_read = COMPONENTS.into_iter().filter_map(|component| {
             let what = match component {
-                Component::TextEncoder if is_cut && runs("vision") => "other tokens' rows",
+                Component::TextEncoder if is_cut && runs(Stage::Vision) => "other tokens' rows",
                 Component::TextEncoder if is_cut => "the vision tower, other tokens' rows",
-                Component::TextEncoder if runs("vision") => {
+                Component::TextEncoder if runs(Stage::Vision) => {
                     "layers 50 and up, the final norm, lm_head, other tokens' rows"
                 }
                 Component::TextEncoder => {
                     "layers 50 and up, the final norm, lm_head, the vision tower, other tokens' rows"
                 }
-                Component::VideoVae if !runs("video_encode") => "the encoder",
-                Component::AudioVae if !runs("audio_encode") => "the encoder",
+                Component::VideoVae if !runs(Stage::VideoEncode) => "the encoder",
+                Component::AudioVae if !runs(Stage::AudioEncode) => "the encoder",
                 _ => return None,
             };
             let used = groups
@@ -85,7 +88,7 @@ impl Summary {
             let bytes = checkpoint.stored_bytes(component).map(|stored_bytes| stored_bytes.saturating_sub(used.sum()));
             Some(Unread { component: folder_of(component), what, bytes })
         });
-        Self {
+        Ok(Self {
             version: 1,
             request,
             plan: plan.origin.to_string(),
@@ -95,16 +98,16 @@ impl Summary {
             budget_bytes: budget.bytes,
             budget: budget.to_string(),
             stages: (0..demand.stages.len())
-                .map(|stage| StageSummary::new(plan, &demand, stage, &read_bytes))
+                .map(|stage| StageSummary::new(&bound, &residency.stages[stage], &demand, stage, &read_bytes))
                 .collect(),
             never_read: never_read.collect(),
-        }
+        })
     }
 }
 
 impl StageSummary {
-    fn new(plan: &Plan, demand: &Demand, stage: usize, group_bytes: &[u64]) -> Self {
-        let (bound, loads, (name, moments)) = (&plan.bound, &plan.residency.stages[stage], &demand.stages[stage]);
+    fn new(bound: &Bound, loads: &StageLoads, demand: &Demand, stage: usize, group_bytes: &[u64]) -> Self {
+        let (name, moments) = &demand.stages[stage];
         let planned = bound.stage(stage);
         let mut buffers: Vec<_> = (0..demand.names.len())
             .map(|index| {
@@ -135,7 +138,7 @@ impl StageSummary {
 }
 
 impl BufferSummary {
-    /// Without its stage, if that is the one being shown.
+    /// The buffer's name, without the prefix of the stage that is being shown.
     pub fn name_in(&self, stage: &str) -> &str {
         self.name.strip_prefix(stage).and_then(|rest| rest.strip_prefix('.')).unwrap_or(&self.name)
     }

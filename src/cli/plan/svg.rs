@@ -29,14 +29,14 @@ const STYLE: &str = "text{font-family:Helvetica,Arial,sans-serif;font-size:12px;
     .title{font-size:17px;font-weight:bold}.stage{font-size:14px;font-weight:bold}.faint{fill:#59626f}\
     .label{font-size:11px}.stage,.label,.centre{text-anchor:middle}.end{text-anchor:end}";
 
-struct Picture {
+struct Drawing {
     elements: Vec<String>,
     pixels_per_byte: f64,
 }
 
 pub fn render(summary: &Summary) -> String {
     let arena_bytes = summary.forecast.arena_bytes;
-    let mut picture = Picture { elements: Vec::new(), pixels_per_byte: (BOTTOM - TOP) / arena_bytes as f64 };
+    let mut picture = Drawing { elements: Vec::new(), pixels_per_byte: (BOTTOM - TOP) / arena_bytes as f64 };
     picture.text(LEFT, 30.0, "title", &format!("One arena of {}, stage after stage", Bytes(arena_bytes)));
     picture.text(
         LEFT,
@@ -79,7 +79,7 @@ fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
-impl Picture {
+impl Drawing {
     fn y(&self, bytes: u64) -> f64 {
         BOTTOM - bytes as f64 * self.pixels_per_byte
     }

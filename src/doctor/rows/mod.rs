@@ -10,7 +10,7 @@ mod sample;
 #[cfg(test)]
 mod tests;
 
-use super::random::with_small_text_encoder;
+use crate::pipeline::trial::with_small_text_encoder;
 use crate::pipeline::trial::{Trial, TrialWeights, with_one_pass};
 use super::work::{Work, kernels, signature};
 use super::{DISTRUST, FASTH3_SPARSITY, Findings};

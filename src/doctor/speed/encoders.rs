@@ -2,7 +2,7 @@
 
 use super::timer::Timer;
 use super::{StageTime, tally};
-use crate::doctor::random::with_small_text_encoder;
+use crate::pipeline::trial::with_small_text_encoder;
 use crate::error::{Error, Result};
 use h3run_plan::{
     AUDIO_HOP_SAMPLES, Condition, Conditions, Device, Footage, Model, Request, Role, SAMPLE_RATE_HZ, Schedule, Stage,

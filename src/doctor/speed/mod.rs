@@ -7,16 +7,17 @@ pub mod tests;
 mod text;
 mod timer;
 
-use super::random::with_small_text_encoder;
+use crate::pipeline::trial::{with_one_pass, with_small_text_encoder};
 use super::work::{Family, Work, kept_share, kernels, signature};
 use super::{FASTH3_SPARSITY, Findings};
 use crate::cli::say;
 use crate::error::{Error, ErrorKind, Result};
-use crate::pipeline::planner::{Budget, Planner};
+use crate::pipeline::memory::Budget;
+use crate::pipeline::planner::Planner;
 use crate::runtime::cuda::Gpu;
 use encoders::EncodedInput;
 use h3run_plan::{
-    ARCHITECTURE_8BIT_MIN, Adapter, Bytes, Device, MatmulPrecision, Model, Request, Stage, StageOps, Target,
+    ARCHITECTURE_8BIT_MIN, Adapter, Bytes, Device, MatmulPrecision, Model, Request, Scope, Stage, StageOps, Target,
 };
 use serde::Serialize;
 use timer::{Samples, Timer};
@@ -160,11 +161,11 @@ fn time_mode(
     let is_attention_8bit = timer.gpu.architecture >= ARCHITECTURE_8BIT_MIN && matmuls != MatmulPrecision::Exact;
     let target = Target { matmuls, is_attention_8bit, ..Target::new(Device::Cuda) };
     let budget = Budget::available(Some(timer.gpu))?.capped(timer.cap);
-    let planner = Planner { model, target, budget: &budget, envelope: None };
+    let planner = Planner::new(model, target, budget);
     let read_bytes = read_bytes(&planner, request)?;
 
     // The text encoder and the decoders are the same in every mode, so only the first mode times them.
-    let (is_first, one_pass) = (timer.samples.is_empty(), crate::pipeline::trial::with_one_pass(request)?);
+    let (is_first, one_pass) = (timer.samples.is_empty(), with_one_pass(request)?);
     let mut shallow = if is_first { model.clone() } else { with_small_text_encoder(model) };
     shallow.transformer.num_layers = model.transformer.num_layers.min(LAYERS);
     shallow.vae.decoder_num_layers = model.vae.decoder_num_layers.min(LAYERS);
@@ -172,7 +173,7 @@ fn time_mode(
 
     let sparsity = model.variant.sparsity;
     let mut mode = Mode { flags, pass_seconds: 0.0, request_seconds: None, stages: Vec::new() };
-    for (stage, read_bytes) in planner.trace(&one_pass).stages.iter().zip(read_bytes) {
+    for (stage, read_bytes) in planner.trace(&one_pass, Scope::WHOLE).stages.iter().zip(read_bytes) {
         let steps = tally(stage, &timer.samples, kept_share(request, sparsity))?;
         let mut kernel_seconds = steps.iter().map(|step| step.seconds).sum();
         if stage.id == Stage::Denoise {
@@ -192,9 +193,10 @@ fn time_mode(
 
 /// What each stage of a real run would read within this budget. It refuses what a run would refuse.
 fn read_bytes(planner: &Planner, request: &Request) -> Result<Vec<u64>> {
-    let program = planner.trace(request);
-    let stages = planner.plan(&program, request)?.residency.stages;
-    Ok(Vec::from_iter(stages.iter().map(|stage| {
+    let plan = planner.plan(&planner.needs(request, Scope::WHOLE))?;
+    let program = planner.trace(request, Scope::WHOLE);
+    let (_, residency) = plan.bind(&program)?;
+    Ok(Vec::from_iter(residency.stages.iter().map(|stage| {
         let parts = stage.loads.iter().flat_map(|load| &program.groups[load.group as usize].parts);
         parts.map(|part| part.published.bytes_of(part.elements)).sum()
     })))

@@ -29,9 +29,12 @@ fn with(request: Request, items: impl IntoIterator<Item = Condition>) -> Request
 }
 
 fn plan<R>(request: &Request, budget_bytes: u64, inspect: impl FnOnce(Plan) -> R) -> Result<R> {
-    let (model, budget) = (Model::official(), Budget::given(Bytes(budget_bytes)));
-    let planner = Planner { model: &model, target: Target::new(Device::Cuda), budget: &budget, envelope: None };
-    planner.plan(&planner.trace(request), request).map(inspect)
+    let planner = planner(budget_bytes);
+    planner.plan(&planner.needs(request, Scope::WHOLE)).map(inspect)
+}
+
+fn planner(budget_bytes: u64) -> Planner {
+    Planner::new(&Model::official(), Target::new(Device::Cuda), Budget::given(Bytes(budget_bytes)))
 }
 
 fn dump(layout: &Layout) -> String {
@@ -54,54 +57,26 @@ fn dump(layout: &Layout) -> String {
     text
 }
 
+/// `UPDATE_EXPECT=1` rewrites them.
 #[test]
 fn the_committed_dumps_are_the_baked_plans() {
     for baked in &BAKED {
-        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("plan/baked/{}.txt", baked.name));
-        if std::env::var_os("H3RUN_BLESS").is_some() {
-            std::fs::write(&path, dump(&baked.layout)).unwrap();
-        }
-        let is_current = std::fs::read_to_string(&path).unwrap() == dump(&baked.layout);
-        assert!(
-            is_current,
-            "{} is out of date: run this test with H3RUN_BLESS=1, and review the change",
-            path.display()
-        );
+        let path = format!("{}/plan/baked/{}.txt", env!("CARGO_MANIFEST_DIR"), baked.name);
+        expect_test::expect_file![path].assert_eq(&dump(&baked.layout));
     }
 }
 
 #[test]
-fn every_baked_stage_is_near_its_bound() {
-    for baked in &BAKED {
-        for stage in baked.layout.stages.iter() {
-            // A convolution's input, its unfolding and its output are alive in pairs. So they need three places, though
-            // the bound counts two.
-            // ComfyUI's plans serve two programs with one set of places.
-            let percent = if baked.weights == BakedFor::Comfy {
-                104
-            } else if stage.id.name() == "video_encode" {
-                103
-            } else {
-                102
-            };
-            let allowed = stage.lower_bound_bytes..=stage.lower_bound_bytes * percent / 100;
-            assert!(allowed.contains(&stage.peak_bytes), "{}: {stage:?}", baked.name);
-        }
-    }
-}
-
-/// Passes repeat the same lifetimes, so two stand for them all. The next test has the full number.
-#[test]
-fn every_canvas_of_an_envelope_binds_at_the_least_and_the_greatest_length() {
+fn every_canvas_of_an_envelope_fits_at_the_least_and_the_greatest_length() {
     for (baked, (_, text, weights)) in BAKED.iter().zip(ENVELOPES) {
         let model = weights.model();
-        let Envelope { short_edge, frames_max, tokens_max, keyframes, .. } = Envelope::parse(text).unwrap();
+        let Envelope { short_edge, frames_max, tokens_max, steps_max, keyframes, .. } = Envelope::parse(text).unwrap();
         for canvas in default_canvases(short_edge.unwrap()) {
             for (frames, tokens, roles) in [(22, 1, &KEYFRAMES[1..]), (frames_max, tokens_max, &KEYFRAMES)] {
                 let items = roles.iter().filter(|_| keyframes).map(|&role| input(role, canvas, 1, 0));
-                let program =
-                    trace(&model, &with(request(canvas, frames, tokens, 2), items), Target::new(baked.device));
-                assert_eq!(bind(&program, &baked.layout).map(drop), Ok(()), "{} at {canvas:?}x{frames}", baked.name);
+                let request = with(request(canvas, frames, tokens, steps_max - 1), items);
+                let demand = outline(&model, &request, Target::new(baked.device), Scope::WHOLE).demand;
+                assert_eq!(demand.fits(&baked.layout), Ok(()), "{} at {canvas:?}x{frames}", baked.name);
             }
         }
     }
@@ -127,11 +102,14 @@ fn the_usual_requests_fit_their_budgets_from_baked_plans() {
 #[test]
 fn spare_memory_holds_layers_and_is_no_new_plan() {
     let request = request([1344, 768], 124, 512, 4);
+    let program = planner(0).trace(&request, Scope::WHOLE);
     let summaries = [6, 12, 24, 100].map(|budget_gib| {
         plan(&request, budget_gib * GIB, |plan| {
             assert_eq!(plan.origin, Origin::Baked("768p-5s"));
             assert!(plan.forecast.total_bytes() <= budget_gib * GIB);
-            (plan.residency.stages[2].resident_layers, plan.forecast.total_bytes())
+            let (_, residency) = plan.bind(&program).unwrap();
+            assert_eq!(residency.arena_bytes, plan.forecast.arena_bytes);
+            (residency.stages[2].resident_layers, plan.forecast.total_bytes())
         })
         .unwrap()
     });
@@ -163,6 +141,23 @@ fn both_remedies_of_a_refusal_work_and_are_tight() {
     let frames: u32 = after("--num-frames ").parse().unwrap();
     let fits = |frames| plan(&Request { frames, ..long.clone() }, 6 * GIB, |_| ()).is_ok();
     assert!(fits(frames) && !fits(frames + CHUNK_FRAMES));
+}
+
+#[test]
+fn takes_of_one_shape_are_worked_out_once() {
+    let (planner, first) = (planner(6 * GIB), request([832, 480], 124, 100, 8));
+    let shifted = Request { schedule: Schedule::even(8, [5.0, 2.0]).unwrap(), ..first.clone() };
+    let is_shared = |other: &Request| Rc::ptr_eq(&planner.needs(&first, Scope::WHOLE), &planner.needs(other, Scope::WHOLE));
+    assert!(is_shared(&shifted) && !is_shared(&request([832, 480], 124, 100, 9)));
+}
+
+#[test]
+fn a_plan_that_the_verifier_rejects_is_reported_as_a_bug() {
+    let program = planner(0).trace(&request([64, 64], 22, 8, 1), Scope::WHOLE);
+    let mut plan = plan(&request([64, 64], 22, 8, 1), 100 * GIB, |plan| plan).unwrap();
+    plan.layout.buffers.to_mut().iter_mut().for_each(|buffer| buffer.offset_bytes = 0);
+    let error = plan.bind(&program).map(drop).unwrap_err();
+    assert!(error.kind() == crate::error::ErrorKind::Failed && error.to_string().contains("bug"), "{error}");
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 mod random;
 
+pub use random::with_small_text_encoder;
+
 use super::inputs;
 use super::memory::Budget;
 use super::planner::Planner;

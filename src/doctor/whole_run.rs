@@ -24,7 +24,7 @@ const PASSES: u32 = 2;
 const MID_GREY: f32 = 127.5;
 
 #[derive(Serialize)]
-pub struct Pipeline {
+pub struct WholeRun {
     stages: Vec<h3run_plan::Stage>,
     /// The weights that went through the reader to the GPU.
     read_bytes: u64,
@@ -47,8 +47,7 @@ impl Sink for Results {
     fn accept(&mut self, output: Output, bytes: &[u8]) -> Result {
         let name = match output {
             Output::PromptEmbeds => "prompt_embeds",
-            Output::Latents { .. } => "latents",
-            Output::AudioLatents { .. } => "audio_latents",
+            Output::State { state, .. } => state.name(),
             Output::TileProbes => "tile_probes",
             Output::Frames => "video",
             Output::Audio => "audio",
@@ -67,7 +66,7 @@ impl Sink for Results {
     }
 }
 
-pub fn check(gpu: &Gpu, cap: Option<Bytes>) -> Result<Pipeline> {
+pub fn check(gpu: &Gpu, cap: Option<Bytes>) -> Result<WholeRun> {
     let folder = tempfile::tempdir().and_then(|folder| tiny::write(folder.path(), &tiny::model()).map(|()| folder));
     let folder = folder.map_err(|error| {
         let temporary = std::env::temp_dir();
@@ -95,7 +94,7 @@ pub fn check(gpu: &Gpu, cap: Option<Bytes>) -> Result<Pipeline> {
             .map(|timings| (results, timings.stages))
     };
     let ((actual, stages), (expected, _)) = (run(Some(gpu), Device::Cuda)?, run(None, Device::Cpu)?);
-    Ok(Pipeline {
+    Ok(WholeRun {
         stages: stages.iter().map(|stage| stage.name).collect(),
         read_bytes: stages.iter().map(|stage| stage.read_bytes).sum(),
         error_limit: ERROR_MAX,
@@ -121,13 +120,13 @@ impl Comparison {
     }
 }
 
-impl Findings for Pipeline {
+impl Findings for WholeRun {
     fn problem(&self) -> Option<Error> {
         self.results.iter().find_map(Comparison::problem).map(Error::failed)
     }
 }
 
-impl fmt::Display for Pipeline {
+impl fmt::Display for WholeRun {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (stages, read) = (self.stages.len(), Bytes(self.read_bytes));
         writeln!(f, "the demo model ran through {stages} stages, with {read} of weights streamed")?;

@@ -1,0 +1,85 @@
+//! The words for events from resolving, resuming and running takes.
+
+use super::progress;
+use crate::cli::terminal::say;
+use crate::events::{LastSeen, PipelineEvent};
+use crate::pipeline::Machine;
+use h3run_plan::{Bytes, FRAMES_PER_SECOND, Request};
+
+pub fn tell(event: PipelineEvent) {
+    use PipelineEvent::*;
+    say(match event {
+        StageAdvanced(now) => return progress::show(now),
+        StageEnded { stage, took } => return progress::end(stage, took),
+
+        FramesRoundedUp { asked, frames } => {
+            format!("note: H3 makes 17n + 5 frames, at least 22, so {asked} is rounded up to {frames}")
+        }
+        UntrainedLength { frames } => {
+            format!("warning: H3 was trained on clips of 4 to 15 s, so {:.1} s may look or sound worse", seconds(frames))
+        }
+        GpuUnusable { reason } => format!("warning: {reason}, so only a small model can run, on the CPU"),
+        CublasLtOutdated { warning } => format!("warning: {warning}"),
+        EightBitIgnoredOnCpu => {
+            "note: the CPU computes in f32, so the 8-bit arithmetic that was asked for is not used".into()
+        }
+        LatentsUnfinished { passes_done, passes } => {
+            format!("warning: these latents have had {passes_done} of their {passes} passes, so the video will be noisy")
+        }
+        ModelPathRemembered { path } => format!("note: taking --model-path {}, as when sampling", path.display()),
+
+        EarlierRunKilled { last_seen: None } => "warning: the last run here was killed.".into(),
+        EarlierRunKilled { last_seen: Some(LastSeen { stage, progress, plan, available_at_start_bytes, available_bytes }) } => format!(
+            "warning: the last run here was killed in the {stage} stage ({progress}). Its plan was {plan}. Available \
+             memory was {} when it began, and {} when last seen.",
+            Bytes(available_at_start_bytes),
+            Bytes(available_bytes)
+        ),
+        OtherStatesFound { first, count } => format!(
+            "note: {} is the state of another request, device or set of weights{}; it is not used",
+            first.display(),
+            if count > 1 { format!(", like {} more", count - 1) } else { String::new() }
+        ),
+        StateDamaged { problem, moved_to } => format!(
+            "warning: the saved state is damaged ({problem}), so it is set aside as {} and the take starts over",
+            moved_to.display()
+        ),
+        TakeAlreadyMade { path } => {
+            format!("note: an earlier run of this batch made {}; --fresh makes it again", path.display())
+        }
+
+        ArenaShared { takes, forecast } => format!("{takes} takes share one arena. Memory forecast: {forecast}"),
+        BudgetFell { budget, forecast } => {
+            format!("note: there is now only {budget}, so fewer layers are resident: {forecast}")
+        }
+        AllocationRefused { refused_bytes, next_bytes } => format!(
+            "warning: an arena of {} could not be allocated, so h3run tries {}, with fewer resident layers",
+            Bytes(refused_bytes),
+            Bytes(next_bytes)
+        ),
+        EndedByWatchdog { cause } => format!("error: {cause}"),
+
+        TakeBegan { number, count, place: None, seed } => format!("Take {number} of {count}: seed {seed}"),
+        TakeBegan { number, count, place: Some(place), seed } => format!("Take {number} of {count}: {place}: seed {seed}"),
+        Resuming { passes_done, passes, state } => {
+            format!("Resuming after pass {passes_done} of {passes}, from {}; --fresh starts over", state.display())
+        }
+        StateKept { state } => format!("The state is kept in {}; the same command goes on from there.", state.display()),
+    });
+}
+
+pub fn describe(request: &Request, machine: &Machine) -> String {
+    let Request { width, height, frames, tokens, schedule, .. } = request;
+    let counted = |count: u32, one: &str, many: &str| format!("{count} {}", if count == 1 { one } else { many });
+    format!(
+        "{width}x{height}, {frames} frames ({:.2} s), {}, {} over {} rows, on {machine}",
+        seconds(*frames),
+        counted(*tokens, "token", "tokens"),
+        counted(schedule.passes(), "DiT pass", "DiT passes"),
+        request.rows(),
+    )
+}
+
+fn seconds(frames: u32) -> f64 {
+    f64::from(frames) / f64::from(FRAMES_PER_SECOND)
+}
