@@ -27,7 +27,9 @@ pub struct LineArgs {
 pub fn for_each_line(path: &Path, defaults: &TakeArgs, mut visit: impl FnMut(&str, LineArgs) -> Result) -> Result {
     let text = read_lines(path, FILE_BYTES_MAX)?;
     if text.trim().is_empty() {
-        return Err(Error::bad_file(path, "it has no takes").remedy(r#"write a line such as {"prompt": "A fox."} for each"#));
+        return Err(
+            Error::bad_file(path, "it has no takes").remedy(r#"write a line such as {"prompt": "A fox."} for each"#)
+        );
     }
     for (number, text) in (1..).zip(text.lines()).filter(|(_, text)| !text.trim().is_empty()) {
         let place = format!("--batch {}, line {number}", path.display());
@@ -65,8 +67,9 @@ fn parse(text: &str) -> Result<LineArgs> {
             words.push(format!("--{}={text}", name.replace('_', "-")));
         }
     }
-    LineArgs::try_parse_from(words)
-        .map_err(|error| Error::bad_input(error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: ")))
+    LineArgs::try_parse_from(words).map_err(|error| {
+        Error::bad_input(error.to_string().lines().next().unwrap_or_default().trim_start_matches("error: "))
+    })
 }
 
 /// Reads an object's fields as a list. A map would lose their order, which matters for references, and any repeats.

@@ -52,10 +52,12 @@ fn take_options(args: TakeArgs) -> Result<TakeOptions> {
     let InputArgs { image, last_image, fit, references, reference_image_short_edge } = args.inputs;
     let keyframes = [(Role::FirstFrame, image), (Role::LastFrame, last_image)];
     let keyframes = keyframes.into_iter().filter_map(|(role, path)| Some((role, path?))).collect();
-    let inputs = InputOptions { keyframes, fit: fit.unwrap_or_default(), references: references.0, reference_image_short_edge };
+    let inputs =
+        InputOptions { keyframes, fit: fit.unwrap_or_default(), references: references.0, reference_image_short_edge };
 
     let ScheduleArgs { steps, passes, timesteps, video_shift, audio_shift } = args.schedule;
-    let schedule = ScheduleOptions { passes: passes.or(steps.map(|steps| steps - 1)), timesteps, video_shift, audio_shift };
+    let schedule =
+        ScheduleOptions { passes: passes.or(steps.map(|steps| steps - 1)), timesteps, video_shift, audio_shift };
     Ok(TakeOptions { place: None, prompt, seeds: Vec::new(), output: None, size, inputs, schedule })
 }
 
@@ -155,4 +157,3 @@ fn split_strength(given: &Path) -> Result<(PathBuf, Option<f32>)> {
         Err(_) => Ok((given.into(), None)),
     }
 }
-

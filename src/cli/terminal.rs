@@ -12,9 +12,7 @@ pub fn say(line: impl Display) {
 /// A line on standard output. A reader that has gone away, as `head` does, is no failure.
 pub fn print(text: impl Display) -> Result {
     match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::failed(error).at("standard output"))
-        }
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Error::failed(error).at("standard output")),
         _ => Ok(()),
     }
 }

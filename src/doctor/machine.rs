@@ -2,11 +2,11 @@
 
 use super::Findings;
 use crate::error::{Error, Result};
-use crate::pipeline::memory::system::HostMemory;
 use crate::pipeline::memory::Budget;
+use crate::pipeline::memory::system::HostMemory;
 use crate::pipeline::planner::Planner;
-use crate::runtime::cuda::{Gpu, NoGpu};
 use crate::runtime::cuda::libraries::{self, Library};
+use crate::runtime::cuda::{Gpu, NoGpu};
 use h3run_plan::{Bytes, Device, Model, Request, Scope, Target};
 use serde::Serialize;
 use std::fmt;
@@ -107,7 +107,8 @@ pub fn memory(gpu: Option<&Gpu>, cap: Option<Bytes>, model: &Model, request: &Re
     let HostMemory { total_bytes, available_bytes } = HostMemory::read()?;
     let budget = Budget::available(gpu)?.capped(cap);
     let planner = Planner::new(model, Target::new(Device::Cuda), budget.clone());
-    let forecast = gpu.map(|_| planner.plan(&planner.needs(request, Scope::WHOLE)).map(|plan| plan.forecast.total_bytes()));
+    let forecast =
+        gpu.map(|_| planner.plan(&planner.needs(request, Scope::WHOLE)).map(|plan| plan.forecast.total_bytes()));
     let refusal = forecast.clone().and_then(Result::err).map(|error| error.to_string());
     let forecast_bytes = forecast.and_then(Result::ok);
     Ok(Memory { total_bytes, available_bytes, budget_bytes: budget.bytes, forecast_bytes, refusal, budget })

@@ -70,10 +70,13 @@ pub fn run(options: &DoctorOptions, on_added: &mut dyn FnMut(&Section) -> Result
     report.add("context", options.unless_skipped(Check::Context, ready, |_| context))?;
 
     let listed = listing.as_ref().ok_or("there is no --model-path");
-    report
-        .add("parts", options.unless_skipped(Check::Parts, listed, |listing| Ok(Outcome::Found(parts::check(listing)))))?;
+    report.add(
+        "parts",
+        options.unless_skipped(Check::Parts, listed, |listing| Ok(Outcome::Found(parts::check(listing)))),
+    )?;
     report.add("files", options.unless_skipped(Check::Files, listed, files::check))?;
-    let disk = options.unless_skipped(Check::Disk, Ok(listing.as_ref()), |listing| disk::measure(listing, options.read));
+    let disk =
+        options.unless_skipped(Check::Disk, Ok(listing.as_ref()), |listing| disk::measure(listing, options.read));
     let disk_bytes_per_second = report.add("disk", disk)?.map(|disk| disk.bytes_per_second);
 
     // A wrong result leaves the GPU usable, but after a kernel faults, every later CUDA call of the process fails.

@@ -114,7 +114,8 @@ pub fn verdict(sections: &[Section]) -> Result {
 
 /// In alphabetical order, with commas between them.
 pub fn names_with(sections: &[Section], status: Status) -> String {
-    let mut names = Vec::from_iter(sections.iter().filter(|section| section.status == status).map(|section| section.name));
+    let mut names =
+        Vec::from_iter(sections.iter().filter(|section| section.status == status).map(|section| section.name));
     names.sort();
     names.join(", ")
 }

@@ -3,10 +3,10 @@
 //! The kernels have checks of their own. This one covers what lies between them: direct reads into pinned memory,
 //! copies on the readers' streams, the fences that free a slot of the ring, and the downloads.
 
-use crate::pipeline::trial::{Trial, TrialWeights};
 use super::{DISTRUST, Findings};
 use crate::error::{Error, Result};
 use crate::pipeline::prompt::present;
+use crate::pipeline::trial::{Trial, TrialWeights};
 use crate::runtime::cuda::Gpu;
 use crate::runtime::cuda::parity::operands::decode;
 use crate::runtime::cuda::parity::relative_error;

@@ -2,10 +2,12 @@
 //!
 //! As with the `log` crate there is one listener for the process, so that no function has to pass it along.
 
+mod doctor;
 mod media;
 mod pipeline;
 mod weights;
 
+pub use doctor::DoctorEvent;
 pub use media::MediaEvent;
 pub use pipeline::{LastSeen, PipelineEvent, StageProgress};
 pub use weights::{PickReason, RecipeClue, WeightsEvent};
@@ -16,6 +18,7 @@ pub enum Event<'a> {
     Weights(WeightsEvent<'a>),
     Media(MediaEvent<'a>),
     Pipeline(PipelineEvent<'a>),
+    Doctor(DoctorEvent<'a>),
 }
 
 static LISTENER: OnceLock<fn(Event)> = OnceLock::new();
@@ -42,4 +45,4 @@ macro_rules! into_event {
     )*};
 }
 
-into_event!(Weights(WeightsEvent), Media(MediaEvent), Pipeline(PipelineEvent));
+into_event!(Weights(WeightsEvent), Media(MediaEvent), Pipeline(PipelineEvent), Doctor(DoctorEvent));

@@ -7,42 +7,91 @@ use std::path::Path;
 use std::time::Duration;
 
 pub enum PipelineEvent<'a> {
-    FramesRoundedUp { asked: u32, frames: u32 },
+    FramesRoundedUp {
+        asked: u32,
+        frames: u32,
+    },
     /// H3 was not trained on clips of this length.
-    UntrainedLength { frames: u32 },
+    UntrainedLength {
+        frames: u32,
+    },
     /// There is a GPU, but it or its driver is too old, which leaves only the CPU.
-    GpuUnusable { reason: &'a str },
-    CublasLtOutdated { warning: &'a str },
+    GpuUnusable {
+        reason: &'a str,
+    },
+    CublasLtOutdated {
+        warning: &'a str,
+    },
     EightBitIgnoredOnCpu,
     /// The latents that are to be decoded come from a run that did not finish.
-    LatentsUnfinished { passes_done: u32, passes: u32 },
+    LatentsUnfinished {
+        passes_done: u32,
+        passes: u32,
+    },
     /// The latents name the checkpoint that sampled them, and no flag names another.
-    ModelPathRemembered { path: &'a Path },
+    ModelPathRemembered {
+        path: &'a Path,
+    },
 
     /// A run in the output folder ended without a word. `last_seen` is from its journal, if that can be read.
-    EarlierRunKilled { last_seen: Option<LastSeen<'a>> },
+    EarlierRunKilled {
+        last_seen: Option<LastSeen<'a>>,
+    },
     /// The output folder has `count` resume states that belong to no take of this command.
-    OtherStatesFound { first: &'a Path, count: usize },
-    StateDamaged { problem: &'a Error, moved_to: &'a Path },
+    OtherStatesFound {
+        first: &'a Path,
+        count: usize,
+    },
+    StateDamaged {
+        problem: &'a Error,
+        moved_to: &'a Path,
+    },
     /// An earlier run of the same batch finished this take.
-    TakeAlreadyMade { path: &'a Path },
+    TakeAlreadyMade {
+        path: &'a Path,
+    },
 
-    ArenaShared { takes: usize, forecast: Forecast },
+    ArenaShared {
+        takes: usize,
+        forecast: Forecast,
+    },
     /// Less memory is available than when the run was planned, so the arena shrinks.
-    BudgetFell { budget: &'a dyn fmt::Display, forecast: Forecast },
-    AllocationRefused { refused_bytes: u64, next_bytes: u64 },
+    BudgetFell {
+        budget: &'a dyn fmt::Display,
+        forecast: Forecast,
+    },
+    AllocationRefused {
+        refused_bytes: u64,
+        next_bytes: u64,
+    },
     /// The run did not stop when the watchdog told it to, so the process is about to be ended.
-    EndedByWatchdog { cause: &'a Error },
+    EndedByWatchdog {
+        cause: &'a Error,
+    },
 
     /// In a command with several takes. `place` names the line of a batch file.
-    TakeBegan { number: usize, count: usize, place: Option<&'a str>, seed: u64 },
-    Resuming { passes_done: u32, passes: u32, state: &'a Path },
+    TakeBegan {
+        number: usize,
+        count: usize,
+        place: Option<&'a str>,
+        seed: u64,
+    },
+    Resuming {
+        passes_done: u32,
+        passes: u32,
+        state: &'a Path,
+    },
     /// A take has failed or was interrupted, and can be resumed.
-    StateKept { state: &'a Path },
+    StateKept {
+        state: &'a Path,
+    },
     /// Comes ten times a second.
     StageAdvanced(StageProgress),
     /// Follows every stage. `took` is `None` if the stage did not finish.
-    StageEnded { stage: Stage, took: Option<Duration> },
+    StageEnded {
+        stage: Stage,
+        took: Option<Duration>,
+    },
 }
 
 pub struct LastSeen<'a> {

@@ -16,7 +16,8 @@ pub struct EnvelopeFile {
 
 impl EnvelopeFile {
     pub fn read(path: &Path) -> Result<Self> {
-        let envelope = Envelope::parse(&read_text(path, FILE_BYTES_MAX)?).map_err(|error| Error::bad_file(path, error))?;
+        let envelope =
+            Envelope::parse(&read_text(path, FILE_BYTES_MAX)?).map_err(|error| Error::bad_file(path, error))?;
         Ok(Self { path: path.into(), envelope })
     }
 

@@ -27,7 +27,8 @@ impl Machine {
         match self {
             Self::Gpu(_) => {
                 cuda::check_libraries()?;
-                cuda::libraries::cublaslt_warning().inspect(|warning| emit(PipelineEvent::CublasLtOutdated { warning }));
+                cuda::libraries::cublaslt_warning()
+                    .inspect(|warning| emit(PipelineEvent::CublasLtOutdated { warning }));
             }
             Self::NoGpu(_) if choice == DeviceChoice::Cuda => self.check_usable()?,
             Self::NoGpu(NoGpu::TooOld(reason)) => emit(PipelineEvent::GpuUnusable { reason }),

@@ -91,7 +91,12 @@ impl Pipeline {
     }
 
     /// One take, which decodes the latents in a file.
-    pub fn resolve_decoding(path: &Path, weights: WeightOptions, options: RunOptions, signals: Signals) -> Result<Self> {
+    pub fn resolve_decoding(
+        path: &Path,
+        weights: WeightOptions,
+        options: RunOptions,
+        signals: Signals,
+    ) -> Result<Self> {
         let began = Instant::now();
         if options.envelope.is_some() {
             return Err(Error::bad_input("decoding is planned at start").at("--plan").remedy("leave the flag out"));
@@ -171,7 +176,8 @@ fn check_destinations(takes: &[Take], options: &RunOptions, is_run: bool) -> Res
 /// A local path is made absolute, and a Hub id stays as it is. JSON cannot hold a path that is not UTF-8.
 fn remembered(path: &Option<PathBuf>) -> Option<PathBuf> {
     let path = path.as_ref()?;
-    Some(if path.exists() { std::path::absolute(path).ok()? } else { path.clone() }).filter(|path| path.to_str().is_some())
+    Some(if path.exists() { std::path::absolute(path).ok()? } else { path.clone() })
+        .filter(|path| path.to_str().is_some())
 }
 
 fn with_remembered_decoders(weights: WeightOptions, about: &About) -> WeightOptions {

@@ -1,7 +1,7 @@
 //! Step three: finds the weights and any saved state, and then runs each program and writes its files.
 
 use super::inputs;
-use super::output::{Latents, Outputs, OutputName};
+use super::output::{Latents, OutputName, Outputs};
 use super::planner::Origin;
 use super::planning::Planned;
 use super::resolve::{Pipeline, one_of_each_kind};
@@ -157,7 +157,10 @@ impl Pipeline {
         let spool = shared.spool_inputs(&self.checkpoint.config, &self.signals.stop)?;
         let (program, needs) = (&shared.program, &shared.needs);
         let weights = &self.locate(&program.groups, &shared.prompts())?;
-        runner.run(ReadyProgram { program, needs, inputs: &Inputs::new(), weights, spool: Some(&spool) }, &mut NoOutputs)?;
+        runner.run(
+            ReadyProgram { program, needs, inputs: &Inputs::new(), weights, spool: Some(&spool) },
+            &mut NoOutputs,
+        )?;
         Ok(spool)
     }
 
@@ -194,7 +197,8 @@ impl Pipeline {
         // The state is read a second time, because a batch could not keep those of all its takes in memory.
         if let Some(state) = take.state.as_ref().filter(|_| take.first_pass > 0) {
             let saved = state.load(model, &take.request)?.filter(|saved| saved.about.passes_done == take.first_pass);
-            let changed = || Error::bad_file(&state.path, "it changed after the run began").remedy("run the command again");
+            let changed =
+                || Error::bad_file(&state.path, "it changed after the run began").remedy("run the command again");
             latents.rows = saved.ok_or_else(changed)?.rows;
             let (passes_done, passes) = (take.first_pass, latents.about.passes);
             emit(PipelineEvent::Resuming { passes_done, passes, state: &state.path });

@@ -126,7 +126,8 @@ impl<'a> Runner<'a> {
 
     /// A download may have taken an hour since the memory was claimed, and other programs make no claims.
     fn renew_claim(&mut self) -> Result {
-        let (claim, budget) = Budget::claim(self.pipeline.machine.gpu(), self.forecast.total_bytes(), self.claim.take())?;
+        let (claim, budget) =
+            Budget::claim(self.pipeline.machine.gpu(), self.forecast.total_bytes(), self.claim.take())?;
         self.claim = Some(claim);
         if !budget.still_has(self.forecast.total_bytes()) {
             let left_bytes = budget.bytes.saturating_sub(self.forecast.overhead_bytes());

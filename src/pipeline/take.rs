@@ -82,7 +82,8 @@ impl Take {
             }
             let prompt = options.prompt.as_deref().map(Rc::from);
             for &seed in &options.seeds {
-                let destinations = Destinations::new(run, options.output.as_deref(), (count > 1).then_some(takes.len() + 1));
+                let destinations =
+                    Destinations::new(run, options.output.as_deref(), (count > 1).then_some(takes.len() + 1));
                 let (place, prompt, files) = (options.place.clone(), prompt.clone(), files.clone());
                 takes.push(Self { line, place, prompt, files, seed, ..Self::new(request.clone(), destinations) });
             }
@@ -183,7 +184,8 @@ impl Take {
     /// What is stored with its latents. `settings` has the MP4's tags that all takes share.
     pub fn about(&self, mut settings: Map<String, Value>, decoders: [Option<PathBuf>; 3]) -> About {
         let Request { width, height, frames, schedule, .. } = &self.request;
-        let rounded = |sigmas: &[f32]| Vec::from_iter(sigmas.iter().map(|&sigma| (f64::from(sigma) * 1e6).round() / 1e6));
+        let rounded =
+            |sigmas: &[f32]| Vec::from_iter(sigmas.iter().map(|&sigma| (f64::from(sigma) * 1e6).round() / 1e6));
         let own = json!({
             "seed": self.seed, "width": width, "height": height, "num_frames": frames, "passes": schedule.passes(),
             "video_sigmas": rounded(schedule.video_sigmas()), "audio_sigmas": rounded(schedule.audio_sigmas()),

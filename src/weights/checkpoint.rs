@@ -11,7 +11,7 @@ use super::stores::Stores;
 use super::tokenizer::Tokenizer;
 use crate::error::Result;
 use crate::events::{WeightsEvent, emit};
-use h3run_plan::{Component, DType, Group, Model, TEXT_LAYERS, Variant};
+use h3run_plan::{Component, Group, Model, TEXT_LAYERS};
 use std::cell::OnceCell;
 use std::rc::Rc;
 
@@ -135,7 +135,6 @@ impl Checkpoint {
         });
         parts.sum()
     }
-
 }
 
 #[cfg(test)]

@@ -94,7 +94,7 @@ fn a_batch_that_is_stopped_skips_what_it_has_made() {
 }
 
 #[test]
-fn a_bad_line_is_named_before_any_work() {
+fn a_bad_line_is_named_before_any_work_and_by_plan_too() {
     let sandbox = Sandbox::new();
     sandbox.write("wide.png", include_bytes!("../golden/inputs/wide.png"));
     for (line, status, cause) in [
@@ -115,12 +115,24 @@ fn a_bad_line_is_named_before_any_work() {
         let run = sandbox.run(&format!("--model-path model {SMALL} --memory 600MiB --batch takes"));
         run.fails(status, &["--batch takes, line 3", cause]);
         assert!(!run.stderr.contains("done in"));
+        let plan = sandbox.run(&format!("plan --model-path model {SMALL} --memory 600MiB --batch takes"));
+        plan.fails(status, &["--batch takes, line 3", cause]);
     }
     for (text, cause) in [("\n".into(), "no takes"), ("{}\n".repeat(1001), "at most 1000 takes")] {
         sandbox.write("takes", text);
         sandbox.generate("--batch takes").fails(2, &[cause]);
     }
     sandbox.generate("--seeds 1,2 --output a.mp4").fails(2, &["same file", "--output a folder"]);
+}
+
+/// Takes of one shape are planned together, for the longest of their prompts.
+#[test]
+fn the_line_whose_prompt_is_outside_the_envelope_is_the_one_that_is_named() {
+    let sandbox = Sandbox::new();
+    sandbox.write("mine.toml", super::planning::ENVELOPE);
+    let lines = [3, 2000, 5].map(|length| format!(r#"{{"prompt": "{}"}}"#, "x".repeat(length)));
+    sandbox.write("takes", lines.join("\n"));
+    sandbox.generate("--batch takes --plan mine.toml").fails(3, &["line 2", "2000 tokens", "outside this envelope"]);
 }
 
 #[test]

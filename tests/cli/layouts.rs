@@ -136,7 +136,7 @@ fn cuda_takes_comfy_files_in_int8_or_widened() {
         let (dump, said) = sandbox.dump(&format!("{COMFY} --device cuda --linear {flag}"));
         assert_dumps_close(&dump, &expected, limit);
         assert_eq!(
-            ["denoise", "video_decode"].map(|stage| said.contains(&format!("int8 products in {stage}"))),
+            ["denoise", "video_decode"].map(|stage| said.contains(&format!("int8 matmuls in {stage}"))),
             [is_int8; 2]
         );
     }

@@ -163,7 +163,7 @@ fn a_lora_on_quantised_weights_loses_nothing() {
 
 /// The weights are quantised on arrival in the first, and on the device in the second.
 #[test]
-fn cuda_keeps_a_lora_beside_8_bit_products() {
+fn cuda_keeps_a_lora_beside_8_bit_matmuls() {
     lora_on_quantised_weights(&[
         ("BF16 --device cuda --linear int8", 4e-2),
         ("COMFY --device cuda --linear fp8", 1.2e-1),

@@ -105,7 +105,7 @@ fn a_second_run_counts_the_claim_of_the_first() {
     let Some(sandbox) = Sandbox::with_own_machine(1024 + 600) else { return };
     assert_eq!(sandbox.budget_mib(), 600);
     let first = Running(sandbox.on_own_machine(ENDLESS).stderr(Stdio::null()).spawn().unwrap());
-    wait_until("the first run has made its claim", || sandbox.list("out").len() > 1);
+    wait_until("the first run has made its claim", || !sandbox.list("out").is_empty());
     let second = || Run::of(&mut sandbox.on_own_machine(&format!("--model-path model --prompt fox {SMALL}")));
     second().fails(3, &["that other runs have claimed"]);
     drop(first);
@@ -121,6 +121,23 @@ fn a_cgroups_memory_high_lowers_the_budget() {
     }
     // The reserve is an eighth of the limit.
     assert_eq!(sandbox.budget_mib(), 800 - 100 - 100);
+}
+
+/// A mapped shard shows in the process's memory map, and one that is read directly does not.
+#[test]
+fn cuda_auto_io_maps_weights_only_if_the_cgroup_has_room_for_them() {
+    let Some(sandbox) = has_simulator().then(|| Sandbox::with_own_machine(6000)).flatten() else { return };
+    let words = ENDLESS.replace("cpu", "cuda").replace("256", "32");
+    let is_mapped = |high_mib: u64| {
+        sandbox.write("cgroup/memory.high", format!("{}\n", high_mib << 20));
+        sandbox.write("cgroup/memory.current", "0\n");
+        let mut command = sandbox.on_own_machine(&format!("{words} --seed {high_mib}"));
+        let before = sandbox.states().len();
+        let run = Running(command.env("CUDASIM_DEVICE", "h100").stderr(Stdio::null()).spawn().unwrap());
+        wait_until("a pass is saved", || sandbox.states().len() > before);
+        std::fs::read_to_string(format!("/proc/{}/maps", run.0.id())).unwrap().contains(".safetensors")
+    };
+    assert_eq!([4000, 100].map(is_mapped), [true, false]);
 }
 
 #[test]
@@ -141,7 +158,8 @@ fn cuda_an_arena_that_cannot_be_allocated_shrinks_down_to_the_smallest_plan() {
     let arena_mib = || report()["arena_bytes"].as_u64().unwrap() >> 20;
     assert!(!run(1000).succeeds().stderr.contains("could not be allocated"));
     let whole_mib = arena_mib();
-    assert!(run(whole_mib).succeeds().stderr.contains("fewer resident layers"));
+    // The simulator's limit counts the pinned staging memory too.
+    assert!(run(whole_mib + 64).succeeds().stderr.contains("fewer resident layers"));
     assert!(arena_mib() < whole_mib);
     run(16).fails(3, &["could not allocate", "drop_caches"]);
 }
@@ -154,7 +172,13 @@ fn cuda_an_old_driver_is_refused_and_an_old_cublaslt_is_warned_of() {
     let sandbox = Sandbox::new();
     let run = |variable, version| sandbox.simulated(TINY_ON_CUDA, &[(variable, version)]);
     run("CUDASIM_DRIVER_VERSION", "12040").fails(2, &["for CUDA 12.4", "driver 580"]);
+    let on_auto = sandbox.simulated(&TINY_ON_CUDA.replace("cuda", "auto"), &[("CUDASIM_DRIVER_VERSION", "12040")]);
+    let said = on_auto.succeeds().stderr;
+    assert!(said.contains("warning: the NVIDIA driver is for CUDA 12.4") && said.contains("on the CPU"), "{said}");
     let said = run("CUDASIM_CUBLASLT_VERSION", "130002").succeeds().stderr;
     assert!(said.contains("warning: cuBLASLt is 13.0") && said.contains("13.1"), "{said}");
     assert!(!run("CUDASIM_CUBLASLT_VERSION", "130100").succeeds().stderr.contains("cuBLASLt"));
+    let doctor = "doctor --skip context,disk,kernels,pipeline,rows,speed --width 32 --height 32 --num-frames 22";
+    let said = sandbox.simulated(doctor, &[("CUDASIM_CUBLASLT_VERSION", "130002")]).stdout;
+    assert!(said.contains("warning: cuBLASLt is 13.0"), "{said}");
 }

@@ -19,6 +19,7 @@ mod machine;
 mod paths;
 mod planning;
 mod pulling;
+mod released;
 mod resuming;
 mod tensors;
 

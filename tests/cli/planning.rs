@@ -1,9 +1,9 @@
 //! `h3run plan`.
 
-use super::Sandbox;
+use super::{SMALL, Sandbox};
 use serde_json::Value;
 
-const ENVELOPE: &str = "\u{feff}version = 1\r\ndevice = \"cpu\"\r\narena_max = \"1GiB\"\r\ntokens_max = 64\r\n\
+pub const ENVELOPE: &str = "\u{feff}version = 1\r\ndevice = \"cpu\"\r\narena_max = \"1GiB\"\r\ntokens_max = 64\r\n\
                         steps_max = 3\r\nframes_max = 39\r\ncanvases = [[64, 32], [32, 64]]\r\n";
 
 #[test]
@@ -33,6 +33,23 @@ fn fifteen_seconds_is_a_trained_length() {
 fn a_plan_that_does_not_fit_exits_with_3() {
     let fragments = ["denoise stage", "4.00 GiB", "smallest budget", "longest clip"];
     Sandbox::new().run("plan --device cuda --memory 4GiB").fails(3, &fragments);
+}
+
+#[test]
+fn files_that_a_run_refuses_are_refused_and_nothing_is_written() {
+    let sandbox = Sandbox::new();
+    let plan = |flags: &str| sandbox.run(&format!("plan --model-path model {SMALL} {flags}"));
+    let picture = include_bytes!("../golden/inputs/wide.png");
+    sandbox.write("cut.png", &picture[..picture.len() / 2]);
+    plan("--image cut.png").fails(2, &["cut.png"]);
+    plan("--output clip.mov").fails(2, &["--output clip.mov", ".mp4"]);
+    plan("--seeds 1,2 --output new/../clip.mp4").fails(2, &["same file"]);
+    plan("--output new/clip.mp4").succeeds();
+
+    let shard = "model/transformer/shard-1.safetensors";
+    sandbox.write(shard, &sandbox.read(shard)[..5000]);
+    plan("").fails(2, &[shard, "cut short"]);
+    assert_eq!(sandbox.list(""), ["cut.png", "model"]);
 }
 
 #[test]

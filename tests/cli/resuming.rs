@@ -10,7 +10,7 @@ use std::time::Duration;
 const LONG: &str = "--model-path model --prompt fox --device cpu --short-edge 64 --num-frames 39 --passes 60";
 
 impl Sandbox {
-    fn states(&self) -> Vec<String> {
+    pub fn states(&self) -> Vec<String> {
         self.list("out")
             .into_iter()
             .filter(|name| name.ends_with(".resume"))
@@ -37,7 +37,7 @@ impl Sandbox {
         child.wait_with_output().unwrap().into()
     }
 
-    fn resumed_at_pass(&self, words: &str) -> (u64, String) {
+    pub fn resumed_at_pass(&self, words: &str) -> (u64, String) {
         let said = self.run(&format!("{words} --report report.json")).succeeds().stderr;
         (serde_json::from_slice::<Value>(&self.read("report.json")).unwrap()["resumed_at_pass"].as_u64().unwrap(), said)
     }
@@ -192,21 +192,6 @@ fn saved_latents_decode_to_the_same_video_without_the_other_weights() {
     {
         sandbox.run(&format!("decode {file} --model-path model")).fails(2, &[file, cause]);
     }
-}
-
-/// The file must open in every later release, and its fingerprint must stay that of its request.
-#[test]
-fn latents_of_version_1_decode_and_resume() {
-    let sandbox = Sandbox::new();
-    sandbox.write("latents", include_bytes!("../golden/latents-v1.safetensors"));
-    sandbox.run("decode latents --model-path model --device cpu --dump dump --output clip.mp4").succeeds();
-    assert!(tensor(&sandbox.read("dump"), "latents") == tensor(&sandbox.read("latents"), "latents"));
-    assert!(String::from_utf8_lossy(&sandbox.read("clip.mp4")).contains("A fox in the snow."));
-
-    sandbox.write("h3run-f18f0afa1a440e12.resume", sandbox.read("latents"));
-    sandbox.write("prompt", "A fox in the snow.");
-    let flags = "--model-path model --prompt-file prompt --device cpu --height 32 --width 32 --num-frames 22 --steps 3";
-    assert_eq!(sandbox.resumed_at_pass(&format!("{flags} --output clip.mp4")).0, 2);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Puts the lower layers' events into words.
 
+mod doctor;
 mod media;
 mod pipeline;
 mod progress;
@@ -14,5 +15,6 @@ pub fn tell(event: Event) {
         Event::Weights(event) => weights::tell(event),
         Event::Media(event) => media::tell(event),
         Event::Pipeline(event) => pipeline::tell(event),
+        Event::Doctor(event) => doctor::tell(event),
     }
 }

@@ -16,7 +16,10 @@ pub fn tell(event: PipelineEvent) {
             format!("note: H3 makes 17n + 5 frames, at least 22, so {asked} is rounded up to {frames}")
         }
         UntrainedLength { frames } => {
-            format!("warning: H3 was trained on clips of 4 to 15 s, so {:.1} s may look or sound worse", seconds(frames))
+            format!(
+                "warning: H3 was trained on clips of 4 to 15 s, so {:.1} s may look or sound worse",
+                seconds(frames)
+            )
         }
         GpuUnusable { reason } => format!("warning: {reason}, so only a small model can run, on the CPU"),
         CublasLtOutdated { warning } => format!("warning: {warning}"),
@@ -24,12 +27,16 @@ pub fn tell(event: PipelineEvent) {
             "note: the CPU computes in f32, so the 8-bit arithmetic that was asked for is not used".into()
         }
         LatentsUnfinished { passes_done, passes } => {
-            format!("warning: these latents have had {passes_done} of their {passes} passes, so the video will be noisy")
+            format!(
+                "warning: these latents have had {passes_done} of their {passes} passes, so the video will be noisy"
+            )
         }
         ModelPathRemembered { path } => format!("note: taking --model-path {}, as when sampling", path.display()),
 
         EarlierRunKilled { last_seen: None } => "warning: the last run here was killed.".into(),
-        EarlierRunKilled { last_seen: Some(LastSeen { stage, progress, plan, available_at_start_bytes, available_bytes }) } => format!(
+        EarlierRunKilled {
+            last_seen: Some(LastSeen { stage, progress, plan, available_at_start_bytes, available_bytes }),
+        } => format!(
             "warning: the last run here was killed in the {stage} stage ({progress}). Its plan was {plan}. Available \
              memory was {} when it began, and {} when last seen.",
             Bytes(available_at_start_bytes),
@@ -60,11 +67,15 @@ pub fn tell(event: PipelineEvent) {
         EndedByWatchdog { cause } => format!("error: {cause}"),
 
         TakeBegan { number, count, place: None, seed } => format!("Take {number} of {count}: seed {seed}"),
-        TakeBegan { number, count, place: Some(place), seed } => format!("Take {number} of {count}: {place}: seed {seed}"),
+        TakeBegan { number, count, place: Some(place), seed } => {
+            format!("Take {number} of {count}: {place}: seed {seed}")
+        }
         Resuming { passes_done, passes, state } => {
             format!("Resuming after pass {passes_done} of {passes}, from {}; --fresh starts over", state.display())
         }
-        StateKept { state } => format!("The state is kept in {}; the same command goes on from there.", state.display()),
+        StateKept { state } => {
+            format!("The state is kept in {}; the same command goes on from there.", state.display())
+        }
     });
 }
 

@@ -19,7 +19,9 @@ pub fn plan(PlanArgs { format, generate: args }: &PlanArgs) -> Result {
     let planned = pipeline.plan()?;
     pipeline.rehearse(&planned)?;
 
-    let size = |Take { request, .. }: &&Take| (u64::from(request.width * request.height) * u64::from(request.frames), request.rows());
+    let size = |Take { request, .. }: &&Take| {
+        (u64::from(request.width * request.height) * u64::from(request.frames), request.rows())
+    };
     let take = pipeline.takes.iter().max_by_key(size).expect("a command has a take");
     if pipeline.takes.iter().any(|other| other.line != take.line) {
         say("note: this is the plan of the batch's largest clip");

@@ -10,12 +10,12 @@ mod sample;
 #[cfg(test)]
 mod tests;
 
-use crate::pipeline::trial::with_small_text_encoder;
-use crate::pipeline::trial::{Trial, TrialWeights, with_one_pass};
 use super::work::{Work, kernels, signature};
 use super::{DISTRUST, FASTH3_SPARSITY, Findings};
-use crate::cli::say;
 use crate::error::{Error, Result};
+use crate::events::{DoctorEvent, emit};
+use crate::pipeline::trial::with_small_text_encoder;
+use crate::pipeline::trial::{Trial, TrialWeights, with_one_pass};
 use crate::runtime::backend::{Backend, View};
 use crate::runtime::cuda::Gpu;
 use crate::runtime::executor::{Probe, Sink};
@@ -73,7 +73,7 @@ struct Case {
 
 pub fn check(gpu: &Gpu, cap: Option<Bytes>, model: &Model, request: &Request) -> Result<Rows> {
     let (has_fp8, mut sampler) = (gpu.architecture >= ARCHITECTURE_8BIT_MIN, Sampler::new()?);
-    say(format_args!("Checking the hot kernels over {} rows", request.rows()));
+    emit(DoctorEvent::CheckingRows { rows: request.rows() });
     for mode in MODES.into_iter().filter(|mode| has_fp8 || !mode.is_attention_8bit) {
         let (model, request) = (mode.one_layer_of(model), with_one_pass(request)?);
         mode.trial(gpu, cap, &model, &request).prepare(|execution, executor| {

@@ -7,13 +7,13 @@ pub mod tests;
 mod text;
 mod timer;
 
-use crate::pipeline::trial::{with_one_pass, with_small_text_encoder};
 use super::work::{Family, Work, kept_share, kernels, signature};
 use super::{FASTH3_SPARSITY, Findings};
-use crate::cli::say;
 use crate::error::{Error, ErrorKind, Result};
+use crate::events::{DoctorEvent, emit};
 use crate::pipeline::memory::Budget;
 use crate::pipeline::planner::Planner;
+use crate::pipeline::trial::{with_one_pass, with_small_text_encoder};
 use crate::runtime::cuda::Gpu;
 use encoders::EncodedInput;
 use h3run_plan::{
@@ -104,18 +104,18 @@ pub fn measure(
     ];
     let (mut timer, mut modes, mut untimed) = (Timer::new(gpu, cap), Vec::new(), Vec::new());
     for (matmuls, sparsity, flags) in choices.into_iter().filter(|choice| has_fp8 || choice.0 != MatmulPrecision::Fp8) {
-        say(format_args!("Timing the kernels of {flags}"));
+        emit(DoctorEvent::TimingKernels { flags: &flags, has_lora: false });
         let mut model = model.clone();
         model.variant.sparsity = sparsity;
         modes.push(time_mode(&mut timer, &model, request, matmuls, flags, disk_bytes_per_second)?);
     }
 
-    say(format_args!("Timing the kernels of {int8} with a LoRA"));
+    emit(DoctorEvent::TimingKernels { flags: &int8, has_lora: true });
     let lora = time_mode(&mut timer, &with_lora(model), request, MatmulPrecision::Int8, int8, disk_bytes_per_second);
     let lora = if_it_fits("a LoRA", lora, &mut untimed)?.map(|mode| Lora { rank: LORA_RANK, mode });
     let mut encoders = Vec::new();
     for (input, condition) in encoders::inputs(request) {
-        say(format_args!("Timing the encoders on a {input}"));
+        emit(DoctorEvent::TimingEncoders { input });
         let timed = encoders::time(&mut timer, model, input, condition);
         encoders.extend(if_it_fits(&format!("the encoders on a {input}"), timed, &mut untimed)?);
     }

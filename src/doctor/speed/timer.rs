@@ -2,9 +2,9 @@
 //!
 //! The ops run in their real order on one another's results, so indices are valid, and caches are as warm as in a run.
 
-use crate::pipeline::trial::{Trial, TrialWeights};
 use crate::doctor::work::signature;
 use crate::error::Result;
+use crate::pipeline::trial::{Trial, TrialWeights};
 use crate::runtime::backend::{Backend, Stopwatch, View};
 use crate::runtime::cuda::Gpu;
 use crate::runtime::executor::{Probe, Sink};
@@ -75,8 +75,14 @@ impl<'a> Timer<'a> {
         decodes: bool,
         is_timed: impl Fn(Stage) -> bool + Send,
     ) -> Result {
-        let trial =
-            Trial { gpu: Some(self.gpu), cap: self.cap, weights: TrialWeights::Random(model), request, target, decodes };
+        let trial = Trial {
+            gpu: Some(self.gpu),
+            cap: self.cap,
+            weights: TrialWeights::Random(model),
+            request,
+            target,
+            decodes,
+        };
         let (mut stopwatches, mut samples) = (Stopwatches { is_timed, started: Vec::new() }, Samples::new());
         trial.prepare(|execution, executor| {
             let sink = &mut FiniteWatch(&mut self.non_finite);

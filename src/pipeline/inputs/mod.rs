@@ -88,11 +88,7 @@ pub fn compute(input: Input, config: &Config, request: &Request) -> Vec<u8> {
         Input::BlendShares(item) => shares(&mut tile_blends(footage(item))),
         Input::PosteriorNoise(item) => bytes_of(encoders::posterior_noise(footage(item), model.vae.latent_channels)),
         Input::AudioPooling => bytes_of(encoders::audio_pooling(&model.audio_vae)),
-        Input::State(_)
-        | Input::ConditionNoise
-        | Input::Patches(_)
-        | Input::Pixels(_)
-        | Input::Sound(_) => {
+        Input::State(_) | Input::ConditionNoise | Input::Patches(_) | Input::Pixels(_) | Input::Sound(_) => {
             unreachable!("{input:?} is made before the others")
         }
     }

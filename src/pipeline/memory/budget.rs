@@ -88,7 +88,8 @@ impl Budget {
         let now = Self::measure(gpu)?;
         if !now.still_has(needed_bytes) {
             let needed = Bytes(needed_bytes);
-            return Err(Error::does_not_fit(format!("the arena needs {needed}, and there is now only {now}")).remedy("run the command again"));
+            return Err(Error::does_not_fit(format!("the arena needs {needed}, and there is now only {now}"))
+                .remedy("run the command again"));
         }
         Ok(())
     }
@@ -106,7 +107,8 @@ impl Budget {
                 "stopped before the machine could freeze: available memory has fallen to {}, and the reserve is {}",
                 Bytes(self.available_bytes),
                 Bytes(self.reserve_bytes)
-            )).remedy("close other programs, or lower --memory")
+            ))
+            .remedy("close other programs, or lower --memory")
         })
     }
 

@@ -7,8 +7,8 @@ use crate::pipeline::inputs::LatentLayout;
 use crate::runtime::inputs::Inputs;
 use crate::weights::Header;
 use h3run_plan::{
-    AUDIO_CHANNELS, CHUNK_FRAMES, CHUNK_LATENTS, Input, LATENT_PIXELS, Model, Request, SamplerState, Schedule, TAIL_FRAMES,
-    TAIL_LATENTS,
+    AUDIO_CHANNELS, CHUNK_FRAMES, CHUNK_LATENTS, Input, LATENT_PIXELS, Model, Request, SamplerState, Schedule,
+    TAIL_FRAMES, TAIL_LATENTS,
 };
 use ring::digest::{Context, SHA256};
 use safetensors::Dtype;
@@ -108,7 +108,8 @@ impl Latents {
             (Header::read_or(path, remedy)?, |problem: &str| Error::bad_file(path, problem).remedy(remedy));
         let is_own = header.metadata("format") == Some(FORMAT);
         if is_own && header.metadata("version") != Some(FORMAT_VERSION) {
-            return Err(Error::bad_file(path, format!("this h3run reads latents of version {FORMAT_VERSION}")).remedy("upgrade it"));
+            return Err(Error::bad_file(path, format!("this h3run reads latents of version {FORMAT_VERSION}"))
+                .remedy("upgrade it"));
         }
         let shapes = TENSORS.map(|name| match header.find(name) {
             Some((info, _)) if info.dtype == Dtype::F32 => {

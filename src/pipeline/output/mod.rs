@@ -4,8 +4,8 @@ mod destinations;
 mod dump;
 mod latents;
 mod name;
-mod preamble;
 mod pending;
+mod preamble;
 mod video;
 
 pub use destinations::{Destinations, UsedNames};
@@ -78,7 +78,8 @@ impl Outputs {
 
     /// A pass sends the video's latents and then the audio's.
     fn accept_latents(&mut self, modality: Modality, pass: u32, bytes: &[u8]) -> Result {
-        let (size_bytes, rows) = (self.latents.sizes_bytes()[modality as usize], &mut self.latents.rows[modality as usize]);
+        let (size_bytes, rows) =
+            (self.latents.sizes_bytes()[modality as usize], &mut self.latents.rows[modality as usize]);
         if rows.len() == size_bytes {
             rows.clear();
         }
@@ -104,7 +105,9 @@ impl Outputs {
 impl Sink for Outputs {
     fn accept(&mut self, output: Output, bytes: &[u8]) -> Result {
         let section = match output {
-            Output::State { state: SamplerState::Latents(modality), pass } => return self.accept_latents(modality, pass, bytes),
+            Output::State { state: SamplerState::Latents(modality), pass } => {
+                return self.accept_latents(modality, pass, bytes);
+            }
             Output::TileProbes => return Ok(()),
             Output::PromptEmbeds => Section::PromptEmbeds,
             Output::Frames => {

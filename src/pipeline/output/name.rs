@@ -31,7 +31,9 @@ impl OutputName {
         }
         let place = format!("--output {}", output.display());
         if !is_folder && (output.exists() || OTHER_FORMATS.contains(&ending.as_str())) {
-            return Err(Error::bad_input("h3run writes MP4").at(place).remedy("give a folder, or a file name that ends in .mp4"));
+            return Err(Error::bad_input("h3run writes MP4")
+                .at(place)
+                .remedy("give a folder, or a file name that ends in .mp4"));
         }
         Ok(Self { place, naming: Naming::NextIn(output.into()) })
     }
@@ -76,7 +78,9 @@ impl OutputName {
     }
 
     pub(super) fn unwritable(&self, error: io::Error) -> Error {
-        Error::bad_input(format!("cannot write there ({})", error.kind())).at(&self.place).remedy("choose another place")
+        Error::bad_input(format!("cannot write there ({})", error.kind()))
+            .at(&self.place)
+            .remedy("choose another place")
     }
 }
 

@@ -44,7 +44,9 @@ impl PendingFile {
         self.attempt(File::sync_all)?;
         let Self { mut file, name } = self;
         let folder = match &name {
-            Naming::Replace(path) => return file.persist(path).map(|_| path.clone()).map_err(|e| name.failure(e.error)),
+            Naming::Replace(path) => {
+                return file.persist(path).map(|_| path.clone()).map_err(|e| name.failure(e.error));
+            }
             Naming::NextIn(folder) => folder,
         };
         let mut number = 1;
@@ -64,7 +66,10 @@ impl PendingFile {
 impl Naming {
     fn failure(&self, error: io::Error) -> Error {
         let (Self::Replace(path) | Self::NextIn(path)) = self;
-        Error::failed("writing failed").at(path.display()).caused_by(error).remedy("free some space or choose another place")
+        Error::failed("writing failed")
+            .at(path.display())
+            .caused_by(error)
+            .remedy("free some space or choose another place")
     }
 }
 

@@ -18,4 +18,3 @@ pub fn preamble<const N: usize>(metadata: Value, tensors: [(&str, Dtype, &[u32])
     let starts_bytes = starts_bytes.map(|start_bytes| preamble.len() as u64 + start_bytes);
     (preamble, starts_bytes)
 }
-

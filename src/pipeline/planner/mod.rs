@@ -176,7 +176,8 @@ impl Planner {
             .filter(|baked| needs.forecast_on(&baked.layout).total_bytes() <= budget.bytes)
             .filter(|baked| demand.fits(&baked.layout).is_ok())
             .min_by_key(|baked| baked.layout.arena_bytes());
-        Ok(baked.map_or_else(|| (needs.own_layout(), Origin::Request), |baked| (&baked.layout, Origin::Baked(baked.name))))
+        Ok(baked
+            .map_or_else(|| (needs.own_layout(), Origin::Request), |baked| (&baked.layout, Origin::Baked(baked.name))))
     }
 
     fn envelope_for(&self, needs: &Needs) -> Option<&(PathBuf, Layout)> {

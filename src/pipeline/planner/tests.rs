@@ -1,7 +1,9 @@
 //! The baked plans, and the choice among them.
 
 use super::*;
-use h3run_plan::{Buffer, Condition, Conditions, ENVELOPES, Envelope, Footage, Role, Schedule, default_canvases};
+use h3run_plan::{
+    Buffer, CHUNK_FRAMES, Condition, Conditions, ENVELOPES, Envelope, Footage, Role, Schedule, default_canvases,
+};
 use std::fmt::Write;
 
 const GIB: u64 = 1 << 30;
@@ -147,7 +149,8 @@ fn both_remedies_of_a_refusal_work_and_are_tight() {
 fn takes_of_one_shape_are_worked_out_once() {
     let (planner, first) = (planner(6 * GIB), request([832, 480], 124, 100, 8));
     let shifted = Request { schedule: Schedule::even(8, [5.0, 2.0]).unwrap(), ..first.clone() };
-    let is_shared = |other: &Request| Rc::ptr_eq(&planner.needs(&first, Scope::WHOLE), &planner.needs(other, Scope::WHOLE));
+    let is_shared =
+        |other: &Request| Rc::ptr_eq(&planner.needs(&first, Scope::WHOLE), &planner.needs(other, Scope::WHOLE));
     assert!(is_shared(&shifted) && !is_shared(&request([832, 480], 124, 100, 9)));
 }
 

@@ -49,7 +49,9 @@ impl State {
                 && (1..=request.schedule.passes()).contains(&found.about.passes_done)
         };
         let problem = match Latents::read(&self.path) {
-            Ok((found, _)) if found.about.fingerprint != self.fingerprint => Error::bad_input("it belongs to another request"),
+            Ok((found, _)) if found.about.fingerprint != self.fingerprint => {
+                Error::bad_input("it belongs to another request")
+            }
             Ok((found, _)) if suits(&found) => return Ok(Some(found)),
             Ok(_) => Error::bad_input("it does not suit this request"),
             Err(error) => error.without_remedy(),

@@ -46,18 +46,14 @@ impl Trial<'_> {
         let residency = Residency::streamed(&bound);
         let weights = match weights {
             TrialWeights::Random(_) => random::weights(&program, &residency),
-            TrialWeights::Stored { checkpoint, token_ids } => checkpoint.locate(&program.groups, &[token_ids], &stop)?,
+            TrialWeights::Stored { checkpoint, token_ids } => {
+                checkpoint.locate(&program.groups, &[token_ids], &stop)?
+            }
         };
         let execution = Execution {
             bound: &bound,
             residency: &residency,
-            inputs: &inputs::complete(
-                random::pixels_and_sounds(&program),
-                &program,
-                &config,
-                request,
-                0,
-            ),
+            inputs: &inputs::complete(random::pixels_and_sounds(&program), &program, &config, request, 0),
             weights: &weights,
             source: &Files::open(&weights.files, Io::Direct)?,
             spool: None,

@@ -57,10 +57,7 @@ impl Outbox {
             };
             if produced.is_err() {
                 // The latents of a finished pass are still worth saving.
-                self.0
-                    .lock()
-                    .full
-                    .retain(|parcel| matches!(parcel.output, Output::State { .. }));
+                self.0.lock().full.retain(|parcel| matches!(parcel.output, Output::State { .. }));
             }
             // A failure of the sink is the cause of the producer's.
             delivery.join().unwrap_or_else(|_| Err(Error::failed("the output thread crashed"))).and(produced)
