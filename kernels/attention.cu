@@ -1,28 +1,29 @@
-// Flash attention on tensor cores. The twin is in src/cpu/attention/exact.rs.
+// Dense flash attention on tensor cores. The CPU reference is in src/runtime/cpu/attention/exact.rs.
 //
-// A block takes 128 queries of one head, 32 to a warp, and walks the keys a tile at a time. Each fragment of K and V
-// then serves two products, which halves the traffic to shared memory. With at most 48 KiB a block, two blocks share
-// one of GB10's SMs, so one's softmax hides behind the other's products.
+// A block takes 128 queries of one head, 32 to a warp, and visits the keys one tile at a time. With 32 queries to a
+// warp, each fragment of K and V serves two MMAs, which halves the traffic to shared memory. A block uses at most 48
+// KiB, so two blocks share one of GB10's SMs, and the softmax of one overlaps the MMAs of the other.
 
 namespace flash {
 
-// As in src/cuda/attention.rs.
+// These must match src/runtime/cuda/attention.rs.
 constexpr u32 THREADS = 128, QUERIES = 128;
 constexpr float LOG2_E = 1.44269504f;
 
-// A head's size as the products see it, and the room that it gets in shared memory. The vision tower's is 72.
+// A head is padded to whole MMA steps, and its rows in shared memory are padded further. The vision tower's heads of 72
+// need both.
 __device__ constexpr u32 padded(u32 head) { return (head + 15) / 16 * 16; }
 __device__ constexpr u32 pitch(u32 head) { return (head + 63) / 64 * 64; }
 
-// Of 16 bytes, to shared memory. What is not wanted is not read, and arrives as zeros.
+// Starts an asynchronous copy of 16 bytes to shared memory. Unless `is_wanted`, it reads nothing and writes zeros.
 __device__ inline void start_copy(u32 address, const void* source, bool is_wanted) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(__cvta_generic_to_global(source)),
                  "r"(is_wanted ? 16 : 0)
                  : "memory");
 }
 
-// Rows of one head in shared memory. A row's vectors are permuted by its low bits, so that the eight rows of an
-// ldmatrix fall in different banks.
+// Rows of one head in shared memory. Each row's vectors are swizzled by the low bits of the row's index, so that the
+// eight rows of an ldmatrix fall in different banks.
 template <u32 ROWS, u32 HEAD> struct Tile {
     static constexpr u32 VECTORS = pitch(HEAD) / VECTOR;
     uint4 vectors[ROWS * VECTORS];
@@ -30,8 +31,8 @@ template <u32 ROWS, u32 HEAD> struct Tile {
     __device__ uint4* at(u32 row, u32 vector) { return &vectors[row * VECTORS + (vector ^ (row % 8))]; }
     __device__ u32 address(u32 row, u32 vector) { return (u32)__cvta_generic_to_shared(at(row, vector)); }
 
-    // Starts copying rows from `first` on. Those from `end` on, and the padding, become zeros: stale bytes could be
-    // NaN, which a probability of zero would not cancel.
+    // Starts copying the rows from `first` on. The padding, and any rows from `end` on, become zeros, because stale
+    // bytes could be NaN and a softmax weight of zero would not cancel that.
     __device__ void fetch(const unsigned short* head, u32 stride, u32 first, u32 end) {
         const u32 vector = threadIdx.x % VECTORS, col = min(vector * VECTOR, HEAD - VECTOR);
         const bool is_padding = vector * VECTOR >= HEAD;
@@ -43,7 +44,7 @@ template <u32 ROWS, u32 HEAD> struct Tile {
     }
 };
 
-// Once this returns, every warp sees the fetched tile and has finished with the other one.
+// Once this returns, every warp can see the tile just fetched, and has finished reading the tile that was in use.
 __device__ inline void await_fetch() {
     asm volatile("cp.async.wait_all;" ::: "memory");
     __syncthreads();
@@ -63,7 +64,8 @@ __device__ inline void load_fragments_transposed(u32 (&f)[4], u32 address) {
                  : "memory");
 }
 
-// c (16x8) += a (16x16) b (16x8). A lane holds columns 2 (lane % 4) and the next, of rows lane / 4 and lane / 4 + 8.
+// c (16x8) += a (16x16) b (16x8). Of c, a lane holds columns 2 * (lane % 4) and the next, in rows lane / 4 and lane / 4
+// + 8.
 template <DType TYPE> __device__ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #define MMA(type)                                                                                              \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, " \
@@ -83,13 +85,14 @@ __device__ inline float power_of_two(float exponent) {
 
 __device__ inline float minus_infinity() { return __uint_as_float(0xff800000u); }
 
-// One warp's share of a block's queries. A lane sees two rows of each band.
+// One warp's share of a block's queries, with their online softmax. A lane sees two rows of each band.
 template <DType TYPE, u32 HEAD, u32 QUERIES, u32 KEYS> struct Warp {
-    // Products of 16 rows that it does side by side.
+    // A band is the 16 queries of one MMA. A warp works on its bands side by side.
     static constexpr u32 BANDS = QUERIES / (THREADS / WARP) / 16;
     const u32 lane = threadIdx.x % WARP, first_row;
     float scores[BANDS][KEYS / 8][4];
     float output[BANDS][padded(HEAD) / 8][4] = {};
+    // Each row's highest score so far.
     float peak[BANDS][2];
     // This lane's share of each row's sum of weights.
     float total[BANDS][2] = {};
@@ -125,8 +128,8 @@ template <DType TYPE, u32 HEAD, u32 QUERIES, u32 KEYS> struct Warp {
         }
     }
 
-    // Turns scores into weights relative to the highest so far. Every query sees key 0, so that is finite.
-    __device__ void soften(float scale_log2) {
+    // Turns scores into weights relative to each row's peak. Every query sees key 0, so the peak is always finite.
+    __device__ void softmax(float scale_log2) {
         float tops[BANDS][2];
         bool is_higher = false;
         UNROLLED(band, BANDS) UNROLLED(half, 2) {
@@ -136,8 +139,8 @@ template <DType TYPE, u32 HEAD, u32 QUERIES, u32 KEYS> struct Warp {
             tops[band][half] = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, 2));
             is_higher |= tops[band][half] > peak[band][half];
         }
-        // In a long sequence, few tiles raise a peak. With one branch for all rows, their shuffles overlap, and so can
-        // the powers below and the products that follow.
+        // In a long sequence, few tiles raise a peak. One branch serves all rows, so that the rows' shuffles can
+        // overlap, and so can the exponentials below and the MMAs that follow.
         if (__any_sync(ALL_LANES, is_higher)) UNROLLED(band, BANDS) UNROLLED(half, 2) {
             const float shrink = power_of_two((peak[band][half] - tops[band][half]) * scale_log2);
             total[band][half] *= shrink;
@@ -154,9 +157,9 @@ template <DType TYPE, u32 HEAD, u32 QUERIES, u32 KEYS> struct Warp {
         }
     }
 
-    __device__ void mix(Tile<KEYS, HEAD>& values) {
+    __device__ void add_values(Tile<KEYS, HEAD>& values) {
         UNROLLED(depth, KEYS / 16) {
-            // Two accumulators side by side are laid out as one left operand.
+            // Two neighbouring accumulators of scores already have the layout of one left operand of an MMA.
             u32 weights[BANDS][4], v[4];
             UNROLLED(band, BANDS) UNROLLED(i, 4) {
                 const float(&pairs)[4] = scores[band][2 * depth + i / 2];
@@ -172,7 +175,8 @@ template <DType TYPE, u32 HEAD, u32 QUERIES, u32 KEYS> struct Warp {
         }
     }
 
-    // Over this warp's own rows of `queries`, from where whole vectors can be stored.
+    // Writes the normalised result over this warp's own rows of `queries`. From there it can be stored to global memory
+    // in whole vectors.
     __device__ void finish(Tile<QUERIES, HEAD>& queries) {
         UNROLLED(band, BANDS) UNROLLED(half, 2) {
             const float inverse = 1 / sum_over_lanes(total[band][half], 4);
@@ -185,7 +189,7 @@ template <DType TYPE, u32 HEAD, u32 QUERIES, u32 KEYS> struct Warp {
     }
 };
 
-// The whole grid is (blocks of queries, query heads, sequences). One launch takes the part of it from `first_block` on.
+// The whole grid is (blocks of queries, query heads, sequences). One launch covers the part from `first_block` on.
 template <DType TYPE, u32 HEAD>
 __device__ inline void attend(Matrix qkv, u32 query_heads, u32 key_value_heads, u32 length, bool causal,
                               uint3 first_block) {
@@ -203,7 +207,7 @@ __device__ inline void attend(Matrix qkv, u32 query_heads, u32 key_value_heads, 
     const u32 unmasked_end = causal ? first_query : length;
     const float scale_log2 = LOG2_E / sqrtf((float)HEAD);
 
-    // Values arrive while keys are used, and the next keys while values are.
+    // A tile's values arrive while its keys are in use, and the next tile's keys arrive while its values are in use.
     Warp<TYPE, HEAD, QUERIES, KEYS> warp(threadIdx.x / WARP);
     queries.fetch(q, qkv.stride, first_query, length);
     keys.fetch(k, qkv.stride, 0, length);
@@ -214,8 +218,8 @@ __device__ inline void attend(Matrix qkv, u32 query_heads, u32 key_value_heads, 
         await_fetch();
         if (first_key + KEYS < key_end) keys.fetch(k, qkv.stride, first_key + KEYS, length);
         if (first_key + KEYS > unmasked_end) warp.mask(first_query, first_key, length, causal);
-        warp.soften(scale_log2);
-        warp.mix(values);
+        warp.softmax(scale_log2);
+        warp.add_values(values);
     }
 
     // No other block reads these queries, so the result can replace them.
@@ -230,10 +234,15 @@ __device__ inline void attend(Matrix qkv, u32 query_heads, u32 key_value_heads, 
 
 }  // namespace flash
 
-#define ATTENTION(name, type, head)                                                                         \
-    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2)                                         \
-        name(Matrix qkv, u32 query_heads, u32 key_value_heads, u32 length, u32 causal, uint3 first_block) { \
-        flash::attend<type, head>(qkv, query_heads, key_value_heads, length, causal, first_block);          \
+struct AttentionParams {
+    Matrix qkv;
+    u32 query_heads, key_value_heads, length, causal;
+    uint3 first_block;
+};
+
+#define ATTENTION(name, type, head)                                                                            \
+    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2) name(const AttentionParams p) {            \
+        flash::attend<type, head>(p.qkv, p.query_heads, p.key_value_heads, p.length, p.causal, p.first_block); \
     }
 
 ATTENTION(attention_bf16_64, BF16, 64)
@@ -242,20 +251,26 @@ ATTENTION(attention_bf16_128, BF16, 128)
 ATTENTION(attention_f16_64, F16, 64)
 ATTENTION(attention_f16_128, F16, 128)
 
-// The audio encoder's one layer is short, in f32, and has heads of up to 256. The grid is (rows, heads), a warp each.
-extern "C" __global__ void attention_f32(Matrix qkv, u32 key_value_heads, u32 length, u32 causal) {
-    const u32 size = qkv.cols / (gridDim.y + 2 * key_value_heads), first = blockIdx.x / length * length;
-    const u32 key_col = (gridDim.y + blockIdx.y / (gridDim.y / key_value_heads)) * size;
+struct AttentionF32Params {
+    Matrix qkv;
+    u32 key_value_heads, length, causal;
+};
+
+// This kernel is for the audio encoder's one attention layer, which is short, is in f32, and has heads of up to 256.
+// The grid is (rows, heads), and each block is one warp.
+extern "C" __global__ void attention_f32(const AttentionF32Params p) {
+    const u32 size = p.qkv.cols / (gridDim.y + 2 * p.key_value_heads), first = blockIdx.x / p.length * p.length;
+    const u32 key_col = (gridDim.y + blockIdx.y / (gridDim.y / p.key_value_heads)) * size;
     auto fetch = [&](u32 row, u32 col) {
         Vector v;
-        EACH(i) v.e[i] = i * WARP + threadIdx.x < size ? *qkv.at<float>(row, col + i * WARP + threadIdx.x) : 0;
+        EACH(i) v.e[i] = i * WARP + threadIdx.x < size ? *p.qkv.at<float>(row, col + i * WARP + threadIdx.x) : 0;
         return v;
     };
     const Vector q = fetch(blockIdx.x, blockIdx.y * size);
     Vector output = {};
     float peak = flash::minus_infinity(), total = 0;
-    for (u32 key = first; key < (causal ? blockIdx.x + 1 : first + length); key++) {
-        const Vector k = fetch(key, key_col), v = fetch(key, key_col + key_value_heads * size);
+    for (u32 key = first; key < (p.causal ? blockIdx.x + 1 : first + p.length); key++) {
+        const Vector k = fetch(key, key_col), v = fetch(key, key_col + p.key_value_heads * size);
         float score = 0;
         EACH(i) score += q.e[i] * k.e[i];
         score = sum_over_lanes(score, WARP) * rsqrtf((float)size);
@@ -266,6 +281,6 @@ extern "C" __global__ void attention_f32(Matrix qkv, u32 key_value_heads, u32 le
     }
     EACH(i) {
         const u32 col = i * WARP + threadIdx.x;
-        if (col < size) *qkv.at<float>(blockIdx.x, blockIdx.y * size + col) = output.e[i] / total;
+        if (col < size) *p.qkv.at<float>(blockIdx.x, blockIdx.y * size + col) = output.e[i] / total;
     }
 }

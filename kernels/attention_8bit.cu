@@ -1,34 +1,38 @@
-// Attention with int8 scores and e4m3 weights and values, dense or sparse. The twins are in src/cpu/attention/coded.rs.
+// Dense and sparse attention with int8 queries and keys, and e4m3 softmax weights and values. The CPU references are in
+// src/runtime/cpu/attention/quantised.rs.
 //
-// Two things keep a long sequence sound. Weights are coded relative to the highest of their own tile, so a distant
-// peak cannot make them underflow. And the tensor cores, whose FP8 sums are coarse, only ever sum one tile: each
-// tile's sums are scaled and added to the result by ordinary f32 arithmetic.
+// Two things keep a long sequence accurate. First, softmax weights are quantised relative to the highest weight of
+// their own tile, so a peak in another tile cannot make them underflow. Second, the tensor cores, whose FP8 sums are
+// coarse, only ever sum one tile. Each tile's sums are then scaled and added to the result in ordinary f32 arithmetic.
 
-namespace quantised {
+// Keys and values in 8 bits. plan/src/kernel/attention.rs describes the fields.
+struct QuantisedTiles {
+    Matrix keys, values, measures;
+};
+
+namespace flash8 {
 
 using flash::THREADS;
 using tiled::NO_ROW, tiled::NO_TILE, tiled::ROWS;
 
-// These four are as in src/cpu/attention/coded.rs. Queries and keys are rotated alike, which leaves their products as
-// they are and spreads a large channel over the others.
+// The next four constants must match the CPU reference.
+//
+// Queries and keys get the same rotation, in groups of this many channels. That leaves their dot products unchanged,
+// and spreads an outlier channel over the others.
 constexpr u32 ROTATION = 64;
-// No scale is zero, since a masked score is minus infinity times a scale.
+// This floor keeps every scale above zero. A masked score is minus infinity, which a scale of zero would turn into NaN.
 constexpr float LARGEST_MIN = 1e-12f;
-// The highest weight of a tile is 256, which leaves 17 binary orders below it.
+// A tile's highest weight is scaled to 256, which leaves e4m3 17 powers of two below it.
 constexpr float TOP_WEIGHT_LOG2 = 8;
-// An integer sum that starts from this float's bits is, read as a float, this plus the sum.
+// An integer sum that starts from this float's bits reads, as a float, as BIAS plus the sum. That saves a conversion.
 constexpr float BIAS = 0x1.8p23f;
 
-// As in plan/src/kernel/attention.rs.
-struct Codes {
-    Matrix keys, values, measures;
-};
-
+// One row of QuantisedTiles::measures.
 struct Measures {
     float key_scale, value_scale, rows;
 };
 
-// Sizes are compared by their bits, among which NaN is the highest, so that it reaches the scale and the result.
+// Magnitudes are compared by their bits, under which NaN is the largest. A NaN thus reaches the scale and the result.
 __device__ inline u32 largest_bits(const Vector& v, u32 largest = __float_as_uint(LARGEST_MIN)) {
     EACH(i) largest = max(largest, __float_as_uint(fabsf(v.e[i])));
     return largest;
@@ -56,12 +60,12 @@ __device__ inline void multiply_e4m3(float (&c)[4], const u32 (&a)[4], u32 b0, u
 }
 
 __device__ inline u32 pack_e4m3(const float (&four)[4]) {
-    u32 quantised;
+    u32 packed;
     asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; "
         "mov.b32 %0, {low, high}; }"
-        : "=r"(quantised)
+        : "=r"(packed)
         : "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]));
-    return quantised;
+    return packed;
 }
 #else
 // Older GPUs have no FP8, and 8-bit attention is refused on them. The rest of the module must still compile.
@@ -69,7 +73,7 @@ __device__ inline void multiply_e4m3(float (&)[4], const u32 (&)[4], u32, u32) {
 __device__ inline u32 pack_e4m3(const float (&)[4]) { return 0; }
 #endif
 
-// Rows of codes in shared memory, with their vectors permuted so that an ldmatrix meets each bank once.
+// Rows of 8-bit values in shared memory. Their vectors are swizzled, so that an ldmatrix meets each bank once.
 template <u32 COUNT, u32 BYTES> struct Tile {
     static constexpr u32 VECTORS = BYTES / 16;
     uint4 vectors[COUNT * VECTORS];
@@ -79,22 +83,23 @@ template <u32 COUNT, u32 BYTES> struct Tile {
     }
     __device__ u32 address(u32 row, u32 vector) { return (u32)__cvta_generic_to_shared(at(row, vector)); }
 
-    // A lane gets two neighbouring scores from each of two products, and must give four neighbouring weights to the
-    // next. With each run of 16 keys interleaved, those are the same four.
-    template <bool INTERLEAVES> __device__ void fetch(const unsigned char* quantised) {
+    // A lane gets two neighbouring scores from each of two MMAs, but must supply four neighbouring weights to the MMA
+    // with the values. Interleaving each run of 16 keys makes those the same four, so no shuffle is needed.
+    template <bool INTERLEAVES> __device__ void fetch(const unsigned char* bytes) {
         const u32 vector = threadIdx.x % VECTORS, row = threadIdx.x / VECTORS;
         const u32 place = INTERLEAVES ? (row & ~14u) | (row & 2) << 2 | (row & 12) >> 1 : row;
         const u32 first = address(place, vector);
-        const uint4* source = (const uint4*)quantised + threadIdx.x;
+        const uint4* source = (const uint4*)bytes + threadIdx.x;
         UNROLLED(i, COUNT * VECTORS / THREADS) flash::start_copy(first + i * THREADS * 16, source + i * THREADS, true);
     }
 };
 
+// One stage of the double buffer: a tile's keys and values.
 template <u32 HEAD> struct Stage {
     Tile<ROWS, HEAD> keys;
     Tile<HEAD, ROWS> values;
 
-    __device__ void fetch(const Codes& quantised, u32 row) {
+    __device__ void fetch(const QuantisedTiles& quantised, u32 row) {
         keys.template fetch<true>(quantised.keys.at<unsigned char>(row, 0));
         values.template fetch<false>(quantised.values.at<unsigned char>(row, 0));
     }
@@ -105,9 +110,9 @@ template <u32 HEAD, u32 QUERIES> struct Warp {
     static constexpr u32 BANDS = QUERIES / (THREADS / WARP) / 16;
     const u32 lane = threadIdx.x % WARP, first_row;
     float output[BANDS][HEAD / 8][4] = {};
-    // A peak is a row's highest score so far, in binary orders. A total is this lane's share of its weights.
+    // A peak is a row's highest score so far, in log2 units. A total is this lane's share of the row's sum of weights.
     float query_scale[BANDS][2], peak[BANDS][2], total[BANDS][2] = {};
-    // Of the tile in hand: its weights, and its own peaks and totals.
+    // The current tile's quantised weights, and that tile's own peaks and totals.
     u32 weights[BANDS][ROWS / 32][4];
     float tile_peak[BANDS][2], tile_total[BANDS][2];
 
@@ -120,9 +125,10 @@ template <u32 HEAD, u32 QUERIES> struct Warp {
 
     __device__ u32 row(u32 band, u32 half) const { return first_row + band * 16 + half * 8 + lane / 4; }
 
-    // A band at a time. Without the barrier the compiler merges them, and runs out of registers.
+    // Computes a tile's weights, one band at a time. Without the __syncwarp, the compiler interleaves the bands and
+    // runs out of registers.
     template <bool IS_PARTIAL>
-    __device__ void weigh(Tile<QUERIES, HEAD>& queries, Tile<ROWS, HEAD>& keys, const Measures& tile) {
+    __device__ void compute_weights(Tile<QUERIES, HEAD>& queries, Tile<ROWS, HEAD>& keys, const Measures& tile) {
         const u32 first_query = queries.address(first_row + lane % 16, lane / 16);
         const u32 first_key = keys.address(lane / 16 * 8 + lane % 8, lane / 8 % 2);
         UNROLLED(band, BANDS) {
@@ -141,11 +147,11 @@ template <u32 HEAD, u32 QUERIES> struct Warp {
                 const int key = n / 2 * 16 + n % 2 * 2 + i % 2, keys_from_own = (int)tile.rows - lane % 4 * 4;
                 if (key >= keys_from_own) scores[n][i] = __float_as_uint(flash::minus_infinity());
             }
-            UNROLLED(half, 2) soften(scores, band, half, query_scale[band][half] * tile.key_scale);
+            UNROLLED(half, 2) softmax(scores, band, half, query_scale[band][half] * tile.key_scale);
         }
     }
 
-    __device__ void soften(const u32 (&scores)[ROWS / 8][4], u32 band, u32 half, float scale) {
+    __device__ void softmax(const u32 (&scores)[ROWS / 8][4], u32 band, u32 half, float scale) {
         int top_bits = 0;
         UNROLLED(n, ROWS / 8) UNROLLED(i, 2) top_bits = max(top_bits, (int)scores[n][2 * half + i]);
         top_bits = max(top_bits, __shfl_xor_sync(ALL_LANES, top_bits, 1));
@@ -164,7 +170,7 @@ template <u32 HEAD, u32 QUERIES> struct Warp {
         }
     }
 
-    // In a long sequence, few tiles raise a peak.
+    // Rescales the running sums if this tile raised a row's peak. In a long sequence, few tiles do.
     __device__ void raise_peaks() {
         bool is_higher = false;
         UNROLLED(band, BANDS) UNROLLED(half, 2) is_higher |= tile_peak[band][half] > peak[band][half];
@@ -177,7 +183,7 @@ template <u32 HEAD, u32 QUERIES> struct Warp {
         }
     }
 
-    __device__ void mix(Tile<HEAD, ROWS>& values, float value_scale) {
+    __device__ void add_values(Tile<HEAD, ROWS>& values, float value_scale) {
         float factor[BANDS][2];
         UNROLLED(band, BANDS) UNROLLED(half, 2) {
             const float worth = flash::power_of_two(tile_peak[band][half] - peak[band][half]);
@@ -186,7 +192,8 @@ template <u32 HEAD, u32 QUERIES> struct Warp {
         }
         const u32 first = values.address(lane % 8, lane / 8);
         UNROLLED(n, HEAD / 8) {
-            // Loading further ahead spills registers on sm_89, and on sm_90, which widens FP8 operands to f16.
+            // The barrier keeps the compiler from loading further ahead. That would spill registers on sm_89, and on
+            // sm_90, which converts FP8 operands to f16.
             if (__CUDA_ARCH__ <= 900) __syncwarp();
             u32 v[4];
             flash::load_fragments(v, first + n * 8 * ROWS);
@@ -199,7 +206,7 @@ template <u32 HEAD, u32 QUERIES> struct Warp {
         }
     }
 
-    // Weights sum to one, so the mean that was taken from the values comes back whole.
+    // The weights sum to one, so the mean that was subtracted from the values can simply be added to the result.
     __device__ void finish(Matrix q, const Matrix& rows_of_tile, u32 tile, const float* value_means) {
         UNROLLED(band, BANDS) UNROLLED(half, 2) {
             const float inverse = 1 / sum_over_lanes(total[band][half], 4);
@@ -215,31 +222,31 @@ template <u32 HEAD, u32 QUERIES> struct Warp {
     }
 };
 
-// Each query has a scale of its own, which also takes its scores to binary orders.
+// Each query has its own scale. The stored scale also includes the softmax's factor, and gives scores in log2 units.
 template <u32 HEAD, u32 QUERIES>
-__device__ inline void quantise_queries(Tile<QUERIES, HEAD>& quantised, float* scales, const Matrix& q,
+__device__ inline void quantise_queries(Tile<QUERIES, HEAD>& queries, float* scales, const Matrix& q,
                                         const Matrix& rows_of_tile, u32 tile) {
     constexpr u32 VECTORS = HEAD / VECTOR, ROUNDS = QUERIES * VECTORS / THREADS;
     const u32 vector = threadIdx.x % VECTORS;
     auto place_in = [](u32 round) { return round * (THREADS / VECTORS) + threadIdx.x / VECTORS; };
-    // All the loads start before any is used: a sparse block is short, and would notice waiting for each in turn.
+    // All the loads start before any is used. A sparse block runs so briefly that waiting for each in turn would show.
     int rows[ROUNDS];
     uint4 bits[ROUNDS];
     UNROLLED(round, ROUNDS) rows[round] = tiled::row_at(rows_of_tile, tile, place_in(round), q.rows);
     UNROLLED(round, ROUNDS) bits[round] = tiled::load_bits(q, rows[round], vector * VECTOR);
     UNROLLED(round, ROUNDS) {
         const u32 place = place_in(round);
-        Vector v = widen_vector<BF16>(bits[round]);
+        Vector v = to_floats<BF16>(bits[round]);
         rotate(v, ROTATION);
         u32 largest = largest_bits(v);
         for (u32 step = 1; step < VECTORS; step *= 2) largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, step));
         const float scale = __uint_as_float(largest) * (1.f / 127);
-        ((uint2*)quantised.at(place, vector / 2))[vector % 2] = to_int8(v, __fdividef(1, scale));
+        ((uint2*)queries.at(place, vector / 2))[vector % 2] = to_int8(v, __fdividef(1, scale));
         if (vector == 0) scales[place] = scale * (flash::LOG2_E / sqrtf((float)HEAD));
     }
 }
 
-// Every tile in order, for the 128 queries of a block. The grid is (blocks of queries, heads).
+// Visits every tile of keys in order, for the 128 queries of a block. The grid is (blocks of queries, heads).
 struct DenseWalk {
     const u32 tiles, head, query_tile;
     u32 tile = 0;
@@ -252,10 +259,10 @@ struct DenseWalk {
     __device__ u32 next() { return tile < tiles ? tile++ : NO_TILE; }
 };
 
-// One tile arrives while the one before it is used.
+// The tiles are double-buffered: the next one arrives while the current one is in use.
 template <u32 HEAD, u32 QUERIES, typename Walk>
-__device__ inline void attend(Matrix q, const Codes& quantised, const Matrix& value_means, const Matrix& rows_of_tile,
-                              Walk walk) {
+__device__ inline void attend(Matrix q, const QuantisedTiles& quantised, const Matrix& value_means,
+                              const Matrix& rows_of_tile, Walk walk) {
     __shared__ __align__(128) Tile<QUERIES, HEAD> queries;
     __shared__ __align__(128) Stage<HEAD> stages[2];
     const u32 first_tile = walk.head * (quantised.keys.rows / (q.cols / HEAD));
@@ -263,7 +270,7 @@ __device__ inline void attend(Matrix q, const Codes& quantised, const Matrix& va
 
     u32 tile = walk.next();
     stages[0].fetch(quantised, first_tile + tile);
-    // There is no other room for the scales, and the second stage is not yet in use.
+    // The queries' scales borrow the second stage, which is not yet in use, because shared memory has no other room.
     quantise_queries(queries, (float*)&stages[1], q, rows_of_tile, walk.query_tile);
     __syncthreads();
     constexpr bool IS_SPARSE = QUERIES == ROWS;
@@ -277,39 +284,44 @@ __device__ inline void attend(Matrix q, const Codes& quantised, const Matrix& va
         if (tile != NO_TILE) stages[stage ^ 1].fetch(quantised, first_tile + tile);
         if (!has_queries) continue;
         auto& [keys, values] = stages[stage];
-        if (__any_sync(ALL_LANES, measures.rows < ROWS)) warp.template weigh<true>(queries, keys, measures);
-        else warp.template weigh<false>(queries, keys, measures);
+        if (__any_sync(ALL_LANES, measures.rows < ROWS)) warp.template compute_weights<true>(queries, keys, measures);
+        else warp.template compute_weights<false>(queries, keys, measures);
         warp.raise_peaks();
-        warp.mix(values, measures.value_scale);
+        warp.add_values(values, measures.value_scale);
     }
     // No other block reads these queries, so the result can replace them.
     if (has_queries) warp.finish(q, rows_of_tile, walk.query_tile, value_means.at<float>(0, walk.head * HEAD));
 }
 
-}  // namespace coded
+}  // namespace flash8
 
-// The grid is (tiles, heads), with a thread for each vector of each run of four rows.
-extern "C" __global__ void quantise_tiles(Matrix keys, Matrix values, Matrix key_means, Matrix value_means,
-                                          Matrix rows_of_tile, quantised::Codes quantised) {
-    using namespace quantised;
+struct QuantiseTilesParams {
+    Matrix keys, values, key_means, value_means, rows_of_tile;
+    QuantisedTiles quantised;
+};
+
+// The grid is (tiles, heads). Each thread takes one vector of each of four neighbouring rows.
+extern "C" __global__ void quantise_tiles(const QuantiseTilesParams p) {
+    using namespace flash8;
     constexpr u32 RUN = 4, RUNS = ROWS / RUN;
     __shared__ u32 largest_of_warp[2][WARP];
     const u32 vectors = blockDim.x / RUNS, size = vectors * VECTOR, tile = blockIdx.x;
-    const u32 code_row = blockIdx.y * gridDim.x + tile;
-    // Neighbouring threads write neighbouring codes: along a key, but across values, which are transposed.
+    const u32 tile_row = blockIdx.y * gridDim.x + tile;
+    // Neighbouring threads write neighbouring bytes. They lie along one key, but across the values, which are stored
+    // transposed.
     const Cell key = {threadIdx.x / vectors * RUN, threadIdx.x % vectors * VECTOR};
     const Cell value = {threadIdx.x % RUNS * RUN, threadIdx.x / RUNS * VECTOR};
     auto load_centred = [&](Vector(&run)[RUN], const Matrix& x, const Matrix& means, Cell cell) {
         const Vector mean = load_vector(means, 0, blockIdx.y * size + cell.col);
         UNROLLED(j, RUN) {
-            const int row = tiled::row_at(rows_of_tile, tile, cell.row + j, x.rows);
-            run[j] = widen_vector<BF16>(tiled::load_bits(x, row, blockIdx.y * size + cell.col));
+            const int row = tiled::row_at(p.rows_of_tile, tile, cell.row + j, x.rows);
+            run[j] = to_floats<BF16>(tiled::load_bits(x, row, blockIdx.y * size + cell.col));
             if (row != NO_ROW) EACH(i) run[j].e[i] -= mean.e[i];
         }
     };
     Vector k[RUN], v[RUN];
-    load_centred(k, keys, key_means, key);
-    load_centred(v, values, value_means, value);
+    load_centred(k, p.keys, p.key_means, key);
+    load_centred(v, p.values, p.value_means, value);
 
     u32 largest[2] = {};
     UNROLLED(j, RUN) {
@@ -321,34 +333,48 @@ extern "C" __global__ void quantise_tiles(Matrix keys, Matrix values, Matrix key
         largest[i] = __reduce_max_sync(ALL_LANES, largest[i]);
         if (threadIdx.x % WARP == 0) largest_of_warp[i][threadIdx.x / WARP] = largest[i];
     }
-    const bool is_row = threadIdx.x < ROWS && tiled::row_at(rows_of_tile, tile, threadIdx.x, keys.rows) != NO_ROW;
+    const bool is_row = threadIdx.x < ROWS && tiled::row_at(p.rows_of_tile, tile, threadIdx.x, p.keys.rows) != NO_ROW;
     const u32 rows = __syncthreads_count(is_row), warp = threadIdx.x % (blockDim.x / WARP);
     UNROLLED(i, 2) largest[i] = __reduce_max_sync(ALL_LANES, largest_of_warp[i][warp]);
     const Measures measures = {__uint_as_float(largest[0]) / 127, __uint_as_float(largest[1]) / 448, (float)rows};
-    if (threadIdx.x == 0) *(Measures*)quantised.measures.at<float>(code_row, 0) = measures;
+    if (threadIdx.x == 0) *(Measures*)p.quantised.measures.at<float>(tile_row, 0) = measures;
 
     const float key_inverse = 1 / measures.key_scale, value_inverse = 1 / measures.value_scale;
     UNROLLED(j, RUN) {
-        *(uint2*)quantised.keys.at<unsigned char>(code_row, (key.row + j) * size + key.col) = to_int8(k[j], key_inverse);
+        unsigned char* target = p.quantised.keys.at<unsigned char>(tile_row, (key.row + j) * size + key.col);
+        *(uint2*)target = to_int8(k[j], key_inverse);
     }
     EACH(i) {
         u32 four = 0;
         UNROLLED(j, RUN) four |= to_e4m3(v[j].e[i] * value_inverse) << 8 * j;
-        *(u32*)quantised.values.at<unsigned char>(code_row, (value.col + i) * ROWS + value.row) = four;
+        *(u32*)p.quantised.values.at<unsigned char>(tile_row, (value.col + i) * ROWS + value.row) = four;
     }
 }
 
-#define CODED_ATTENTION(dense_name, sparse_name, head)                                                               \
-    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2)                                                  \
-        dense_name(Matrix q, quantised::Codes quantised, Matrix value_means, uint3 first_block) {                            \
-        const quantised::DenseWalk walk(quantised.keys.rows / (q.cols / head), first_block);                                 \
-        quantised::attend<head, flash::QUERIES>(q, quantised, value_means, {}, walk);                                        \
+struct Attention8BitParams {
+    Matrix queries;
+    QuantisedTiles quantised;
+    Matrix value_means;
+    uint3 first_block;
+};
+
+struct SparseAttention8BitParams {
+    Matrix queries;
+    QuantisedTiles quantised;
+    Matrix value_means;
+    Pattern pattern;
+    uint3 first_block;
+};
+
+#define ATTENTION_8BIT(dense_name, sparse_name, head)                                                                \
+    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2) dense_name(const Attention8BitParams p) {        \
+        const flash8::DenseWalk walk(p.quantised.keys.rows / (p.queries.cols / head), p.first_block);                \
+        flash8::attend<head, flash::QUERIES>(p.queries, p.quantised, p.value_means, {}, walk);                       \
     }                                                                                                                \
-    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2)                                                  \
-        sparse_name(Matrix q, quantised::Codes quantised, Matrix value_means, tiled::Pattern pattern, uint3 first_block) {   \
-        const tiled::Walk walk(pattern, first_block);                                                                \
-        quantised::attend<head, tiled::ROWS>(q, quantised, value_means, pattern.rows_of_tile, walk);                         \
+    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2) sparse_name(const SparseAttention8BitParams p) { \
+        const tiled::SparseWalk walk(p.pattern, p.first_block);                                                      \
+        flash8::attend<head, tiled::ROWS>(p.queries, p.quantised, p.value_means, p.pattern.rows_of_tile, walk);      \
     }
 
-CODED_ATTENTION(attention_8bit_64, attention_8bit_sparse_64, 64)
-CODED_ATTENTION(attention_8bit_128, attention_8bit_sparse_128, 128)
+ATTENTION_8BIT(attention_8bit_64, attention_8bit_sparse_64, 64)
+ATTENTION_8BIT(attention_8bit_128, attention_8bit_sparse_128, 128)

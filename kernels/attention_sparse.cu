@@ -1,19 +1,19 @@
-// FastH3's block-sparse attention in bf16. The twin is in src/cpu/attention/exact.rs.
+// FastH3's block-sparse attention in bf16. The CPU reference is in src/runtime/cpu/attention/exact.rs.
 //
-// A block takes one tile of queries of one head, 16 to a warp, and visits only the tiles that it keeps. A tile's rows
-// are gathered as they are copied to shared memory, so the sequence is never reordered.
+// A block takes one tile of queries of one head, 16 to a warp, and visits only the tiles of keys that its pattern
+// keeps. A tile's rows are gathered as they are copied to shared memory, so the sequence is never reordered.
 
 namespace sparse {
 
 using flash::THREADS;
 using tiled::NO_ROW, tiled::NO_TILE, tiled::ROWS;
 
-// The rows of a tile of which this thread moves one vector each.
+// This thread's share of a tile: the rows from each of which it copies one vector.
 template <u32 HEAD> struct Share {
     static constexpr u32 VECTORS = HEAD / VECTOR, COUNT = ROWS * VECTORS / THREADS;
     int rows[COUNT];
-    // Between them, a warp's lanes see every place of the tile.
-    int2 census;
+    // Two entries of the tile's table. A warp's lanes hold all 64 between them, and so can count the tile's rows.
+    int2 lane_entries;
 
     __device__ static u32 place(u32 i) { return threadIdx.x / VECTORS * COUNT + i; }
     __device__ static u32 vector() { return threadIdx.x % VECTORS; }
@@ -23,12 +23,14 @@ template <u32 HEAD> struct Share {
             const int4 four = *(const int4*)rows_of_tile.at<int>(tile, place(4 * i));
             rows[4 * i] = four.x, rows[4 * i + 1] = four.y, rows[4 * i + 2] = four.z, rows[4 * i + 3] = four.w;
         }
-        census = *(const int2*)rows_of_tile.at<int>(tile, threadIdx.x % WARP * 2);
+        lane_entries = *(const int2*)rows_of_tile.at<int>(tile, threadIdx.x % WARP * 2);
     }
 
-    __device__ u32 tile_rows() const { return __reduce_add_sync(ALL_LANES, (census.x >= 0) + (census.y >= 0)); }
+    __device__ u32 tile_rows() const {
+        return __reduce_add_sync(ALL_LANES, (lane_entries.x >= 0) + (lane_entries.y >= 0));
+    }
 
-    // Places with no row become zeros.
+    // Starts copying this thread's share. Places in the tile that have no row become zeros.
     __device__ void fetch(flash::Tile<ROWS, HEAD>& tile, const unsigned short* head, u32 stride) const {
         UNROLLED(i, COUNT) {
             const unsigned short* source = head + (u64)(u32)max(rows[i], 0) * stride + vector() * VECTOR;
@@ -37,9 +39,9 @@ template <u32 HEAD> struct Share {
     }
 };
 
-template <u32 HEAD> __device__ inline void attend(Matrix qkv, const tiled::Pattern& pattern, uint3 first_block) {
+template <u32 HEAD> __device__ inline void attend(Matrix qkv, const Pattern& pattern, uint3 first_block) {
     __shared__ __align__(128) flash::Tile<ROWS, HEAD> queries, keys, values;
-    tiled::Walk walk(pattern, first_block);
+    tiled::SparseWalk walk(pattern, first_block);
     unsigned short* q = qkv.at<unsigned short>(0, walk.head * HEAD);
     const unsigned short *k = q + qkv.cols / 3, *v = k + qkv.cols / 3;
     const float scale_log2 = flash::LOG2_E / sqrtf((float)HEAD);
@@ -50,7 +52,7 @@ template <u32 HEAD> __device__ inline void attend(Matrix qkv, const tiled::Patte
     share.fetch(queries, q, qkv.stride);
     share = Share<HEAD>(pattern.rows_of_tile, walk.next());
     share.fetch(keys, k, qkv.stride);
-    // The next tile's rows are looked up while this one's keys are used.
+    // The next tile's rows are looked up while the current tile's keys are in use.
     for (bool has_next = true; has_next;) {
         const u32 next = walk.next(), key_count = share.tile_rows();
         has_next = next != NO_TILE;
@@ -62,8 +64,8 @@ template <u32 HEAD> __device__ inline void attend(Matrix qkv, const tiled::Patte
         if (has_next) share.fetch(keys, k, qkv.stride);
         if (!has_queries) continue;
         if (key_count < ROWS) warp.mask(0, 0, key_count, false);
-        warp.soften(scale_log2);
-        warp.mix(values);
+        warp.softmax(scale_log2);
+        warp.add_values(values);
     }
 
     // No other block reads these queries, so the result can replace them.
@@ -78,10 +80,15 @@ template <u32 HEAD> __device__ inline void attend(Matrix qkv, const tiled::Patte
 
 }  // namespace sparse
 
-#define SPARSE_ATTENTION(name, head)                                    \
-    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2)     \
-        name(Matrix qkv, tiled::Pattern pattern, uint3 first_block) {   \
-        sparse::attend<head>(qkv, pattern, first_block);                \
+struct SparseAttentionParams {
+    Matrix qkv;
+    Pattern pattern;
+    uint3 first_block;
+};
+
+#define SPARSE_ATTENTION(name, head)                                                                      \
+    extern "C" __global__ void __launch_bounds__(flash::THREADS, 2) name(const SparseAttentionParams p) { \
+        sparse::attend<head>(p.qkv, p.pattern, p.first_block);                                            \
     }
 
 SPARSE_ATTENTION(attention_sparse_64, 64)

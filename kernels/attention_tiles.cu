@@ -1,41 +1,42 @@
-// Tiles of up to 64 rows: their means, and which of them FastH3 keeps. The twins are in src/cpu/attention/tiles.rs.
+// FastH3 groups the sequence into tiles of up to 64 rows. These kernels compute each tile's mean, and choose from the
+// means which tiles attend to which. The CPU references are in src/runtime/cpu/attention/tiles.rs.
 
-namespace tiled {
-
-// As in plan/src/sparse.rs.
-constexpr u32 ROWS = 64;
-constexpr int NO_ROW = -1;
-constexpr u32 NO_TILE = 0xffffffffu;
-// As in plan/src/kernel/attention.rs and src/cuda/attention.rs.
-constexpr u32 RANKED_TILES = 16, SELECT_THREADS = 256;
-constexpr u32 HEAD_MAX = 128;
-
-// Without a table, tiles are runs of the `rows`.
-__device__ inline int row_at(const Matrix& rows_of_tile, u32 tile, u32 place, u32 rows) {
-    if (rows_of_tile.data) return *rows_of_tile.at<int>(tile, place);
-    return tile * ROWS + place < rows ? (int)(tile * ROWS + place) : NO_ROW;
-}
-
-// A vector of bf16, or zeros for no row.
-__device__ inline uint4 load_bits(const Matrix& m, int row, u32 col) {
-    return row == NO_ROW ? uint4{} : *(const uint4*)m.at<unsigned short>(row, col);
-}
-
-// As in plan/src/kernel/attention.rs.
+// Which tiles attend to which. plan/src/kernel/attention.rs describes the fields.
 struct Pattern {
     Matrix rows_of_tile, kept;
     u32 dense_tiles;
 };
 
-// One block's tile of queries, and the tiles that it attends to.
-struct Walk {
+namespace tiled {
+
+// These must match plan/src/sparse.rs.
+constexpr u32 ROWS = 64;
+constexpr int NO_ROW = -1;
+constexpr u32 NO_TILE = 0xffffffffu;
+// These must match plan/src/kernel/attention.rs and src/runtime/cuda/attention.rs.
+constexpr u32 RANKED_TILES = 16, SELECT_THREADS = 256;
+constexpr u32 HEAD_MAX = 128;
+
+// The sequence's row at one place of a tile. Without a table, the tiles are consecutive runs of the `rows` rows.
+__device__ inline int row_at(const Matrix& rows_of_tile, u32 tile, u32 place, u32 rows) {
+    if (rows_of_tile.data) return *rows_of_tile.at<int>(tile, place);
+    return tile * ROWS + place < rows ? (int)(tile * ROWS + place) : NO_ROW;
+}
+
+// Loads a vector of bf16, or gives zeros for NO_ROW.
+__device__ inline uint4 load_bits(const Matrix& m, int row, u32 col) {
+    return row == NO_ROW ? uint4{} : *(const uint4*)m.at<unsigned short>(row, col);
+}
+
+// Finds this block's head and tile of queries, and then visits the tiles of keys that the pattern keeps for them.
+struct SparseWalk {
     u32 head, query_tile;
     const u32* words;
     u32 word_count, word = 0, bits;
 
-    // The dense tiles of all heads come first, since one of those that began last would run long after the rest.
-    // Within either kind, blocks of one head are neighbours, and share its keys and values through the L2 cache.
-    __device__ Walk(const Pattern& pattern, uint3 first_block) {
+    // The dense tiles of all heads come first, because a dense tile that began last would finish long after the rest.
+    // Within either kind, the blocks of one head are neighbours, and share its keys and values through the L2 cache.
+    __device__ SparseWalk(const Pattern& pattern, uint3 first_block) {
         const u32 tiles = pattern.kept.rows, block = first_block.x + blockIdx.x;
         word_count = (tiles + 31) / 32;
         const u32 heads = pattern.kept.cols / (4 * word_count), dense_blocks = heads * pattern.dense_tiles;
@@ -59,7 +60,8 @@ struct Walk {
     }
 };
 
-// Small tiles leave their last warps idle. Taking turns spreads that over an SM's four tensor cores.
+// A tile with few rows leaves its last warps idle. Rotating the warps' roles from block to block spreads the work over
+// an SM's four tensor cores.
 __device__ inline u32 warp_in_turn() { return (threadIdx.x / WARP + blockIdx.x) % (flash::THREADS / WARP); }
 
 // An integer that sorts as the float does, NaN included.
@@ -68,10 +70,10 @@ __device__ inline u32 rank_of(float score) {
     return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
-// Sets a bit for each of the `count` highest ranks. Of equal ranks the first win. The whole warp must call it.
+// Sets a bit for each of the `count` highest ranks. Ties go to the earlier tile. The whole warp must call this.
 __device__ inline void keep_highest(const u32* ranks, u32 tiles, u32 count, u32* words) {
     const u32 lane = threadIdx.x % WARP;
-    // The highest bar that at least `count` ranks reach, two bits at a time.
+    // A radix search, two bits at a time, finds the highest threshold (`bar`) that at least `count` ranks reach.
     u32 bar = 0, reaching = tiles, above = 0;
     for (int shift = 30; shift >= 0 && reaching > count; shift -= 2) {
         u32 counts[3] = {};
@@ -97,58 +99,68 @@ __device__ inline void keep_highest(const u32* ranks, u32 tiles, u32 count, u32*
 
 }  // namespace tiled
 
-extern "C" __global__ void tile_means(Matrix x, Matrix rows_of_tile, Matrix y) {
-    // Rows that a thread has on their way at once.
+struct TileMeansParams {
+    Matrix x, rows_of_tile, y;
+};
+
+// A thread takes one vector of `y`.
+extern "C" __global__ void tile_means(const TileMeansParams p) {
+    // A thread keeps this many loads in flight.
     constexpr u32 BATCH = 8;
-    const auto [tile, vector] = thread_cell(y.cols / VECTOR);
-    if (tile >= y.rows) return;
+    const auto [tile, vector] = thread_cell(p.y.cols / VECTOR);
+    if (tile >= p.y.rows) return;
     Vector sum = {};
     u32 count = 0;
-    for (u32 first = 0; first < (rows_of_tile.data ? tiled::ROWS : x.rows); first += BATCH) {
+    for (u32 first = 0; first < (p.rows_of_tile.data ? tiled::ROWS : p.x.rows); first += BATCH) {
         int rows[BATCH];
-        UNROLLED(j, BATCH) rows[j] = tiled::row_at(rows_of_tile, tile, first + j, x.rows);
+        UNROLLED(j, BATCH) rows[j] = tiled::row_at(p.rows_of_tile, tile, first + j, p.x.rows);
         UNROLLED(j, BATCH) {
-            const Vector term = widen_vector<BF16>(tiled::load_bits(x, rows[j], vector * VECTOR));
+            const Vector term = to_floats<BF16>(tiled::load_bits(p.x, rows[j], vector * VECTOR));
             EACH(i) sum.e[i] += term.e[i];
             count += rows[j] != tiled::NO_ROW;
         }
     }
     EACH(i) sum.e[i] /= count;
-    store_vector(y, tile, vector * VECTOR, sum);
+    store_vector(p.y, tile, vector * VECTOR, sum);
 }
 
-// A block ranks all tiles for a few tiles of queries of one head, in its own rows of `ranks`, and then goes on to
-// others. So the scores of all heads never exist at once. They are f32: a choice is not continuous in its score.
-extern "C" __global__ void __launch_bounds__(tiled::SELECT_THREADS, 2)
-    select_tiles(Matrix means, Matrix kept, Matrix ranks, u32 heads, u32 size, u32 dense_tiles, u32 kept_tiles,
-                 u32 first_item, u32 end_item) {
+struct SelectTilesParams {
+    Matrix means, kept, ranks;
+    u32 heads, size, dense_tiles, kept_tiles, first_item, end_item;
+};
+
+// A work item ranks all tiles for RANKED_TILES tiles of queries of one head. A block does one item after another in its
+// own rows of `ranks`, so the scores of all heads never exist at once. Scores are f32, because a small rounding error
+// can change which tile is chosen.
+extern "C" __global__ void __launch_bounds__(tiled::SELECT_THREADS, 2) select_tiles(const SelectTilesParams p) {
     using namespace tiled;
     __shared__ __align__(16) Vector queries[HEAD_MAX / VECTOR][RANKED_TILES];
-    const u32 tiles = means.rows, runs = (tiles + RANKED_TILES - 1) / RANKED_TILES;
-    u32* own_ranks = ranks.at<u32>(blockIdx.x * RANKED_TILES, 0);
-    // Known here, so that loads need not branch on it.
-    means.dtype = F32;
-    for (u32 item = first_item + blockIdx.x; item < end_item; item += gridDim.x) {
+    const u32 tiles = p.means.rows, runs = (tiles + RANKED_TILES - 1) / RANKED_TILES;
+    u32* own_ranks = p.ranks.at<u32>(blockIdx.x * RANKED_TILES, 0);
+    // With the type known at compile time, the loads need not branch on it.
+    Matrix f32_means = p.means;
+    f32_means.dtype = F32;
+    for (u32 item = p.first_item + blockIdx.x; item < p.end_item; item += gridDim.x) {
         const u32 head = item / runs, first = item % runs * RANKED_TILES;
         const u32 own_query = threadIdx.x % RANKED_TILES, own_vector = threadIdx.x / RANKED_TILES;
-        if (own_vector < size / VECTOR) {
+        if (own_vector < p.size / VECTOR) {
             const u32 row = min(first + own_query, tiles - 1);
-            queries[own_vector][own_query] = load_vector(means, row, head * size + own_vector * VECTOR);
+            queries[own_vector][own_query] = load_vector(f32_means, row, head * p.size + own_vector * VECTOR);
         }
         __syncthreads();
         for (u32 tile = threadIdx.x; tile < tiles; tile += SELECT_THREADS) {
             float scores[RANKED_TILES] = {};
 #pragma unroll 1
-            for (u32 vector = 0; vector < size / VECTOR; vector++) {
-                const Vector key = load_vector(means, tile, (heads + head) * size + vector * VECTOR);
+            for (u32 vector = 0; vector < p.size / VECTOR; vector++) {
+                const Vector key = load_vector(f32_means, tile, (p.heads + head) * p.size + vector * VECTOR);
                 UNROLLED(j, RANKED_TILES) EACH(i) scores[j] = fmaf(key.e[i], queries[vector][j].e[i], scores[j]);
             }
-            UNROLLED(j, RANKED_TILES) own_ranks[j * tiles + tile] = tile < dense_tiles ? ~0u : rank_of(scores[j]);
+            UNROLLED(j, RANKED_TILES) own_ranks[j * tiles + tile] = tile < p.dense_tiles ? ~0u : rank_of(scores[j]);
         }
         __syncthreads();
         for (u32 j = threadIdx.x / WARP; j < min(RANKED_TILES, tiles - first); j += SELECT_THREADS / WARP) {
-            const u32 count = first + j < dense_tiles ? tiles : dense_tiles + kept_tiles;
-            u32* words = (u32*)kept.at<unsigned char>(first + j, head * (kept.cols / heads));
+            const u32 count = first + j < p.dense_tiles ? tiles : p.dense_tiles + p.kept_tiles;
+            u32* words = (u32*)p.kept.at<unsigned char>(first + j, head * (p.kept.cols / p.heads));
             keep_highest(own_ranks + j * tiles, tiles, count, words);
         }
     }

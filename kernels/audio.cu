@@ -1,63 +1,86 @@
-// The audio VAE's steps around its products. Their twins are in src/cpu/audio.rs.
+// The audio VAE's steps around its matmuls: weight norm, im2col, and anti-aliased Snake. The CPU references are in
+// src/runtime/cpu/audio.rs.
 
-// As in plan/src/kernel.rs.
+// plan/src/kernel/mod.rs describes the fields.
 struct Window {
     u32 taps;
     int first, step;
     u32 upsample, stride;
 };
 
-// A block for each row of `direction`. `transpose_taps` is zero for no transposition.
-extern "C" __global__ void weight_norm(Matrix direction, Matrix gain, Matrix y, u32 transpose_taps) {
-    const u32 row = blockIdx.x, taps = transpose_taps;
-    const float* values = direction.at<float>(row, 0);
+struct WeightNormParams {
+    Matrix direction, gain, y;
+    u32 transpose_taps;
+};
+
+// A block takes one row of `direction`. If `transpose_taps` is zero, the result is not transposed.
+extern "C" __global__ void weight_norm(const WeightNormParams p) {
+    const u32 row = blockIdx.x, taps = p.transpose_taps;
+    const float* values = p.direction.at<float>(row, 0);
     float squares = 0;
-    for (u32 col = threadIdx.x; col < direction.cols; col += blockDim.x) squares += values[col] * values[col];
-    const float factor = gain.data ? *gain.at<float>(row, 0) / sqrtf(sum_over_block(squares)) : 1;
-    for (u32 col = threadIdx.x; col < direction.cols; col += blockDim.x) {
-        store(y, taps ? col / taps : row, taps ? row * taps + col % taps : col, values[col] * factor);
+    for (u32 col = threadIdx.x; col < p.direction.cols; col += blockDim.x) squares += values[col] * values[col];
+    const float factor = p.gain.data ? *p.gain.at<float>(row, 0) / sqrtf(sum_over_block(squares)) : 1;
+    for (u32 col = threadIdx.x; col < p.direction.cols; col += blockDim.x) {
+        store(p.y, taps ? col / taps : row, taps ? row * taps + col % taps : col, values[col] * factor);
     }
 }
 
-// This and the next two have a thread for each element of `y`. `length` is that of one sequence of `x`.
-extern "C" __global__ void unfold(Matrix x, Matrix y, u32 length, Window window) {
-    const Cell cell = thread_cell(y.cols);
-    if (cell.row >= y.rows) return;
-    const u32 stuffed_length = length * window.upsample, time = cell.row * window.stride;
-    // A position before the start wraps around, and so is past the end.
-    const u32 position = time % stuffed_length + window.first + cell.col % window.taps * window.step;
-    const bool is_sample = position < stuffed_length && position % window.upsample == 0;
-    const u32 row = time / stuffed_length * length + position / window.upsample;
-    store(y, cell.row, cell.col, is_sample ? *x.at<float>(row, cell.col / window.taps) : 0);
+struct UnfoldParams {
+    Matrix x, y;
+    u32 length;
+    Window window;
+};
+
+// In this kernel and the next two, a thread takes one element of `y`, and `length` counts the rows of one sequence of
+// `x`.
+extern "C" __global__ void unfold(const UnfoldParams p) {
+    const Cell cell = thread_cell(p.y.cols);
+    if (cell.row >= p.y.rows) return;
+    const u32 stuffed_length = p.length * p.window.upsample, time = cell.row * p.window.stride;
+    // A position before the start wraps around, so one unsigned comparison catches both ends.
+    const u32 position = time % stuffed_length + p.window.first + cell.col % p.window.taps * p.window.step;
+    const bool is_sample = position < stuffed_length && position % p.window.upsample == 0;
+    const u32 row = time / stuffed_length * p.length + position / p.window.upsample;
+    store(p.y, cell.row, cell.col, is_sample ? *p.x.at<float>(row, cell.col / p.window.taps) : 0);
 }
 
 __device__ inline float replicated(const Matrix& x, u32 first_row, u32 length, int position, u32 col) {
     return *x.at<float>(first_row + min(max(position, 0), (int)length - 1), col);
 }
 
-extern "C" __global__ void upsample_snake(Matrix x, Matrix filter, Matrix alpha, Matrix beta, Matrix y, u32 length) {
-    const Cell cell = thread_cell(y.cols);
-    if (cell.row >= y.rows) return;
-    const u32 first_row = cell.row / (2 * length) * length;
-    const int centre = cell.row % (2 * length) + filter.cols / 2 - 1;
+struct UpsampleSnakeParams {
+    Matrix x, filter, alpha, beta, y;
+    u32 length;
+};
+
+extern "C" __global__ void upsample_snake(const UpsampleSnakeParams p) {
+    const Cell cell = thread_cell(p.y.cols);
+    if (cell.row >= p.y.rows) return;
+    const u32 first_row = cell.row / (2 * p.length) * p.length;
+    const int centre = cell.row % (2 * p.length) + p.filter.cols / 2 - 1;
     float v = 0;
-    // The other taps meet the zeros between samples.
-    for (int tap = centre & 1; tap < (int)filter.cols; tap += 2) {
-        v += *filter.at<float>(0, tap) * replicated(x, first_row, length, (centre - tap) >> 1, cell.col);
+    // Every other tap would meet a zero that upsampling puts between the samples, and so is skipped.
+    for (int tap = centre & 1; tap < (int)p.filter.cols; tap += 2) {
+        v += *p.filter.at<float>(0, tap) * replicated(p.x, first_row, p.length, (centre - tap) >> 1, cell.col);
     }
     v *= 2;
-    const float wave = sinf(v * expf(*alpha.at<float>(0, cell.col)));
-    *y.at<float>(cell.row, cell.col) = v + wave * wave / (expf(*beta.at<float>(0, cell.col)) + 1e-9f);
+    const float wave = sinf(v * expf(*p.alpha.at<float>(0, cell.col)));
+    *p.y.at<float>(cell.row, cell.col) = v + wave * wave / (expf(*p.beta.at<float>(0, cell.col)) + 1e-9f);
 }
 
-extern "C" __global__ void downsample(Matrix x, Matrix filter, Matrix y, u32 length) {
-    const Cell cell = thread_cell(y.cols);
-    if (cell.row >= y.rows) return;
-    const u32 first_row = 2 * cell.row / length * length;
-    const int start = 2 * cell.row - first_row - (filter.cols / 2 - 1);
+struct DownsampleParams {
+    Matrix x, filter, y;
+    u32 length;
+};
+
+extern "C" __global__ void downsample(const DownsampleParams p) {
+    const Cell cell = thread_cell(p.y.cols);
+    if (cell.row >= p.y.rows) return;
+    const u32 first_row = 2 * cell.row / p.length * p.length;
+    const int start = 2 * cell.row - first_row - (p.filter.cols / 2 - 1);
     float v = 0;
-    for (int tap = 0; tap < (int)filter.cols; tap++) {
-        v += *filter.at<float>(0, tap) * replicated(x, first_row, length, start + tap, cell.col);
+    for (int tap = 0; tap < (int)p.filter.cols; tap++) {
+        v += *p.filter.at<float>(0, tap) * replicated(p.x, first_row, p.length, start + tap, cell.col);
     }
-    *y.at<float>(cell.row, cell.col) = v;
+    *p.y.at<float>(cell.row, cell.col) = v;
 }

@@ -1,21 +1,24 @@
-// What all kernels share. Nothing here needs a CUDA header, so users need only NVRTC.
+// Types and helpers that all kernels share. Nothing here needs a CUDA header, so users need to install only NVRTC.
+//
+// Every kernel takes one struct of parameters, by value. src/runtime/cuda/params.rs declares the same struct for the
+// host, and the assertions that src/runtime/cuda/layout.rs appends to this source keep the two alike.
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-// As in plan/src/tensor.rs.
+// The numbers must match plan/src/tensor.rs.
 enum DType : u32 { F32, BF16, F16, I32, U8, I8, F8, F4 };
 
-// An absent operand has no data. Kernels that wait on memory branch on the type at run time: every thread takes the
-// same branch, and one kernel then serves every mixture of types.
+// A row-major operand, whose `data` is null if it is absent. Memory-bound kernels branch on `dtype` at run time. That
+// is cheap, since every thread takes the same branch, and it lets one kernel serve every mixture of types.
 struct Matrix {
     void* data;
     u32 rows, cols, stride;
     DType dtype;
 
-    // 64-bit: a long clip has tensors of more than 2^32 elements.
+    // The offset is 64-bit, because a long clip has tensors of more than 2^32 elements.
     template <typename T> __device__ T* at(u32 row, u32 col) const { return (T*)data + (u64)row * stride + col; }
-    // The same for 4-bit values, at an even column.
+    // The address of a 4-bit value. `col` must be even.
     __device__ char* at_nibbles(u32 row, u32 col) const { return (char*)data + ((u64)row * stride + col) / 2; }
 };
 
@@ -57,7 +60,7 @@ struct Vector {
 #define UNROLLED(i, count) _Pragma("unroll") for (u32 i = 0; i < (count); i++)
 #define EACH(i) UNROLLED(i, VECTOR)
 
-template <DType TYPE> __device__ inline Vector widen_vector(uint4 b) {
+template <DType TYPE> __device__ inline Vector to_floats(uint4 b) {
     return {to_float<TYPE>(b.x), to_float<TYPE>(b.x >> 16), to_float<TYPE>(b.y), to_float<TYPE>(b.y >> 16),
             to_float<TYPE>(b.z), to_float<TYPE>(b.z >> 16), to_float<TYPE>(b.w), to_float<TYPE>(b.w >> 16)};
 }
@@ -74,7 +77,7 @@ __device__ inline Vector load_vector(const Matrix& m, u32 row, u32 col) {
         return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
     }
     uint4 bits = *(const uint4*)m.at<unsigned short>(row, col);
-    return m.dtype == BF16 ? widen_vector<BF16>(bits) : widen_vector<F16>(bits);
+    return m.dtype == BF16 ? to_floats<BF16>(bits) : to_floats<F16>(bits);
 }
 
 __device__ inline void store_vector(const Matrix& m, u32 row, u32 col, const Vector& v) {
@@ -100,13 +103,13 @@ __device__ inline void multiply_vector(Vector& v, const Matrix& m, u32 row, u32 
     EACH(i) v.e[i] *= offset + factor.e[i];
 }
 
-// Over each aligned group of `lanes` threads. The whole warp must call it.
+// Sums over each aligned group of `lanes` threads. The whole warp must call this.
 __device__ inline float sum_over_lanes(float value, u32 lanes) {
     for (u32 distance = lanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
     return value;
 }
 
-// Over a block of whole warps, in a fixed order.
+// Sums over a block of whole warps. The order is fixed, so the result is repeatable.
 __device__ inline float sum_over_block(float value) {
     __shared__ float of_warp[WARP];
     value = sum_over_lanes(value, WARP);

@@ -1,10 +1,10 @@
-// The small steps at the ends of each network, a thread for each element of `y`. Their twins are in
-// src/cpu/elementwise.rs.
+// The small steps at the ends of each network: scaling, activation functions and gathering. A thread takes one element
+// of `y`. The CPU references are in src/runtime/cpu/elementwise.rs.
 
-// As in plan/src/kernel.rs.
+// The numbers must match plan/src/kernel/mod.rs.
 enum ActivationFn : u32 { IDENTITY, SILU, CLAMP, GELU, GELU_TANH, DEVIATION, ROUND_TO_F16 };
 
-// Comparisons, since fminf and fmaxf would hide a NaN.
+// This uses comparisons, because fminf and fmaxf would hide a NaN.
 __device__ inline float clamp(float v, float low, float high) { return v < low ? low : v > high ? high : v; }
 
 __device__ inline float activate(ActivationFn activation, float v) {
@@ -19,21 +19,31 @@ __device__ inline float activate(ActivationFn activation, float v) {
     }
 }
 
-extern "C" __global__ void elementwise(Matrix x, Matrix scale, Matrix bias, Matrix y, ActivationFn activation,
-                                       float factor, u32 accumulate) {
-    const Cell cell = thread_cell(y.cols);
-    if (cell.row >= y.rows) return;
-    float v = x.data ? load(x, cell.row, cell.col) : 0;
-    if (scale.data) v *= load(scale, min(cell.row, scale.rows - 1), cell.col);
-    if (bias.data) v += load(bias, min(cell.row, bias.rows - 1), cell.col);
-    v = factor * activate(activation, v);
-    if (accumulate) v += load(y, cell.row, cell.col);
-    store(y, cell.row, cell.col, v);
+struct ElementwiseParams {
+    Matrix x, scale, bias, y;
+    ActivationFn activation;
+    float factor;
+    u32 accumulate;
+};
+
+extern "C" __global__ void elementwise(const ElementwiseParams p) {
+    const Cell cell = thread_cell(p.y.cols);
+    if (cell.row >= p.y.rows) return;
+    float v = p.x.data ? load(p.x, cell.row, cell.col) : 0;
+    if (p.scale.data) v *= load(p.scale, min(cell.row, p.scale.rows - 1), cell.col);
+    if (p.bias.data) v += load(p.bias, min(cell.row, p.bias.rows - 1), cell.col);
+    v = p.factor * activate(p.activation, v);
+    if (p.accumulate) v += load(p.y, cell.row, cell.col);
+    store(p.y, cell.row, cell.col, v);
 }
 
-extern "C" __global__ void gather(Matrix x, Matrix indices, Matrix y) {
-    const Cell cell = thread_cell(y.cols);
-    if (cell.row >= y.rows) return;
-    const u32 index = *indices.at<u32>(cell.row, cell.col);
-    store(y, cell.row, cell.col, load(x, index / x.cols, index % x.cols));
+struct GatherParams {
+    Matrix x, indices, y;
+};
+
+extern "C" __global__ void gather(const GatherParams p) {
+    const Cell cell = thread_cell(p.y.cols);
+    if (cell.row >= p.y.rows) return;
+    const u32 index = *p.indices.at<u32>(cell.row, cell.col);
+    store(p.y, cell.row, cell.col, load(p.x, index / p.x.cols, index % p.x.cols));
 }

@@ -1,6 +1,7 @@
-// Between floats and 8-bit or 4-bit codes. The twins are in src/cpu/coding.rs and src/coding.rs.
+// Quantises activations to 8 bits, dequantises 8-bit and 4-bit weights, and applies the scales of a quantised matmul's
+// output. The CPU references are in src/runtime/cpu/quantise.rs and src/runtime/quantise.rs.
 
-// As in plan/src/kernel/layer.rs.
+// plan/src/kernel/layer.rs describes the fields of these two.
 struct MatmulOutput {
     Matrix values, row_scales, col_scales, lora, bias;
 };
@@ -10,13 +11,14 @@ struct Activations {
     u32 rotation;
 };
 
-// As in src/cuda/launch.rs: a block holds a row that it quantises, this many vectors to a thread.
+// A block keeps the row that it quantises in registers, HELD_VECTORS vectors to a thread. These must match
+// src/runtime/cuda/launcher.rs.
 constexpr u32 HELD_VECTORS = 4, ROW_THREADS_MAX = 512;
 
-// In software, since sm_80 has no instruction for either, and these kernels wait on memory.
-__device__ inline float from_e4m3(u32 code) {
-    const float value = __uint_as_float((code & 0x80) << 24 | (code & 0x7f) << 20) * 0x1p120f;
-    return (code & 0x7f) == 0x7f ? __uint_as_float(0x7fc00000) : value;
+// e4m3 is converted in software, because sm_80 has no instruction for it and these kernels are memory-bound anyway.
+__device__ inline float from_e4m3(u32 byte) {
+    const float value = __uint_as_float((byte & 0x80) << 24 | (byte & 0x7f) << 20) * 0x1p120f;
+    return (byte & 0x7f) == 0x7f ? __uint_as_float(0x7fc00000) : value;
 }
 
 __device__ inline u32 to_e4m3(float value) {
@@ -25,10 +27,11 @@ __device__ inline u32 to_e4m3(float value) {
     return (__float_as_uint(value) >> 24 & 0x80) | (size < 0x1p-6f ? __float2uint_rn(size * 512) : normal);
 }
 
-__device__ inline float from_e2m1(u32 code) { return __uint_as_float((code & 8) << 28 | (code & 7) << 22) * 0x1p126f; }
+__device__ inline float from_e2m1(u32 bits) { return __uint_as_float((bits & 8) << 28 | (bits & 7) << 22) * 0x1p126f; }
 
-// ConvRot's matrix is a Kronecker power of one that takes x[i] to sum(x) / 2 - x[3 - i]. A warp holds 256 neighbouring
-// columns, so each factor is a step within a thread or between lanes. The whole warp must call it.
+// Applies ConvRot's rotation to each `group` columns. Its matrix is a Kronecker power of the 4x4 matrix that takes x[i]
+// to sum(x) / 2 - x[3 - i]. A warp holds 256 neighbouring columns, so each factor is a step within a thread or a
+// shuffle between lanes. The whole warp must call this.
 __device__ inline void rotate(Vector& v, u32 group) {
     if (group < 4) return;
     Vector other = v;
@@ -45,26 +48,27 @@ __device__ inline void rotate(Vector& v, u32 group) {
     }
 }
 
-__device__ inline Vector load_product(const MatmulOutput& p, u32 row, u32 col) {
+__device__ inline Vector load_matmul_output(const MatmulOutput& output, u32 row, u32 col) {
     Vector v;
-    if (p.values.dtype == I32) {
-        const int4* source = (const int4*)p.values.at<int>(row, col);
+    if (output.values.dtype == I32) {
+        const int4* source = (const int4*)output.values.at<int>(row, col);
         const int4 a = source[0], b = source[1];
         v = {(float)a.x, (float)a.y, (float)a.z, (float)a.w, (float)b.x, (float)b.y, (float)b.z, (float)b.w};
     } else {
-        v = load_vector(p.values, row, col);
+        v = load_vector(output.values, row, col);
     }
-    if (p.row_scales.data) {
-        const float scale = *p.row_scales.at<float>(row, 0);
+    if (output.row_scales.data) {
+        const float scale = *output.row_scales.at<float>(row, 0);
         EACH(i) v.e[i] *= scale;
     }
-    multiply_vector(v, p.col_scales, 0, col);
-    add_vector(v, p.lora, row, col);
-    add_vector(v, p.bias, 0, col);
+    multiply_vector(v, output.col_scales, 0, col);
+    add_vector(v, output.lora, row, col);
+    add_vector(v, output.bias, 0, col);
     return v;
 }
 
-// Sizes are compared as bits, under which a NaN is the largest. It then spoils the row's scale, and is not hidden.
+// Magnitudes are compared by their bits, under which NaN is the largest. A NaN thus reaches the row's scale, and is not
+// hidden.
 __device__ inline u32 largest_over_block(u32 bits) {
     __shared__ u32 of_warp[WARP];
     for (u32 distance = WARP / 2; distance > 0; distance /= 2) {
@@ -76,8 +80,8 @@ __device__ inline u32 largest_over_block(u32 bits) {
     return bits;
 }
 
-// Writes this block's row in each form that `y` has. `produce(col)` gives one vector of it.
-template <typename Produce> __device__ inline void feed_row(const Activations& y, u32 cols, Produce produce) {
+// Writes this block's row as floats, quantised, or both, as `y` asks. `produce(col)` computes one vector of the row.
+template <typename Produce> __device__ inline void store_activations(const Activations& y, u32 cols, Produce produce) {
     const u32 row = blockIdx.x, first = threadIdx.x * VECTOR, step = blockDim.x * VECTOR;
     if (!y.quantised.data) {
         for (u32 col = first; col < cols; col += step) store_vector(y.values, row, col, produce(col));
@@ -106,7 +110,7 @@ template <typename Produce> __device__ inline void feed_row(const Activations& y
     }
 }
 
-__device__ inline Vector load_codes(const Matrix& quantised, u32 row, u32 col) {
+__device__ inline Vector load_quantised(const Matrix& quantised, u32 row, u32 col) {
     Vector v;
     if (quantised.dtype == F4) {
         const u32 word = *(const u32*)quantised.at_nibbles(row, col);
@@ -114,8 +118,8 @@ __device__ inline Vector load_codes(const Matrix& quantised, u32 row, u32 col) {
     } else if (quantised.dtype == I8 || quantised.dtype == F8) {
         const uint2 words = *(const uint2*)quantised.at<char>(row, col);
         EACH(i) {
-            const u32 code = (i < 4 ? words.x : words.y) >> i % 4 * 8;
-            v.e[i] = quantised.dtype == I8 ? (signed char)code : from_e4m3(code);
+            const u32 byte = (i < 4 ? words.x : words.y) >> i % 4 * 8;
+            v.e[i] = quantised.dtype == I8 ? (signed char)byte : from_e4m3(byte);
         }
     } else {
         v = load_vector(quantised, row, col);
@@ -123,20 +127,24 @@ __device__ inline Vector load_codes(const Matrix& quantised, u32 row, u32 col) {
     return v;
 }
 
-// A thread for each vector of `y`.
-extern "C" __global__ void dequantise(Matrix quantised, Matrix block_scales, Matrix row_scales, Matrix col_scales,
-                                         Matrix y, u32 rotation) {
-    const Cell cell = thread_cell(y.cols / VECTOR);
+struct DequantiseParams {
+    Matrix quantised, block_scales, row_scales, col_scales, y;
+    u32 rotation;
+};
+
+// A thread takes one vector of `y`.
+extern "C" __global__ void dequantise(const DequantiseParams p) {
+    const Cell cell = thread_cell(p.y.cols / VECTOR);
     // Threads past the end still take part in the rotation.
-    const u32 row = min(cell.row, y.rows - 1), col = cell.col * VECTOR;
-    Vector v = load_codes(quantised, row, col);
-    float scale = row_scales.data ? *row_scales.at<float>(0, row) : 1;
-    if (block_scales.data) {
+    const u32 row = min(cell.row, p.y.rows - 1), col = cell.col * VECTOR;
+    Vector v = load_quantised(p.quantised, row, col);
+    float scale = p.row_scales.data ? *p.row_scales.at<float>(0, row) : 1;
+    if (p.block_scales.data) {
         const u32 block = col / 16, within_tiles = block / 4 * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4;
-        scale *= from_e4m3(*block_scales.at<unsigned char>(row / 128 * 128, within_tiles));
+        scale *= from_e4m3(*p.block_scales.at<unsigned char>(row / 128 * 128, within_tiles));
     }
     EACH(i) v.e[i] *= scale;
-    rotate(v, rotation);
-    multiply_vector(v, col_scales, 0, col);
-    if (cell.row < y.rows) store_vector(y, row, col, v);
+    rotate(v, p.rotation);
+    multiply_vector(v, p.col_scales, 0, col);
+    if (cell.row < p.y.rows) store_vector(p.y, row, col, v);
 }

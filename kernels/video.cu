@@ -1,12 +1,12 @@
-// From decoded tiles to frames. The twin is in src/cpu/video.rs.
+// Blends the video decoder's overlapping tiles into frames. The CPU reference is in src/runtime/cpu/video.rs.
 
-// As in plan/src/kernel.rs.
+// plan/src/kernel/mod.rs declares the same struct.
 struct StitchGeometry {
     u32 first_frame, height, tiles_across, rows_per_tile, patches_down, patches_across, patch_pixels, patch_frames;
     float pixel_mean[3], pixel_std[3];
 };
 
-// A row of `axes`, as Axis::locate gives it.
+// One row of `axes`, as Axis::locate in plan/src/tiles.rs gives it.
 struct __align__(16) Place {
     u32 tile, pixel, overlap, previous_pixel;
 };
@@ -16,13 +16,19 @@ __device__ inline float fade(float from, float to, u32 position, u32 extent) {
     return from * (1 - weight) + to * weight;
 }
 
-// A thread for each pixel of `y`.
-extern "C" __global__ void stitch(Matrix tiles, Matrix bias, Matrix axes, Matrix carry, Matrix y, StitchGeometry g) {
-    const Cell cell = thread_cell(y.cols / 3);
-    if (cell.row >= y.rows) return;
+struct StitchParams {
+    Matrix tiles, bias, axes, carry, y;
+    StitchGeometry geometry;
+};
+
+// A thread takes one pixel of `y`.
+extern "C" __global__ void stitch(const StitchParams p) {
+    const Cell cell = thread_cell(p.y.cols / 3);
+    if (cell.row >= p.y.rows) return;
+    const StitchGeometry g = p.geometry;
     const u32 frame = cell.row / g.height, decoded_frame = g.first_frame + frame, side = g.patch_pixels;
-    const Place down = *(const Place*)axes.at<u32>(cell.row % g.height, 0);
-    const Place across = *(const Place*)axes.at<u32>(g.height + cell.col, 0);
+    const Place down = *(const Place*)p.axes.at<u32>(cell.row % g.height, 0);
+    const Place across = *(const Place*)p.axes.at<u32>(g.height + cell.col, 0);
 
 #pragma unroll
     for (u32 channel = 0; channel < 3; channel++) {
@@ -32,25 +38,26 @@ extern "C" __global__ void stitch(Matrix tiles, Matrix bias, Matrix axes, Matrix
                 (tile_y * g.tiles_across + tile_x) * g.rows_per_tile + patch_row * g.patches_across + pixel_x / side;
             const u32 plane = channel * g.patch_frames + decoded_frame % g.patch_frames;
             const u32 col = (plane * side + pixel_y % side) * side + pixel_x % side;
-            return load(tiles, row, col) + load(bias, 0, col);
+            return load(p.tiles, row, col) + load(p.bias, 0, col);
         };
         float v = sample(down.tile, down.pixel, across.tile, across.pixel);
         if (down.pixel < down.overlap) {
             const float above = sample(down.tile - 1, down.previous_pixel, across.tile, across.pixel);
             v = fade(above, v, down.pixel, down.overlap);
         }
-        // As in the reference, the tile to the left is taken as decoded, not as blended with the one above it.
+        // As in H3's original decoder, the tile to the left is taken as decoded, and not as blended with the one above
+        // it.
         if (across.pixel < across.overlap) {
             const float left = sample(down.tile, down.pixel, across.tile - 1, across.previous_pixel);
             v = fade(left, v, across.pixel, across.overlap);
         }
         const u32 col = 3 * cell.col + channel;
-        if (cell.row < carry.rows) v = fade(load(carry, cell.row, col), v, frame, carry.rows / g.height);
-        if (y.dtype == U8) {
+        if (cell.row < p.carry.rows) v = fade(load(p.carry, cell.row, col), v, frame, p.carry.rows / g.height);
+        if (p.y.dtype == U8) {
             const float level = __saturatef(v * g.pixel_std[channel] + g.pixel_mean[channel]);
-            *y.at<unsigned char>(cell.row, col) = __float2uint_rn(level * 255);
+            *p.y.at<unsigned char>(cell.row, col) = __float2uint_rn(level * 255);
         } else {
-            store(y, cell.row, col, v);
+            store(p.y, cell.row, col, v);
         }
     }
 }

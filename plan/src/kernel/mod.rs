@@ -57,6 +57,7 @@ pub enum Kernel<T> {
 
 /// The numbers are shared with `kernels/elementwise.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
 pub enum ActivationFn {
     Identity = 0,
     Silu = 1,

@@ -1,8 +1,12 @@
-//! Operands as the kernels take them. All zeros is an absent one.
+//! Operands in the form that kernels take them. An absent operand is all zeros.
 
-use super::driver::Span;
-use h3run_plan::{Activations, MatmulOutput, Shape};
+use super::driver::DeviceSpan;
+use super::layout::{cuda_structs, cuda_types};
+use h3run_plan::{
+    ActivationFn, Activations, FrameWindow, MatmulOutput, Pattern, QuantisedTiles, Shape, StitchGeometry, Window,
+};
 
+/// A tensor in device memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Operand {
     pub address: u64,
@@ -10,44 +14,86 @@ pub struct Operand {
 }
 
 impl Operand {
-    pub fn new(span: Span, shape: Shape) -> Self {
+    pub fn new(span: DeviceSpan, shape: Shape) -> Self {
         assert!(shape.extent_bytes() <= span.bytes);
         Self { address: span.address, shape }
     }
 }
 
-/// `Matrix` of `kernels/common.cuh`.
 #[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Matrix {
-    address: u64,
-    rows: u32,
-    cols: u32,
-    stride: u32,
-    dtype: u32,
+#[repr(transparent)]
+pub struct DevicePointer(u64);
+
+/// The number of a [`DType`](h3run_plan::DType), at the width of the CUDA enum.
+#[derive(Clone, Copy, Default)]
+#[repr(transparent)]
+pub struct DTypeTag(u32);
+
+cuda_types!(DevicePointer => "void*", DTypeTag => "DType", ActivationFn => "ActivationFn");
+
+cuda_structs! {
+    #[derive(Default)]
+    struct MatrixArg as "Matrix" { data: DevicePointer, rows: u32, cols: u32, stride: u32, dtype: DTypeTag }
+
+    #[derive(Default)]
+    struct MatmulOutputArg as "MatmulOutput" {
+        values: MatrixArg, row_scales: MatrixArg, col_scales: MatrixArg, lora: MatrixArg, bias: MatrixArg,
+    }
+
+    struct ActivationsArg as "Activations" { values: MatrixArg, quantised: MatrixArg, scales: MatrixArg, rotation: u32 }
+
+    struct PatternArg as "Pattern" { rows_of_tile: MatrixArg, kept: MatrixArg, dense_tiles: u32 }
+
+    struct QuantisedTilesArg as "QuantisedTiles" { keys: MatrixArg, values: MatrixArg, measures: MatrixArg }
+
+    extern {
+        Window { taps, first, step, upsample, stride },
+        FrameWindow { height, width, taps, stride, padding },
+        StitchGeometry {
+            first_frame, height, tiles_across, rows_per_tile, patches_down, patches_across, patch_pixels, patch_frames,
+            pixel_mean, pixel_std,
+        },
+    }
 }
 
-/// `Activations` of `kernels/quantise.cu`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct FeedArgument([Matrix; 3], u32);
-
-pub fn m(operand: impl Into<Option<Operand>>) -> Matrix {
-    operand.into().map_or_else(Matrix::default, |Operand { address, shape }| Matrix {
-        address,
-        rows: shape.rows,
-        cols: shape.cols,
-        stride: shape.stride,
-        dtype: shape.dtype as u32,
-    })
+impl From<Operand> for MatrixArg {
+    fn from(Operand { address, shape: Shape { dtype, rows, cols, stride } }: Operand) -> Self {
+        Self { data: DevicePointer(address), rows, cols, stride, dtype: DTypeTag(dtype as u32) }
+    }
 }
 
-/// `MatmulOutput` of `kernels/quantise.cu`.
-pub fn matmul(operand: impl Into<Option<MatmulOutput<Operand>>>) -> [Matrix; 5] {
-    let matrices = |p: MatmulOutput<Operand>| [Some(p.values), p.row_scales, p.col_scales, p.lora, p.bias].map(m);
-    operand.into().map(matrices).unwrap_or_default()
+impl From<Option<Operand>> for MatrixArg {
+    fn from(operand: Option<Operand>) -> Self {
+        operand.map(Self::from).unwrap_or_default()
+    }
 }
 
-pub fn feed(Activations { values, quantised, scales, rotation }: Activations<Operand>) -> FeedArgument {
-    FeedArgument([values, quantised, scales].map(m), rotation)
+impl From<MatmulOutput<Operand>> for MatmulOutputArg {
+    fn from(MatmulOutput { values, row_scales, col_scales, lora, bias }: MatmulOutput<Operand>) -> Self {
+        Self {
+            values: values.into(),
+            row_scales: row_scales.into(),
+            col_scales: col_scales.into(),
+            lora: lora.into(),
+            bias: bias.into(),
+        }
+    }
+}
+
+impl From<Activations<Operand>> for ActivationsArg {
+    fn from(Activations { values, quantised, scales, rotation }: Activations<Operand>) -> Self {
+        Self { values: values.into(), quantised: quantised.into(), scales: scales.into(), rotation }
+    }
+}
+
+impl From<Pattern<Operand>> for PatternArg {
+    fn from(Pattern { rows_of_tile, kept, dense_tiles }: Pattern<Operand>) -> Self {
+        Self { rows_of_tile: rows_of_tile.into(), kept: kept.into(), dense_tiles }
+    }
+}
+
+impl From<QuantisedTiles<Operand>> for QuantisedTilesArg {
+    fn from(QuantisedTiles { keys, values, measures }: QuantisedTiles<Operand>) -> Self {
+        Self { keys: keys.into(), values: values.into(), measures: measures.into() }
+    }
 }

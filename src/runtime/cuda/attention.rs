@@ -1,62 +1,31 @@
-//! Which attention kernel serves an op, and its grid.
+//! Chooses the kernel and the grid for each attention op, and fills in the kernel's parameters.
 
-use super::arguments::{Matrix, Operand, m};
-use super::driver::Argument;
+use super::arguments::Operand;
 use super::grid::{Slice, slices};
-use super::launch::{Launcher, VECTOR, WARP_THREADS};
+use super::launcher::{Launcher, VECTOR, WARP_THREADS};
+use super::layout::Params;
+use super::params::*;
 use crate::error::{Error, Result};
 use h3run_plan::{
-    Attention, AttentionKernel, DType, Heads, Pattern, QuantiseTiles, QuantisedAttention, QuantisedTiles, RANKED_TILES,
-    SelectTiles, SparseAttention, TILE_ROWS,
+    Attention, AttentionKernel, DType, Heads, QuantiseTiles, QuantisedAttention, RANKED_TILES, SelectTiles,
+    SparseAttention, TILE_ROWS,
 };
-use std::ffi::CStr;
 
-pub const KERNEL_NAMES: &[&CStr] = &[
-    c"attention_bf16_64",
-    c"attention_bf16_72",
-    c"attention_bf16_128",
-    c"attention_f16_64",
-    c"attention_f16_128",
-    c"attention_f32",
-    c"tile_means",
-    c"select_tiles",
-    c"attention_sparse_64",
-    c"attention_sparse_128",
-    c"quantise_tiles",
-    c"attention_8bit_64",
-    c"attention_8bit_128",
-    c"attention_8bit_sparse_64",
-    c"attention_8bit_sparse_128",
-];
-
-/// As in the kernels.
+// These must match `kernels/attention.cu` and `kernels/attention_tiles.cu`.
 const THREADS: u32 = 128;
 const QUERIES: u32 = 128;
 const SELECT_THREADS: u32 = 256;
-/// The rows of which a thread quantises one vector each.
+/// Each thread of `quantise_tiles` takes one vector from each of this many rows.
 const RUN_ROWS: u32 = 4;
 /// How many times faster GB10 is on its tensor cores than in the plain f32 of `select_tiles`.
 const TENSOR_CORE_ADVANTAGE: u64 = 10;
-
-/// `Pattern` of `kernels/attention_tiles.cu`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct PatternArgument([Matrix; 2], u32);
-
-fn pattern_argument(Pattern { rows_of_tile, kept, dense_tiles }: Pattern<Operand>) -> PatternArgument {
-    PatternArgument([rows_of_tile, kept].map(m), dense_tiles)
-}
-
-/// `Codes` of `kernels/attention_8bit.cu`.
-fn codes_argument(QuantisedTiles { keys, values, measures }: QuantisedTiles<Operand>) -> [Matrix; 3] {
-    [keys, values, measures].map(m)
-}
 
 pub fn launch(launcher: &Launcher, kernel: &AttentionKernel<Operand>) -> Result {
     match kernel {
         AttentionKernel::Exact(k) => exact(launcher, k),
         AttentionKernel::TileMeans(k) => {
-            launcher.by_cell(c"tile_means", k.y, VECTOR, &[&m(k.x), &m(k.rows_of_tile), &m(k.y)])
+            let params = TileMeansParams { x: k.x.into(), rows_of_tile: k.rows_of_tile.into(), y: k.y.into() };
+            launcher.by_cell("tile_means", k.y, VECTOR, &params)
         }
         AttentionKernel::SelectTiles(k) => select(launcher, k),
         AttentionKernel::Sparse(k) => sparse(launcher, k),
@@ -69,8 +38,8 @@ fn no_kernel(dtype: DType, size: u32) -> Error {
     Error::failed(format!("no attention kernel takes {dtype:?} heads of {size}"))
 }
 
-/// The DiT's kernels take bf16 heads of 64 or of 128.
-fn for_size([of_64, of_128]: [&CStr; 2], x: Operand, size: u32) -> Result<&CStr> {
+/// Chooses between a kernel's two versions, which take bf16 heads of 64 and of 128.
+fn for_head_size([of_64, of_128]: [&str; 2], x: Operand, size: u32) -> Result<&str> {
     match (x.shape.dtype, size) {
         (DType::Bf16, 64) => Ok(of_64),
         (DType::Bf16, 128) => Ok(of_128),
@@ -78,91 +47,104 @@ fn for_size([of_64, of_128]: [&CStr; 2], x: Operand, size: u32) -> Result<&CStr>
     }
 }
 
-/// Launches a flash kernel in as many slices as its arithmetic calls for. Its last argument is a slice's first block.
-fn in_slices(
+/// Launches a flash attention kernel one slice of its grid at a time, so that no launch runs for too long.
+/// `params` gives the kernel's parameters for the slice that starts at a block.
+fn in_slices<P: Params>(
     launcher: &Launcher,
-    name: &CStr,
+    name: &str,
     grid: [u32; 3],
     block_flops: u64,
-    arguments: &[&dyn Argument],
+    params: impl Fn([u32; 3]) -> P,
 ) -> Result {
-    slices(grid, launcher.launch_flops_max / block_flops).try_for_each(|Slice { first_block, blocks }| {
-        let all = heapless::Vec::<_, 8>::from_iter(arguments.iter().copied().chain([&first_block as &dyn Argument]));
-        launcher.on_grid(name, blocks, THREADS, &all)
-    })
+    slices(grid, launcher.launch_flops_max / block_flops)
+        .try_for_each(|Slice { first_block, blocks }| launcher.on_grid(name, blocks, THREADS, &params(first_block)))
 }
 
-/// For one block, if it attends to every key. A causal or a sparse block does less.
+/// The arithmetic of one block that attends to every key. A causal or a sparse block does less.
 fn block_flops(queries: u32, keys: u32, head_size: u32) -> u64 {
     4 * u64::from(queries) * u64::from(keys) * u64::from(head_size)
 }
 
 fn exact(launcher: &Launcher, &Attention { qkv, heads, sequences, causal }: &Attention<Operand>) -> Result {
+    let Heads { query: query_heads, key_value: key_value_heads, size } = heads;
     let (length, causal) = (qkv.shape.rows / sequences, u32::from(causal));
-    let name = match (qkv.shape.dtype, heads.size) {
-        (DType::Bf16, 64) => c"attention_bf16_64",
-        (DType::Bf16, 72) => c"attention_bf16_72",
-        (DType::Bf16, 128) => c"attention_bf16_128",
-        (DType::F16, 64) => c"attention_f16_64",
-        (DType::F16, 128) => c"attention_f16_128",
+    let name = match (qkv.shape.dtype, size) {
+        (DType::Bf16, 64) => "attention_bf16_64",
+        (DType::Bf16, 72) => "attention_bf16_72",
+        (DType::Bf16, 128) => "attention_bf16_128",
+        (DType::F16, 64) => "attention_f16_64",
+        (DType::F16, 128) => "attention_f16_128",
         (DType::F32, ..=256) => {
-            let arguments: [&dyn Argument; _] = [&m(qkv), &heads.key_value, &length, &causal];
-            return launcher.on_grid(c"attention_f32", [qkv.shape.rows, heads.query, 1], WARP_THREADS, &arguments);
+            let params = AttentionF32Params { qkv: qkv.into(), key_value_heads, length, causal };
+            return launcher.on_grid("attention_f32", [qkv.shape.rows, query_heads, 1], WARP_THREADS, &params);
         }
         (dtype, size) => return Err(no_kernel(dtype, size)),
     };
     // Blocks of one head are neighbours, so its keys and values are shared through the L2 cache.
-    let (grid, flops) = ([length.div_ceil(QUERIES), heads.query, sequences], block_flops(QUERIES, length, heads.size));
-    in_slices(launcher, name, grid, flops, &[&m(qkv), &heads.query, &heads.key_value, &length, &causal])
+    let grid = [length.div_ceil(QUERIES), query_heads, sequences];
+    let params =
+        |first_block| AttentionParams { qkv: qkv.into(), query_heads, key_value_heads, length, causal, first_block };
+    in_slices(launcher, name, grid, block_flops(QUERIES, length, size), params)
 }
 
-/// The blocks share out items, each of which ranks all tiles for a few tiles of queries of one head.
+/// The grid is as large as the scratch in `ranks` allows, so a long run is sliced by work items and not by blocks.
 fn select(launcher: &Launcher, k: &SelectTiles<Operand>) -> Result {
     let ranks = k.ranks.ok_or_else(|| Error::failed("selecting tiles on a GPU needs room for their ranks"))?;
     let (tiles, Heads { query: heads, size, .. }) = (k.means.shape.rows, k.heads);
     let item_flops = block_flops(RANKED_TILES, tiles, size) * TENSOR_CORE_ADVANTAGE;
     slices([heads * tiles.div_ceil(RANKED_TILES), 1, 1], launcher.launch_flops_max / item_flops).try_for_each(|items| {
-        let (first, end) = (items.first_block[0], items.first_block[0] + items.blocks[0]);
-        let arguments: [&dyn Argument; _] =
-            [&m(k.means), &m(k.kept), &m(ranks), &heads, &size, &k.dense_tiles, &k.kept_tiles, &first, &end];
-        launcher.on_grid(c"select_tiles", [ranks.shape.rows / RANKED_TILES, 1, 1], SELECT_THREADS, &arguments)
+        let params = SelectTilesParams {
+            means: k.means.into(),
+            kept: k.kept.into(),
+            ranks: ranks.into(),
+            heads,
+            size,
+            dense_tiles: k.dense_tiles,
+            kept_tiles: k.kept_tiles,
+            first_item: items.first_block[0],
+            end_item: items.first_block[0] + items.blocks[0],
+        };
+        launcher.on_grid("select_tiles", [ranks.shape.rows / RANKED_TILES, 1, 1], SELECT_THREADS, &params)
     })
 }
 
 fn sparse(launcher: &Launcher, &SparseAttention { qkv, pattern, heads }: &SparseAttention<Operand>) -> Result {
-    let name = for_size([c"attention_sparse_64", c"attention_sparse_128"], qkv, heads.size)?;
+    let name = for_head_size(["attention_sparse_64", "attention_sparse_128"], qkv, heads.size)?;
     let tiles = pattern.kept.shape.rows;
     let flops = block_flops(TILE_ROWS, tiles * TILE_ROWS, heads.size);
-    in_slices(launcher, name, [tiles * heads.query, 1, 1], flops, &[&m(qkv), &pattern_argument(pattern)])
+    let params = |first_block| SparseAttentionParams { qkv: qkv.into(), pattern: pattern.into(), first_block };
+    in_slices(launcher, name, [tiles * heads.query, 1, 1], flops, params)
 }
 
 fn quantise(launcher: &Launcher, k: &QuantiseTiles<Operand>) -> Result {
     let size = k.quantised.keys.shape.cols / TILE_ROWS;
     let (heads, threads) = (k.keys.shape.cols / size, TILE_ROWS / RUN_ROWS * size / VECTOR);
-    let arguments: [&dyn Argument; _] = [
-        &m(k.keys),
-        &m(k.values),
-        &m(k.key_means),
-        &m(k.value_means),
-        &m(k.rows_of_tile),
-        &codes_argument(k.quantised),
-    ];
-    launcher.on_grid(c"quantise_tiles", [k.quantised.keys.shape.rows / heads, heads, 1], threads, &arguments)
+    let params = QuantiseTilesParams {
+        keys: k.keys.into(),
+        values: k.values.into(),
+        key_means: k.key_means.into(),
+        value_means: k.value_means.into(),
+        rows_of_tile: k.rows_of_tile.into(),
+        quantised: k.quantised.into(),
+    };
+    launcher.on_grid("quantise_tiles", [k.quantised.keys.shape.rows / heads, heads, 1], threads, &params)
 }
 
 fn quantised(launcher: &Launcher, k: &QuantisedAttention<Operand>) -> Result {
     let size = k.quantised.keys.shape.cols / TILE_ROWS;
     let heads = k.queries.shape.cols / size;
     let keys = k.quantised.keys.shape.rows / heads * TILE_ROWS;
-    let (queries, quantised, means) = (m(k.queries), codes_argument(k.quantised), m(k.value_means));
-    if let Some(pattern) = k.pattern {
-        let name = for_size([c"attention_8bit_sparse_64", c"attention_8bit_sparse_128"], k.queries, size)?;
-        let (grid, flops) = ([k.quantised.keys.shape.rows, 1, 1], block_flops(TILE_ROWS, keys, size));
-        return in_slices(launcher, name, grid, flops, &[&queries, &quantised, &means, &pattern_argument(pattern)]);
+    let (queries, quantised, value_means) = (k.queries.into(), k.quantised.into(), k.value_means.into());
+    if let Some(pattern) = k.pattern.map(Into::into) {
+        let name = for_head_size(["attention_8bit_sparse_64", "attention_8bit_sparse_128"], k.queries, size)?;
+        let grid = [k.quantised.keys.shape.rows, 1, 1];
+        let params = |first_block| SparseAttention8BitParams { queries, quantised, value_means, pattern, first_block };
+        return in_slices(launcher, name, grid, block_flops(TILE_ROWS, keys, size), params);
     }
-    let name = for_size([c"attention_8bit_64", c"attention_8bit_128"], k.queries, size)?;
+    let name = for_head_size(["attention_8bit_64", "attention_8bit_128"], k.queries, size)?;
     let grid = [k.queries.shape.rows.div_ceil(QUERIES), heads, 1];
-    in_slices(launcher, name, grid, block_flops(QUERIES, keys, size), &[&queries, &quantised, &means])
+    let params = |first_block| Attention8BitParams { queries, quantised, value_means, first_block };
+    in_slices(launcher, name, grid, block_flops(QUERIES, keys, size), params)
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 //! One algorithm serves every row count of a matmul, and it never splits a sum. So a row's result does not depend on
 //! which chunk the row is in. Candidates are not timed, since that would let rounding differ between runs.
 
-use super::driver::Span;
+use super::driver::DeviceSpan;
 use super::loader::{self, Loaded, Version, functions};
 use crate::error::{Error, Result};
 use cudarc::cublaslt::sys::{
@@ -139,14 +139,14 @@ pub struct Blas {
     api: CublasLt,
     prepared: HashMap<Problem, (Descriptors, Algorithm)>,
     handle: Owned<Handle>,
-    workspace: Span,
+    workspace: DeviceSpan,
 }
 
 // SAFETY: cuBLASLt's objects may be used from any thread.
 unsafe impl Send for Blas {}
 
 impl Blas {
-    pub fn new(workspace: Span) -> Result<Self> {
+    pub fn new(workspace: DeviceSpan) -> Result<Self> {
         let api = library()?.functions;
         // SAFETY: the pointer is to a live handle.
         let handle = Owned::new(|handle| unsafe { (api.cublasLtCreate)(handle) }, api.cublasLtDestroy)?;
@@ -336,7 +336,7 @@ mod tests {
     fn cuda_every_chunk_of_a_matmul_gets_one_algorithm_that_splits_no_sum() {
         let Some(gpu) = gpu() else { return };
         let _context = gpu.context().unwrap();
-        let mut blas = Blas::new(Span { address: 0, bytes: 32 << 20 }).unwrap();
+        let mut blas = Blas::new(DeviceSpan { address: 0, bytes: 32 << 20 }).unwrap();
         blas.api.cublasLtMatrixLayoutCreate = spy_on_layout;
         blas.api.cublasLtMatmulPreferenceSetAttribute = spy_on_preference;
         // Rows of 80 bytes give chunks whose first addresses are aligned differently.

@@ -1,8 +1,8 @@
 //! Compiles the embedded kernels with NVRTC for the GPU at hand, and keeps the result in the user's cache.
 
 use super::driver::{Gpu, Module};
-use super::launch::kernel_names;
 use super::nvrtc::{self, Image};
+use super::{arguments, layout, params};
 use crate::error::Result;
 use cudarc::driver::CudaContext;
 use ring::digest::{SHA256, SHA256_OUTPUT_LEN, digest};
@@ -17,7 +17,7 @@ macro_rules! sources {
     };
 }
 
-pub const SOURCE: &str = sources!(
+const KERNELS: &str = sources!(
     "common.cuh",
     "quantise.cu",
     "transformer.cu",
@@ -31,22 +31,28 @@ pub const SOURCE: &str = sources!(
     "attention_8bit.cu"
 );
 
+/// The kernels, followed by assertions that their parameters are laid out as the host's are.
+pub fn source() -> String {
+    let layouts = Vec::from_iter(arguments::layouts().into_iter().chain(params::layouts()));
+    format!("{KERNELS}{}", layout::assertions(&layouts))
+}
+
 pub fn load_kernels(gpu: &Gpu, context: &Arc<CudaContext>) -> Result<Module> {
-    let version = nvrtc::version()?;
+    let (version, source) = (nvrtc::version()?, source());
     // A driver refuses PTX from a compiler newer than itself, but runs that compiler's machine code.
     let kind = if version > gpu.driver_version { Image::Cubin } else { Image::Ptx };
-    let key = digest(&SHA256, format!("{version:?} {kind:?} {} {SOURCE}", gpu.architecture).as_bytes());
+    let key = digest(&SHA256, format!("{version:?} {kind:?} {} {source}", gpu.architecture).as_bytes());
     let path = cache_folder().map(|folder| folder.join(format!("kernels-{}", hex::encode(&key.as_ref()[..12]))));
     let image = match path.as_deref().and_then(read_cached) {
         Some(image) => image,
         None => {
-            let (image, _log) = nvrtc::compile(SOURCE, gpu.architecture, kind)?;
+            let (image, _log) = nvrtc::compile(&source, gpu.architecture, kind)?;
             // Without a cache, the next run compiles again.
             _ = path.map(|path| write_cached(&path, &image));
             image
         }
     };
-    Ok(Module::load(context, &image, &kernel_names())?)
+    Ok(Module::load(context, &image, &params::kernel_names())?)
 }
 
 fn cache_folder() -> Option<PathBuf> {

@@ -1,7 +1,7 @@
 //! Whether NVIDIA's libraries are installed, and which ones this process finds.
 
 use super::blas::{self, Blas};
-use super::driver::{Gpu, Span};
+use super::driver::{DeviceSpan, Gpu};
 use super::loader::Version;
 use crate::error::Result;
 
@@ -27,7 +27,7 @@ pub fn nvrtc() -> Result<Library> {
 pub fn cublaslt(gpu: Option<&Gpu>) -> Result<Library> {
     let [major, minor, patch] = blas::version()?;
     gpu.map(Gpu::context).transpose()?;
-    let (started, path) = (Blas::new(Span { address: 0, bytes: 0 }), loaded("libcublasLt.so"));
+    let (started, path) = (Blas::new(DeviceSpan { address: 0, bytes: 0 }), loaded("libcublasLt.so"));
     gpu.and(Some(started)).transpose()?;
     Ok(Library { version: format!("{major}.{minor}.{patch}"), path })
 }

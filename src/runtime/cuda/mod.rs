@@ -6,15 +6,18 @@ mod attention;
 mod blas;
 mod compile;
 pub mod context;
+mod dispatch;
 #[allow(unsafe_code)]
 mod driver;
 mod grid;
-mod launch;
+mod launcher;
+mod layout;
 pub mod libraries;
 #[allow(unsafe_code)]
 mod loader;
 #[allow(unsafe_code)]
 mod nvrtc;
+mod params;
 pub mod parity;
 #[cfg(test)]
 mod tests;
@@ -27,9 +30,9 @@ use crate::runtime::reader;
 use arguments::Operand;
 use cudarc::driver::sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC;
 use cudarc::driver::{CudaEvent, CudaStream};
-use driver::{DeviceMemory, PinnedMemory, Span};
+use driver::{DeviceMemory, DeviceSpan, PinnedMemory};
 use h3run_plan::{DType, Elementwise, Kernel, Matmul, Program, Shape};
-use launch::Launcher;
+use launcher::Launcher;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -41,7 +44,7 @@ struct Cuda {
     arena: Arc<DeviceMemory>,
 }
 
-struct CudaUplink {
+struct CudaUploader {
     stream: Arc<CudaStream>,
     staging: PinnedMemory,
     arena: Arc<DeviceMemory>,
@@ -61,7 +64,7 @@ pub fn open(gpu: &Gpu, arena_bytes: u64, workspace_bytes: Range<u64>) -> Result<
     let mut uploaders: Vec<Box<dyn Uploader>> = Vec::new();
     for _ in 0..reader::THREADS {
         let staging = PinnedMemory::new(&context, reader::THREAD_STAGING_BYTES)?;
-        uploaders.push(Box::new(CudaUplink { stream: context.new_stream()?, staging, arena: arena.clone() }));
+        uploaders.push(Box::new(CudaUploader { stream: context.new_stream()?, staging, arena: arena.clone() }));
     }
 
     let stream = context.new_stream()?;
@@ -88,7 +91,7 @@ impl Cuda {
         self.download(offset_bytes, &mut [0; 256])
     }
 
-    fn span(&self, offset_bytes: u64, bytes: usize) -> Span {
+    fn span(&self, offset_bytes: u64, bytes: usize) -> DeviceSpan {
         self.arena.span(offset_bytes..offset_bytes + bytes as u64)
     }
 }
@@ -103,11 +106,9 @@ impl Backend for Cuda {
     }
 
     fn run(&mut self, kernel: &Kernel<View>) -> Result {
-        self.launcher.launch(
-            &kernel.map(|view, _| {
-                Operand::new(self.span(view.offset_bytes, view.shape.extent_bytes() as usize), view.shape)
-            }),
-        )
+        let operand =
+            |view: &View, _| Operand::new(self.span(view.offset_bytes, view.shape.extent_bytes() as usize), view.shape);
+        dispatch::launch(&self.launcher, &kernel.map(operand))
     }
 
     fn run_timed(&mut self, kernel: &Kernel<View>) -> Result<Stopwatch> {
@@ -154,7 +155,7 @@ impl Drop for Cuda {
     }
 }
 
-impl Uploader for CudaUplink {
+impl Uploader for CudaUploader {
     fn staging(&mut self) -> &mut [u8] {
         self.staging.bytes()
     }

@@ -9,8 +9,9 @@ pub mod operands;
 
 use super::arguments::Operand;
 use super::compile::load_kernels;
+use super::dispatch;
 use super::driver::{DeviceMemory, Gpu};
-use super::launch::Launcher;
+use super::launcher::Launcher;
 use crate::error::{Error, Result};
 use crate::runtime::random::Generator;
 use cudarc::driver::CudaStream;
@@ -93,7 +94,7 @@ impl Parity {
             Operand::new(memory.span(0..shape.extent_bytes()), *shape)
         });
         self.launcher.prepare(&placed.map(|operand, _| (operand.address, operand.shape)))?;
-        self.launcher.launch(&placed)?;
+        dispatch::launch(&self.launcher, &placed)?;
         self.launched.push(placed);
 
         let outputs = tensors.iter().filter(|(_, _, access)| *access != Access::Read);

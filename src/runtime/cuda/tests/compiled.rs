@@ -1,11 +1,11 @@
 //! What the compiler makes of the kernels. These tests need NVRTC, but no GPU.
 
-use crate::runtime::cuda::compile::SOURCE;
-use crate::runtime::cuda::launch::kernel_names;
+use crate::runtime::cuda::compile::source;
 use crate::runtime::cuda::nvrtc::{self, Image};
+use crate::runtime::cuda::params::kernel_names;
 use crate::testing::checks::skip;
 
-/// The starts of the names of the kernels that read a layer's activations.
+/// Prefixes of the names of the kernels that read a layer's activations.
 const HOT: &[&str] = &[
     "add_norm",
     "qk_norm_rope",
@@ -18,10 +18,6 @@ const HOT: &[&str] = &[
     "quantise_tiles",
     "tile_means",
 ];
-
-fn names() -> impl Iterator<Item = &'static str> {
-    kernel_names().into_iter().map(|name| name.to_str().unwrap())
-}
 
 /// The bytes that a thread moves, for each instruction of a kernel that reads global memory.
 fn load_widths_bytes(ptx: &str, name: &str) -> Vec<u32> {
@@ -44,9 +40,9 @@ fn kernels_compile_for_every_architecture_with_wide_loads_and_no_spills() {
         return skip("nvrtc", &error.to_string());
     }
     for architecture in [80, 90, 121] {
-        let (cubin, log) = nvrtc::compile(SOURCE, architecture, Image::Cubin).unwrap();
+        let (cubin, log) = nvrtc::compile(&source(), architecture, Image::Cubin).unwrap();
         assert!(cubin.starts_with(b"\x7fELF") && !log.contains("warning"), "{log}");
-        for name in names() {
+        for name in kernel_names() {
             let mut report = log.lines().skip_while(|line| !line.ends_with(&format!("Function properties for {name}")));
             let (spills, uses) = (report.nth(1).unwrap_or_default(), report.next().unwrap_or_default());
             println!("{name} on sm_{architecture}:{}", uses.split_once(':').unwrap_or_default().1);
@@ -57,14 +53,35 @@ fn kernels_compile_for_every_architecture_with_wide_loads_and_no_spills() {
         }
     }
     for architecture in [90, 121] {
-        let ptx = String::from_utf8(nvrtc::compile(SOURCE, architecture, Image::Ptx).unwrap().0).unwrap();
-        for name in names().filter(|name| HOT.iter().any(|start| name.starts_with(start))) {
+        let ptx = String::from_utf8(nvrtc::compile(&source(), architecture, Image::Ptx).unwrap().0).unwrap();
+        for name in kernel_names().into_iter().filter(|name| HOT.iter().any(|start| name.starts_with(start))) {
             let widths_bytes = load_widths_bytes(&ptx, name);
             let count = |bytes: u32| widths_bytes.iter().filter(|&&width| width == bytes).count();
             let (wide, words) = (count(16), count(8) + count(4));
             println!("{name} on sm_{architecture}: {wide} loads of 16 bytes, and {words} of 4 or 8");
-            // Words are for indices, scales and means. Anything narrower is one element of an activation.
+            // Loads of 4 or 8 bytes are for indices, scales and means. A narrower one would be reading activations one
+            // element at a time.
             assert!(wide >= 8 && wide + words == widths_bytes.len(), "{name} on sm_{architecture}: {widths_bytes:?}");
         }
+    }
+}
+
+#[test]
+fn kernels_compile_only_if_their_parameters_match_the_hosts() {
+    if let Err(error) = nvrtc::version() {
+        return skip("nvrtc", &error.to_string());
+    }
+    // One compilation reports them all. Only the first changes a struct's size.
+    let changes = [
+        ("Matrix x, indices, y;", "Matrix x, indices, y, extra;", "GatherParams has another size"),
+        ("Matrix x, alpha, y;", "Matrix x, y, alpha;", "SnakeParams::alpha has another offset"),
+        ("u32 run;", "int run;", "TransposeRowsParams::run has another type"),
+        ("u32 transpose_taps;", "u32 transpose_taps, in_the_padding;", "check(WeightNormParams"),
+        ("const StitchParams p", "const StitchParams p, u32 extra", "stitch must take one StitchParams"),
+    ];
+    let changed = changes.iter().fold(source(), |text, (old, new, _)| text.replacen(old, new, 1));
+    let log = nvrtc::compile(&changed, 80, Image::Ptx).unwrap_err().to_string();
+    for (_, _, complaint) in changes {
+        assert!(log.contains(complaint), "{complaint} is not in {log}");
     }
 }

@@ -3,8 +3,10 @@
 mod attention;
 mod compiled;
 
-use super::driver::{Module, Span};
-use super::launch::{Launcher, kernel_names};
+use super::dispatch::launch;
+use super::driver::{DeviceSpan, Module};
+use super::launcher::Launcher;
+use super::params::{GatherParams, kernel_names};
 use super::parity::{CASES, Parity};
 use crate::runtime::testing::Data;
 use crate::runtime::testing::gpu;
@@ -29,12 +31,20 @@ fn cuda_every_kernel_has_a_case_and_agrees_with_its_twin() {
 
     // A launcher that has no kernels refuses each op with the name of the one that it wanted.
     let context = gpu.context().unwrap();
-    let (module, workspace) = (Module::load(&context, EMPTY_PTX, &[]).unwrap(), Span { address: 0, bytes: 0 });
+    let (module, workspace) = (Module::load(&context, EMPTY_PTX, &[]).unwrap(), DeviceSpan { address: 0, bytes: 0 });
     let empty = Launcher::new(module, context.new_stream().unwrap(), workspace).unwrap();
-    let refusals = Vec::from_iter(t.launched.iter().map(|kernel| empty.launch(kernel).unwrap_err().to_string()));
+    let refusals = Vec::from_iter(t.launched.iter().map(|kernel| launch(&empty, kernel).unwrap_err().to_string()));
     for name in kernel_names().into_iter().map(|name| format!("{name:?}")) {
         assert!(refusals.iter().any(|refusal| refusal.ends_with(&name)), "no case launches {name}");
     }
+}
+
+#[test]
+fn cuda_a_kernel_is_not_launched_with_the_parameters_of_another() {
+    let Some(t) = parity() else { return };
+    let params = GatherParams { x: None.into(), indices: None.into(), y: None.into() };
+    let refusal = t.launcher.on_grid("snake", [1, 1, 1], 32, &params).unwrap_err();
+    assert_eq!(refusal.to_string(), "the CUDA kernel \"snake\" does not take GatherParams");
 }
 
 /// The last rows lie more than 2^32 elements from the first, in an allocation of 9 GiB.

@@ -1,0 +1,169 @@
+//! Chooses the kernel and the grid for each op, and fills in the kernel's parameters.
+
+use super::arguments::Operand;
+use super::attention;
+use super::launcher::{Launcher, VECTOR};
+use super::params::*;
+use crate::error::Result;
+use h3run_plan::{AddNorm, Kernel, MatmulOutput, QkNormRope, Shape};
+
+const GROUP_NORM_THREADS: u32 = 512;
+
+pub fn launch(launcher: &Launcher, kernel: &Kernel<Operand>) -> Result {
+    match kernel {
+        Kernel::Matmul(k) => launcher.matmul(k),
+        Kernel::Attention(k) => attention::launch(launcher, k),
+        Kernel::AddNorm(k) => add_norm(launcher, k),
+        Kernel::QkNormRope(k) => qk_norm_rope(launcher, k),
+        Kernel::SwiGlu(k) => {
+            let Shape { rows, cols, .. } = k.x.values.shape;
+            let params = SwiGluParams { x: k.x.into(), y: k.y.into() };
+            launcher.by_row("swiglu", [rows, cols / 2], &params)
+        }
+        Kernel::Residual(k) => {
+            let params = GatedResidualParams {
+                x: k.x.into(),
+                branch: k.branch.matmul.into(),
+                gate: k.branch.gate.into(),
+                classes: k.classes.into(),
+            };
+            launcher.by_cell("gated_residual", k.x, VECTOR, &params)
+        }
+        Kernel::Dequantise(k) => {
+            let params = DequantiseParams {
+                quantised: k.quantised.into(),
+                block_scales: k.block_scales.into(),
+                row_scales: k.row_scales.into(),
+                col_scales: k.col_scales.into(),
+                y: k.y.into(),
+                rotation: k.rotation,
+            };
+            launcher.by_cell("dequantise", k.y, VECTOR, &params)
+        }
+        Kernel::Elementwise(k) => {
+            let params = ElementwiseParams {
+                x: k.x.into(),
+                scale: k.scale.into(),
+                bias: k.bias.into(),
+                y: k.y.into(),
+                activation: k.activation,
+                factor: k.factor,
+                accumulate: k.accumulate.into(),
+            };
+            launcher.by_cell("elementwise", k.y, 1, &params)
+        }
+        Kernel::Gather(k) => {
+            let params = GatherParams { x: k.x.into(), indices: k.indices.into(), y: k.y.into() };
+            launcher.by_cell("gather", k.y, 1, &params)
+        }
+        Kernel::Stitch(k) => {
+            let params = StitchParams {
+                tiles: k.tiles.into(),
+                bias: k.bias.into(),
+                axes: k.axes.into(),
+                carry: k.carry.into(),
+                y: k.y.into(),
+                geometry: k.geometry,
+            };
+            launcher.by_cell("stitch", k.y, 3, &params)
+        }
+        Kernel::WeightNorm(k) => {
+            let params = WeightNormParams {
+                direction: k.direction.into(),
+                gain: k.gain.into(),
+                y: k.y.into(),
+                transpose_taps: k.transpose_taps.unwrap_or(0),
+            };
+            launcher.by_row("weight_norm", [k.direction.shape.rows, k.direction.shape.cols], &params)
+        }
+        Kernel::Unfold(k) => {
+            let length = k.x.shape.rows / k.sequences;
+            let params = UnfoldParams { x: k.x.into(), y: k.y.into(), length, window: k.window };
+            launcher.by_cell("unfold", k.y, 1, &params)
+        }
+        Kernel::UpsampleSnake(k) => {
+            let length = k.x.shape.rows / k.sequences;
+            let params = UpsampleSnakeParams {
+                x: k.x.into(),
+                filter: k.filter.into(),
+                alpha: k.alpha.into(),
+                beta: k.beta.into(),
+                y: k.y.into(),
+                length,
+            };
+            launcher.by_cell("upsample_snake", k.y, 1, &params)
+        }
+        Kernel::Downsample(k) => {
+            let length = k.x.shape.rows / k.sequences;
+            let params = DownsampleParams { x: k.x.into(), filter: k.filter.into(), y: k.y.into(), length };
+            launcher.by_cell("downsample", k.y, 1, &params)
+        }
+        Kernel::Snake(k) => {
+            let params = SnakeParams { x: k.x.into(), alpha: k.alpha.into(), y: k.y.into() };
+            launcher.by_cell("snake", k.y, 1, &params)
+        }
+        Kernel::Rope(k) => {
+            let params = RopeWholeHeadsParams { qkv: k.qkv.into(), bias: k.bias.into(), rope: k.rope.into() };
+            launcher.by_cell("rope_whole_heads", k.qkv, 2, &params)
+        }
+        Kernel::Interpolate(k) => {
+            let params = InterpolateParams {
+                table: k.table.into(),
+                indices: k.indices.into(),
+                shares: k.shares.into(),
+                y: k.y.into(),
+            };
+            launcher.by_cell("interpolate", k.y, 1, &params)
+        }
+        Kernel::Transpose(k) => {
+            let params = TransposeRowsParams { x: k.x.into(), y: k.y.into(), run: k.run };
+            launcher.by_cell("transpose_rows", k.y, 1, &params)
+        }
+        Kernel::GroupNorm(k) => {
+            let params = GroupNormSiluParams { x: k.x.into(), affine: k.affine.into(), y: k.y.into(), eps: k.eps };
+            launcher.on_grid("group_norm_silu", [k.groups, k.frames, 1], GROUP_NORM_THREADS, &params)
+        }
+        Kernel::UnfoldFrames(k) => {
+            let params = UnfoldFramesParams { x: k.x.into(), y: k.y.into(), window: k.window };
+            launcher.by_cell("unfold_frames", k.y, VECTOR, &params)
+        }
+    }
+}
+
+fn add_norm(launcher: &Launcher, &AddNorm { x, branch, norm, classes, y }: &AddNorm<Operand>) -> Result {
+    let params = AddNormParams {
+        x: x.into(),
+        branch: branch.map(|branch| branch.matmul.into()).unwrap_or_default(),
+        gate: branch.and_then(|branch| branch.gate).into(),
+        weight: norm.map(|norm| norm.weight).into(),
+        scale: norm.and_then(|norm| norm.scale).into(),
+        shift: norm.and_then(|norm| norm.shift).into(),
+        classes: classes.into(),
+        y: y.into(),
+        centred: norm.is_some_and(|norm| norm.centred).into(),
+        eps: norm.map_or(0.0, |norm| norm.eps),
+    };
+    launcher.by_row("add_norm", [x.shape.rows, x.shape.cols], &params)
+}
+
+fn qk_norm_rope(launcher: &Launcher, k: &QkNormRope<Operand>) -> Result {
+    let query_cols = k.heads.query * k.heads.size;
+    let query_key_cols = query_cols + k.heads.key_value * k.heads.size;
+    // The columns of v need threads only if they get a bias, or must be copied from the source.
+    let cols = if k.bias.is_some() || k.source.is_some() { k.qkv.shape.cols } else { query_key_cols };
+    let params = QkNormRopeParams {
+        qkv: k.qkv.into(),
+        source: k.source.unwrap_or(MatmulOutput::plain(k.qkv, None)).into(),
+        bias: k.bias.into(),
+        weights: k.weights.into(),
+        rope: k.rope.into(),
+        first_position: k.first_position,
+        cols,
+        query_cols,
+        query_key_cols,
+        head_size: k.heads.size,
+        eps: k.eps,
+    };
+    let touched = Operand { shape: Shape { cols, ..k.qkv.shape }, ..k.qkv };
+    launcher.by_cell("qk_norm_rope", touched, VECTOR, &params)
+}

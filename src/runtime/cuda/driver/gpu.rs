@@ -1,0 +1,89 @@
+//! Finds the GPU, and makes its context.
+
+use crate::error::Result;
+use crate::runtime::cuda::loader::{CUDA_MAJOR, Version};
+use cudarc::driver::sys::{self, CUdevice_attribute};
+use cudarc::driver::{CudaContext, DriverError, result};
+use std::sync::{Arc, OnceLock};
+
+const ARCHITECTURE_MIN: u32 = 80;
+
+/// The first visible GPU.
+#[derive(Debug)]
+pub struct Gpu {
+    pub name: String,
+    /// The compute capability: 121 for sm_121.
+    pub architecture: u32,
+    /// Its memory is the host's.
+    pub is_unified: bool,
+    /// The CUDA release that the driver supports.
+    pub driver_version: Version,
+    /// Identifies it to other processes, whatever their `CUDA_VISIBLE_DEVICES`.
+    pub uuid: String,
+    context: OnceLock<Arc<CudaContext>>,
+}
+
+impl Gpu {
+    /// The error says why there is no usable GPU.
+    pub fn find() -> Result<Self, String> {
+        // SAFETY: loading NVIDIA's library runs only its own initialisers.
+        if !unsafe { sys::is_culib_present() } {
+            return Err("the NVIDIA driver (libcuda.so.1) is not installed".into());
+        }
+        let no_gpu = |error: DriverError| format!("the NVIDIA driver finds no GPU ({:?})", error.0);
+        // cudarc panics at a function that the driver lacks, so this must be the first call.
+        let version @ [major, minor, _] = driver_version().map_err(no_gpu)?;
+        if major < CUDA_MAJOR {
+            return Err(format!(
+                "the NVIDIA driver is for CUDA {major}.{minor}, and h3run needs driver 580 (CUDA 13) or later"
+            ));
+        }
+        let gpu = Self::query(version).map_err(no_gpu)?;
+        if gpu.architecture < ARCHITECTURE_MIN {
+            return Err(format!(
+                "the {} is sm_{}, and h3run needs sm_{ARCHITECTURE_MIN} or later",
+                gpu.name, gpu.architecture
+            ));
+        }
+        Ok(gpu)
+    }
+
+    fn query(driver_version: Version) -> Result<Self, DriverError> {
+        use CUdevice_attribute::*;
+        result::init()?;
+        let device = result::device::get(0)?;
+        // SAFETY: the device came from the driver.
+        let attribute = |attribute| unsafe { result::device::get_attribute(device, attribute) };
+        let major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        Ok(Self {
+            name: result::device::get_name(device)?,
+            architecture: (10 * major + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?) as u32,
+            is_unified: attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
+            driver_version,
+            uuid: hex::encode(bytemuck::bytes_of(&result::device::get_uuid(device)?.bytes)),
+            context: OnceLock::new(),
+        })
+    }
+
+    /// Made on first use, since that is slow and planning on a Spark does not need it.
+    pub(in crate::runtime::cuda) fn context(&self) -> Result<Arc<CudaContext>> {
+        if let Some(context) = self.context.get() {
+            return Ok(context.clone());
+        }
+        let context = CudaContext::new(0)?;
+        Ok(self.context.get_or_init(|| context).clone())
+    }
+
+    /// Meaningless on unified memory, where it counts the page cache as used.
+    pub fn free_bytes(&self) -> Result<u64> {
+        Ok(self.context()?.mem_get_info()?.0 as u64)
+    }
+}
+
+/// Every driver has this function, and it works before `cuInit`.
+fn driver_version() -> Result<Version, DriverError> {
+    let mut number = 0;
+    // SAFETY: the pointer is to a live integer.
+    unsafe { sys::cuDriverGetVersion(&mut number) }.result()?;
+    Ok([number / 1000, number % 1000 / 10, 0].map(|part| part as u32))
+}

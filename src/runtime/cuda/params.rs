@@ -1,0 +1,93 @@
+//! Every CUDA kernel, with the struct that it takes. A kernel is loaded because it is named here.
+//!
+//! The fields must match the struct of the same name in `kernels/`, or the kernels do not compile. Flags are `u32`.
+
+use super::arguments::{ActivationsArg, MatmulOutputArg, MatrixArg, PatternArg, QuantisedTilesArg};
+use super::layout::cuda_structs;
+use h3run_plan::{ActivationFn, FrameWindow, StitchGeometry, Window};
+
+cuda_structs! {
+    // kernels/quantise.cu
+    struct DequantiseParams for dequantise {
+        quantised: MatrixArg, block_scales: MatrixArg, row_scales: MatrixArg, col_scales: MatrixArg, y: MatrixArg,
+        rotation: u32,
+    }
+
+    // kernels/transformer.cu
+    struct AddNormParams for add_norm {
+        x: MatrixArg, branch: MatmulOutputArg, gate: MatrixArg, weight: MatrixArg, scale: MatrixArg, shift: MatrixArg,
+        classes: MatrixArg, y: ActivationsArg, centred: u32, eps: f32,
+    }
+    struct QkNormRopeParams for qk_norm_rope {
+        qkv: MatrixArg, source: MatmulOutputArg, bias: MatrixArg, weights: MatrixArg, rope: MatrixArg,
+        first_position: u32, cols: u32, query_cols: u32, query_key_cols: u32, head_size: u32, eps: f32,
+    }
+    struct SwiGluParams for swiglu { x: MatmulOutputArg, y: ActivationsArg }
+    struct GatedResidualParams for gated_residual {
+        x: MatrixArg, branch: MatmulOutputArg, gate: MatrixArg, classes: MatrixArg,
+    }
+
+    // kernels/elementwise.cu
+    struct ElementwiseParams for elementwise {
+        x: MatrixArg, scale: MatrixArg, bias: MatrixArg, y: MatrixArg, activation: ActivationFn, factor: f32,
+        accumulate: u32,
+    }
+    struct GatherParams for gather { x: MatrixArg, indices: MatrixArg, y: MatrixArg }
+
+    // kernels/video.cu
+    struct StitchParams for stitch {
+        tiles: MatrixArg, bias: MatrixArg, axes: MatrixArg, carry: MatrixArg, y: MatrixArg, geometry: StitchGeometry,
+    }
+
+    // kernels/audio.cu
+    struct WeightNormParams for weight_norm { direction: MatrixArg, gain: MatrixArg, y: MatrixArg, transpose_taps: u32 }
+    struct UnfoldParams for unfold { x: MatrixArg, y: MatrixArg, length: u32, window: Window }
+    struct UpsampleSnakeParams for upsample_snake {
+        x: MatrixArg, filter: MatrixArg, alpha: MatrixArg, beta: MatrixArg, y: MatrixArg, length: u32,
+    }
+    struct DownsampleParams for downsample { x: MatrixArg, filter: MatrixArg, y: MatrixArg, length: u32 }
+
+    // kernels/encoders.cu
+    struct RopeWholeHeadsParams for rope_whole_heads { qkv: MatrixArg, bias: MatrixArg, rope: MatrixArg }
+    struct InterpolateParams for interpolate { table: MatrixArg, indices: MatrixArg, shares: MatrixArg, y: MatrixArg }
+    struct TransposeRowsParams for transpose_rows { x: MatrixArg, y: MatrixArg, run: u32 }
+    struct SnakeParams for snake { x: MatrixArg, alpha: MatrixArg, y: MatrixArg }
+    struct GroupNormSiluParams for group_norm_silu { x: MatrixArg, affine: MatrixArg, y: MatrixArg, eps: f32 }
+    struct UnfoldFramesParams for unfold_frames { x: MatrixArg, y: MatrixArg, window: FrameWindow }
+
+    // kernels/attention.cu
+    struct AttentionParams
+    for attention_bf16_64, attention_bf16_72, attention_bf16_128, attention_f16_64, attention_f16_128 {
+        qkv: MatrixArg, query_heads: u32, key_value_heads: u32, length: u32, causal: u32, first_block: [u32; 3],
+    }
+    struct AttentionF32Params for attention_f32 { qkv: MatrixArg, key_value_heads: u32, length: u32, causal: u32 }
+
+    // kernels/attention_tiles.cu
+    struct TileMeansParams for tile_means { x: MatrixArg, rows_of_tile: MatrixArg, y: MatrixArg }
+    struct SelectTilesParams for select_tiles {
+        means: MatrixArg, kept: MatrixArg, ranks: MatrixArg, heads: u32, size: u32, dense_tiles: u32, kept_tiles: u32,
+        first_item: u32, end_item: u32,
+    }
+
+    // kernels/attention_sparse.cu
+    struct SparseAttentionParams for attention_sparse_64, attention_sparse_128 {
+        qkv: MatrixArg, pattern: PatternArg, first_block: [u32; 3],
+    }
+
+    // kernels/attention_8bit.cu
+    struct QuantiseTilesParams for quantise_tiles {
+        keys: MatrixArg, values: MatrixArg, key_means: MatrixArg, value_means: MatrixArg, rows_of_tile: MatrixArg,
+        quantised: QuantisedTilesArg,
+    }
+    struct Attention8BitParams for attention_8bit_64, attention_8bit_128 {
+        queries: MatrixArg, quantised: QuantisedTilesArg, value_means: MatrixArg, first_block: [u32; 3],
+    }
+    struct SparseAttention8BitParams for attention_8bit_sparse_64, attention_8bit_sparse_128 {
+        queries: MatrixArg, quantised: QuantisedTilesArg, value_means: MatrixArg, pattern: PatternArg,
+        first_block: [u32; 3],
+    }
+}
+
+pub fn kernel_names() -> Vec<&'static str> {
+    layouts().iter().flat_map(|layout| layout.kernels).copied().collect()
+}
