@@ -64,8 +64,8 @@ __device__ inline void load_fragments_transposed(u32 (&f)[4], u32 address) {
                  : "memory");
 }
 
-// c (16x8) += a (16x16) b (16x8). Of c, a lane holds columns 2 * (lane % 4) and the next, in rows lane / 4 and lane / 4
-// + 8.
+// c (16x8) += a (16x16) b (16x8).
+// Of c, a lane holds columns 2 * (lane % 4) and the next, in rows lane / 4 and lane / 4 + 8.
 template <DType TYPE> __device__ inline void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 #define MMA(type)                                                                                              \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, " \

@@ -7,7 +7,7 @@
 
 // Keys and values in 8 bits. plan/src/kernel/attention.rs describes the fields.
 struct QuantisedTiles {
-    Matrix keys, values, measures;
+    Matrix keys, values, tile_info;
 };
 
 namespace flash8 {
@@ -27,8 +27,8 @@ constexpr float TOP_WEIGHT_LOG2 = 8;
 // An integer sum that starts from this float's bits reads, as a float, as BIAS plus the sum. That saves a conversion.
 constexpr float BIAS = 0x1.8p23f;
 
-// One row of QuantisedTiles::measures.
-struct Measures {
+// One row of QuantisedTiles::tile_info.
+struct TileInfo {
     float key_scale, value_scale, rows;
 };
 
@@ -128,7 +128,7 @@ template <u32 HEAD, u32 QUERIES> struct Warp {
     // Computes a tile's weights, one band at a time. Without the __syncwarp, the compiler interleaves the bands and
     // runs out of registers.
     template <bool IS_PARTIAL>
-    __device__ void compute_weights(Tile<QUERIES, HEAD>& queries, Tile<ROWS, HEAD>& keys, const Measures& tile) {
+    __device__ void compute_weights(Tile<QUERIES, HEAD>& queries, Tile<ROWS, HEAD>& keys, const TileInfo& tile) {
         const u32 first_query = queries.address(first_row + lane % 16, lane / 16);
         const u32 first_key = keys.address(lane / 16 * 8 + lane % 8, lane / 8 % 2);
         UNROLLED(band, BANDS) {
@@ -278,16 +278,16 @@ __device__ inline void attend(Matrix q, const QuantisedTiles& quantised, const M
     const bool has_queries =
         !IS_SPARSE || __any_sync(ALL_LANES, *rows_of_tile.at<int>(walk.query_tile, warp.first_row) != NO_ROW);
     for (u32 stage = 0; tile != NO_TILE; stage ^= 1) {
-        const Measures measures = *(const Measures*)quantised.measures.at<float>(first_tile + tile, 0);
+        const TileInfo tile_info = *(const TileInfo*)quantised.tile_info.at<float>(first_tile + tile, 0);
         tile = walk.next();
         flash::await_fetch();
         if (tile != NO_TILE) stages[stage ^ 1].fetch(quantised, first_tile + tile);
         if (!has_queries) continue;
         auto& [keys, values] = stages[stage];
-        if (__any_sync(ALL_LANES, measures.rows < ROWS)) warp.template compute_weights<true>(queries, keys, measures);
-        else warp.template compute_weights<false>(queries, keys, measures);
+        if (__any_sync(ALL_LANES, tile_info.rows < ROWS)) warp.template compute_weights<true>(queries, keys, tile_info);
+        else warp.template compute_weights<false>(queries, keys, tile_info);
         warp.raise_peaks();
-        warp.add_values(values, measures.value_scale);
+        warp.add_values(values, tile_info.value_scale);
     }
     // No other block reads these queries, so the result can replace them.
     if (has_queries) warp.finish(q, rows_of_tile, walk.query_tile, value_means.at<float>(0, walk.head * HEAD));
@@ -336,10 +336,10 @@ extern "C" __global__ void quantise_tiles(const QuantiseTilesParams p) {
     const bool is_row = threadIdx.x < ROWS && tiled::row_at(p.rows_of_tile, tile, threadIdx.x, p.keys.rows) != NO_ROW;
     const u32 rows = __syncthreads_count(is_row), warp = threadIdx.x % (blockDim.x / WARP);
     UNROLLED(i, 2) largest[i] = __reduce_max_sync(ALL_LANES, largest_of_warp[i][warp]);
-    const Measures measures = {__uint_as_float(largest[0]) / 127, __uint_as_float(largest[1]) / 448, (float)rows};
-    if (threadIdx.x == 0) *(Measures*)p.quantised.measures.at<float>(tile_row, 0) = measures;
+    const TileInfo tile_info = {__uint_as_float(largest[0]) / 127, __uint_as_float(largest[1]) / 448, (float)rows};
+    if (threadIdx.x == 0) *(TileInfo*)p.quantised.tile_info.at<float>(tile_row, 0) = tile_info;
 
-    const float key_inverse = 1 / measures.key_scale, value_inverse = 1 / measures.value_scale;
+    const float key_inverse = 1 / tile_info.key_scale, value_inverse = 1 / tile_info.value_scale;
     UNROLLED(j, RUN) {
         unsigned char* target = p.quantised.keys.at<unsigned char>(tile_row, (key.row + j) * size + key.col);
         *(uint2*)target = to_int8(k[j], key_inverse);

@@ -44,6 +44,7 @@ extern "C" __global__ void unfold(const UnfoldParams p) {
     store(p.y, cell.row, cell.col, is_sample ? *p.x.at<float>(row, cell.col / p.window.taps) : 0);
 }
 
+// Reads a sample of one sequence. A position beyond either end reads the sample at that end.
 __device__ inline float replicated(const Matrix& x, u32 first_row, u32 length, int position, u32 col) {
     return *x.at<float>(first_row + min(max(position, 0), (int)length - 1), col);
 }

@@ -113,6 +113,7 @@ template <typename Produce> __device__ inline void store_activations(const Activ
 __device__ inline Vector load_quantised(const Matrix& quantised, u32 row, u32 col) {
     Vector v;
     if (quantised.dtype == F4) {
+        // Each byte's high nibble is the even column.
         const u32 word = *(const u32*)quantised.at_nibbles(row, col);
         EACH(i) v.e[i] = from_e2m1(word >> (i ^ 1) * 4);
     } else if (quantised.dtype == I8 || quantised.dtype == F8) {
@@ -140,6 +141,7 @@ extern "C" __global__ void dequantise(const DequantiseParams p) {
     Vector v = load_quantised(p.quantised, row, col);
     float scale = p.row_scales.data ? *p.row_scales.at<float>(0, row) : 1;
     if (p.block_scales.data) {
+        // NVFP4 has a scale for each 16 columns, and stores them in swizzled tiles of 128 rows by 4 scales.
         const u32 block = col / 16, within_tiles = block / 4 * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4;
         scale *= from_e4m3(*p.block_scales.at<unsigned char>(row / 128 * 128, within_tiles));
     }

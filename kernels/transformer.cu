@@ -1,6 +1,7 @@
 // The fused steps between a transformer layer's matmuls: residual adds, norms, RoPE and SwiGLU. The CPU references are
 // in src/runtime/cpu/transformer.rs.
 
+// Which row of the AdaLN gate, scale and shift a row of the sequence uses.
 __device__ inline u32 class_of(const Matrix& classes, u32 row) { return classes.data ? *classes.at<u32>(row, 0) : 0; }
 
 __device__ inline void add_branch(const Matrix& x, const MatmulOutput& branch, const Matrix& gate, u32 row,

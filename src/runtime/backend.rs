@@ -16,17 +16,18 @@ pub struct View {
 /// Waits for one kernel to finish, and gives the seconds that the device spent on it.
 pub type Stopwatch = Box<dyn FnOnce() -> Result<f64> + Send>;
 
-/// An arena, and a queue of work on it that runs in order.
+/// A device's arena, and a queue of work on it that runs in order.
 pub trait Backend: Send {
     /// The size of the thread pool in which the other methods must be called.
     fn threads(&self) -> usize;
 
-    /// Does, before a program's first op, whatever allocating its kernels would need.
+    /// Makes the allocations that a program's kernels need, so that running them makes none.
     fn prepare(&mut self, program: &Program) -> Result;
 
+    /// Queues a kernel, and need not wait for it.
     fn run(&mut self, kernel: &Kernel<View>) -> Result;
 
-    /// Like `run`, it does not wait for the kernel, so that timing leaves the device as busy as a run does.
+    /// Like `run`, this does not wait for the kernel, so the device stays as busy as it is in an untimed run.
     fn run_timed(&mut self, kernel: &Kernel<View>) -> Result<Stopwatch>;
 
     fn upload(&mut self, offset_bytes: u64, bytes: &[u8]) -> Result;
@@ -34,18 +35,18 @@ pub trait Backend: Send {
     /// Waits for all earlier work.
     fn download(&mut self, offset_bytes: u64, bytes: &mut [u8]) -> Result;
 
-    /// Sets every bit, which is a NaN in every float type.
+    /// Sets every bit of the range, so that reading it by mistake gives NaN.
     fn poison(&mut self, range_bytes: Range<u64>) -> Result;
 
-    /// Marks a point in the queue, and keeps the host from running far ahead of the device. Returns how many of the
-    /// marks, counting back from this one, the device may not have reached.
+    /// Puts a fence in the queue, and keeps the host from running far ahead of the device. Returns how many of the
+    /// latest fences, this one included, the device may not have reached yet.
     fn fence(&mut self) -> Result<usize>;
 
     /// Waits for all earlier work.
     fn drain(&mut self) -> Result;
 }
 
-/// One reader thread's way into the arena, outside the back end's queue.
+/// Copies one reader thread's weights into the arena, independently of the back end's queue.
 pub trait Uploader: Send {
     /// Page-aligned host memory.
     fn staging(&mut self) -> &mut [u8];
@@ -54,6 +55,7 @@ pub trait Uploader: Send {
     fn send(&mut self, staged: Range<usize>, offset_bytes: u64) -> Result;
 }
 
+/// A back end whose memory is allocated, with an uploader for each reader thread.
 pub struct Opened {
     pub backend: Box<dyn Backend>,
     pub uploaders: Vec<Box<dyn Uploader>>,

@@ -3,7 +3,7 @@
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-/// How often a waiting thread looks again unprompted, and so how soon it sees a flag that a signal has set.
+/// A waiting thread checks its condition at least this often, because a signal handler sets a flag but wakes no one.
 const POLL: Duration = Duration::from_millis(100);
 
 pub struct Monitor<T> {
@@ -27,7 +27,7 @@ impl<T> Monitor<T> {
         result
     }
 
-    /// Waits until `attempt` gives something.
+    /// Waits until `attempt` returns `Some`.
     pub fn wait_for<R>(&self, mut attempt: impl FnMut(&mut T) -> Option<R>) -> R {
         let mut state = self.lock();
         loop {
@@ -39,7 +39,7 @@ impl<T> Monitor<T> {
     }
 }
 
-/// Runs its closure when dropped, so that a thread which ends in any way leaves none waiting for it.
+/// Runs its closure when dropped. A thread uses it to wake those that wait for it, even if it fails or panics.
 pub struct OnExit<F: FnMut()>(pub F);
 
 impl<F: FnMut()> Drop for OnExit<F> {

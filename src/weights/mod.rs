@@ -19,8 +19,6 @@ mod tokenizer;
 
 pub use component::Statistics;
 pub use header::Header;
-#[cfg(test)]
-pub use header::dtype_of;
 pub use names::QkvLayout;
 pub use recipe::Recipe;
 pub use store::{Store, read_text};

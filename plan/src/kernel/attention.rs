@@ -1,14 +1,15 @@
-//! Attention, and the steps that prepare its faster forms.
+//! Attention, and the steps that prepare its sparse and 8-bit forms.
 
 use super::Access::{self, Read, Update, Write};
 
 /// 8-bit attention needs FP8 tensor cores: sm_89 or later.
 pub const ARCHITECTURE_8BIT_MIN: u32 = 89;
-/// Tiles of queries for which a GPU's block ranks the others at once.
+/// In [`SelectTiles`], a CUDA block ranks the tiles of keys for this many tiles of queries at once.
 pub const RANKED_TILES: u32 = 16;
-/// The columns of [`QuantisedTiles::measures`].
+/// The columns of [`QuantisedTiles::tile_info`].
 pub const TILE_INFO_COLS: u32 = 3;
 
+/// The numbers of query heads and of key-value heads, and the channels in each head.
 #[derive(Clone, Copy, Debug)]
 pub struct Heads {
     pub query: u32,
@@ -26,7 +27,8 @@ pub enum AttentionKernel<T> {
     Quantised(QuantisedAttention<T>),
 }
 
-/// Softmax attention within each of `sequences` equal runs of rows of `[q; k; v]`. The result replaces q.
+/// Softmax attention over rows of `[q; k; v]`, which hold a batch of `sequences` of equal length. The result
+/// replaces q.
 #[derive(Clone, Debug)]
 pub struct Attention<T> {
     pub qkv: T,
@@ -35,7 +37,7 @@ pub struct Attention<T> {
     pub causal: bool,
 }
 
-/// The mean of each tile's rows, in f32. Without a table, all the rows are one tile.
+/// The mean of each tile's rows, in f32. Without `rows_of_tile`, all the rows form one tile.
 #[derive(Clone, Debug)]
 pub struct TileMeans<T> {
     pub x: T,
@@ -43,30 +45,33 @@ pub struct TileMeans<T> {
     pub y: T,
 }
 
-/// Writes [`Pattern::kept`] from the tiles' means of `[q; k; v]`. A dense tile keeps all. Any other keeps the dense
-/// ones, and the `kept_tiles` others whose keys score highest with its query. Of equal scores the first win.
+/// Chooses which tiles attend to which, from each tile's mean of `[q; k; v]`, and writes [`Pattern::kept`].
+///
+/// The first `dense_tiles` attend to every tile. Each other tile attends to those, and to the `kept_tiles` whose mean
+/// keys score highest against its mean query. Ties go to the earlier tile.
 #[derive(Clone, Debug)]
 pub struct SelectTiles<T> {
     pub means: T,
     pub kept: T,
-    /// A GPU's scratch: [`RANKED_TILES`] dense rows for each block, and a column for each tile.
+    /// Contiguous scratch for the GPU: [`RANKED_TILES`] rows for each block, and a column for each tile.
     pub ranks: Option<T>,
     pub heads: Heads,
     pub dense_tiles: u32,
     pub kept_tiles: u32,
 }
 
-/// Which rows attend to which.
+/// The block-sparse mask: which tiles of queries attend to which tiles of keys.
 #[derive(Clone, Copy, Debug)]
 pub struct Pattern<T> {
+    /// A row for each tile, which lists the sequence's rows in that tile and is padded with -1.
     pub rows_of_tile: T,
-    /// Bytes, with a row for each tile of queries. Each head has [`kept_bytes`] of it: a bit for each tile of keys.
+    /// A row of bytes for each tile of queries. Each head has [`kept_bytes`] of them, with a bit for each tile of keys.
     pub kept: T,
-    /// The first tiles keep all, so a GPU starts them first.
+    /// This many leading tiles attend to every tile. They take longest, so a GPU starts them first.
     pub dense_tiles: u32,
 }
 
-/// Whole words.
+/// The size of a mask with a bit for each tile, rounded up to whole 32-bit words.
 pub fn kept_bytes(tiles: u32) -> u32 {
     tiles.div_ceil(32) * 4
 }
@@ -79,19 +84,19 @@ pub struct SparseAttention<T> {
     pub heads: Heads,
 }
 
-/// Keys and values in 8 bits, less their means. Each has a row for every tile of one head, and then those of the next.
-/// The places that a tile leaves over are zero.
+/// Keys and values, quantised to 8 bits after their means were subtracted. Each tensor has a row for each tile of each
+/// head, ordered by head. A tile that is not full is padded with zeros.
 #[derive(Clone, Copy, Debug)]
 pub struct QuantisedTiles<T> {
-    /// int8 and rotated, key after key.
+    /// Rotated and in int8, as `[key, channel]`.
     pub keys: T,
-    /// e4m3, channel after channel.
+    /// In e4m3 and transposed, as `[channel, key]`.
     pub values: T,
-    /// In f32: the scale of the keys, that of the values, and the number of rows.
-    pub measures: T,
+    /// In f32: the keys' scale, the values' scale, and the number of rows in the tile.
+    pub tile_info: T,
 }
 
-/// Without a table, tiles are runs of rows.
+/// Writes [`QuantisedTiles`]. Without `rows_of_tile`, each tile is a run of consecutive rows.
 #[derive(Clone, Debug)]
 pub struct QuantiseTiles<T> {
     pub keys: T,
@@ -102,19 +107,20 @@ pub struct QuantiseTiles<T> {
     pub quantised: QuantisedTiles<T>,
 }
 
-/// Attention in 8 bits, to every tile or by a pattern. The result replaces the queries.
+/// 8-bit attention, which is dense unless it has a pattern. The result replaces the queries.
 #[derive(Clone, Debug)]
 pub struct QuantisedAttention<T> {
     pub queries: T,
     pub quantised: QuantisedTiles<T>,
-    /// Added back to the result. The keys' means shift all of a query's scores alike, and so need not be.
+    /// These are added back to the result. The keys' means are not needed, because they shift all of a query's scores
+    /// by the same amount, which the softmax ignores.
     pub value_means: T,
     pub pattern: Option<Pattern<T>>,
 }
 
 impl<T> QuantisedTiles<T> {
     fn map<U>(&self, convert: &mut impl FnMut(&T, Access) -> U, access: Access) -> QuantisedTiles<U> {
-        mapped!(convert, QuantisedTiles, self: keys: access, values: access, measures: access;;)
+        mapped!(convert, QuantisedTiles, self: keys: access, values: access, tile_info: access;;)
     }
 }
 
@@ -143,7 +149,8 @@ impl<T> AttentionKernel<T> {
             )),
             Self::Quantised(k) => To::Quantised(mapped!(
                 convert, QuantisedAttention, k: queries: Update, value_means: Read;;;
-                quantised: k.quantised.map(convert, Read), pattern: k.pattern.as_ref().map(|pattern| pattern.map(convert))
+                quantised: k.quantised.map(convert, Read),
+                pattern: k.pattern.as_ref().map(|pattern| pattern.map(convert))
             )),
         }
     }

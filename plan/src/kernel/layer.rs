@@ -1,17 +1,17 @@
-//! A transformer layer's products, and the fused steps between them.
+//! A transformer layer's matmuls, and the fused steps between them.
 //!
-//! An 8-bit product costs no pass of its own: the step before it writes a [`Activations`], and the step after it reads a
-//! [`MatmulOutput`].
+//! An 8-bit matmul needs no extra pass over memory. The step before it quantises as it writes [`Activations`], and the
+//! step after it applies the scales as it reads a [`MatmulOutput`].
 
 use super::Access::{self, Read, Write};
 use super::Heads;
 
-/// The widest row that can be quantised, which a block of threads holds in its registers.
+/// The widest row that can be quantised. A CUDA block must hold the whole row in its registers.
 pub const QUANTISED_COLS_MAX: u32 = 16_384;
-/// The largest group of columns that is rotated together: what one warp holds.
+/// The largest group of columns that can be rotated together. One warp must hold the whole group.
 pub const ROTATION_MAX: u32 = 256;
 
-/// `y = factor * x weightᵀ`. The consumer adds any bias: fused into the product, it slows cuBLASLt sixfold on GB10.
+/// `y = factor * x weightᵀ`. The consumer adds any bias, because a fused bias slows cuBLASLt sixfold on GB10.
 #[derive(Clone, Debug)]
 pub struct Matmul<T> {
     pub x: T,
@@ -22,20 +22,20 @@ pub struct Matmul<T> {
     pub accumulate: bool,
 }
 
-/// Stands for `values * row_scales * col_scales + lora + bias`.
+/// A matmul's raw result, which its consumer reads as `values * row_scales * col_scales + lora + bias`.
 #[derive(Clone, Copy, Debug)]
 pub struct MatmulOutput<T> {
     pub values: T,
-    /// One column.
+    /// The activations' scales, as one column.
     pub row_scales: Option<T>,
-    /// One row.
+    /// The weight's scales, as one row.
     pub col_scales: Option<T>,
-    /// What LoRAs add to an 8-bit product.
+    /// The result of the LoRA branch of an 8-bit matmul.
     pub lora: Option<T>,
     pub bias: Option<T>,
 }
 
-/// The input of a product: as floats, as 8-bit codes, or both.
+/// The input of a matmul: as floats, quantised to 8 bits, or both.
 #[derive(Clone, Copy, Debug)]
 pub struct Activations<T> {
     pub values: Option<T>,
@@ -46,7 +46,7 @@ pub struct Activations<T> {
     pub rotation: u32,
 }
 
-/// `gate * product`.
+/// `gate * matmul`.
 #[derive(Clone, Copy, Debug)]
 pub struct Gated<T> {
     pub matmul: MatmulOutput<T>,
@@ -69,7 +69,7 @@ pub struct Norm<T> {
 pub struct Residual<T> {
     pub x: T,
     pub branch: Gated<T>,
-    /// For each row of `x`, its row of the gate; otherwise the first.
+    /// For each row of `x`, which row of the gate it uses. Without this, all use the first.
     pub classes: Option<T>,
 }
 
@@ -79,21 +79,22 @@ pub struct AddNorm<T> {
     pub x: T,
     pub branch: Option<Gated<T>>,
     pub norm: Option<Norm<T>>,
-    /// For each row of `x`, its row of the gate, the scale and the shift; otherwise the first.
+    /// For each row of `x`, which row of the gate, the scale and the shift it uses. Without this, all use the first.
     pub classes: Option<T>,
     pub y: Activations<T>,
 }
 
-/// On rows of `[q; k; v]`: adds the bias, then RMS-normalises and rotates each head of q and k.
+/// On rows of `[q; k; v]`: adds the bias, then applies an RMS norm and RoPE to each head of q and k.
 #[derive(Clone, Debug)]
 pub struct QkNormRope<T> {
     pub qkv: T,
     /// Where the rows come from. Without it they are changed in place.
     pub source: Option<MatmulOutput<T>>,
     pub bias: Option<T>,
-    /// Two rows: for q, and for k.
+    /// The norm's weights: one row for q, and one for k.
     pub weights: Option<T>,
-    /// Rows of `[cos; sin]`, repeated down `qkv`. With n of each, element i of a head pairs with element i + n.
+    /// A row of `[cos; sin]` for each position, used cyclically if `qkv` has more rows. With n cosines, element i of a
+    /// head pairs with element i + n.
     pub rope: Option<T>,
     /// The row of `rope` that the first row of `qkv` takes.
     pub first_position: u32,
@@ -108,10 +109,10 @@ pub struct SwiGlu<T> {
     pub y: Activations<T>,
 }
 
-/// From packed weights to floats: `y = rotate(codes * block_scales * row_scales) * col_scales`.
+/// Turns quantised weights into floats: `y = rotate(quantised * block_scales * row_scales) * col_scales`.
 #[derive(Clone, Copy, Debug)]
 pub struct Dequantise<T> {
-    /// Bytes hold two e2m1 numbers each, of which the high nibble is the even column.
+    /// In a 4-bit weight, each byte's high nibble is the even column.
     pub quantised: T,
     /// An e4m3 number for each 16 columns, in NVFP4's tiles of 128 rows by 4 numbers.
     pub block_scales: Option<T>,
@@ -119,7 +120,7 @@ pub struct Dequantise<T> {
     pub row_scales: Option<T>,
     pub col_scales: Option<T>,
     pub y: T,
-    /// As in a [`Activations`]. The rotation is its own inverse.
+    /// As in [`Activations`]. The rotation is its own inverse.
     pub rotation: u32,
 }
 
@@ -164,8 +165,8 @@ impl<T> Norm<T> {
 }
 
 impl<T> AddNorm<T> {
-    /// Only the change of form. It is the start of every other use.
-    pub fn feed(x: T, y: Activations<T>) -> Self {
+    /// Only casts or quantises `x` into `y`, with no residual add and no norm.
+    pub fn convert(x: T, y: Activations<T>) -> Self {
         Self { x, branch: None, norm: None, classes: None, y }
     }
 }

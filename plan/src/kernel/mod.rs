@@ -1,10 +1,16 @@
 //! The arithmetic that a back end must provide, at the grain of fused kernels.
 //!
-//! `T` is the operand: a [`Tensor`](crate::Tensor) in a program, and an address in a back end. The only way from one
-//! to the other is [`Kernel::map`], from which lifetimes are derived too, so a kernel can touch nothing unplanned.
+//! `T` is the type of an operand: a [`Tensor`](crate::Tensor) in a program, and an address in a back end. The only way
+//! from one to the other is [`Kernel::map`]. The planner derives lifetimes from the same function, so a kernel cannot
+//! touch memory that was not planned for it.
 
-/// One kernel over other operands: those that it must have, those that it may read, its plain fields, and the rest.
-/// A field that is left out does not compile.
+/// Rebuilds a kernel's struct with each operand converted. Leaving out a field is a compile error.
+///
+/// After `k:` come up to four lists, separated by semicolons:
+/// 1. required operands, as `name: Access`;
+/// 2. optional operands that are only read, as `name?`;
+/// 3. fields that are copied as they are;
+/// 4. any other fields, as `name: value`.
 macro_rules! mapped {
     ($convert:ident, $kind:ident, $k:ident: $($operand:ident: $access:expr),*; $($optional:ident?),*; $($plain:ident),*
         $(; $($other:ident: $value:expr),*)?) => {
@@ -23,6 +29,7 @@ mod layer;
 pub use attention::*;
 pub use layer::*;
 
+/// How a kernel uses an operand.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Read,
@@ -61,16 +68,16 @@ pub enum Kernel<T> {
 pub enum ActivationFn {
     Identity = 0,
     Silu = 1,
-    /// To between -1 and 1.
+    /// Clamps to between -1 and 1.
     Clamp = 2,
     Gelu = 3,
     GeluTanh = 4,
-    /// The standard deviation that a log-variance stands for, which is first clamped to between -30 and 20.
+    /// Turns a log-variance into a standard deviation: `exp(clamp(x, -30, 20) / 2)`.
     Deviation = 5,
     RoundToF16 = 6,
 }
 
-/// `y = factor * activation(x * scale + bias)`, for any width, from bytes or floats. Without `x` it is zero.
+/// `y = factor * activation(x * scale + bias)`. `x` is u8 or floats of any width, and counts as zero if absent.
 ///
 /// `scale` and `bias` have one row, or as many as `y`.
 #[derive(Clone, Debug)]
@@ -93,7 +100,8 @@ pub struct Gather<T> {
     pub y: T,
 }
 
-/// Blends decoded tiles into the frames of `y`, `[frames * height, width * 3]`: bytes if it is u8, else raw values.
+/// Blends the video decoder's overlapping tiles into frames. `y` is `[frames * height, width * 3]`. It gets finished
+/// pixels if it is u8, and otherwise the decoder's raw values.
 #[derive(Clone, Debug)]
 pub struct Stitch<T> {
     /// A row for each patch, holding `[channel, frame, y, x]`.
@@ -107,7 +115,7 @@ pub struct Stitch<T> {
     pub geometry: StitchGeometry,
 }
 
-/// Laid out as in `kernels/video.cu`.
+/// How the decoder's output is arranged in tiles and patches. `kernels/video.cu` declares the same struct.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct StitchGeometry {
@@ -123,18 +131,18 @@ pub struct StitchGeometry {
     pub pixel_std: [f32; 3],
 }
 
-/// `y = gain * direction / |direction|`, row by row.
+/// Weight normalisation: `y = gain * direction / |direction|`, row by row.
 #[derive(Clone, Debug)]
 pub struct WeightNorm<T> {
     pub direction: T,
     /// Without it, `direction` is the weight already.
     pub gain: Option<T>,
     pub y: T,
-    /// Rows hold runs of this many taps. If set, `[in, out, tap]` is written as `[out, in, tap]`.
+    /// For a transposed convolution, its number of taps. `[in, out, tap]` is then written as `[out, in, tap]`.
     pub transpose_taps: Option<u32>,
 }
 
-/// Laid out as in `kernels/audio.cu`.
+/// The window of a 1D convolution, as [`Unfold`] uses it. `kernels/audio.cu` declares the same struct.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct Window {
@@ -146,8 +154,8 @@ pub struct Window {
     pub stride: u32,
 }
 
-/// Turns a convolution into a product: `y[t, channel * taps + tap] = x[t * stride + first + tap * step, channel]`.
-/// Outside the sequence, `x` is zero.
+/// im2col, which turns a 1D convolution into a matmul:
+/// `y[t, channel * taps + tap] = x[t * stride + first + tap * step, channel]`. Outside a sequence, `x` is zero.
 #[derive(Clone, Debug)]
 pub struct Unfold<T> {
     pub x: T,
@@ -184,7 +192,7 @@ pub struct Snake<T> {
     pub y: T,
 }
 
-/// Like [`QkNormRope`], but with no norm and for heads of any even size, which it rotates whole.
+/// Like [`QkNormRope`], but with no norm. It rotates every element of a head, and heads may have any even size.
 #[derive(Clone, Debug)]
 pub struct Rope<T> {
     pub qkv: T,
@@ -192,7 +200,7 @@ pub struct Rope<T> {
     pub rope: T,
 }
 
-/// Each row of `y` is a weighted sum of the rows of `table` that its row of `indices` names.
+/// `y[row]` is the sum over i of `shares[row, i] * table[indices[row, i]]`.
 #[derive(Clone, Debug)]
 pub struct Interpolate<T> {
     pub table: T,
@@ -201,7 +209,8 @@ pub struct Interpolate<T> {
     pub y: T,
 }
 
-/// Transposes each row, taken as a matrix with `run` columns. Where `y` is wider, its new rows end in zeros.
+/// Transposes each row, taken as a matrix with `run` columns. If `y` is wider than `x`, each row of that
+/// transpose is padded with zeros.
 #[derive(Clone, Debug)]
 pub struct Transpose<T> {
     pub x: T,
@@ -221,20 +230,21 @@ pub struct GroupNorm<T> {
     pub eps: f32,
 }
 
-/// Laid out as in `kernels/encoders.cu`.
+/// The input's size and the window of a convolution over frames. `kernels/encoders.cu` declares the same struct.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct FrameWindow {
     pub height: u32,
     pub width: u32,
-    /// Along each side.
+    /// The window's height, and also its width.
     pub taps: u32,
     pub stride: u32,
-    /// Above and to the left. All edges reflect.
+    /// The padding above and to the left. Every edge is padded by reflection.
     pub padding: u32,
 }
 
-/// Turns one output frame of a convolution into a product: a row for each pixel, of `[frame, y, x, channel]`.
+/// im2col for one output frame of a 3D convolution. `y` has a row for each output pixel, which holds that pixel's
+/// window as `[frame, y, x, channel]`.
 #[derive(Clone, Debug)]
 pub struct UnfoldFrames<T> {
     pub x: T,
@@ -243,7 +253,7 @@ pub struct UnfoldFrames<T> {
 }
 
 impl<T> Kernel<T> {
-    /// The same kernel over other operands.
+    /// Converts each operand. `convert` is also told how the kernel accesses it.
     pub fn map<U>(&self, mut convert: impl FnMut(&T, Access) -> U) -> Kernel<U> {
         use Access::{Read, Update, Write};
         let convert = &mut convert;
@@ -295,7 +305,7 @@ impl<T> Kernel<T> {
 }
 
 impl<T> Elementwise<T> {
-    /// Clears `y`; the start of every other use.
+    /// Fills `y` with zeros.
     pub fn zero(y: T) -> Self {
         Self { x: None, scale: None, bias: None, y, activation: ActivationFn::Identity, factor: 1.0, accumulate: false }
     }

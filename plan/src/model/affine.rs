@@ -43,7 +43,7 @@ impl LayerNorm {
     pub fn apply(&self, p: &mut Tracer, name: &'static str, dtype: DType, x: Tensor) -> Tensor {
         let (&Self { weight, bias, eps }, y) = (self, p.buffer_like(name, dtype, x));
         let norm = Some(Norm { weight, scale: None, shift: Some(bias), centred: true, eps });
-        p.run(Kernel::AddNorm(AddNorm { norm, ..AddNorm::feed(x, Activations::plain(y)) }));
+        p.run(Kernel::AddNorm(AddNorm { norm, ..AddNorm::convert(x, Activations::plain(y)) }));
         y
     }
 }

@@ -130,7 +130,7 @@ fn attend_in_8_bits(p: &mut Tracer, qkv: Tensor, heads: Heads, pattern: Option<P
         let quantised = QuantisedTiles {
             keys: p.buffer("key_codes", I8, code_rows, TILE_ROWS * heads.size),
             values: p.buffer("value_codes", F8, code_rows, TILE_ROWS * heads.size),
-            measures: p.buffer("tile_measures", F32, code_rows, TILE_INFO_COLS),
+            tile_info: p.buffer("tile_measures", F32, code_rows, TILE_INFO_COLS),
         };
         p.run(QuantiseTiles { keys, values, key_means, value_means, rows_of_tile, quantised }.into());
         let pattern = pattern.map(|pattern| Pattern { kept: of_group(pattern.kept), ..pattern });

@@ -98,7 +98,7 @@ fn gather_heads(
         return Activations::plain(x);
     }
     let y = Activations::code_buffers(p, INNER, x.shape.rows, narrow);
-    p.run(Kernel::AddNorm(AddNorm { branch, classes, ..AddNorm::feed(x, y) }));
+    p.run(Kernel::AddNorm(AddNorm { branch, classes, ..AddNorm::convert(x, y) }));
     Activations { values: Some(x), ..y }
 }
 
@@ -118,7 +118,7 @@ fn activate(p: &mut Tracer, x: MatmulOutput<Tensor>, narrow: &Linear) -> Activat
 
 pub fn rms_norm(p: &mut Tracer, y: Tensor, x: Tensor, weight: Tensor, eps: f32, m: Modulation) -> Tensor {
     let norm = Some(Norm { weight, scale: m.scale, shift: m.shift, centred: false, eps });
-    p.run(Kernel::AddNorm(AddNorm { norm, ..AddNorm::feed(x, Activations::plain(y)) }));
+    p.run(Kernel::AddNorm(AddNorm { norm, ..AddNorm::convert(x, Activations::plain(y)) }));
     y
 }
 

@@ -39,7 +39,7 @@ impl Linear {
         let Some(Quantisation { dtype, rotation }) = self.coding else { return ready(floats, None) };
         let (quantised, scales) = (p.buffer_like(names[1], dtype, floats), p.buffer(names[2], F32, self.outputs, 1));
         let y = Activations { values: None, quantised: Some(quantised), scales: Some(scales), rotation };
-        p.run(Kernel::AddNorm(AddNorm::feed(floats, y)));
+        p.run(Kernel::AddNorm(AddNorm::convert(floats, y)));
         ready(quantised, Some(scales.reshape(1)))
     }
 

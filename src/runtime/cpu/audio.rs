@@ -1,8 +1,7 @@
-//! The audio VAE's steps around its products: the twins of `kernels/audio.cu`.
+//! The audio VAE's steps around its matmuls. These are the references for `kernels/audio.cu`.
 
+use super::math::{exp, mean_of};
 use super::memory::Matrix;
-use super::simd::exp;
-use super::transformer::mean_of;
 use h3run_plan::{Downsample, Unfold, UpsampleSnake, WeightNorm};
 
 pub fn weight_norm(WeightNorm { direction, gain, y, transpose_taps }: WeightNorm<Matrix>) {
@@ -42,7 +41,7 @@ pub fn upsample_snake(UpsampleSnake { x, filter, alpha, beta, y, sequences }: Up
     let (length, filter) = (x.rows() / sequences as usize, filter.row(0));
     y.for_each_row(|row, y: &mut [f32]| {
         let centre = row % (2 * length) + filter.len() / 2 - 1;
-        // The other taps meet the zeros between samples.
+        // Every other tap would meet a zero that upsampling puts between the samples, and so is skipped.
         let taps = (centre % 2..filter.len()).step_by(2).map(|tap| (filter[tap], centre.saturating_sub(tap) / 2));
         convolve(y, &x, row / (2 * length), length, taps);
         for (y, (&alpha, &beta)) in y.iter_mut().zip(alpha.row(0).iter().zip(beta.row(0))) {
@@ -60,7 +59,7 @@ pub fn downsample(Downsample { x, filter, y, sequences }: Downsample<Matrix>) {
     });
 }
 
-/// A weighted sum of positions in one sequence. Those past its end stand for its last.
+/// A weighted sum of positions in one sequence. A position past the end reads the last sample.
 fn convolve(y: &mut [f32], x: &Matrix, sequence: usize, length: usize, taps: impl Iterator<Item = (f32, usize)>) {
     y.fill(0.0);
     for (weight, position) in taps {

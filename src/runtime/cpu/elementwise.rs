@@ -1,7 +1,7 @@
-//! The small steps at the ends of each network: the twins of `kernels/elementwise.cu`.
+//! The small steps at the ends of each network. These are the references for `kernels/elementwise.cu`.
 
+use super::math::{exp, silu};
 use super::memory::Matrix;
-use super::simd::{exp, silu};
 use h3run_plan::{ActivationFn, DType, Elementwise, Gather};
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 
@@ -25,7 +25,7 @@ fn activate(activation: ActivationFn, x: f32) -> f32 {
         ActivationFn::Silu => silu(x),
         ActivationFn::Clamp => x.clamp(-1.0, 1.0),
         ActivationFn::Gelu => 0.5 * x * (1.0 + libm::erff(x * FRAC_1_SQRT_2)),
-        // Half of one plus a tanh is a sigmoid.
+        // This uses (1 + tanh(z)) / 2 = sigmoid(2z).
         ActivationFn::GeluTanh => x / (1.0 + exp(-SQRT_2 * FRAC_2_SQRT_PI * (x + 0.044_715 * x * x * x))),
         ActivationFn::Deviation => exp(0.5 * x.clamp(-30.0, 20.0)),
         ActivationFn::RoundToF16 => half::f16::from_f32(x).to_f32(),

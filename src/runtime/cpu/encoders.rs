@@ -1,15 +1,16 @@
-//! The steps that only pictures, clips and sounds need: the twins of `kernels/encoders.cu`.
+//! The steps that only the encoders need. These are the references for `kernels/encoders.cu`.
 
+use super::math::silu;
 use super::memory::Matrix;
-use super::simd::silu;
-use super::transformer::{combine, rotate};
+use super::rows::combine;
+use super::transformer::apply_rope;
 use h3run_plan::{GroupNorm, Interpolate, Rope, Snake, Transpose, UnfoldFrames};
 
 pub fn rope(Rope { qkv, bias, rope }: Rope<Matrix>) {
     qkv.for_each_row(|row, qkv: &mut [f32]| {
         combine(qkv, &bias, 0, |x, bias| x + bias);
         let rotated_cols = qkv.len() / 3 * 2;
-        qkv[..rotated_cols].chunks_mut(rope.cols()).for_each(|head| rotate(head, rope.row(row)));
+        qkv[..rotated_cols].chunks_mut(rope.cols()).for_each(|head| apply_rope(head, rope.row(row)));
     });
 }
 

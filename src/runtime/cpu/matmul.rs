@@ -1,11 +1,12 @@
 //! `y = x weightᵀ`, straight from bf16 or f32 weights.
 //!
-//! Rows of `x` lie across the vector lanes, and weights are broadcast. Weights then need widening but no transposing,
-//! a few rows at a time, so no f32 copy of them exists and a short prompt costs little more than reading them.
+//! Rows of `x` lie across the vector lanes, and weights are broadcast. So weights need no transposing, and are
+//! converted to f32 only a few rows at a time. With a short prompt, a matmul costs little more than reading them.
 
 use super::memory::{Matrix, SCRATCH_LANES, Workspace};
+use super::rows::load_floats;
 use super::simd::{LANES, Lanes, STRIP_ROWS, accumulate};
-use h3run_plan::{DType, Matmul};
+use h3run_plan::Matmul;
 use std::ops::Range;
 
 const TILE_ROWS: usize = 256;
@@ -13,7 +14,7 @@ const TILE_ROWS: usize = 256;
 const PACKED_LANES: usize = 4096;
 const DEPTH_MAX: usize = 1024;
 const STRIP_LANES: usize = STRIP_ROWS * DEPTH_MAX / LANES;
-/// As many as leave room for their sums.
+/// The widest tile whose sums fit the rest of the scratch.
 const TILE_COLS_MAX: usize = (SCRATCH_LANES - PACKED_LANES - STRIP_LANES) / (TILE_ROWS / LANES);
 
 pub fn matmul(Matmul { x, weight, y, factor, accumulate }: Matmul<Matrix>, workspace: &Workspace) {
@@ -49,8 +50,8 @@ fn multiply_tile(
         for (first, sums) in (0..cols).step_by(STRIP_ROWS).zip(sums.chunks_mut(panels * STRIP_ROWS)) {
             let count = STRIP_ROWS.min(cols - first);
             let strip = &mut strip.as_flattened_mut()[..count * depths.len()];
-            for (row, widened) in (left + first..).zip(strip.chunks_mut(depths.len())) {
-                widen_floats(widened, weight, row, &depths);
+            for (row, floats) in (left + first..).zip(strip.chunks_mut(depths.len())) {
+                load_floats(floats, weight, row, &depths);
             }
             for (sums, panel) in sums.chunks_mut(STRIP_ROWS).zip(packed.chunks(depths.len())) {
                 accumulate(&mut sums[..count], strip, [depths.len(), 1], panel);
@@ -65,7 +66,7 @@ fn multiply_tile(
     }
 }
 
-/// Panels of sixteen rows, transposed. The last row stands in for those that are missing from the last panel.
+/// Transposes rows of `x` into panels of sixteen. The last panel is padded with copies of the last row.
 pub fn pack(panels: &mut [Lanes], x: &Matrix, rows: Range<usize>, cols: &Range<usize>) {
     for (first, panel) in rows.clone().step_by(LANES).zip(panels.chunks_mut(cols.len())) {
         let sources: [&[f32]; LANES] =
@@ -73,14 +74,5 @@ pub fn pack(panels: &mut [Lanes], x: &Matrix, rows: Range<usize>, cols: &Range<u
         for (col, lanes) in panel.iter_mut().enumerate() {
             *lanes = std::array::from_fn(|lane| sources[lane][col]);
         }
-    }
-}
-
-pub fn widen_floats(widened: &mut [f32], weight: &Matrix, row: usize, cols: &Range<usize>) {
-    if weight.dtype() == DType::Bf16 {
-        let bits = &weight.row_of::<u16>(row)[cols.clone()];
-        widened.iter_mut().zip(bits).for_each(|(value, &bits)| *value = f32::from_bits(u32::from(bits) << 16));
-    } else {
-        widened.copy_from_slice(&weight.row(row)[cols.clone()]);
     }
 }

@@ -1,7 +1,7 @@
 //! The one place where offsets into the host arena become references.
 //!
-//! Bounds, types, and the disjointness of one kernel's operands are checked here. That the reader writes only to bytes
-//! which no op is using is the guarantee of the verifier and of the ring's protocol.
+//! Bounds, types, and the disjointness of one kernel's operands are checked here. One thing is not: that the reader
+//! writes only to bytes which no op is using. The verifier guarantees that, together with `Acquire` and `Release`.
 
 use super::simd::Lanes;
 use crate::runtime::backend::View;
@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::{io, slice};
 
-/// What each thread gets of the workspace.
+/// The size of each thread's scratch in the workspace.
 pub const SCRATCH_LANES: usize = (1 << 20) / size_of::<Lanes>();
 const SCRATCH_BYTES: u64 = (SCRATCH_LANES * size_of::<Lanes>()) as u64;
 const OPERANDS_MAX: usize = 16;
@@ -25,7 +25,7 @@ pub struct Arena {
     locks: Vec<Mutex<()>>,
 }
 
-/// In huge pages, if the kernel has them: a direct read into small ones is split into many more requests.
+/// Asks for huge pages, because Linux splits a direct read into small pages into many more requests.
 pub fn map_pages(bytes: usize) -> io::Result<MmapMut> {
     MmapMut::map_anon(bytes).inspect(|map| _ = map.advise(Advice::HugePage))
 }
@@ -56,7 +56,7 @@ impl Arena {
         unsafe { slice::from_raw_parts_mut(start_of(&self.map, &range), (range.end - range.start) as usize) }
     }
 
-    /// A kernel's operands and its scratch.
+    /// Borrows a kernel's operands and its scratch from the arena. Panics if an output overlaps anything else.
     pub fn lend(&mut self, kernel: &Kernel<View>) -> (Kernel<Matrix<'_>>, Workspace<'_>) {
         let mut lent = heapless::Vec::<_, OPERANDS_MAX>::from([(self.workspace_bytes.clone(), true)]);
         let kernel = kernel.map(|&View { offset_bytes, shape }, access| {
@@ -96,7 +96,8 @@ impl ArenaWriter {
 pub struct Workspace<'a>(&'a Arena);
 
 impl Workspace<'_> {
-    /// Lends this thread's scratch, with stale contents. `work` must not fork.
+    /// Lends this thread's scratch, with stale contents. `work` must not call rayon, which could run another
+    /// task on this thread while the scratch is locked.
     pub fn with_scratch(&self, work: impl FnOnce(&mut [Lanes])) {
         let Arena { map, workspace_bytes, locks } = self.0;
         let thread = rayon::current_thread_index().unwrap_or(0) % locks.len();
@@ -197,7 +198,7 @@ impl<'a> Matrix<'a> {
         });
     }
 
-    /// `rayon::join` is the one way of forking that does not allocate.
+    /// `rayon::join` is the only way of starting parallel work in rayon that does not allocate.
     fn fork(self, [row, col]: [usize; 2], size: [usize; 2], visit: &(impl Fn([usize; 2], Matrix<'a>) + Sync)) {
         let half = |count: usize, size: usize| count.div_ceil(size) / 2 * size;
         let ((first, second), corner) = match (half(self.rows, size[0]), half(self.cols, size[1])) {

@@ -1,15 +1,17 @@
 //! The CPU back end. It computes in f32, and is the reference for every CUDA kernel.
 //!
-//! Threads split outputs and never a sum, so results do not depend on their number.
+//! Threads share out the outputs and never split a sum, so results do not depend on the number of threads.
 
 mod attention;
 mod audio;
 mod elementwise;
 mod encoders;
+mod math;
 mod matmul;
 #[allow(unsafe_code)]
 mod memory;
 mod quantise;
+mod rows;
 #[allow(unsafe_code)]
 mod simd;
 #[cfg(test)]
@@ -23,6 +25,7 @@ use crate::runtime::reader;
 use h3run_plan::{Bytes, Kernel, Program};
 use memmap2::MmapMut;
 use memory::{Arena, ArenaWriter};
+use std::io;
 use std::ops::Range;
 use std::time::Instant;
 
@@ -31,19 +34,22 @@ struct Cpu {
     threads: usize,
 }
 
-struct CpuUplink {
+struct CpuUploader {
     staging: MmapMut,
     writer: ArenaWriter,
 }
 
 /// `workspace_bytes` is the part of the arena that the plan gives the back end for scratch.
 pub fn open(arena_bytes: u64, workspace_bytes: Range<u64>) -> Result<Opened> {
-    let refused =
-        |error| Error::does_not_fit(format!("the system refused {}: {error}; lower --memory", Bytes(arena_bytes)));
+    let refused = |error: io::Error| {
+        Error::does_not_fit(format!("the system refused {}", Bytes(arena_bytes)))
+            .caused_by(error)
+            .remedy("lower --memory")
+    };
     let arena = Arena::new(arena_bytes, workspace_bytes).map_err(refused)?;
     let uploaders = (0..reader::THREADS).map(|_| {
         let staging = memory::map_pages(reader::THREAD_STAGING_BYTES).map_err(refused)?;
-        Ok(Box::new(CpuUplink { staging, writer: arena.writer() }) as Box<dyn Uploader>)
+        Ok(Box::new(CpuUploader { staging, writer: arena.writer() }) as Box<dyn Uploader>)
     });
     let uploaders = uploaders.collect::<Result<_>>()?;
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(arena.threads_max());
@@ -118,7 +124,7 @@ impl Backend for Cpu {
     }
 }
 
-impl Uploader for CpuUplink {
+impl Uploader for CpuUploader {
     fn staging(&mut self) -> &mut [u8] {
         &mut self.staging
     }

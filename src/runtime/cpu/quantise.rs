@@ -1,10 +1,9 @@
-//! Between floats and 8-bit or 4-bit codes: the twins of `kernels/quantise.cu`.
+//! Quantising, dequantising and 8-bit matmuls. These are the references for `kernels/quantise.cu` and for cuBLASLt.
 //!
-//! A run on the CPU widens its weights and stays in f32. The rest is here only as the reference for the GPU.
+//! A run on the CPU only dequantises its weights, and then stays in f32. The rest is here to check the GPU.
 
-use super::matmul::widen_floats;
 use super::memory::{Matrix, Workspace};
-use super::transformer::combine;
+use super::rows::{combine, load_floats};
 use crate::runtime::quantise::{decode, from_e2m1, from_e4m3, quantise, rotate};
 use h3run_plan::{Activations, DType, Dequantise, Matmul, MatmulOutput, NVFP4_BLOCK_COLS};
 
@@ -15,9 +14,9 @@ pub fn dequantise(Dequantise { quantised, block_scales, row_scales, col_scales, 
                 *pair = [byte >> 4, byte & 0xf].map(from_e2m1);
             }),
             dtype @ (DType::I8 | DType::F8) => {
-                y.iter_mut().zip(quantised.row_of(row)).for_each(|(y, &code)| *y = decode(dtype, code));
+                y.iter_mut().zip(quantised.row_of(row)).for_each(|(y, &byte)| *y = decode(dtype, byte));
             }
-            _ => widen_floats(y, &quantised, row, &(0..quantised.cols())),
+            _ => load_floats(y, &quantised, row, &(0..quantised.cols())),
         }
         let row_scale = row_scales.as_ref().map_or(1.0, |scales| scales.row(0)[row]);
         for (block, y) in y.chunks_mut(NVFP4_BLOCK_COLS as usize).enumerate() {
@@ -29,7 +28,7 @@ pub fn dequantise(Dequantise { quantised, block_scales, row_scales, col_scales, 
     });
 }
 
-/// The scales look like a plain matrix, but lie in tiles of 128 rows by 4 blocks.
+/// NVFP4's block scales have the shape of a plain matrix, but are stored in swizzled tiles of 128 rows by 4 blocks.
 fn tiled_scale(scales: &Matrix, row: usize, block: usize) -> f32 {
     let within_tiles = block / 4 * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4;
     from_e4m3(scales.row_of(row / 128 * 128 + within_tiles / scales.cols())[within_tiles % scales.cols()])
@@ -47,8 +46,8 @@ pub fn matmul(Matmul { x, weight, y, .. }: Matmul<Matrix>) {
     }
 }
 
-/// Some columns of one row of a product, from `first` on.
-pub fn read_product(matmul: &MatmulOutput<Matrix>, row: usize, first: usize, y: &mut [f32]) {
+/// Fills `y` from one row of a matmul's output, starting at column `first`. Applies the scales, LoRA branch and bias.
+pub fn load_matmul_output(matmul: &MatmulOutput<Matrix>, row: usize, first: usize, y: &mut [f32]) {
     let MatmulOutput { values, row_scales, col_scales, lora, bias } = matmul;
     if values.dtype() == DType::I32 {
         y.iter_mut().zip(&values.row_of::<i32>(row)[first..]).for_each(|(y, &sum)| *y = sum as f32);
@@ -63,8 +62,8 @@ pub fn read_product(matmul: &MatmulOutput<Matrix>, row: usize, first: usize, y: 
     }
 }
 
-/// Writes every row in each form that `y` has. `produce` fills one row, and may be called for it again.
-pub fn feed(y: Activations<Matrix>, workspace: &Workspace, produce: impl Fn(usize, &mut [f32]) + Sync) {
+/// Writes every row as floats, quantised, or both, as `y` asks. `produce` computes one row, once for each form.
+pub fn store_activations(y: Activations<Matrix>, workspace: &Workspace, produce: impl Fn(usize, &mut [f32]) + Sync) {
     if let Some(values) = y.values {
         values.for_each_row(&produce);
     }
@@ -82,10 +81,11 @@ pub fn feed(y: Activations<Matrix>, workspace: &Workspace, produce: impl Fn(usiz
 mod tests {
     use crate::runtime::testing::{Data, decode, run_on_cpu};
     use crate::testing::checks::assert_close;
-    use crate::weights::dtype_of;
     use h3run_plan::{DType, Dequantise, Kernel, Shape};
+    use safetensors::Dtype;
 
-    /// A wrong rotation, order of nibbles or tiling of scales still looks plausible, so the reference is not our own.
+    /// A wrong rotation, order of nibbles or tiling of scales still looks plausible, so the expected values come from
+    /// another implementation.
     #[test]
     fn formats_decode_as_in_comfy_kitchen() {
         let golden =
@@ -93,8 +93,16 @@ mod tests {
         for (case, rotation) in [("convrot256", 256), ("convrot64", 64), ("fp8", 1), ("nvfp4", 1)] {
             let matrix = |name: &str| {
                 let tensor = golden.tensor(&format!("{case}.{name}")).ok()?;
-                let (dtype, rows) =
-                    (dtype_of(tensor.dtype())?, if name == "row_scales" { 1 } else { tensor.shape()[0] });
+                let dtype = match tensor.dtype() {
+                    Dtype::F32 => DType::F32,
+                    Dtype::BF16 => DType::Bf16,
+                    Dtype::I8 => DType::I8,
+                    Dtype::F8_E4M3 => DType::F8,
+                    // NVFP4 is stored as bytes, with two values in each.
+                    Dtype::U8 => DType::F4,
+                    other => panic!("{case}.{name} is {other:?}"),
+                };
+                let rows = if name == "row_scales" { 1 } else { tensor.shape()[0] };
                 let values = decode(dtype, tensor.data());
                 Some(Data { shape: Shape::dense(dtype, rows as u32, (values.len() / rows) as u32), values })
             };

@@ -1,4 +1,4 @@
-//! The inner loop of every product on the CPU, for AVX2, for NEON and in plain Rust.
+//! The inner loop of every matmul on the CPU, for AVX2, for NEON and in plain Rust.
 
 pub const LANES: usize = 16;
 pub type Lanes = [f32; LANES];
@@ -7,7 +7,7 @@ pub const STRIP_ROWS: usize = 6;
 
 /// `sums[row] += scalars[row * row_step + k * depth_step] * panel[k]`, for each `k` in order.
 ///
-/// Every version rounds each step once, so all give the same bits.
+/// Every version uses fused multiply-adds, so all give the same bits.
 pub fn accumulate(sums: &mut [Lanes], scalars: &[f32], [row_step, depth_step]: [usize; 2], panel: &[Lanes]) {
     for (strip, sums) in sums.chunks_mut(STRIP_ROWS).enumerate() {
         let strip = Strip { scalars: &scalars[strip * STRIP_ROWS * row_step..], row_step, depth_step, panel };
@@ -91,28 +91,6 @@ impl Strip<'_> {
     }
 }
 
-/// `e^x` to two units in the last place, with no call, so that loops over it vectorise. NaN stays NaN.
-#[inline]
-pub fn exp(x: f32) -> f32 {
-    // Adding this leaves the nearest integer in the low bits.
-    const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
-    // ln 2 in two parts, of which the first multiplies exactly.
-    const LN_2_HIGH: f32 = 355.0 / 512.0;
-    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
-    let clamped = x.clamp(-87.0, 88.0);
-    let rounded = clamped * std::f32::consts::LOG2_E + ROUNDER;
-    let rest = clamped - (rounded - ROUNDER) * LN_2_HIGH - (rounded - ROUNDER) * LN_2_LOW;
-    let factorials = [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0];
-    let series = factorials.iter().fold(1.0 / 5040.0, |sum, factorial| sum * rest + 1.0 / factorial);
-    let power_of_two = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
-    if x < -87.0 { 0.0 } else { series * power_of_two }
-}
-
-#[inline]
-pub fn silu(x: f32) -> f32 {
-    x / (1.0 + exp(-x))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -127,14 +105,5 @@ mod tests {
             Strip { scalars: &scalars, row_step, depth_step, panel: &panel }.plainly(&mut plain);
             assert_eq!(fast, plain);
         }
-    }
-
-    #[test]
-    fn exp_is_accurate_and_keeps_nan() {
-        for x in (-8600..8700).map(|i| i as f32 / 100.0) {
-            assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() < 2.4e-7, "{x}");
-        }
-        assert_eq!(exp(f32::NEG_INFINITY), 0.0);
-        assert!(exp(f32::NAN).is_nan());
     }
 }

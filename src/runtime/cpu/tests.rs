@@ -1,5 +1,5 @@
-//! The blocked kernels and attention's other forms against their definitions. The rest are plain loops, which the
-//! golden files check.
+//! Checks the tiled matmul and each form of attention against their definitions. The other kernels are plain loops,
+//! which the golden files check.
 
 use crate::runtime::random::Generator;
 use crate::runtime::testing::{Data, run_on_cpu};
@@ -29,7 +29,7 @@ fn assert_matches_on_any_threads(kernel: &Kernel<Data>, expected: &[f32]) {
 }
 
 #[test]
-fn products_match_their_definition_across_every_edge_of_a_tile() {
+fn matmuls_match_their_definition_across_every_edge_of_a_tile() {
     let generator = &mut Generator::new(1);
     for (dtype, [rows, cols, depth]) in
         [(F32, [1, 1, 1]), (Bf16, [1, 13, 2100]), (F32, [17, 7, 33]), (Bf16, [273, 25, 515]), (Bf16, [5, 1601, 24])]
@@ -99,7 +99,7 @@ fn select(means: Data, kept_tiles: u32) -> Pattern<Data> {
     Pattern { rows_of_tile: rows_of_tile(), kept: output(kernel, kept), dense_tiles }
 }
 
-/// What q becomes, from the means to the softmax, with no table but each row's tile.
+/// The result of sparse attention, computed naively from nothing but each row's tile.
 fn sparse_definition(qkv: &Data, kept_tiles: u32) -> Vec<f32> {
     let (tile_of_row, dense) = (TILING.table(SparseTable::TileOfRow), TILING.dense_tiles() as i32);
     let rows_in =
@@ -165,7 +165,7 @@ fn attention_in_8_bits_is_near_its_definition() {
         let blank = |dtype, cols| Data::blank(dtype, [HEADS.query * tiles, cols]);
         let cols = TILE_ROWS * HEADS.size;
         let mut quantised =
-            QuantisedTiles { keys: blank(I8, cols), values: blank(F8, cols), measures: blank(F32, TILE_INFO_COLS) };
+            QuantisedTiles { keys: blank(I8, cols), values: blank(F8, cols), tile_info: blank(F32, TILE_INFO_COLS) };
         let quantise = QuantiseTiles {
             keys: keys.clone(),
             values: values.clone(),
@@ -174,11 +174,11 @@ fn attention_in_8_bits_is_near_its_definition() {
             rows_of_tile: pattern.is_some().then(rows_of_tile),
             quantised: quantised.clone(),
         };
-        [quantised.keys.values, quantised.values.values, quantised.measures.values] =
+        [quantised.keys.values, quantised.values.values, quantised.tile_info.values] =
             run_on_cpu(&quantise.into(), 1).try_into().unwrap();
         let kernel =
             QuantisedAttention { queries: queries.clone(), quantised, value_means: value_means.clone(), pattern };
-        // e4m3 is 2.6 % from the values, and as far from the weights.
+        // Rounding to e4m3 puts an error of 2.6 % into the values, and as much again into the softmax weights.
         assert_close("q", &run_on_cpu(&kernel.into(), 2)[0], &sparse_definition(&qkv, kept_tiles), 0.04);
     }
 }

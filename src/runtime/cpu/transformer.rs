@@ -1,18 +1,19 @@
-//! The steps between a transformer layer's products: the twins of `kernels/transformer.cu`.
+//! The steps between a transformer layer's matmuls. These are the references for `kernels/transformer.cu`.
 
+use super::math::{mean_of, silu};
 use super::memory::{Matrix, Workspace};
-use super::quantise::{feed, read_product};
-use super::simd::{LANES, silu};
+use super::quantise::{load_matmul_output, store_activations};
+use super::rows::combine;
 use h3run_plan::{AddNorm, Gated, Norm, QkNormRope, Residual, SwiGlu};
 
-/// The columns of a product that are on the stack at once.
+/// A matmul's output is read this many columns at a time, into a buffer on the stack.
 const RUN: usize = 512;
 
 pub fn add_norm(AddNorm { mut x, branch, norm, classes, y }: AddNorm<Matrix>, workspace: &Workspace) {
     if let Some(branch) = branch {
         add_branch(x.reborrow(), &branch, &classes);
     }
-    feed(y, workspace, |row, y| {
+    store_activations(y, workspace, |row, y| {
         let (x, class) = (x.row(row), class_of(&classes, row));
         let Some(Norm { weight, scale, shift, centred, eps }) = &norm else { return y.copy_from_slice(x) };
         let mean = if *centred { mean_of(x, |x| x) } else { 0.0 };
@@ -27,7 +28,7 @@ pub fn qk_norm_rope(kernel: QkNormRope<Matrix>) {
     let QkNormRope { qkv, source, bias, weights, rope, first_position, heads, eps } = kernel;
     qkv.for_each_row(|row, qkv: &mut [f32]| {
         if let Some(source) = &source {
-            read_product(source, row, 0, qkv);
+            load_matmul_output(source, row, 0, qkv);
         }
         combine(qkv, &bias, 0, |x, bias| x + bias);
         for (index, head) in (0..heads.query + heads.key_value).zip(qkv.chunks_mut(heads.size as usize)) {
@@ -35,14 +36,14 @@ pub fn qk_norm_rope(kernel: QkNormRope<Matrix>) {
             head.iter_mut().for_each(|x| *x *= inverse);
             combine(head, &weights, usize::from(index >= heads.query), |x, weight| x * weight);
             if let Some(rope) = &rope {
-                rotate(head, rope.row((first_position as usize + row) % rope.rows()));
+                apply_rope(head, rope.row((first_position as usize + row) % rope.rows()));
             }
         }
     });
 }
 
 /// `angles` is a row of `[cos; sin]`.
-pub fn rotate(head: &mut [f32], angles: &[f32]) {
+pub fn apply_rope(head: &mut [f32], angles: &[f32]) {
     let (cos, sin) = angles.split_at(angles.len() / 2);
     let (firsts, seconds) = head.split_at_mut(cos.len());
     for ((a, b), (cos, sin)) in firsts.iter_mut().zip(seconds).zip(cos.iter().zip(sin)) {
@@ -51,11 +52,11 @@ pub fn rotate(head: &mut [f32], angles: &[f32]) {
 }
 
 pub fn swiglu(SwiGlu { x, y }: SwiGlu<Matrix>, workspace: &Workspace) {
-    feed(y, workspace, |row, y| {
+    store_activations(y, workspace, |row, y| {
         let mut gates = [0.0; RUN];
-        read_product(&x, row, 0, y);
+        load_matmul_output(&x, row, 0, y);
         for (first, y) in (y.len()..).step_by(RUN).zip(y.chunks_mut(RUN)) {
-            read_product(&x, row, first, &mut gates[..y.len()]);
+            load_matmul_output(&x, row, first, &mut gates[..y.len()]);
             y.iter_mut().zip(&gates).for_each(|(y, &gate)| *y *= silu(gate));
         }
     });
@@ -69,7 +70,7 @@ fn add_branch(x: Matrix, Gated { matmul, gate }: &Gated<Matrix>, classes: &Optio
     x.for_each_row(|row, x: &mut [f32]| {
         let (gate, mut terms) = (gate.as_ref().map(|gate| gate.row(class_of(classes, row))), [0.0; RUN]);
         for (first, x) in (0..).step_by(RUN).zip(x.chunks_mut(RUN)) {
-            read_product(matmul, row, first, &mut terms[..x.len()]);
+            load_matmul_output(matmul, row, first, &mut terms[..x.len()]);
             for (col, (x, term)) in (first..).zip(x.iter_mut().zip(&terms)) {
                 *x += gate.map_or(1.0, |gate| gate[col]) * term;
             }
@@ -79,20 +80,4 @@ fn add_branch(x: Matrix, Gated { matmul, gate }: &Gated<Matrix>, classes: &Optio
 
 fn class_of(classes: &Option<Matrix>, row: usize) -> usize {
     classes.as_ref().map_or(0, |classes| classes.row_of::<u32>(row)[0] as usize)
-}
-
-/// Applies a row of an optional operand.
-pub fn combine(values: &mut [f32], operand: &Option<Matrix>, row: usize, apply: impl Fn(f32, f32) -> f32) {
-    if let Some(operand) = operand {
-        values.iter_mut().zip(operand.row(row)).for_each(|(value, &other)| *value = apply(*value, other));
-    }
-}
-
-/// Sixteen running sums vectorise, and lose less than one would.
-pub fn mean_of(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
-    let mut sums = [0.0; LANES];
-    for chunk in values.chunks(LANES) {
-        sums.iter_mut().zip(chunk).for_each(|(sum, &value)| *sum += term(value));
-    }
-    sums.iter().sum::<f32>() / values.len() as f32
 }

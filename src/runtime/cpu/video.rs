@@ -1,4 +1,4 @@
-//! From decoded tiles to frames: the twin of `kernels/video.cu`.
+//! Blends the video decoder's overlapping tiles into frames. This is the reference for `kernels/video.cu`.
 
 use super::memory::Matrix;
 use h3run_plan::{DType, Stitch, StitchGeometry};
@@ -47,7 +47,7 @@ impl Tiles<'_> {
         if pixel_y < overlap_y {
             pixel = fade(self.sample(frame, [tile_y - 1, tile_x], [previous_y, pixel_x]), pixel, pixel_y, overlap_y);
         }
-        // As in the reference, the tile to the left is taken as decoded, not as blended with the one above it.
+        // As in H3's original decoder, the tile to the left is taken as decoded, not as blended with the one above it.
         if pixel_x < overlap_x {
             pixel = fade(self.sample(frame, [tile_y, tile_x - 1], [pixel_y, previous_x]), pixel, pixel_x, overlap_x);
         }

@@ -44,7 +44,7 @@ cuda_structs! {
 
     struct PatternArg as "Pattern" { rows_of_tile: MatrixArg, kept: MatrixArg, dense_tiles: u32 }
 
-    struct QuantisedTilesArg as "QuantisedTiles" { keys: MatrixArg, values: MatrixArg, measures: MatrixArg }
+    struct QuantisedTilesArg as "QuantisedTiles" { keys: MatrixArg, values: MatrixArg, tile_info: MatrixArg }
 
     extern {
         Window { taps, first, step, upsample, stride },
@@ -93,7 +93,7 @@ impl From<Pattern<Operand>> for PatternArg {
 }
 
 impl From<QuantisedTiles<Operand>> for QuantisedTilesArg {
-    fn from(QuantisedTiles { keys, values, measures }: QuantisedTiles<Operand>) -> Self {
-        Self { keys: keys.into(), values: values.into(), measures: measures.into() }
+    fn from(QuantisedTiles { keys, values, tile_info }: QuantisedTiles<Operand>) -> Self {
+        Self { keys: keys.into(), values: values.into(), tile_info: tile_info.into() }
     }
 }

@@ -1,6 +1,6 @@
 //! Matmuls through cuBLASLt, with their descriptors made beforehand and their workspace in the arena.
 //!
-//! One algorithm serves every row count of a matmul, and it never splits a sum. So a row's result does not depend on
+//! One algorithm serves every row count of a matmul, and it never uses split-K. So a row's result does not depend on
 //! which chunk the row is in. Candidates are not timed, since that would let rounding differ between runs.
 
 use super::driver::DeviceSpan;
@@ -73,13 +73,14 @@ fn check(status: Status) -> Result {
     match status {
         Status::CUBLAS_STATUS_SUCCESS => Ok(()),
         Status::CUBLAS_STATUS_ALLOC_FAILED => {
-            Err(Error::does_not_fit("cuBLASLt could not allocate memory; close other programs or lower --memory"))
+            Err(Error::does_not_fit("cuBLASLt could not allocate memory")
+                .remedy("close other programs or lower --memory"))
         }
         _ => Err(Error::failed(format!("cuBLASLt failed with {status:?}"))),
     }
 }
 
-/// An operand's address, or any offset that is aligned alike, and its shape.
+/// An operand's address and shape. To prepare a matmul, any offset with the same alignment can replace the address.
 pub type Placed = (u64, Shape);
 
 /// What cuBLASLt is told about a matmul. Both arrays are in the order weight, `x`, `y`.
@@ -127,7 +128,8 @@ impl<T: Copy> Drop for Owned<T> {
     }
 }
 
-/// cuBLASLt's matrices are column-major, so these describe `yᵀ = weight xᵀ`, on the transposes that lie in memory.
+/// cuBLASLt's matrices are column-major, so it sees each row-major operand transposed. These describe
+/// `yᵀ = weight xᵀ`.
 struct Descriptors {
     operation: Owned<Operation>,
     weight: Owned<Layout>,
@@ -193,7 +195,7 @@ impl Blas {
         }
     }
 
-    /// The heuristic's first choice among the algorithms that do not split sums.
+    /// The heuristic's first choice among the algorithms without split-K.
     fn first_choice(&self, problem: Problem) -> Result<Algorithm> {
         use PreferenceAttribute::*;
         let (api, Descriptors { operation, weight, x, y }) = (&self.api, self.describe(problem)?);
@@ -249,7 +251,7 @@ impl Blas {
         let (Descriptors { operation, weight, x, y }, algorithm) =
             self.prepared.get(&Problem::of(matmul)).ok_or_else(unprepared)?;
         let address = |operand: Placed| operand.0 as Pointer;
-        // Alpha and beta have the type of the sums.
+        // Alpha and beta have the accumulator's type, which is i32 for int8 and otherwise f32.
         let [alpha, beta] = [matmul.factor, matmul.accumulate.into()]
             .map(|factor: f32| if matmul.x.1.dtype == DType::I8 { factor as u32 } else { factor.to_bits() });
         stream.context().bind_to_thread()?;
@@ -307,7 +309,7 @@ mod tests {
     use std::cell::RefCell;
 
     thread_local! {
-        /// The row count of the latest layout, and then that count and the reduction mask of each heuristic query.
+        /// The latest layout's row count, and a list with the row count and reduction mask of each heuristic query.
         static SEEN: RefCell<(u64, Vec<(u64, u32)>)> = RefCell::default();
     }
 

@@ -47,7 +47,7 @@ pub fn load_kernels(gpu: &Gpu, context: &Arc<CudaContext>) -> Result<Module> {
         Some(image) => image,
         None => {
             let (image, _log) = nvrtc::compile(&source, gpu.architecture, kind)?;
-            // Without a cache, the next run compiles again.
+            // If the cache cannot be written, the next run simply compiles again.
             _ = path.map(|path| write_cached(&path, &image));
             image
         }
@@ -60,7 +60,7 @@ fn cache_folder() -> Option<PathBuf> {
     Some(base.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("h3run"))
 }
 
-/// A cached file is the image's hash and then the image.
+/// A cached file holds the image's hash, followed by the image.
 fn read_cached(path: &Path) -> Option<Vec<u8>> {
     let file = std::fs::read(path).ok()?;
     let (hash, image) = file.split_at_checked(SHA256_OUTPUT_LEN)?;

@@ -5,11 +5,11 @@ use crate::error::Result;
 use crate::runtime::reader;
 use h3run_plan::{Device, Target};
 
-/// What the back end's first matmul works on, beside the workspace. It fills one page of the GPU's allocator.
+/// Room for the operands of the back end's warm-up. It is one whole page of the GPU's allocator.
 const OPERAND_BYTES: u64 = 2 << 20;
 
-/// How far `free_bytes` falls when the back end opens, less the arena and the staging memory, which a plan counts by
-/// themselves. Opening makes the context if there is none, loads the kernels, starts cuBLASLt and runs a matmul.
+/// How far `free_bytes` falls when the back end opens, less the arena and the staging memory, which a plan counts
+/// separately. Opening makes the context if there is none, loads the kernels, starts cuBLASLt and runs a matmul.
 pub fn overhead_bytes(gpu: &Gpu, mut free_bytes: impl FnMut() -> Result<u64>) -> Result<u64> {
     let workspace_bytes = Target::new(Device::Cuda).workspace_bytes();
     let arena_bytes = workspace_bytes + OPERAND_BYTES;
@@ -20,7 +20,7 @@ pub fn overhead_bytes(gpu: &Gpu, mut free_bytes: impl FnMut() -> Result<u64>) ->
     Ok(before_bytes.saturating_sub(free_bytes()? + arena_bytes + staging_bytes))
 }
 
-/// What is taken of the GPU's own memory, by this process's context and by every other program.
+/// How much of the GPU's own memory is in use, by this process's context and by every other program.
 pub fn used_bytes(gpu: &Gpu) -> Result<u64> {
     let (free_bytes, total_bytes) = gpu.context()?.mem_get_info()?;
     Ok(total_bytes.saturating_sub(free_bytes) as u64)

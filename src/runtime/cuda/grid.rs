@@ -6,14 +6,15 @@
 /// half a second at little over half that rate.
 pub const LAUNCH_FLOPS_MAX: u64 = 24_000_000_000_000;
 
-/// A box of a kernel's blocks. The kernel adds `first_block` to its `blockIdx`.
+/// The part of a kernel's grid that one launch covers. The kernel adds `first_block` to its `blockIdx`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slice {
     pub first_block: [u32; 3],
     pub blocks: [u32; 3],
 }
 
-/// Covers `grid` in launch order with slices of nearly equal size. Each has at most `blocks_max` blocks, or else one.
+/// Covers `grid` in launch order with slices of nearly equal size. Each has at most `blocks_max` blocks, but at least
+/// one.
 pub fn slices(grid: [u32; 3], blocks_max: u64) -> impl Iterator<Item = Slice> {
     let mut room = blocks_max;
     let steps = grid.map(|count| {

@@ -23,7 +23,7 @@ pub fn nvrtc() -> Result<Library> {
     Ok(Library { version: dotted(super::nvrtc::version()?), path: loaded("libnvrtc.so") })
 }
 
-/// Without a GPU the library loads, but cannot start.
+/// With a GPU, this also checks that the library starts. Without one, it can only be loaded.
 pub fn cublaslt(gpu: Option<&Gpu>) -> Result<Library> {
     let [major, minor, patch] = blas::version()?;
     gpu.map(Gpu::context).transpose()?;
@@ -46,7 +46,7 @@ fn dotted([major, minor, _]: Version) -> String {
     format!("{major}.{minor}")
 }
 
-/// Links have been followed, so the name ends in the whole version.
+/// The path of a library that this process has loaded. Symbolic links are resolved, so it ends in the full version.
 fn loaded(stem: &str) -> Option<String> {
     let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
     let mut paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));

@@ -76,9 +76,9 @@ fn load_best<F: Functions>(
     too_old.into_iter().max_by_key(|loaded| loaded.version)
 }
 
-/// `problem` names the library, and `package` is NVIDIA's for Ubuntu.
+/// The error for a library that is missing or too old. `package` is NVIDIA's Ubuntu package that has it.
 pub fn unusable(problem: &str, package: &str) -> Error {
-    Error::failed(format!("{problem}; install {package}, or add its folder to LD_LIBRARY_PATH"))
+    Error::failed(problem).remedy(format!("install {package}, or add its folder to LD_LIBRARY_PATH"))
 }
 
 #[cfg(test)]

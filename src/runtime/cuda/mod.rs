@@ -76,8 +76,8 @@ pub fn open(gpu: &Gpu, arena_bytes: u64, workspace_bytes: Range<u64>) -> Result<
 }
 
 impl Cuda {
-    /// cudarc looks each function up at its first call, which allocates. This makes those calls, on bytes that are
-    /// not yet in use, and so also finds a broken installation before any long work.
+    /// cudarc allocates when it first calls each driver function. This makes those first calls before the hot path
+    /// does, on bytes that are not yet in use. It also finds a broken installation before any long work.
     fn warm_up(&mut self, offset_bytes: u64) -> Result {
         let view =
             |index: u64| View { offset_bytes: offset_bytes + 256 * index, shape: Shape::dense(DType::F32, 8, 8) };
@@ -133,7 +133,7 @@ impl Backend for Cuda {
         self.arena.span(range_bytes).fill(&self.stream, 0xff)
     }
 
-    /// The device has the work since the previous fence queued, so it does not idle while the host waits.
+    /// Waits only for the previous fence. The work since then is still queued, so the device does not idle.
     fn fence(&mut self) -> Result<usize> {
         self.fences.swap(0, 1);
         self.fences[0].record(&self.stream)?;
@@ -141,7 +141,7 @@ impl Backend for Cuda {
         Ok(1)
     }
 
-    /// Through an event, which lets the host sleep: on a Spark, a spinning core takes power from the GPU.
+    /// Waits on an event, which lets the host sleep. On a Spark, a spinning core takes power from the GPU.
     fn drain(&mut self) -> Result {
         self.fences[0].record(&self.stream)?;
         Ok(self.fences[0].synchronize()?)

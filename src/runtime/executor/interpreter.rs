@@ -1,4 +1,4 @@
-//! The hot path: each op in turn. Nothing here allocates, except to report a failure.
+//! The hot path, which runs a program's ops in order. Nothing here allocates, except to report a failure.
 
 use super::outbox::Outbox;
 use super::{Execution, Probe, StageTiming, Timings};
@@ -17,9 +17,9 @@ pub struct Interpreter<'a> {
     reader: &'a Reader<'a>,
     outbox: &'a Outbox,
     stops_at_non_finite: bool,
-    /// Where each group lay when it was last acquired.
+    /// Each weight group's offset in the arena, as of its latest `Acquire`.
     group_offsets_bytes: Vec<u64>,
-    /// Between the arena and the spool.
+    /// A host buffer for copies between the arena and the spool.
     block: Vec<u8>,
     timings: Timings,
 }
@@ -105,7 +105,7 @@ impl<'a> Interpreter<'a> {
                 }
             }
         }
-        // The next stage's weights land on this one's bytes, outside the order of the queue.
+        // The next stage's weights overwrite this stage's bytes, and their uploads do not wait for the queue.
         self.backend.drain()?;
         self.timings.stages.push(StageTiming {
             name: stage.id,
@@ -130,7 +130,7 @@ impl<'a> Interpreter<'a> {
         View { offset_bytes: base_bytes + tensor.offset_bytes, shape: tensor.shape }
     }
 
-    /// To or from the spool. It is done on this thread, so that what is saved is there when it is restored.
+    /// Copies a tensor to or from the spool. That is done on this thread, so a restore cannot overtake its save.
     fn transfer(&mut self, item: Spooled, offset_bytes: u64, tensor: &Tensor, is_saved: bool) -> Result {
         let (spool, view) = (self.execution.spool.expect("a program that spools is given a spool"), self.view(tensor));
         let total_bytes = view.shape.extent_bytes();

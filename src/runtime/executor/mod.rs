@@ -1,11 +1,13 @@
-//! Runs a bound program: the executor and its back end, the reader ahead of it, and the output behind it.
+//! Runs a program on a back end, while other threads read its weights ahead of it and write its results behind it.
 
 mod interpreter;
 mod outbox;
 mod spool;
+mod timings;
 
 pub use outbox::{OUTBOX_BYTES, Sink};
 pub use spool::Spool;
+pub use timings::{StageTiming, Timings};
 
 use crate::error::{Error, Result};
 use crate::runtime::backend::{Backend, Opened, View};
@@ -13,23 +15,24 @@ use crate::runtime::cuda::Gpu;
 use crate::runtime::inputs::Inputs;
 use crate::runtime::reader::{ByteSource, Reader, WeightPieces};
 use crate::runtime::{cpu, cuda};
-use h3run_plan::{Bound, Device, Kernel, Residency, Stage, StageOps, Target, Tensor};
+use h3run_plan::{Bound, Device, Kernel, Residency, StageOps, Target, Tensor};
 use outbox::Outbox;
 use std::sync::atomic::AtomicBool;
 
+/// Everything that one run of a program needs.
 pub struct Execution<'a> {
     pub bound: &'a Bound<'a>,
     pub residency: &'a Residency,
     pub inputs: &'a Inputs,
     pub weights: &'a WeightPieces,
     pub source: &'a dyn ByteSource,
-    /// For a program that saves or restores.
+    /// Required if the program has `Save` or `Restore` ops.
     pub spool: Option<&'a Spool>,
     pub observer: &'a dyn Observer,
     pub stop: &'a AtomicBool,
 }
 
-/// Called on the executor's thread, so it must neither allocate nor block.
+/// Is told of a run's progress. It is called on the executor's thread, so it must neither allocate nor block.
 pub trait Observer: Sync {
     /// `steps` of the stage's `Release` and `EndTile` ops have finished. The first call comes before the first op.
     fn advanced(&self, stage: usize, steps: usize);
@@ -49,7 +52,7 @@ impl Observer for Unobserved {
 /// Stands between the executor and the back end, so that the doctor can time or check each kernel of a real run.
 /// It may allocate and block, which is why an ordinary run has none.
 pub trait Probe: Send {
-    /// Must run `placed`, which is `traced` with its operands' places in the arena.
+    /// Must run `placed` on `backend`. `traced` is the same kernel, before its operands were placed in the arena.
     fn run(
         &mut self,
         stage: &StageOps,
@@ -57,38 +60,6 @@ pub trait Probe: Send {
         placed: &Kernel<View>,
         backend: &mut dyn Backend,
     ) -> Result;
-}
-
-#[derive(Debug, Default, serde::Serialize)]
-pub struct Timings {
-    pub pass_seconds: Vec<f64>,
-    pub stages: Vec<StageTiming>,
-}
-
-#[derive(Debug, serde::Serialize)]
-pub struct StageTiming {
-    pub name: Stage,
-    pub seconds: f64,
-    pub read_bytes: u64,
-    /// With nothing left for the device to do.
-    pub read_wait_seconds: f64,
-}
-
-impl Timings {
-    /// Stages of one name count as one.
-    pub fn add(&mut self, other: Self) {
-        self.pass_seconds.extend(other.pass_seconds);
-        for stage in other.stages {
-            match self.stages.iter_mut().find(|known| known.name == stage.name) {
-                Some(known) => {
-                    known.seconds += stage.seconds;
-                    known.read_bytes += stage.read_bytes;
-                    known.read_wait_seconds += stage.read_wait_seconds;
-                }
-                None => self.stages.push(stage),
-            }
-        }
-    }
 }
 
 /// An arena and its back end, which run any number of programs.
@@ -107,8 +78,8 @@ impl Executor {
         let pool = rayon::ThreadPoolBuilder::new()
             .num_threads(opened.backend.threads())
             .thread_name(|_| "h3run-executor".into());
-        let pool = pool.build().map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?;
-        // A thread allocates when it first looks for work to steal.
+        let pool = pool.build().map_err(|error| Error::failed("cannot start a thread").caused_by(error))?;
+        // A rayon thread allocates when it first looks for work to steal. That must happen now, and not during a run.
         pool.broadcast(|_| rayon::yield_now());
         Ok(Self { opened, pool })
     }
@@ -117,7 +88,7 @@ impl Executor {
         self.run_probed(execution, sink, None)
     }
 
-    /// The same, with every kernel passed through `probe` if there is one.
+    /// Like `run`, but passes every kernel through `probe` if there is one.
     pub fn run_probed(
         &mut self,
         execution: &Execution,
@@ -135,11 +106,11 @@ impl Executor {
         let (reader, outbox) =
             (Reader::new(execution.source, execution.weights, &execution.residency.stages), Outbox::new());
         outbox.serve(sink, || {
-            let walk = || {
+            let interpret = || {
                 interpreter::Interpreter::new(execution, backend.as_mut(), &reader, &outbox, stops_at_non_finite)
                     .run(probe)
             };
-            reader.serve(uploaders, || pool.install(walk))
+            reader.serve(uploaders, || pool.install(interpret))
         })
     }
 }

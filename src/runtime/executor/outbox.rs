@@ -62,7 +62,7 @@ impl Outbox {
                     .full
                     .retain(|parcel| matches!(parcel.output, Output::Latents { .. } | Output::AudioLatents { .. }));
             }
-            // A failure of the sink is the cause of the producer's.
+            // The sink's error comes first, because a sink that fails makes the producer fail too.
             delivery.join().unwrap_or_else(|_| Err(Error::failed("the output thread crashed"))).and(produced)
         })
     }

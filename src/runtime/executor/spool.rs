@@ -1,4 +1,4 @@
-//! Where the takes of a batch wait: one file without a name, in which everything has its place before the first op.
+//! A temporary file that holds the tensors of a batch's takes between stages. It is laid out before the first op.
 
 use crate::error::{Error, Result};
 use h3run_plan::{Bytes, Op, Program, Spooled};
@@ -17,7 +17,8 @@ pub struct Spool {
 }
 
 impl Spool {
-    /// With room for all that `program` saves and restores. It is beside the output, since /tmp may be in memory.
+    /// Makes room for all that `program` saves and restores. `folder` should be the output's, because /tmp may be in
+    /// memory.
     pub fn new(folder: &Path, program: &Program) -> Result<Self> {
         let (mut sizes_bytes, mut total_bytes) = (BTreeMap::new(), 0);
         for op in program.ops() {
@@ -30,7 +31,7 @@ impl Spool {
             total_bytes += size_bytes;
             (item, total_bytes - size_bytes)
         }));
-        // A full disk is then found before the work. Some file systems cannot reserve room.
+        // Reserving the room finds a full disk before any work is done. Not every file system can do it.
         let file = tempfile::tempfile_in(folder).and_then(|file| {
             match fallocate(&file, FallocateFlags::empty(), 0, total_bytes) {
                 Ok(()) | Err(Errno::OPNOTSUPP) => Ok(file),
@@ -56,8 +57,6 @@ impl Spool {
 }
 
 fn failure(folder: &Path, cause: impl std::fmt::Display) -> Error {
-    let folder = folder.display();
-    Error::failed(format!(
-        "{folder}: the takes cannot wait there ({cause}); free some space or choose another --output"
-    ))
+    let error = Error::failed(format!("the takes cannot wait there ({cause})")).at(folder.display());
+    error.remedy("free some space or choose another --output")
 }

@@ -15,40 +15,40 @@ impl Conversion {
         self.from == self.to
     }
 
-    /// Returns the bytes written. Neither side needs to be aligned.
+    /// Returns the number of bytes written. Neither side needs to be aligned.
     pub fn apply(self, source: &[u8], target: &mut [u8]) -> usize {
-        // Small enough for the L1 cache.
+        // Values pass through f32 in runs that fit the L1 cache.
         const RUN: usize = 2048;
         let (from_bytes, to_bytes) = (self.from.bytes() as usize, self.to.bytes() as usize);
         let target = &mut target[..source.len() / from_bytes * to_bytes];
-        let (mut wide, mut narrow) = ([0f32; RUN], [0u16; RUN]);
+        let (mut floats, mut halves) = ([0f32; RUN], [0u16; RUN]);
         for (source, target) in source.chunks(RUN * from_bytes).zip(target.chunks_mut(RUN * to_bytes)) {
-            let (wide, narrow) = (&mut wide[..source.len() / from_bytes], &mut narrow[..source.len() / from_bytes]);
+            let (floats, halves) = (&mut floats[..source.len() / from_bytes], &mut halves[..source.len() / from_bytes]);
             if self.from == DType::F32 {
-                bytemuck::cast_slice_mut(wide).copy_from_slice(source);
+                bytemuck::cast_slice_mut(floats).copy_from_slice(source);
             } else {
-                bytemuck::cast_slice_mut(narrow).copy_from_slice(source);
+                bytemuck::cast_slice_mut(halves).copy_from_slice(source);
             }
             match self.from {
-                DType::Bf16 => bytemuck::cast_slice::<_, bf16>(narrow).convert_to_f32_slice(wide),
-                DType::F16 => bytemuck::cast_slice::<_, f16>(narrow).convert_to_f32_slice(wide),
+                DType::Bf16 => bytemuck::cast_slice::<_, bf16>(halves).convert_to_f32_slice(floats),
+                DType::F16 => bytemuck::cast_slice::<_, f16>(halves).convert_to_f32_slice(floats),
                 _ => {}
             }
             match self.to {
-                DType::Bf16 => bytemuck::cast_slice_mut::<_, bf16>(narrow).convert_from_f32_slice(wide),
-                DType::F16 => bytemuck::cast_slice_mut::<_, f16>(narrow).convert_from_f32_slice(wide),
+                DType::Bf16 => bytemuck::cast_slice_mut::<_, bf16>(halves).convert_from_f32_slice(floats),
+                DType::F16 => bytemuck::cast_slice_mut::<_, f16>(halves).convert_from_f32_slice(floats),
                 _ => {}
             }
             target.copy_from_slice(if self.to == DType::F32 {
-                bytemuck::cast_slice(wide)
+                bytemuck::cast_slice(floats)
             } else {
-                bytemuck::cast_slice(narrow)
+                bytemuck::cast_slice(halves)
             });
         }
         target.len()
     }
 
-    /// Writes whole rows as 8-bit codes, and the scale of each.
+    /// Quantises whole rows to 8 bits, and writes each row's scale.
     pub fn quantise(
         self,
         QuantiseOnLoad { cols, rotation, .. }: QuantiseOnLoad,
@@ -71,7 +71,7 @@ impl Conversion {
     }
 }
 
-/// In place, on floats that need not be aligned.
+/// Multiplies floats in place. They need not be aligned.
 pub fn multiply(dtype: DType, bytes: &mut [u8], factor: f32) {
     match dtype {
         DType::Bf16 => bytes

@@ -14,9 +14,9 @@ const FOLIO_BYTES_MAX: u64 = 2 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Io {
-    /// Past the page cache, which on unified memory competes with the GPU.
+    /// Bypasses the page cache, which on unified memory competes with the GPU.
     Direct,
-    /// Through the page cache, which then serves later passes and later runs.
+    /// Reads through the page cache, which then serves later passes and later runs.
     Mapped,
 }
 
@@ -35,8 +35,8 @@ impl Files {
         let open = |path: &Path| {
             let file = File::open(path)?;
             if io == Io::Direct {
-                // A file system may refuse the flag. Reads then go through the cache, and what the kernel read ahead
-                // would stay there.
+                // A file system may refuse the flag. Reads then go through the cache, so read-ahead is turned off:
+                // nothing would evict the extra pages.
                 _ = fcntl_setfl(&file, OFlags::DIRECT);
                 _ = fadvise(&file, 0, None, Advice::Random);
             }
@@ -70,7 +70,8 @@ impl ByteSource for Files {
             }
             _ => Err(error),
         })?;
-        // Compressed btrfs and ext4 with data=journal accept a direct read, and then silently buffer it.
+        // Compressed btrfs and ext4 with data=journal accept a direct read, and then silently buffer it. So the
+        // pages are always evicted.
         let start_bytes = offset_bytes / FOLIO_BYTES_MAX * FOLIO_BYTES_MAX;
         let end_bytes = (offset_bytes + count as u64).next_multiple_of(FOLIO_BYTES_MAX);
         _ = fadvise(file, start_bytes, NonZeroU64::new(end_bytes - start_bytes), Advice::DontNeed);
@@ -85,7 +86,7 @@ mod tests {
     use std::sync::Barrier;
     use std::thread;
 
-    /// A misaligned buffer stands for pinned memory that the kernel cannot read into directly.
+    /// A misaligned buffer stands in for pinned memory that the kernel cannot read into directly.
     #[test]
     fn memory_that_direct_reads_refuse_is_filled_through_the_cache() {
         let shard = tempfile::NamedTempFile::new_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();

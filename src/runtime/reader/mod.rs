@@ -26,11 +26,11 @@ use std::thread;
 pub const THREADS: usize = 4;
 /// Reads of this size reach the full rate of a Spark's disk.
 const READ_BYTES: usize = 16 << 20;
-/// Of the offset, the length and the address of a direct read.
+/// A direct read's offset, length and address must be multiples of this.
 const ALIGNMENT_BYTES: usize = 4096;
-/// A read is rounded outwards at both ends.
+/// A read is extended to an aligned offset at each end, so it needs a little extra room.
 pub const THREAD_STAGING_BYTES: usize = READ_BYTES + 2 * ALIGNMENT_BYTES;
-/// A piece that is converted has its result in the last part of the staging memory.
+/// A piece whose type changes is read into the front of the staging memory, and converted into the part from here on.
 const CONVERTED_START: usize = THREAD_STAGING_BYTES - READ_BYTES / 2;
 
 /// A stage, and how many of its `Release` ops have finished.
@@ -41,9 +41,9 @@ struct State {
     next: (usize, usize),
     /// `None` until the first stage begins.
     position: Option<Position>,
-    /// For each load.
+    /// For each load, how many of its pieces have not arrived.
     pieces_missing: Vec<usize>,
-    /// For each stage.
+    /// For each stage, how much has been read.
     read_bytes: Vec<u64>,
     /// Why the threads should end.
     end: Option<Error>,
@@ -52,7 +52,7 @@ struct State {
 pub struct Reader<'a> {
     source: &'a dyn ByteSource,
     weights: &'a WeightPieces,
-    /// Of all stages, each with its stage.
+    /// The loads of all stages in order, each with the index of its stage.
     loads: Vec<(usize, Load)>,
     first_load_of_stage: Vec<usize>,
     state: Monitor<State>,
@@ -71,7 +71,7 @@ impl<'a> Reader<'a> {
         Self { source, weights, loads, first_load_of_stage, state: Monitor::new(state) }
     }
 
-    /// Runs `consumer` once a thread for each uplink has started, and ends the threads when it returns.
+    /// Runs `consumer` once a thread for each uploader has started, and ends the threads when it returns.
     pub fn serve<R>(&self, uploaders: &mut [Box<dyn Uploader>], consumer: impl FnOnce() -> Result<R>) -> Result<R> {
         let started = Barrier::new(uploaders.len() + 1);
         thread::scope(|scope| {
@@ -91,7 +91,8 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// Lets loads land that had to wait for this point. A stage's first position says that the last stage is over.
+    /// Reports how far the device has got, which lets loads into the slots that are now free. Reporting a new stage
+    /// also says that the previous stage has finished.
     pub fn advance(&self, position: Position) {
         self.state.update(|state| state.position = Some(position));
     }
@@ -104,7 +105,7 @@ impl<'a> Reader<'a> {
         self.state.wait_for(|state| match &state.end {
             _ if state.pieces_missing[self.first_load_of_stage[stage] + load] == 0 => Some(Ok(())),
             Some(error) => Some(Err(error.clone())),
-            None => stop.load(Relaxed).then_some(Err(Error::interrupted())),
+            None => stop.load(Relaxed).then(|| Err(Error::interrupted())),
         })
     }
 
@@ -116,7 +117,7 @@ impl<'a> Reader<'a> {
         self.state.update(|state| _ = state.end.get_or_insert(reason));
     }
 
-    /// Waits until `attempt` gives something, unless the threads are told to end.
+    /// Waits until `attempt` returns `Some`, unless the threads are told to end.
     fn unless_ended<R>(&self, mut attempt: impl FnMut(&mut State) -> Option<R>) -> Result<R> {
         self.state.wait_for(
             |state| if state.end.is_some() { Some(Err(Error::interrupted())) } else { attempt(state).map(Ok) },
@@ -155,7 +156,7 @@ impl<'a> Reader<'a> {
         Some((load, pieces))
     }
 
-    /// Reads and converts a piece. Says where in `staging` its values start, and where any scales do.
+    /// Reads and converts a piece. Returns the offsets in `staging` of its values and of any scales.
     fn stage(&self, piece: &Piece, staging: &mut [u8]) -> Result<[usize; 2]> {
         let wanted = self.read(piece, staging)?;
         if piece.factor != 1.0 {
@@ -179,19 +180,21 @@ impl<'a> Reader<'a> {
         };
         let lead = piece.offset_bytes as usize % ALIGNMENT_BYTES;
         let (start, wanted) = (piece.offset_bytes - lead as u64, lead..lead + piece.bytes);
-        let mut filled = 0;
+        let (mut filled, path) = (0, || &self.weights.files[file]);
         while filled < wanted.end {
             let rest = &mut staging[filled..wanted.end.next_multiple_of(ALIGNMENT_BYTES)];
-            let problem = match self.source.read_at(file, rest, start + filled as u64) {
-                Ok(0) => "it has become shorter since the run began; download it again".into(),
-                Ok(count) => {
-                    filled += count;
-                    continue;
+            match self.source.read_at(file, rest, start + filled as u64) {
+                Ok(0) => {
+                    let error = Error::bad_file(path(), "it has become shorter since the run began");
+                    return Err(error.remedy("download it again"));
                 }
-                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-                Err(error) => format!("reading failed: {error}; check the disk, or try another --io"),
-            };
-            return Err(Error::bad_file(&self.weights.files[file], problem));
+                Ok(count) => filled += count,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => {
+                    let error = Error::bad_file(path(), "reading failed").caused_by(error);
+                    return Err(error.remedy("check the disk, or try another --io"));
+                }
+            }
         }
         Ok(wanted)
     }

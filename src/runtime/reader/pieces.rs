@@ -1,4 +1,4 @@
-//! What the reader is to read: runs of bytes of files, each with its conversion and its place in a group.
+//! What the reader must read: byte ranges of files, each with its conversion and its place in a group of weights.
 
 use super::{Conversion, READ_BYTES};
 use h3run_plan::QuantiseOnLoad;
@@ -7,9 +7,9 @@ use std::path::PathBuf;
 #[derive(Debug, Default)]
 pub struct WeightPieces {
     pub files: Vec<PathBuf>,
-    /// The few small vectors that the host has worked out.
+    /// The bytes of the few small weights that the host computes instead of reading.
     pub tables: Vec<u8>,
-    /// For each of the program's groups.
+    /// The pieces of each of the program's groups.
     pub groups: Vec<Vec<Piece>>,
 }
 
@@ -20,21 +20,21 @@ pub struct Piece {
     pub offset_bytes: u64,
     pub bytes: usize,
     pub conversion: Conversion,
-    /// Within the group.
+    /// Where the piece goes, from the start of its group.
     pub target_offset_bytes: u64,
-    /// The piece is then whole rows.
+    /// If this is set, the piece must consist of whole rows.
     pub quantise_on_load: Option<QuantiseOnLoad>,
     /// The floats are first multiplied by this, and rounded to their stored type.
     pub factor: f32,
 }
 
 impl Piece {
-    /// Where a run of elements starts.
+    /// An empty piece that marks where a run of elements starts. [`Self::split`] gives it a length.
     pub fn new(file: Option<usize>, offset_bytes: u64, conversion: Conversion, target_offset_bytes: u64) -> Self {
         Self { file, offset_bytes, bytes: 0, conversion, target_offset_bytes, quantise_on_load: None, factor: 1.0 }
     }
 
-    /// A run of elements in pieces that fit the reader's staging memory. `self` gives where the run starts.
+    /// Cuts the `elements` that start at `self` into pieces that fit the reader's staging memory.
     pub fn split(self, elements: u64) -> impl Iterator<Item = Self> {
         let (Conversion { from, to }, cols) =
             (self.conversion, self.quantise_on_load.map_or(1, |rows| rows.cols.into()));
@@ -62,7 +62,8 @@ pub(super) fn elements_max(conversion: Conversion) -> u64 {
     room_bytes as u64 / conversion.from.bytes().max(conversion.to.bytes())
 }
 
-/// The first pieces, as far as one read can serve them. Interleaved heads are many small neighbours.
+/// The leading pieces that one read can serve. A weight with interleaved heads has many small pieces that are adjacent
+/// in the file, and reading each alone would be slow.
 pub(super) fn one_read(pieces: &[Piece]) -> &[Piece] {
     let kind = |piece: &Piece| {
         (piece.file, piece.conversion, piece.factor, piece.quantise_on_load.map(|rows| (rows.cols, rows.rotation)))

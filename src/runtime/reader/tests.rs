@@ -1,4 +1,4 @@
-//! The reader against a disk that is slow, stingy or broken.
+//! The reader against a disk that is slow, gives short reads or fails.
 
 use super::*;
 use crate::runtime::random::Generator;
@@ -14,19 +14,19 @@ const WORKSPACE_BYTES: u64 = 1 << 20;
 const COPY: Conversion = Conversion { from: Bf16, to: Bf16 };
 
 /// A file in memory that delays, interrupts and shortens reads, and fails those that reach `bad_offset`.
-struct MoodyDisk {
+struct FlakyDisk {
     bytes: Vec<u8>,
     generator: Mutex<Generator>,
     bad_offset: usize,
 }
 
-impl ByteSource for MoodyDisk {
+impl ByteSource for FlakyDisk {
     fn read_at(&self, _: usize, buffer: &mut [u8], offset_bytes: u64) -> io::Result<usize> {
-        let [delay, mood, most] = [300, 7, 30_000].map(|max| pick(&mut self.generator.lock().unwrap(), 0..=max));
+        let [delay, outcome, most] = [300, 7, 30_000].map(|max| pick(&mut self.generator.lock().unwrap(), 0..=max));
         thread::sleep(Duration::from_micros(delay.into()));
         let rest = &self.bytes[offset_bytes as usize..];
         let count = rest.len().min(buffer.len()).min(1 + most as usize);
-        if mood == 0 {
+        if outcome == 0 {
             return Err(ErrorKind::Interrupted.into());
         }
         if (offset_bytes as usize..offset_bytes as usize + count).contains(&self.bad_offset) {
@@ -52,7 +52,7 @@ fn stream(source: &dyn ByteSource, weights: &WeightPieces, group_bytes: usize) -
         let held = loads.iter().enumerate().map(|(index, load)| {
             reader.advance((0, index));
             reader.wait_for(0, index, &AtomicBool::new(false))?;
-            // Time for a reader that does not wait for its slot to do harm.
+            // This gives a reader that fails to wait for its slot the time to overwrite it.
             thread::sleep(Duration::from_micros(pick(&mut generator, 0..=2000).into()));
             let mut bytes = vec![0; group_bytes];
             opened.backend.download(load.offset_bytes, &mut bytes).map(|()| bytes)
@@ -62,7 +62,7 @@ fn stream(source: &dyn ByteSource, weights: &WeightPieces, group_bytes: usize) -
 }
 
 /// Twelve groups of three pieces each, from an odd offset on.
-fn moody_run(seed: u64, bad_offset: usize) -> Result {
+fn flaky_run(seed: u64, bad_offset: usize) -> Result {
     const PIECE_BYTES: usize = 20_002;
     let mut generator = Generator::new(seed);
     let bytes = Vec::from_iter((0..7 + 36 * PIECE_BYTES).map(|_| pick(&mut generator, 0..=255) as u8));
@@ -70,9 +70,9 @@ fn moody_run(seed: u64, bad_offset: usize) -> Result {
         bytes: PIECE_BYTES,
         ..Piece::new(Some(0), (7 + index * PIECE_BYTES) as u64, COPY, (index % 3 * PIECE_BYTES) as u64)
     };
-    // Neighbours in the file are read together, so they are listed in an order that parts some.
+    // Neighbours in the file are read together, so they are listed in an order that separates some of them.
     let groups = (0..12).map(|group| [2, 0, 1].map(|index| piece(3 * group + index)).into()).collect();
-    let disk = MoodyDisk { bytes, generator: Mutex::new(generator), bad_offset };
+    let disk = FlakyDisk { bytes, generator: Mutex::new(generator), bad_offset };
     let held =
         stream(&disk, &WeightPieces { files: vec!["shard".into()], groups, tables: Vec::new() }, 3 * PIECE_BYTES)?;
     assert!(held.concat() == disk.bytes[7..], "seed {seed}");
@@ -81,13 +81,13 @@ fn moody_run(seed: u64, bad_offset: usize) -> Result {
 
 #[test]
 fn delays_and_short_reads_change_nothing() {
-    (0..10).for_each(|seed| moody_run(seed, usize::MAX).unwrap());
+    (0..10).for_each(|seed| flaky_run(seed, usize::MAX).unwrap());
 }
 
 #[test]
 fn a_read_error_ends_the_run_and_names_the_file() {
     for (seed, bad_offset) in (0..10).zip((7..).step_by(79_000)) {
-        let error = moody_run(seed, bad_offset).unwrap_err().to_string();
+        let error = flaky_run(seed, bad_offset).unwrap_err().to_string();
         assert!(error.starts_with("shard: reading failed: a bad sector"), "{error}");
     }
 }
@@ -99,9 +99,8 @@ fn a_signal_ends_a_wait() {
     let loads = vec![Load { group: 0, offset_bytes: 0, after_releases: 0 }];
     let files = Files::open(&[], Io::Direct).unwrap();
     let reader = Reader::new(&files, &weights, &[StageLoads { loads, ..StageLoads::default() }]);
-    assert!(
-        matches!(reader.wait_for(0, 0, &AtomicBool::new(true)), Err(ref error) if error.kind() == crate::error::ErrorKind::Interrupted)
-    );
+    let error = reader.wait_for(0, 0, &AtomicBool::new(true)).unwrap_err();
+    assert_eq!(error.kind(), crate::error::ErrorKind::Interrupted);
 }
 
 /// Each tensor is unaligned, is larger than a piece, and ends where the file does.
@@ -146,7 +145,7 @@ fn rows_that_are_quantised_on_arrival_come_with_their_scales() {
 
     let (quantised, scales) = held[0].split_at(rows * cols);
     for (row, (quantised, scale)) in quantised.chunks(cols).zip(decode(F32, scales)).enumerate() {
-        let mut values = Vec::from_iter(decode(I8, quantised).iter().map(|code| code * scale));
+        let mut values = Vec::from_iter(decode(I8, quantised).iter().map(|value| value * scale));
         crate::runtime::quantise::rotate(&mut values, 256);
         crate::testing::checks::assert_close(&format!("row {row}"), &values, data.row(row), 0.015);
     }
@@ -162,7 +161,7 @@ fn direct_reading_leaves_nothing_in_the_page_cache() {
     let mut file = tempfile::NamedTempFile::new_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
     io::Write::write_all(&mut file, &vec![1; BYTES]).and_then(|()| file.as_file().sync_all()).unwrap();
     [Advice::Random, Advice::DontNeed].into_iter().for_each(|advice| fadvise(&file, 0, None, advice).unwrap());
-    // Asking brings that page in, so each question is about another one.
+    // Checking a page brings it into the cache, so each check uses a different page.
     let is_cached = |mib: u64| preadv2(&file, &mut [io::IoSliceMut::new(&mut [0])], mib << 20, ReadWriteFlags::NOWAIT);
     if is_cached(1) != Err(rustix::io::Errno::AGAIN) {
         return crate::testing::checks::skip("page-cache", "this file system does not say what is cached");

@@ -1,9 +1,10 @@
 //! Attention with an online softmax. Queries lie across the vector lanes, so the softmax needs no horizontal sums,
-//! and the scores come out laid out as the next product wants them.
+//! and the scores already have the layout that the matmul with the values needs.
 
 use super::tiles::{is_kept, rows_of};
+use crate::runtime::cpu::math::exp;
 use crate::runtime::cpu::memory::{Matrix, Workspace};
-use crate::runtime::cpu::simd::{LANES, Lanes, accumulate, exp};
+use crate::runtime::cpu::simd::{LANES, Lanes, accumulate};
 use h3run_plan::{Attention, SparseAttention};
 
 const TILE_QUERIES: usize = 128;
@@ -38,7 +39,7 @@ pub fn dense(Attention { qkv, heads, sequences, causal }: Attention<Matrix>, wor
     });
 }
 
-/// Threads split the heads, since a tile's rows are scattered.
+/// Each thread takes whole heads, because a tile's rows are scattered and so cannot be borrowed as one block.
 pub fn sparse(SparseAttention { qkv, pattern, heads }: SparseAttention<Matrix>, workspace: &Workspace) {
     let (size, rows, tiles) = (heads.size as usize, qkv.rows(), pattern.kept.rows());
     let width = heads.query as usize * size;

@@ -1,4 +1,4 @@
-//! Attention: exact, sparse and in 8 bits.
+//! Dense, sparse and 8-bit attention. These are the references for `kernels/attention*.cu`.
 
 mod exact;
 mod quantised;

@@ -15,7 +15,7 @@ const HEAD_MAX: usize = 128;
 
 fn to_int8(quantised: &mut [i8], values: &[f32], scale: f32) {
     let inverse = scale.recip();
-    quantised.iter_mut().zip(values).for_each(|(code, value)| *code = value.mul_add(inverse, BIAS).to_bits() as i8);
+    quantised.iter_mut().zip(values).for_each(|(byte, value)| *byte = value.mul_add(inverse, BIAS).to_bits() as i8);
 }
 
 pub fn quantise(kernel: QuantiseTiles<Matrix>, workspace: &Workspace) {
@@ -24,8 +24,8 @@ pub fn quantise(kernel: QuantiseTiles<Matrix>, workspace: &Workspace) {
     let tiles = quantised.keys.rows() / (keys.cols() / size);
     workspace.with_scratch(|scratch| {
         let (k, v) = scratch.as_flattened_mut()[..2 * PLACES * size].split_at_mut(PLACES * size);
-        for code_row in 0..quantised.keys.rows() {
-            let (rows, col) = (rows_of(rows_of_tile.as_ref(), code_row % tiles, keys.rows()), code_row / tiles * size);
+        for tile_row in 0..quantised.keys.rows() {
+            let (rows, col) = (rows_of(rows_of_tile.as_ref(), tile_row % tiles, keys.rows()), tile_row / tiles * size);
             for (centred, x, means) in [(&mut *k, &keys, &key_means), (&mut *v, &values, &value_means)] {
                 centred.fill(0.0);
                 for (centred, &row) in centred.chunks_mut(size).zip(&rows) {
@@ -35,10 +35,10 @@ pub fn quantise(kernel: QuantiseTiles<Matrix>, workspace: &Workspace) {
             }
             rotate(k, ROTATION);
             let (key_scale, value_scale) = (largest(k, LARGEST_MIN) / 127.0, largest(v, LARGEST_MIN) / E4M3_MAX);
-            quantised.measures.row_mut(code_row).copy_from_slice(&[key_scale, value_scale, rows.len() as f32]);
-            to_int8(quantised.keys.row_mut(code_row), k, key_scale);
-            for (index, code) in quantised.values.row_mut::<u8>(code_row).iter_mut().enumerate() {
-                *code = to_e4m3(v[index % PLACES * size + index / PLACES] * value_scale.recip());
+            quantised.tile_info.row_mut(tile_row).copy_from_slice(&[key_scale, value_scale, rows.len() as f32]);
+            to_int8(quantised.keys.row_mut(tile_row), k, key_scale);
+            for (index, byte) in quantised.values.row_mut::<u8>(tile_row).iter_mut().enumerate() {
+                *byte = to_e4m3(v[index % PLACES * size + index / PLACES] * value_scale.recip());
             }
         }
     });
@@ -53,8 +53,8 @@ pub fn attend(QuantisedAttention { queries, quantised, value_means, pattern }: Q
         for query_tile in 0..table.map_or(rows.div_ceil(PLACES), Matrix::rows) {
             let is_kept = |&tile: &usize| pattern.as_ref().is_none_or(|p| is_kept(p, head, query_tile, tile));
             for row in rows_of(table, query_tile, rows) {
-                let code_rows = (0..tiles).filter(is_kept).map(|tile| head * tiles + tile);
-                attend_one(queries.row_mut(row), &quantised, code_rows, &value_means.row(0)[col..]);
+                let tile_rows = (0..tiles).filter(is_kept).map(|tile| head * tiles + tile);
+                attend_one(queries.row_mut(row), &quantised, tile_rows, &value_means.row(0)[col..]);
             }
         }
     });
@@ -63,34 +63,35 @@ pub fn attend(QuantisedAttention { queries, quantised, value_means, pattern }: Q
 fn attend_one(
     query: &mut [f32],
     quantised: &QuantisedTiles<Matrix>,
-    code_rows: impl Iterator<Item = usize>,
+    tile_rows: impl Iterator<Item = usize>,
     means: &[f32],
 ) {
-    let (size, mut query_codes) = (query.len(), [0; HEAD_MAX]);
+    let (size, mut quantised_query) = (query.len(), [0; HEAD_MAX]);
     rotate(query, ROTATION);
-    let code_scale = largest(query, LARGEST_MIN) * (1.0 / 127.0);
-    to_int8(&mut query_codes, query, code_scale);
-    let query_scale = code_scale * (std::f32::consts::LOG2_E / (size as f32).sqrt());
+    let int8_scale = largest(query, LARGEST_MIN) * (1.0 / 127.0);
+    to_int8(&mut quantised_query, query, int8_scale);
+    let query_scale = int8_scale * (std::f32::consts::LOG2_E / (size as f32).sqrt());
 
     let (output, mut peak, mut total) = (query, f32::NEG_INFINITY, 0.0);
     output.fill(0.0);
-    for code_row in code_rows {
-        let measures = quantised.measures.row(code_row);
-        let (scale, value_scale, rows) = (query_scale * measures[0], measures[1], measures[2] as usize);
-        let score = |key: &[i8]| key.iter().zip(&query_codes).map(|(&k, &q)| i32::from(k) * i32::from(q)).sum::<i32>();
-        let keys = quantised.keys.row_of(code_row).chunks(size).take(rows);
+    for tile_row in tile_rows {
+        let tile_info = quantised.tile_info.row(tile_row);
+        let (scale, value_scale, rows) = (query_scale * tile_info[0], tile_info[1], tile_info[2] as usize);
+        let score =
+            |key: &[i8]| key.iter().zip(&quantised_query).map(|(&k, &q)| i32::from(k) * i32::from(q)).sum::<i32>();
+        let keys = quantised.keys.row_of(tile_row).chunks(size).take(rows);
         let mut weights: heapless::Vec<f32, PLACES> = keys.map(|key| BIAS + score(key) as f32).collect();
 
         let top = weights.iter().copied().fold(0.0, f32::max);
-        let (height, offset) = ((top - BIAS) * scale, (-top).mul_add(scale, TOP_WEIGHT_LOG2));
-        let higher = peak.max(height);
-        let (shrink, worth) = ((peak - higher).exp2(), (height - higher).exp2());
+        let (tile_peak, offset) = ((top - BIAS) * scale, (-top).mul_add(scale, TOP_WEIGHT_LOG2));
+        let higher = peak.max(tile_peak);
+        let (shrink, worth) = ((peak - higher).exp2(), (tile_peak - higher).exp2());
         weights.iter_mut().for_each(|weight| *weight = weight.mul_add(scale, offset).exp2());
         (peak, total) = (higher, total * shrink + worth * weights.iter().sum::<f32>());
 
         weights.iter_mut().for_each(|weight| *weight = from_e4m3(to_e4m3(*weight)));
-        for (output, channel) in output.iter_mut().zip(quantised.values.row_of::<u8>(code_row).chunks(PLACES)) {
-            let sum: f32 = weights.iter().zip(channel).map(|(weight, &code)| weight * from_e4m3(code)).sum();
+        for (output, channel) in output.iter_mut().zip(quantised.values.row_of::<u8>(tile_row).chunks(PLACES)) {
+            let sum: f32 = weights.iter().zip(channel).map(|(weight, &byte)| weight * from_e4m3(byte)).sum();
             *output = *output * shrink + sum * (worth * value_scale);
         }
     }

@@ -5,11 +5,12 @@ use crate::runtime::cpu::memory::{Matrix, SCRATCH_LANES, Workspace};
 use crate::runtime::cpu::simd::{LANES, accumulate};
 use h3run_plan::{Pattern, SelectTiles, TILE_ROWS, TileMeans, kept_bytes};
 
+/// The most rows that a tile can hold.
 pub const PLACES: usize = TILE_ROWS as usize;
 
 pub type Rows = heapless::Vec<usize, PLACES>;
 
-/// Without a table, tiles are runs of the `rows`.
+/// The sequence's rows in one tile. Without a table, the tiles are consecutive runs of the `rows` rows.
 pub fn rows_of(rows_of_tile: Option<&Matrix>, tile: usize, rows: usize) -> Rows {
     match rows_of_tile {
         Some(table) => table.row_of::<i32>(tile).iter().map_while(|&row| row.try_into().ok()).collect(),
@@ -46,7 +47,7 @@ pub fn select(kernel: SelectTiles<Matrix>, workspace: &Workspace) {
         let key_col = heads.query as usize * size + query_col;
         workspace.with_scratch(|scratch| {
             let (queries, scratch) = scratch.split_at_mut(size);
-            // Each is a rank and its tile.
+            // Each entry is a rank and the tile that has it.
             let entries: &mut [[u32; 2]] = bytemuck::cast_slice_mut(scratch);
             pack(queries, &means, first..first + kept.rows(), &(query_col..query_col + size));
             for tile in 0..tiles {

@@ -14,7 +14,7 @@ pub struct Gpu {
     pub name: String,
     /// The compute capability: 121 for sm_121.
     pub architecture: u32,
-    /// Its memory is the host's.
+    /// Whether it shares the host's memory, as on a Spark.
     pub is_unified: bool,
     /// The CUDA release that the driver supports.
     pub driver_version: Version,
@@ -65,7 +65,7 @@ impl Gpu {
         })
     }
 
-    /// Made on first use, since that is slow and planning on a Spark does not need it.
+    /// The context is made on first use, since that is slow and planning on a Spark does not need it.
     pub(in crate::runtime::cuda) fn context(&self) -> Result<Arc<CudaContext>> {
         if let Some(context) = self.context.get() {
             return Ok(context.clone());
@@ -74,7 +74,7 @@ impl Gpu {
         Ok(self.context.get_or_init(|| context).clone())
     }
 
-    /// Meaningless on unified memory, where it counts the page cache as used.
+    /// This is meaningless on unified memory, where the driver counts the page cache as used.
     pub fn free_bytes(&self) -> Result<u64> {
         Ok(self.context()?.mem_get_info()?.0 as u64)
     }

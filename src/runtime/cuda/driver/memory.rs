@@ -11,11 +11,10 @@ fn allocation_error(error: DriverError, bytes: u64, kind: &str) -> Error {
     if error.0 != CUresult::CUDA_ERROR_OUT_OF_MEMORY {
         return error.into();
     }
-    Error::does_not_fit(format!(
-        "CUDA could not allocate {} of {kind} memory; close other programs or lower --memory. On a Spark, a full page \
-         cache can cause this: `sync; echo 3 | sudo tee /proc/sys/vm/drop_caches` empties it",
-        Bytes(bytes)
-    ))
+    Error::does_not_fit(format!("CUDA could not allocate {} of {kind} memory", Bytes(bytes))).remedy(
+        "close other programs or lower --memory. On a Spark, a full page cache can cause this: \
+         `sync; echo 3 | sudo tee /proc/sys/vm/drop_caches` empties it",
+    )
 }
 
 pub struct DeviceMemory {
@@ -45,7 +44,8 @@ impl Drop for DeviceMemory {
     }
 }
 
-/// Bytes of device memory. The host cannot reach them, so a stale span is a CUDA error and not undefined behaviour.
+/// A range of device memory. The host never dereferences it, so using one after its memory is freed is a CUDA error and
+/// not undefined behaviour.
 #[derive(Clone, Copy, Debug)]
 pub struct DeviceSpan {
     pub address: u64,
@@ -90,7 +90,7 @@ unsafe impl Send for PinnedMemory {}
 impl PinnedMemory {
     pub fn new(context: &Arc<CudaContext>, bytes: usize) -> Result<Self> {
         context.bind_to_thread()?;
-        // No flags: write-combined memory would be slow for the conversions to read.
+        // It is not write-combined, because the reader converts weights in it and such memory is slow to read.
         // SAFETY: the bytes are initialised before they are lent.
         let start =
             unsafe { result::malloc_host(bytes, 0) }.map_err(|e| allocation_error(e, bytes as u64, "pinned"))?;

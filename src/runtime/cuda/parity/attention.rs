@@ -1,4 +1,4 @@
-//! The attention kernels.
+//! Cases for the attention kernels.
 
 use super::operands::{Data, run_on_cpu};
 use super::{Parity, compare};
@@ -34,19 +34,19 @@ pub fn random_pattern(t: &mut Parity, tiling: SparseTiling, heads: u32) -> Patte
     Pattern { rows_of_tile: rows_of_tile(tiling), kept, dense_tiles: tiling.dense_tiles() }
 }
 
-/// With blank codes.
+/// A kernel that quantises these keys and values into blank outputs.
 pub fn quantiser([keys, values]: [Data; 2], means: [Data; 2], size: u32, table: Option<Data>) -> QuantiseTiles<Data> {
     let tiles = table.as_ref().map_or(keys.shape.rows.div_ceil(TILE_ROWS), |table| table.shape.rows);
     let blank = |dtype, cols| Data::blank(dtype, [keys.shape.cols / size * tiles, cols]);
-    let [key_codes, value_codes] = [I8, F8].map(|dtype| blank(dtype, TILE_ROWS * size));
-    let quantised = QuantisedTiles { keys: key_codes, values: value_codes, measures: blank(F32, TILE_INFO_COLS) };
+    let [int8_keys, e4m3_values] = [I8, F8].map(|dtype| blank(dtype, TILE_ROWS * size));
+    let quantised = QuantisedTiles { keys: int8_keys, values: e4m3_values, tile_info: blank(F32, TILE_INFO_COLS) };
     let [key_means, value_means] = means;
     QuantiseTiles { keys, values, key_means, value_means, rows_of_tile: table, quantised }
 }
 
-pub fn codes_from_cpu(kernel: QuantiseTiles<Data>) -> Result<QuantisedTiles<Data>> {
+pub fn quantise_on_cpu(kernel: QuantiseTiles<Data>) -> Result<QuantisedTiles<Data>> {
     let mut quantised = kernel.quantised.clone();
-    let outputs = [&mut quantised.keys, &mut quantised.values, &mut quantised.measures].into_iter();
+    let outputs = [&mut quantised.keys, &mut quantised.values, &mut quantised.tile_info].into_iter();
     outputs.zip(run_on_cpu(&kernel.into(), 1)?).for_each(|(output, values)| output.values = values);
     Ok(quantised)
 }
@@ -116,7 +116,7 @@ pub fn sparse(t: &mut Parity) -> Result {
     Ok(())
 }
 
-/// Checks the codes, and then attention to them. Without a tiling it is dense.
+/// Checks the quantised keys and values, and then attention to them. Without a tiling, the attention is dense.
 pub fn check_8bit(t: &mut Parity, rows: u32, tiling: Option<SparseTiling>, heads: Heads, stride: u32) -> Result {
     let width = heads.query * heads.size;
     let [queries, keys, values] = [(); 3].map(|()| t.random(Bf16, [rows, width]).strided(stride));
@@ -125,10 +125,10 @@ pub fn check_8bit(t: &mut Parity, rows: u32, tiling: Option<SparseTiling>, heads
     t.check(quantise.clone().into())?;
 
     let ([_, value_means], pattern) = (means, tiling.map(|tiling| random_pattern(t, tiling, heads.query)));
-    let kernel = QuantisedAttention { queries, quantised: codes_from_cpu(quantise)?, value_means, pattern }.into();
+    let kernel = QuantisedAttention { queries, quantised: quantise_on_cpu(quantise)?, value_means, pattern }.into();
     let ((shape, actual), expected) = (t.run_on_gpu(&kernel)?.remove(0), run_on_cpu(&kernel, 2)?.remove(0));
     compare(shape, &actual, &expected, actual.len(), 1.0 / 256.0)?;
-    // A weight that falls on the other side of a tie moves by up to an eighth.
+    // A softmax weight that rounds to the neighbouring e4m3 value moves by up to an eighth, so single rows differ more.
     compare(shape, &actual, &expected, width as usize, 1.0 / 32.0)
 }
 

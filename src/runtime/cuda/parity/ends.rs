@@ -1,4 +1,4 @@
-//! The steps at the ends of each network, and those of the encoders and the audio decoder.
+//! Cases for the steps at the ends of each network, and for those of the encoders and the audio decoder.
 
 use super::{Data, Parity};
 use crate::error::Result;

@@ -1,4 +1,4 @@
-//! A layer's products, and the steps between them.
+//! Cases for a layer's matmuls, and for the steps between them.
 
 use super::{Data, Parity};
 use crate::error::Result;
@@ -10,7 +10,7 @@ impl Parity {
         Data::random(&mut self.generator, dtype, size, 127.0)
     }
 
-    /// Sums of int8, with all that can come with them.
+    /// The output of an int8 matmul, with scales, a LoRA branch and a bias.
     fn scaled_sums(&mut self, size @ [rows, cols]: [u32; 2]) -> MatmulOutput<Data> {
         MatmulOutput {
             values: Data::random(&mut self.generator, DType::I32, size, 1e5),
@@ -60,7 +60,8 @@ pub fn dequantise(t: &mut Parity) -> Result {
             rotation,
         }))?;
     }
-    let quantised = t.random(DType::F4, [256, 128]);
+    // This range covers all sixteen 4-bit values.
+    let quantised = Data::random(&mut t.generator, DType::F4, [256, 128], 6.0);
     let [row_scales, col_scales] = [256, 128].map(|count| Some(t.random(F32, [1, count])));
     let (block_scales, y) = (Some(t.quantised(F8, [256, 8])), Data::blank(F32, [256, 128]));
     t.check(Kernel::Dequantise(Dequantise { quantised, block_scales, row_scales, col_scales, y, rotation: 1 }))
@@ -94,7 +95,7 @@ pub fn add_norm_and_quantise(t: &mut Parity) -> Result {
             (t.random(F32, size), Some(t.indices([5, 1], 3)), quantised(dtype, size, rotation, values));
         t.check(Kernel::AddNorm(AddNorm { x, branch, norm, classes, y: y.clone() }))?;
         let x = t.random(Bf16, size).strided(3 * cols);
-        t.check(Kernel::AddNorm(AddNorm::feed(x, y)))?;
+        t.check(Kernel::AddNorm(AddNorm::convert(x, y)))?;
     }
     Ok(())
 }

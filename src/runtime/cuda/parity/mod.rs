@@ -1,4 +1,4 @@
-//! Each kernel against its CPU twin, at awkward sizes. `h3run doctor` and the tests run the same cases.
+//! Compares each kernel with its CPU reference, at awkward sizes. `h3run doctor` and the tests run the same cases.
 //!
 //! Every tensor has an allocation of its own, so that the simulator and compute-sanitizer see an overrun.
 
@@ -24,6 +24,7 @@ const WORKSPACE_BYTES: u64 = 1 << 20;
 
 pub type Case = fn(&mut Parity) -> Result;
 
+/// The names appear in the doctor's JSON, so scripts may rely on them.
 pub const CASES: &[(&str, Case)] = &[
     ("products", layer::matmul),
     ("8-bit products", layer::linear_in_8_bits),
@@ -45,13 +46,14 @@ pub const CASES: &[(&str, Case)] = &[
     ("the encoders' kernels", ends::encoder_kernels),
 ];
 
+/// Runs kernels on the GPU, over seeded operands.
 pub struct Parity {
     pub(super) launcher: Launcher,
     stream: Arc<CudaStream>,
     _workspace: DeviceMemory,
     pub(super) generator: Generator,
     pub(super) has_fp8: bool,
-    /// Their operands have been freed.
+    /// Every kernel launched so far. Their operands have been freed, so they must not run again.
     pub(super) launched: Vec<Kernel<Operand>>,
 }
 
@@ -81,7 +83,7 @@ impl Parity {
         Data::integers(cols, (0..rows * cols).map(|_| (self.generator.uniform() * count as f32) as u32))
     }
 
-    /// Each of the kernel's outputs.
+    /// Returns each of the kernel's outputs.
     pub(super) fn run_on_gpu(&mut self, kernel: &Kernel<Data>) -> Result<Vec<(Shape, Vec<f32>)>> {
         let mut tensors = Vec::new();
         let numbered = kernel.map(|data, access| {
@@ -118,8 +120,8 @@ impl Parity {
         Ok(decode(shape.dtype, &bytes))
     }
 
-    /// Row by row, so that one wrong row of many cannot hide. The limit is two roundings to the output's type. For
-    /// codes it is a few that fall on the other side of a tie.
+    /// Compares the GPU with the CPU row by row, so that one wrong row of many cannot hide. The limit allows for two
+    /// roundings to the output's type. For a quantised output, it allows a few values to round the other way.
     pub(super) fn check(&mut self, kernel: Kernel<Data>) -> Result {
         for ((shape, actual), expected) in self.run_on_gpu(&kernel)?.into_iter().zip(run_on_cpu(&kernel, 2)?) {
             let limit = match shape.dtype {
@@ -133,22 +135,22 @@ impl Parity {
     }
 }
 
-/// The length of a tensor's runs of bytes, and where each starts.
+/// The length of a tensor's contiguous runs of bytes, and where each starts.
 fn runs(shape: Shape) -> (u64, impl Iterator<Item = u64>) {
     let count = if shape.is_dense() { 1 } else { shape.rows.into() };
     let starts = (0..count).map(move |row| row * shape.dtype.bytes_of(u64::from(shape.stride)));
     (shape.dtype.bytes_of(shape.elements() / count), starts)
 }
 
-/// `|actual - expected| / |expected|`. It is NaN if either side has one, so test that it is within a limit, and never
-/// that it is above one.
+/// `|actual - expected| / |expected|`. It is NaN if either side has a NaN. So test `error <= limit`, because a NaN
+/// would slip past `error > limit`.
 pub fn relative_error(actual: &[f32], expected: &[f32]) -> f64 {
     let norm = |values: &mut dyn Iterator<Item = f64>| values.map(|value| value * value).sum::<f64>().sqrt();
     let distance = norm(&mut actual.iter().zip(expected).map(|(&a, &e)| f64::from(a) - f64::from(e)));
     if distance == 0.0 { 0.0 } else { distance / norm(&mut expected.iter().map(|&e| f64::from(e))) }
 }
 
-/// By the relative error of each run of elements. A NaN on either side fails.
+/// Checks the relative error of each `run` elements. A NaN on either side fails.
 fn compare(shape: Shape, actual: &[f32], expected: &[f32], run: usize, limit: f64) -> Result {
     for (index, (actual, expected)) in actual.chunks(run).zip(expected.chunks(run)).enumerate() {
         let error = relative_error(actual, expected);

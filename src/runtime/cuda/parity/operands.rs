@@ -7,7 +7,7 @@ use crate::runtime::random::Generator;
 use crate::runtime::reader::Conversion;
 use h3run_plan::{Access, DType, Kernel, Shape};
 
-/// Values are held as f32 whatever the type, already rounded to it.
+/// A tensor on the host. Whatever its type, its values are held as f32, already rounded to that type.
 #[derive(Clone, Debug)]
 pub struct Data {
     pub shape: Shape,
@@ -15,7 +15,7 @@ pub struct Data {
 }
 
 impl Data {
-    /// Evenly from `-spread` to `spread`.
+    /// Uniformly distributed from `-spread` to `spread`.
     pub fn random(generator: &mut Generator, dtype: DType, [rows, cols]: [u32; 2], spread: f32) -> Self {
         let values = Vec::from_iter((0..rows * cols).map(|_| spread * (2.0 * generator.uniform() - 1.0)));
         Self { shape: Shape::dense(dtype, rows, cols), values: decode(dtype, &encode(dtype, &values)) }
@@ -26,12 +26,12 @@ impl Data {
         Self { shape: Shape::dense(DType::I32, values.len() as u32 / cols, cols), values }
     }
 
-    /// For an output: NaN until it is written.
+    /// An output, which is NaN until it is written.
     pub fn blank(dtype: DType, [rows, cols]: [u32; 2]) -> Self {
         Self { shape: Shape::dense(dtype, rows, cols), values: vec![f32::NAN; (rows * cols) as usize] }
     }
 
-    /// With a gap after each row.
+    /// The same values, with a gap after each row.
     pub fn strided(self, stride: u32) -> Self {
         Self { shape: Shape { stride, ..self.shape }, ..self }
     }
@@ -58,14 +58,15 @@ pub fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
 pub fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
     match dtype {
         DType::U8 => bytes.iter().map(|&byte| byte.into()).collect(),
-        DType::I8 | DType::F8 => bytes.iter().map(|&code| quantise::decode(dtype, code)).collect(),
+        DType::I8 | DType::F8 => bytes.iter().map(|&byte| quantise::decode(dtype, byte)).collect(),
         DType::F4 => bytes.iter().flat_map(|byte| [byte >> 4, byte & 0xf].map(quantise::from_e2m1)).collect(),
         DType::I32 => bytes.as_chunks().0.iter().map(|&word| i32::from_ne_bytes(word) as f32).collect(),
         from => bytemuck::pod_collect_to_vec(&Conversion { from, to: DType::F32 }.to_vec(bytes)),
     }
 }
 
-/// Each of the kernel's outputs. Operands are dense and f32, except for integers and for a product's bf16 weights.
+/// Returns each of the kernel's outputs. As in a run on the CPU, 16-bit floats become f32, except for a matmul's bf16
+/// weights. Gaps between rows are removed.
 pub fn run_on_cpu(kernel: &Kernel<Data>, threads: usize) -> Result<Vec<Vec<f32>>> {
     const WORKSPACE_BYTES: u64 = 4 << 20;
     let (mut end_bytes, mut uploads, mut outputs) = (WORKSPACE_BYTES, Vec::new(), Vec::new());
@@ -87,7 +88,7 @@ pub fn run_on_cpu(kernel: &Kernel<Data>, threads: usize) -> Result<Vec<Vec<f32>>
     backend.poison(0..end_bytes)?;
     uploads.iter().try_for_each(|(offset_bytes, bytes)| backend.upload(*offset_bytes, bytes))?;
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
-    pool.map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?.install(|| backend.run(&placed))?;
+    pool.map_err(|error| Error::failed("cannot start a thread").caused_by(error))?.install(|| backend.run(&placed))?;
     Result::from_iter(outputs.into_iter().map(|View { offset_bytes, shape }| {
         let mut bytes = vec![0; shape.extent_bytes() as usize];
         backend.download(offset_bytes, &mut bytes)?;

@@ -1,11 +1,11 @@
-//! What is asked of the attention kernels beyond agreeing with their twins at small sizes.
+//! What is asked of the attention kernels beyond agreeing with their CPU references at small sizes.
 
 use super::*;
 use crate::runtime::cuda::parity::attention::*;
 use crate::runtime::testing::{decode, encode, run_on_cpu};
 use crate::testing::checks::assert_close;
 
-/// Ten rows, which with this stride reach more than 2^32 elements from the first, in an allocation of 9 GiB.
+/// Ten rows. With `FAR_STRIDE`, the last lies more than 2^32 elements from the first, in an allocation of 9 GiB.
 const FAR: SparseTiling = SparseTiling { segment_rows: [3, 0, 1], grid: [1, 1, 6] };
 const FAR_STRIDE: u32 = 1 << 29;
 
@@ -41,7 +41,7 @@ fn cuda_attention_in_many_launches_gives_the_bytes_of_one() {
     let in_8_bits = |pattern: Option<Pattern<Data>>| {
         let table = pattern.as_ref().map(|pattern| pattern.rows_of_tile.clone());
         let quantise = quantiser([keys.clone(), values.clone()], [means.clone(), means.clone()], 64, table);
-        let quantised = codes_from_cpu(quantise).unwrap();
+        let quantised = quantise_on_cpu(quantise).unwrap();
         QuantisedAttention { queries: queries.clone(), quantised, value_means: means.clone(), pattern }.into()
     };
     let kernels: [Kernel<Data>; _] = [
@@ -68,9 +68,9 @@ fn cuda_attention_in_many_launches_gives_the_bytes_of_one() {
     }
 }
 
-/// A mask would not do: a weight of zero does not cancel a NaN.
+/// Masking such a tile would not be enough, because a weight of zero does not cancel a NaN.
 #[test]
-fn cuda_sparse_attention_and_its_twin_never_read_a_tile_that_is_not_kept() {
+fn cuda_sparse_attention_and_its_reference_never_read_a_tile_that_is_not_kept() {
     let Some(mut t) = parity() else { return };
     let (mut qkv, mut pattern) = (t.random(Bf16, [RAGGED.rows(), 192]), random_pattern(&mut t, RAGGED, 1));
     pattern.kept.values.chunks_mut(4).for_each(|bytes| bytes[0] = f32::from(0b1111_1110u8));
@@ -94,7 +94,7 @@ fn cuda_8bit_attention_does_not_hide_nan() {
         let ([queries, keys, values], means) = (parts, t.random(F32, [1, 64]));
         let quantise = quantiser([keys, values], [means.clone(), means.clone()], 64, None);
         let (mut quantised, outputs) = (quantise.quantised.clone(), t.run_on_gpu(&quantise.into()).unwrap());
-        [quantised.keys.values, quantised.values.values, quantised.measures.values] =
+        [quantised.keys.values, quantised.values.values, quantised.tile_info.values] =
             [0, 1, 2].map(|i| outputs[i].1.clone());
         let result =
             t.run_on_gpu(&QuantisedAttention { queries, quantised, value_means: means, pattern: None }.into()).unwrap();
@@ -102,8 +102,8 @@ fn cuda_8bit_attention_does_not_hide_nan() {
     }
 }
 
-/// A few queries against the keys of 15 s with a long reference clip, and against the definition in f64. The values'
-/// mean is left in their codes, so that a weight which underflows, or a sum which stalls, shows.
+/// Compares a few queries with the definition in f64, over as many keys as a 15 s take with a long reference clip has.
+/// The values' mean is not subtracted before quantising, so a weight that underflows or a sum that stalls will show.
 #[test]
 fn cuda_8bit_attention_is_sound_at_220_000_rows() {
     const ROWS: u32 = 220_000;
@@ -113,7 +113,8 @@ fn cuda_8bit_attention_is_sound_at_220_000_rows() {
     values.values.iter_mut().for_each(|value| *value += 2.0);
     values.values[..SIZE as usize].fill(0.0);
 
-    // Each is a multiple of one key, whose score is then about 15 times that, and has a limit for its error.
+    // A case is a name, a key, a factor and an error limit. Its query is that key times the factor, so the key's score
+    // is about 15 times the factor.
     let cases = [
         ("flat", 0, 0.0, 0.005),
         ("spread", 1, 0.4, 0.005),
@@ -136,7 +137,7 @@ fn cuda_8bit_attention_is_sound_at_220_000_rows() {
     }));
 
     let zeros = Data::random(&mut t.generator, F32, [1, SIZE], 0.0);
-    let quantised = codes_from_cpu(quantiser([keys, values], [zeros.clone(), zeros.clone()], SIZE, None)).unwrap();
+    let quantised = quantise_on_cpu(quantiser([keys, values], [zeros.clone(), zeros.clone()], SIZE, None)).unwrap();
     let actual = t
         .run_on_gpu(&QuantisedAttention { queries, quantised, value_means: zeros, pattern: None }.into())
         .unwrap()

@@ -19,7 +19,7 @@ fn parity() -> Option<Parity> {
 }
 
 #[test]
-fn cuda_every_kernel_has_a_case_and_agrees_with_its_twin() {
+fn cuda_every_kernel_has_a_case_and_agrees_with_its_reference() {
     const EMPTY_PTX: &[u8] = b".version 7.0\n.target sm_80\n.address_size 64\n\0";
     let Some(gpu) = gpu() else { return };
     let mut t = Parity::new(&gpu).unwrap();
@@ -71,5 +71,5 @@ fn cuda_offsets_do_not_wrap_at_32_bits() {
     let branch = Gated { matmul: MatmulOutput::plain(near.clone(), None), gate: None };
     t.check(Kernel::Residual(Residual { x: far.clone(), branch, classes: None })).unwrap();
     t.check(Kernel::Elementwise(Elementwise::copy(near.clone(), far.clone()))).unwrap();
-    t.check(Kernel::AddNorm(AddNorm::feed(far, Activations::plain(near)))).unwrap();
+    t.check(Kernel::AddNorm(AddNorm::convert(far, Activations::plain(near)))).unwrap();
 }
