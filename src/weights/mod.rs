@@ -34,8 +34,6 @@ pub use components::{COMPONENTS, folder_of};
 pub use files::read_text;
 pub use find::ComponentError;
 pub use header::Header;
-#[cfg(test)]
-pub use header::dtype_of;
 pub use names::QkvLayout;
 pub use options::{Purpose, WeightOptions};
 pub use recipe::Recipe;

@@ -146,7 +146,7 @@ fn attend_in_8_bits(p: &mut Tracer, qkv: Tensor, heads: Heads, pattern: Option<P
         let quantised = QuantisedTiles {
             keys: p.buffer("quantised_keys", I8, tile_count, TILE_ROWS * heads.size),
             values: p.buffer("quantised_values", F8, tile_count, TILE_ROWS * heads.size),
-            measures: p.buffer("tile_info", F32, tile_count, TILE_INFO_COLS),
+            tile_info: p.buffer("tile_info", F32, tile_count, TILE_INFO_COLS),
         };
         p.run(QuantiseTiles { keys, values, key_means, value_means, rows_of_tile, quantised }.into());
         let pattern = pattern.map(|pattern| Pattern { kept: of_group(pattern.kept), ..pattern });

@@ -94,7 +94,7 @@ fn merge_heads(
         return Activations::plain(x);
     }
     let y = Activations::quantised_buffers(p, INNER, x.shape.rows, out);
-    p.run(Kernel::AddNorm(AddNorm { branch, classes, ..AddNorm::feed(x, y) }));
+    p.run(Kernel::AddNorm(AddNorm { branch, classes, ..AddNorm::convert(x, y) }));
     Activations { values: Some(x), ..y }
 }
 

@@ -40,7 +40,7 @@ impl Linear {
         let quantised = p.buffer_like(names[1], format.dtype(), floats);
         let scales = p.buffer(names[2], F32, self.outputs, 1);
         let y = Activations { values: None, quantised: Some(quantised), scales: Some(scales), rotation };
-        p.run(Kernel::AddNorm(AddNorm::feed(floats, y)));
+        p.run(Kernel::AddNorm(AddNorm::convert(floats, y)));
         prepared(quantised, Some(scales.reshape(1)))
     }
 

@@ -78,6 +78,6 @@ impl Stack {
 /// An RMS norm that stands alone, such as the one after a stack's last block.
 pub fn rms_norm(p: &mut Tracer, y: Tensor, x: Tensor, weight: Tensor, eps: f32, m: Modulation) -> Tensor {
     let norm = Some(Norm { weight, scale: m.scale, shift: m.shift, centred: false, eps });
-    p.run(Kernel::AddNorm(AddNorm { norm, ..AddNorm::feed(x, Activations::plain(y)) }));
+    p.run(Kernel::AddNorm(AddNorm { norm, ..AddNorm::convert(x, Activations::plain(y)) }));
     y
 }

@@ -1,7 +1,7 @@
 //! Whether NVIDIA's libraries are installed, and which ones this process finds.
 
 use super::blas::{self, Blas};
-use super::driver::{Gpu, Span};
+use super::driver::{DeviceSpan, Gpu};
 use super::loader::Version;
 use crate::error::Result;
 
@@ -23,11 +23,11 @@ pub fn nvrtc() -> Result<Library> {
     Ok(Library { version: dotted(super::nvrtc::version()?), path: loaded("libnvrtc.so") })
 }
 
-/// Without a GPU the library loads, but cannot start.
+/// With a GPU, this also checks that the library starts. Without one, it can only be loaded.
 pub fn cublaslt(gpu: Option<&Gpu>) -> Result<Library> {
     let [major, minor, patch] = blas::version()?;
     gpu.map(Gpu::context).transpose()?;
-    let (started, path) = (Blas::new(Span { address: 0, bytes: 0 }), loaded("libcublasLt.so"));
+    let (started, path) = (Blas::new(DeviceSpan { address: 0, bytes: 0 }), loaded("libcublasLt.so"));
     gpu.and(Some(started)).transpose()?;
     Ok(Library { version: format!("{major}.{minor}.{patch}"), path })
 }
@@ -46,7 +46,7 @@ fn dotted([major, minor, _]: Version) -> String {
     format!("{major}.{minor}")
 }
 
-/// Links have been followed, so the name ends in the whole version.
+/// The path of a library that this process has loaded. Symbolic links are resolved, so it ends in the full version.
 fn loaded(stem: &str) -> Option<String> {
     let maps = std::fs::read_to_string("/proc/self/maps").ok()?;
     let mut paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));

@@ -59,7 +59,7 @@ impl Outbox {
                 // The latents of a finished pass are still worth saving.
                 self.0.lock().full.retain(|parcel| matches!(parcel.output, Output::State { .. }));
             }
-            // A failure of the sink is the cause of the producer's.
+            // The sink's error comes first, because a sink that fails makes the producer fail too.
             delivery.join().unwrap_or_else(|_| Err(Error::failed("the output thread crashed"))).and(produced)
         })
     }
@@ -68,7 +68,7 @@ impl Outbox {
     pub fn send(&self, output: Output, shape: Shape, mut fill: impl FnMut(u64, &mut [u8]) -> Result) -> Result {
         for offset_bytes in (0..shape.extent_bytes()).step_by(BLOCK_BYTES) {
             let take = |state: &mut State| if state.is_closed { Some(None) } else { state.empty.pop().map(Some) };
-            let mut block = self.0.wait_for(take).ok_or(Error::interrupted())?;
+            let mut block = self.0.wait_for(take).ok_or_else(Error::interrupted)?;
             let bytes = BLOCK_BYTES.min((shape.extent_bytes() - offset_bytes) as usize);
             fill(offset_bytes, &mut block[..bytes])?;
             self.0.update(|state| state.full.push_back(Parcel { output, block, bytes }));
