@@ -27,7 +27,7 @@ fn buffer(bytes: u64) -> MmapMut {
     buffer
 }
 
-/// The product's reader, streaming the file through a ring of two slots.
+/// h3run's reader, streaming the file through a ring of two slots.
 fn streamer(path: &Path, io: Io, conversion: Conversion) -> impl FnMut() {
     let groups = (0..TOTAL_BYTES / GROUP_BYTES).map(|group| {
         let start = Piece::new(Some(0), group * GROUP_BYTES, conversion, 0);

@@ -1,6 +1,6 @@
 //! Runs MiniMax H3 inside one planned arena.
 //!
-//! The product is the `h3run` command, and [`main`] is the whole of this library's interface.
+//! This library exists for the `h3run` command, and [`main`] is the whole of this library's interface.
 
 #![deny(unsafe_code)]
 

@@ -33,7 +33,7 @@ impl BakedFor {
         }
     }
 
-    /// One plan serves int8 files with int8 products and with exact ones.
+    /// One plan serves int8 files with int8 matmuls and with exact ones.
     pub fn targets(self, device: Device) -> Vec<Target> {
         let matmuls: &[_] = if self == Self::Comfy {
             &[MatmulPrecision::Auto, MatmulPrecision::Exact]
@@ -105,7 +105,7 @@ impl Envelope {
         }
     }
 
-    /// One layout for every request of the envelope on each of `targets`, verified against each witness.
+    /// One layout for every request of the envelope on each of `targets`, verified against each worst case.
     pub fn plan(&self, model: &Model, targets: &[Target]) -> Result<Layout, EnvelopeError> {
         if self.keyframes || !self.references.is_empty() {
             model
@@ -173,7 +173,8 @@ impl Envelope {
         request.check().map(|()| request)
     }
 
-    /// The requests that maximise something. No one canvas does: tiles, for one, are not monotonic in area.
+    /// The requests that each make some buffer its largest. No single canvas does that for all buffers: for example, a
+    /// larger area can have fewer decoder tiles.
     fn worst_cases(&self, model: &Model, target: Target) -> Result<Vec<Request>, String> {
         let requests = self.largest_requests()?;
         let measures = |request: &Request| {

@@ -6,9 +6,9 @@ use crate::{Access, Group, Kernel, SamplerState, SparseTable, Stage, Tensor};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Input {
     TextRope,
-    /// Sinusoids of each pass's timestep, clock after clock.
+    /// The sinusoidal features of each timestep, in the order of [`RowClass::timesteps`](crate::RowClass::timesteps).
     TimeFeatures,
-    /// For the same timesteps, where the curve is a table: two of its rows, and their shares.
+    /// Where the timestep embedding is a table: the two rows to interpolate for each timestep, and their weights.
     TimeSources,
     TimeShares,
     RowClasses,
@@ -23,24 +23,24 @@ pub enum Input {
     TileIndices,
     TileRope,
     TileAxes,
-    /// Bytes, a row for each of the vision tower's patches.
+    /// 8-bit pixels, with a row for each of the vision tower's patches.
     Patches(u32),
     VisionRope,
-    /// For each patch, four learned positions and their shares.
+    /// For each patch, the four learned position embeddings to interpolate, and their weights.
     VisionSources,
     VisionShares,
-    /// Like the statistics, these are a row of offsets and a row of factors.
+    /// The next four each normalise something, with a row of offsets and a row of factors.
     VisionLevels,
     PixelLevels,
     VideoNormalisation,
     AudioNormalisation,
-    /// Bytes, `[frames * height, width * 3]`.
+    /// 8-bit pixels, as `[frames * height, width * 3]`.
     Pixels(u32),
-    /// For each latent of a frame, in the order of patches: up to four latents of tiles, and their shares.
+    /// For each latent of a frame, in patch order: the latents of up to four tiles to blend, and their weights.
     BlendSources(u32),
     BlendShares(u32),
     PosteriorNoise(u32),
-    /// For the rows of all the footage, already scaled to its share.
+    /// The noise that is added to the rows of all pictures and clips, already scaled.
     ConditionNoise,
     Sound(u32),
     /// The matrix that averages over heads, and then down to the latent channels.
@@ -57,7 +57,8 @@ pub enum Output {
         pass: u32,
     },
     Frames,
-    /// One row of each decoded tile. Attention spreads a NaN to every row, and in the frames it would be only black.
+    /// One row of each decoded tile, to check for NaN, which 8-bit frames cannot show. Attention spreads a NaN to every
+    /// row of its tile, so one row is enough.
     TileProbes,
     Audio,
 }

@@ -19,10 +19,11 @@ impl Axis {
         }
         let advance_max = TILE_PIXELS - OVERLAP_PIXELS_MIN;
         let seams = (pixels - TILE_PIXELS).div_ceil(advance_max);
-        // What the tiles cover beyond the canvas widens the overlaps, a latent at a time, from the first seam on.
+        // At the smallest overlap the tiles would reach past the canvas. That excess is shared among the overlaps in
+        // whole latents, and the first overlaps take any remainder.
         let spare_latents = (TILE_PIXELS + seams * advance_max - pixels) / LATENT_PIXELS;
-        let widened_before = |tile: u32| tile * (spare_latents / seams) + tile.min(spare_latents % seams);
-        let starts = (0..=seams).map(|tile| tile * advance_max - widened_before(tile) * LATENT_PIXELS).collect();
+        let excess_before = |tile: u32| tile * (spare_latents / seams) + tile.min(spare_latents % seams);
+        let starts = (0..=seams).map(|tile| tile * advance_max - excess_before(tile) * LATENT_PIXELS).collect();
         Self { starts, tile_pixels: TILE_PIXELS }
     }
 
@@ -34,7 +35,8 @@ impl Axis {
         self.tile_pixels / LATENT_PIXELS
     }
 
-    /// A pixel's tile, its place in that tile, the tile's overlap with the one before, and its place in that one.
+    /// Returns the pixel's tile, its offset in that tile, that tile's overlap with the previous one, and the pixel's
+    /// offset in the previous one.
     pub fn locate(&self, pixel: u32) -> [u32; 4] {
         let tile = self.starts.partition_point(|&start| start <= pixel) - 1;
         let (start, previous) = (self.starts[tile], self.starts[tile.saturating_sub(1)]);

@@ -30,7 +30,7 @@ pub struct StoredQuantisation {
     pub rotation: u32,
     /// AWQ's factor for each input.
     pub has_input_scales: bool,
-    /// The file asks that the product not be done in 8 bits.
+    /// The file asks that this layer's matmul not be quantised.
     pub wants_full_precision: bool,
 }
 
@@ -46,13 +46,13 @@ pub struct Adapter {
     pub scale: f32,
 }
 
-/// What the AdaLN projections see of a timestep.
+/// How a timestep becomes the input of the AdaLN projections.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum TimeCurve {
     /// `silu(time_embedder(t))`.
     #[default]
     Embedded,
-    /// FastVideo's form: that, projected on a basis.
+    /// FastVideo's form: the same embedding, projected on a low-rank basis.
     Reduced { rank: u32 },
     /// ComfyUI's form: interpolated between the rows of a table.
     Table { rows: u32, rank: u32 },

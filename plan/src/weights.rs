@@ -15,17 +15,17 @@ pub enum Component {
 /// One tensor of the checkpoint or of a LoRA, and what it becomes in its group.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Part {
-    /// Its name in the diffusers layout. A LoRA's end in `.down` and `.up`.
+    /// Its name in the diffusers layout. The names of a LoRA's factors end in `.down` and `.up`.
     pub name: String,
     pub shape: Vec<u32>,
-    /// Its type in the release that first had it.
+    /// Its type in the published files, from which `plan` works out sizes without reading a header.
     pub published: DType,
     pub dtype: DType,
     pub offset_bytes: u64,
     pub elements: u64,
     /// An index into the run's LoRAs, if it comes from one.
     pub lora: Option<u32>,
-    /// Only the rows that this prompt's tokens name are read, in the prompt's order.
+    /// For an embedding table: the index of a prompt. Only the rows of that prompt's tokens are read, in their order.
     pub rows_of_prompt: Option<u32>,
     /// Its rows are quantised as they arrive.
     pub quantise_on_load: Option<QuantiseOnLoad>,
@@ -59,7 +59,7 @@ pub(crate) struct GroupBuilder<'a> {
     group: Group,
     pub variant: &'a Variant,
     pub target: Target,
-    /// These two apply to what is declared next.
+    /// This and `matmuls` apply to the tensors that are declared after they are set.
     pub published: DType,
     pub matmuls: MatmulPrecision,
 }
@@ -111,7 +111,7 @@ impl<'a> GroupBuilder<'a> {
         Tensor { base: Base::Group(self.index), offset_bytes, shape }
     }
 
-    /// Has the tensor `name`, which is stored in `shape`, read into `place`.
+    /// Records that the checkpoint's tensor `name`, of the given `shape`, is to be read into `place`.
     pub fn fill(&mut self, place: Tensor, name: &str, shape: &[u32]) -> &mut Part {
         assert!(place.shape.is_dense());
         let (dtype, index) = (place.shape.dtype, self.group.parts.len());

@@ -48,8 +48,8 @@ fn the_faster_forms_bind_in_little_more_memory() {
             layout.stages.iter().find(|stage| stage.id.name() == "denoise").unwrap().peak_bytes >> 20
         };
         let exact_mib = peak_mib(Device::Cuda, None, false);
-        let coded_mib = peak_mib(Device::Cuda, None, true);
-        assert!(coded_mib <= exact_mib + extra_mib_max, "{coded_mib} against {exact_mib}");
+        let quantised_mib = peak_mib(Device::Cuda, None, true);
+        assert!(quantised_mib <= exact_mib + extra_mib_max, "{quantised_mib} against {exact_mib}");
         let sparse_mib = [false, true].map(|is_8bit| peak_mib(Device::Cuda, Some(0.9), is_8bit));
         assert!(sparse_mib[1] <= sparse_mib[0] + extra_mib_max, "{sparse_mib:?}");
         assert_eq!(peak_mib(Device::Cpu, Some(0.9), true), peak_mib(Device::Cpu, Some(0.0), false));
@@ -60,8 +60,8 @@ fn the_faster_forms_bind_in_little_more_memory() {
 fn only_a_gpu_attends_in_8_bits() {
     for (device, sparsity) in [Device::Cpu, Device::Cuda].into_iter().flat_map(|d| [(d, None), (d, Some(0.0))]) {
         let program = program(device, sparsity, true, 22);
-        let is_coded = |op: &Op| matches!(op, Op::Compute(Kernel::Attention(AttentionKernel::Quantised(_))));
-        assert_eq!(program.ops().any(is_coded), device == Device::Cuda);
+        let is_quantised = |op: &Op| matches!(op, Op::Compute(Kernel::Attention(AttentionKernel::Quantised(_))));
+        assert_eq!(program.ops().any(is_quantised), device == Device::Cuda);
     }
 }
 

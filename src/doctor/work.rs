@@ -11,7 +11,7 @@ pub enum Family {
     #[serde(rename = "products")]
     Matmul,
     Attention,
-    /// Those that wait on memory.
+    /// Kernels whose speed is bound by memory.
     Other,
 }
 
@@ -19,9 +19,9 @@ pub enum Family {
 pub struct Work {
     pub name: &'static str,
     pub family: Family,
-    /// Of the operands of products and of attention, and otherwise of the result.
+    /// The type of the operands for matmuls and attention, and otherwise that of the result.
     pub dtype: String,
-    /// Rows come first. A product then has its outputs and its inputs, and attention its heads, their size and the
+    /// Rows come first. A matmul then has its outputs and its inputs, and attention its heads, their size and the
     /// number of sequences.
     pub shape: Vec<u32>,
     /// On tensor cores, or zero for a kernel that waits on memory.

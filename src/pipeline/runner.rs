@@ -37,13 +37,14 @@ pub struct Runner<'a> {
     needs: Vec<Rc<Needs>>,
     journal_folder: PathBuf,
     /// Made when the first program has been verified, so that nothing is refused after the allocation.
-    arena: Option<Arena>,
+    allocation: Option<Allocation>,
     claim: Option<Claim>,
     meter: PeakMeter,
     timings: Timings,
 }
 
-struct Arena {
+/// The arena, inside its executor, and what watches over it.
+struct Allocation {
     executor: Executor,
     watchdog: Watchdog,
     journal: Journal,
@@ -53,7 +54,7 @@ impl<'a> Runner<'a> {
     pub fn new(pipeline: &'a Pipeline, planned: Planned, journal_folder: PathBuf) -> Result<Self> {
         let Planned { forecast, needs, claim, .. } = planned;
         let (meter, timings) = (PeakMeter::start()?, Timings::default());
-        Ok(Self { pipeline, forecast, needs, journal_folder, arena: None, claim, meter, timings })
+        Ok(Self { pipeline, forecast, needs, journal_folder, allocation: None, claim, meter, timings })
     }
 
     /// Returns where the program's plan came from.
@@ -68,7 +69,7 @@ impl<'a> Runner<'a> {
         let mut verified = verify(planned_bytes)?;
         let source = Files::open(&weights.files, self.io(weights)?)?;
         signals.check()?;
-        let mut arena = self.arena.take().map_or_else(|| self.allocate(&verified.2), Ok)?;
+        let mut allocation = self.allocation.take().map_or_else(|| self.allocate(&verified.2), Ok)?;
         if self.forecast.arena_bytes != planned_bytes {
             verified = verify(self.forecast.arena_bytes)?;
         }
@@ -79,18 +80,18 @@ impl<'a> Runner<'a> {
         let (gpu, meter) = (machine.gpu(), &mut self.meter);
         let record = |now: StageProgress| {
             meter.sample(gpu);
-            arena.journal.note(now.stage.name(), || now.to_string().trim().into());
+            allocation.journal.note(now.stage.name(), || now.to_string().trim().into());
         };
-        match progress.report_during(record, || arena.executor.run(&execution, sink)) {
+        match progress.report_during(record, || allocation.executor.run(&execution, sink)) {
             Ok(timings) => self.timings.add(timings),
             Err(error) if error.kind() == ErrorKind::Interrupted => {
                 // Freeing the arena would first wait for the queued kernels. The end of the process frees it sooner.
-                std::mem::forget(arena.executor);
-                return Err(arena.watchdog.explain(error));
+                std::mem::forget(allocation.executor);
+                return Err(allocation.watchdog.explain(error));
             }
             Err(error) => return Err(error),
         }
-        self.arena = Some(arena);
+        self.allocation = Some(allocation);
         Ok(origin.clone())
     }
 
@@ -100,7 +101,7 @@ impl<'a> Runner<'a> {
     }
 
     /// If the planned arena cannot be had, this settles for one with fewer resident layers.
-    fn allocate(&mut self, origin: &Origin) -> Result<Arena> {
+    fn allocate(&mut self, origin: &Origin) -> Result<Allocation> {
         let (gpu, stop) = (self.pipeline.machine.gpu(), self.pipeline.signals.stop.clone());
         self.renew_claim()?;
         let journal = Journal::begin(&self.journal_folder, format!("{} ({origin})", self.forecast));
@@ -111,7 +112,7 @@ impl<'a> Runner<'a> {
         loop {
             let asked_bytes = self.forecast.arena_bytes;
             match Executor::open(gpu, asked_bytes) {
-                Ok(executor) => return Ok(Arena { executor, watchdog, journal }),
+                Ok(executor) => return Ok(Allocation { executor, watchdog, journal }),
                 Err(error) if error.kind() == ErrorKind::DoesNotFit && asked_bytes > self.smallest_arena_bytes() => {
                     let smallest_bytes = self.smallest_arena_bytes();
                     let spare_bytes = (asked_bytes - smallest_bytes) / 2;

@@ -42,7 +42,7 @@ pub fn write_comfy(sandbox: &Sandbox) -> &'static str {
     write(DIT, &tensors::original_dit(&stored, None));
     tensors::write_component(&sandbox.path("dit"), "transformer", &meant);
 
-    // One stacked product has three formats among its rows.
+    // One stacked matrix has three formats among its rows.
     let (stored, meant) = quantised(&part("text_encoder"), |name| match name {
         _ if name.contains("embed_tokens") => Some(Format::Int8),
         _ if name.contains("layers.1.self_attn.k_proj") => Some(Format::Fp8),
@@ -126,7 +126,7 @@ fn comfy_files_give_the_result_of_their_dequantised_weights() {
 }
 
 #[test]
-fn cuda_takes_comfy_files_in_int8_or_widened() {
+fn cuda_takes_comfy_files_in_int8_or_dequantised() {
     let sandbox = Sandbox::with_base();
     if !sandbox.has_gpu() {
         return;
@@ -164,11 +164,11 @@ pub fn write_pruned(sandbox: &Sandbox) {
     let (mut full, width, rank) = (part("transformer"), 32, 16);
     full.get_mut("time_embedder.linear_2.weight").unwrap().bytes.fill(0);
     let curve = Vec::from_iter(full["time_embedder.linear_2.bias"].values().iter().map(|x| x / (1.0 + (-x).exp())));
-    let mut narrow = full.clone();
+    let mut reduced = full.clone();
     for (name, tensor) in full.iter_mut().filter(|(name, _)| name.ends_with(".linear.weight")) {
         let mut values = tensor.values();
         let kept = Vec::from_iter(values.chunks(width).flat_map(|row| &row[..rank]).copied());
-        narrow.insert(name.clone(), Tensor::new(Dtype::F16, &[tensor.shape[0], rank], &kept));
+        reduced.insert(name.clone(), Tensor::new(Dtype::F16, &[tensor.shape[0], rank], &kept));
         values.chunks_mut(width).for_each(|row| row[rank..].fill(0.0));
         *tensor = Tensor::new(Dtype::BF16, &tensor.shape, &values);
     }
@@ -176,14 +176,18 @@ pub fn write_pruned(sandbox: &Sandbox) {
 
     let basis = Vec::from_iter((0..rank * width).map(|index| f32::from(index / width == index % width)));
     let basis = ("adaln_basis.weight".to_string(), Tensor::new(Dtype::F16, &[rank, width], &basis));
-    tensors::write_component(&sandbox.path("r16"), "transformer", &narrow.clone().into_iter().chain([basis]).collect());
+    tensors::write_component(
+        &sandbox.path("r16"),
+        "transformer",
+        &reduced.clone().into_iter().chain([basis]).collect(),
+    );
     sandbox.write("r16/config.json", config("transformer").to_string().replacen('{', r#"{"adaln_rank": 16, "#, 1));
 
     let table =
         Vec::from_iter((0..9).flat_map(|row| curve[..rank].iter().map(move |value| value + row as f32 / 8.0 - 0.3)));
-    narrow.retain(|name, _| !name.starts_with("time_embedder"));
-    narrow.insert("adaln_t_table".into(), Tensor::new(Dtype::F32, &[9, rank], &table));
-    tensors::write(&sandbox.path("pruned.safetensors"), &tensors::original_dit(&narrow, None), &[]);
+    reduced.retain(|name, _| !name.starts_with("time_embedder"));
+    reduced.insert("adaln_t_table".into(), Tensor::new(Dtype::F32, &[9, rank], &table));
+    tensors::write(&sandbox.path("pruned.safetensors"), &tensors::original_dit(&reduced, None), &[]);
 }
 
 #[test]

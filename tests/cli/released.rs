@@ -24,8 +24,8 @@ fn a_run_that_version_1_began_goes_on_from_its_pass() {
     let flags = "--model-path model --prompt fox --seed 3 --image wide.png --fit crop --device cpu --height 32 \
                  --width 32 --num-frames 22 --passes 40 --output clip.mp4";
     sandbox.run(&format!("{flags} --dump whole")).succeeds();
-    sandbox.write("STATE_NAME", include_bytes!("../golden/state-v1.safetensors"));
-    assert_eq!(sandbox.resumed_at_pass(&format!("{flags} --dump resumed")).0, 999);
+    sandbox.write("h3run-077fc2554121f3e4.resume", include_bytes!("../golden/state-v1.safetensors"));
+    assert_eq!(sandbox.resumed_at_pass(&format!("{flags} --dump resumed")).0, 2);
     // The first passes ran on one kind of processor, and others round differently.
     assert_dumps_close(&sandbox.read("resumed"), &sandbox.read("whole"), 1e-4);
 }

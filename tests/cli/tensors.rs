@@ -1,5 +1,5 @@
 //! A small model in the forms that users have. This goes from diffusers' names to the others, the opposite way from
-//! h3run, and shares no code with it.
+//! h3run, and shares no value with it.
 
 use h3run_plan::Model;
 use safetensors::tensor::TensorView;
@@ -168,7 +168,7 @@ pub enum Format {
     Nvfp4,
 }
 
-/// Gives random codes to each matrix that `format_of` names. Returns the stored tensors, and the weights that they
+/// Gives random quantised values to each matrix that `format_of` names. Returns the stored tensors, and the weights that they
 /// stand for, which are so chosen that bf16 holds them exactly.
 pub fn quantised(tensors: &Tensors, format_of: impl Fn(&str) -> Option<Format>) -> (Tensors, Tensors) {
     let (mut stored, mut meant, mut dice) = (tensors.clone(), tensors.clone(), Dice(1));
@@ -190,15 +190,15 @@ fn random_codes(
 ) -> (Vec<(&'static str, Tensor)>, Vec<f32>) {
     let cells = || (0..rows).flat_map(|row| (0..cols).map(move |col| (row, col)));
     let raw = |dtype, shape: [usize; 2], bytes| Tensor { dtype, shape: shape.into(), bytes };
-    let e4m3 = |code: u8| {
-        (1.0 + f32::from(code & 7) / 8.0)
-            * (f32::from(code >> 3 & 15) - 7.0).exp2()
-            * if code < 128 { 1.0 } else { -1.0 }
+    let e4m3 = |value: u8| {
+        (1.0 + f32::from(value & 7) / 8.0)
+            * (f32::from(value >> 3 & 15) - 7.0).exp2()
+            * if value < 128 { 1.0 } else { -1.0 }
     };
     match format {
         Format::Int8 | Format::ConvRot(_) => {
             let group = if let Format::ConvRot(group) = format { group } else { 1 };
-            let codes = dice.signs(rows * cols);
+            let quantised = dice.signs(rows * cols);
             let scales = Vec::from_iter((0..rows).map(|_| size / (1 << dice.below(3)) as f32));
             // The Kronecker power of a matrix that is negative on its other diagonal.
             let sign = |a: usize, b: usize| {
@@ -208,27 +208,31 @@ fn random_codes(
             };
             let signs = Vec::from_iter((0..group).map(|b| sign(0, b)));
             let values = cells().map(|(row, col)| {
-                let codes = &codes[row * cols + col / group * group..][..group];
-                scales[row] * codes.iter().enumerate().map(|(b, code)| code * signs[(col % group) ^ b]).sum::<f32>()
+                let quantised = &quantised[row * cols + col / group * group..][..group];
+                scales[row]
+                    * quantised.iter().enumerate().map(|(b, value)| value * signs[(col % group) ^ b]).sum::<f32>()
             });
             let tag =
                 format!(r#"{{"format": "int8_tensorwise", "convrot": {}, "convrot_groupsize": {group}}}"#, group > 1);
             let (weight, scale) =
-                (Tensor::new(Dtype::I8, &shape, &codes), Tensor::new(Dtype::F32, &[rows, 1], &scales));
+                (Tensor::new(Dtype::I8, &shape, &quantised), Tensor::new(Dtype::F32, &[rows, 1], &scales));
             (vec![("weight", weight), ("weight_scale", scale), ("comfy_quant", Tensor::text(&tag))], values.collect())
         }
         Format::Fp8 => {
-            let codes = Vec::from_iter(cells().map(|_| (0x28 + dice.below(24) + 128 * dice.below(2)) as u8));
-            let values = codes.iter().map(|&code| e4m3(code) * size).collect();
+            let quantised = Vec::from_iter(cells().map(|_| (0x28 + dice.below(24) + 128 * dice.below(2)) as u8));
+            let values = quantised.iter().map(|&value| e4m3(value) * size).collect();
             let (scale, tag) = (Tensor::new(Dtype::F32, &[], &[size]), Tensor::text(r#"{"format": "float8_e4m3fn"}"#));
-            (vec![("weight", raw(Dtype::F8_E4M3, shape, codes)), ("weight_scale", scale), ("comfy_quant", tag)], values)
+            (
+                vec![("weight", raw(Dtype::F8_E4M3, shape, quantised)), ("weight_scale", scale), ("comfy_quant", tag)],
+                values,
+            )
         }
         Format::Nvfp4 => {
-            let codes = Vec::from_iter((0..rows * cols / 2).map(|_| dice.below(256) as u8));
+            let quantised = Vec::from_iter((0..rows * cols / 2).map(|_| dice.below(256) as u8));
             let blocks = Vec::from_iter((0..rows * cols / 16).map(|_| (0x30 + dice.below(16)) as u8));
             let inputs = Vec::from_iter((0..cols).map(|col| [1.0, 0.5, 2.0][col % 3]));
             let values = cells().map(|(row, col)| {
-                let nibble = codes[(row * cols + col) / 2] >> (4 - col % 2 * 4) & 15;
+                let nibble = quantised[(row * cols + col) / 2] >> (4 - col % 2 * 4) & 15;
                 let number = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(nibble & 7)]
                     * if nibble < 8 { 1.0 } else { -1.0 };
                 let block =
@@ -237,7 +241,7 @@ fn random_codes(
             });
             let values = values.collect();
             let parts = vec![
-                ("weight", raw(Dtype::U8, [rows, cols / 2], codes)),
+                ("weight", raw(Dtype::U8, [rows, cols / 2], quantised)),
                 ("weight_scale", raw(Dtype::F8_E4M3, [rows, cols / 16], blocks)),
                 ("weight_scale_2", Tensor::new(Dtype::F32, &[], &[size / 8.0])),
                 ("pre_quant_scale", Tensor::new(Dtype::BF16, &[cols], &inputs)),

@@ -15,7 +15,7 @@ use crate::{
 /// Rows of the packed sequence that share a modality and a timestep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RowClass {
-    /// With the prompt's vision blocks.
+    /// The prompt's vision tokens are in this class too.
     Video,
     Text,
     Audio,
@@ -26,7 +26,7 @@ pub enum RowClass {
 const MODALITIES: u32 = 3;
 
 impl RowClass {
-    /// Those that a request has. A class's number is its place in this list.
+    /// The classes that a request has. A class's number is its index in this list.
     pub fn of(request: &Request) -> &'static [Self] {
         let has =
             [request.conditions.footage_rows(), request.conditions.sound_rows()].map(|rows| usize::from(rows > 0));
@@ -47,8 +47,8 @@ impl RowClass {
         })
     }
 
-    /// Which run of the timesteps is this class's.
-    fn clock(self) -> u32 {
+    /// The index of this class's list among those that [`Self::timesteps`] chains together.
+    fn timeline(self) -> u32 {
         (self as u32).saturating_sub(1)
     }
 
@@ -80,7 +80,7 @@ impl AdaLnTables {
     }
 
     pub fn output(&self, class: RowClass, pass: u32) -> Modulation {
-        let [shift, scale] = self.output.row(class.clock() * self.passes + pass).split_cols().map(Some);
+        let [shift, scale] = self.output.row(class.timeline() * self.passes + pass).split_cols().map(Some);
         Modulation { shift, scale, gate: None }
     }
 
@@ -100,7 +100,7 @@ impl AdaLnTables {
         Self { blocks, output, passes: request.schedule.passes(), classes }
     }
 
-    /// From where [`tabulate_all`] left them.
+    /// Reads the tables that [`tabulate_all`] left in the spool.
     pub fn restore(p: &mut Tracer, dims: &DitDims, request: &Request, take: u32) -> Self {
         let [blocks, output] = shapes(p, dims, request);
         Self {
@@ -112,17 +112,17 @@ impl AdaLnTables {
     }
 }
 
-/// Each projection goes over all the takes before the next is read.
+/// Computes a batch's tables into the spool. Each projection is applied to every take before the next one is read.
 pub fn tabulate_all(p: &mut Tracer, dims: &DitDims, takes: &[(u32, &Request)]) {
-    /// For one take, given its curves.
-    type Work<'a> = &'a dyn Fn(&mut Tracer, u32, &Request, &[Tensor]);
+    /// Records the ops of one take, given its index, its request and its time curves.
+    type ForTake<'a> = &'a dyn Fn(&mut Tracer, u32, &Request, &[Tensor]);
     let curve_shapes = Vec::from_iter(takes.iter().map(|&(take, request)| {
         p.take = Some(take);
         let curves = time_curves(p, request, dims);
         (0..).zip(&curves).for_each(|(index, &curve)| p.save(take, Item::TimeCurve(index), curve));
         Vec::from_iter(curves.iter().map(|curve| curve.shape))
     }));
-    let for_each_take = |p: &mut Tracer, work: Work| {
+    let for_each_take = |p: &mut Tracer, work: ForTake| {
         for (&(take, request), shapes) in takes.iter().zip(&curve_shapes) {
             let saved = (0..).zip(["first_curve", "second_curve"]).zip(shapes);
             let curves = Vec::from_iter(
@@ -156,7 +156,7 @@ pub fn tabulate_all(p: &mut Tracer, dims: &DitDims, takes: &[(u32, &Request)]) {
     });
 }
 
-/// Of the table for the blocks, and of that for the output.
+/// The shapes of the blocks' table and of the output's table.
 fn shapes(p: &Tracer, dims: &DitDims, request: &Request) -> [Shape; 2] {
     let (dtype, passes, width) = (p.target.float(Bf16), request.schedule.passes(), dims.hidden_size);
     let block_rows = dims.num_layers * RowClass::of(request).len() as u32;
@@ -194,7 +194,7 @@ fn with_projection(
 ) {
     let projection = p.declare(dit, "", |w| match w.variant.time_curve {
         TimeCurve::Embedded => Affine::new(w, Bf16, name, &[outputs, dims.time_embed_dim]),
-        // So few terms would not average out bf16's rounding.
+        // A sum of so few terms would not average out bf16's rounding, so these matmuls are f32.
         TimeCurve::Reduced { rank } | TimeCurve::Table { rank, .. } => {
             w.published = F16;
             Affine::new(w, F32, name, &[outputs, rank])
@@ -206,7 +206,8 @@ fn with_projection(
     });
 }
 
-/// A row for each class. Each modality's third of a projection meets only that modality's timesteps.
+/// Fills one row of `table` for each class. A third of the projection's outputs belongs to each modality, and is
+/// computed only for that modality's timesteps.
 fn tabulate_block(
     p: &mut Tracer,
     request: &Request,
@@ -218,18 +219,19 @@ fn tabulate_block(
     let third = bias.shape.cols / MODALITIES;
     for &class in RowClass::of(request) {
         let (rows, tag) = (table.row(class as u32).reshape(request.schedule.passes()), class.modality());
-        tabulate(p, rows, curves, class.clock(), &weight.row_block(tag, third), bias.col_block(tag, third));
+        tabulate(p, rows, curves, class.timeline(), &weight.row_block(tag, third), bias.col_block(tag, third));
     }
 }
 
-/// From one run of the timesteps, as long as `table`. It computes in f32, LoRAs included, and rounds once.
-fn tabulate(p: &mut Tracer, table: Tensor, curves: &[Tensor], run: u32, weight: &PreparedLinear, bias: Tensor) {
+/// Projects the timesteps of one `timeline`, a row for each pass. It sums in f32, LoRAs included, and rounds once.
+fn tabulate(p: &mut Tracer, table: Tensor, curves: &[Tensor], timeline: u32, weight: &PreparedLinear, bias: Tensor) {
     let matmul = p.buffer_like("matmul", F32, table);
-    weight.multiply(p, matmul, &Vec::from_iter(curves.iter().map(|curve| curve.row_block(run, table.shape.rows))));
+    weight.multiply(p, matmul, &Vec::from_iter(curves.iter().map(|curve| curve.row_block(timeline, table.shape.rows))));
     p.elementwise(Elementwise { bias: Some(bias), ..Elementwise::copy(matmul, table) });
 }
 
-/// What the AdaLN projections see of each timestep. Under a reduced curve comes the whole one, for LoRAs.
+/// The input of the AdaLN projections, with a row for each timestep. A rank-reduced model also returns the full-width
+/// embedding, because LoRAs read that.
 fn time_curves(p: &mut Tracer, request: &Request, dims: &DitDims) -> Vec<Tensor> {
     let (dit, count) = (request.transformer(), RowClass::timesteps(request).count() as u32);
     match p.variant.time_curve {

@@ -12,10 +12,10 @@ use std::ops::Range;
 
 /// Only a quarter of the heads are quantised at once. At 768p that is 43 waves of blocks on a GB10, and 16 on an H100.
 const QUANTISED_GROUPS: u32 = 4;
-/// Any offset of the keys and values is exact, and their mean is only the best for coding. From this many rows, evenly
-/// spaced, it is known to about 3 % of their spread, without reading them all.
+/// Keys and values are centred before they are quantised. Any centre gives the same attention, so the mean of this many
+/// evenly spaced rows is enough. It is within about 3 % of a standard deviation of the true mean.
 const SAMPLE_ROWS: u32 = 1024;
-/// Three waves on a GB10, and enough to fill an H100. Each block has scratch of its own.
+/// The CUDA blocks that rank tiles, each with its own scratch. They make three waves on a GB10, and fill an H100.
 const RANKING_BLOCKS: u32 = 288;
 
 #[derive(Clone, Copy)]
@@ -25,7 +25,7 @@ pub enum Method {
         /// Attention stays within runs of this many rows.
         sequence_rows: u32,
     },
-    /// Of every row to every other, in 8 bits.
+    /// Dense attention in 8 bits.
     Quantised,
     Sparse(Sparse),
 }

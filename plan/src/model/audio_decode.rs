@@ -22,8 +22,8 @@ pub fn decode(p: &mut Tracer, dims: &AudioDims, latents: Tensor) {
         (proj_in, Conv::new(w, "decoder.conv_pre", [dims.decoder_dim, dims.latent_dim, END_TAPS], 1))
     });
     let mut x = p.with(&first, |p, (proj_in, conv)| {
-        let widened = proj_in.apply(p, "signal", denormalised);
-        conv.apply(p, "mean", widened, F32)
+        let projected = proj_in.apply(p, "signal", denormalised);
+        conv.apply(p, "mean", projected, F32)
     });
 
     for level in 0..dims.decoder_rates.len() {

@@ -18,18 +18,18 @@ const DILATIONS: [u32; 3] = [1, 3, 9];
 const NORM_EPS: f32 = 1e-5;
 
 /// An activation, and the convolution after it.
-struct Step {
+struct SnakeConv {
     alpha: Tensor,
     conv: Conv,
 }
 
 struct Level {
-    units: [[Step; 2]; DILATIONS.len()],
-    downsample: Step,
+    units: [[SnakeConv; 2]; DILATIONS.len()],
+    downsample: SnakeConv,
 }
 
-/// Narrows the CNN's output to the latent channels.
-struct Head {
+/// Projects the CNN's output down to the latent channels.
+struct LatentHead {
     norms: [LayerNorm; 4],
     skip: Affine,
     qkv: Affine,
@@ -47,9 +47,9 @@ pub fn encode(p: &mut Tracer, dims: &AudioDims, conditions: &Conditions) -> Tens
         p.declare(AudioVae, format!("encoder.block.{index}.block."), |w| Level::new(w, width / 2, rate))
     }));
     let last = p.declare(AudioVae, "encoder.block.", |w| {
-        Step::new(w, "", rates.len() + 1, width, |w, name| Conv::new(w, name, [dims.latent_dim, width, 3], 1))
+        SnakeConv::new(w, "", rates.len() + 1, width, |w, name| Conv::new(w, name, [dims.latent_dim, width, 3], 1))
     });
-    let head = p.declare(AudioVae, "", |w| Head::new(w, dims));
+    let head = p.declare(AudioVae, "", |w| LatentHead::new(w, dims));
     let normalisation = p.upload("normalisation", Input::AudioNormalisation, F32, 2, dims.latent_channels);
     let pooling = p.upload("pooling", Input::AudioPooling, F32, dims.latent_channels, dims.latent_dim);
 
@@ -62,7 +62,7 @@ pub fn encode(p: &mut Tracer, dims: &AudioDims, conditions: &Conditions) -> Tens
         for level in &levels {
             x = p.with(level, |p, level| level.apply(p, x));
         }
-        let x = p.with(&last, |p, step| step.apply(p, "inner", x));
+        let x = p.with(&last, |p, conv| conv.apply(p, "inner", x));
         let mean = p.with(&head, |p, head| head.apply(p, dims, x, pooling));
         rescale(p, all.rows(&(start..start + rows)), mean, normalisation);
         start += rows;
@@ -70,7 +70,7 @@ pub fn encode(p: &mut Tracer, dims: &AudioDims, conditions: &Conditions) -> Tens
     all
 }
 
-impl Step {
+impl SnakeConv {
     /// Entries `index` and `index + 1` of a sequence of modules.
     fn new(
         w: &mut GroupBuilder,
@@ -96,42 +96,42 @@ impl Level {
     fn new(w: &mut GroupBuilder, width: u32, rate: u32) -> Self {
         let units = std::array::from_fn(|unit| {
             [(0, TAPS, DILATIONS[unit]), (2, 1, 1)].map(|(index, taps, dilation)| {
-                Step::new(w, &format!("{unit}.block."), index, width, |w, name| {
+                SnakeConv::new(w, &format!("{unit}.block."), index, width, |w, name| {
                     Conv::new(w, name, [width, width, taps], dilation)
                 })
             })
         });
         let strided = |w: &mut GroupBuilder, name: &str| Conv::strided(w, name, [2 * width, width, 2 * rate], rate);
-        Self { units, downsample: Step::new(w, "", DILATIONS.len(), width, strided) }
+        Self { units, downsample: SnakeConv::new(w, "", DILATIONS.len(), width, strided) }
     }
 
     fn apply(&self, p: &mut Tracer, x: Tensor) -> Tensor {
-        for steps in &self.units {
-            let branch = steps.iter().fold(x, |x, step| step.apply(p, "inner", x));
+        for convs in &self.units {
+            let branch = convs.iter().fold(x, |x, conv| conv.apply(p, "inner", x));
             p.elementwise(Elementwise::add(branch, x));
         }
         self.downsample.apply(p, "state", x)
     }
 }
 
-impl Head {
+impl LatentHead {
     fn new(w: &mut GroupBuilder, dims: &AudioDims) -> Self {
-        let (wide, narrow) = (dims.latent_dim, dims.latent_channels);
+        let (width, channels) = (dims.latent_dim, dims.latent_channels);
         let mut affine = |name: &str, shape: [u32; 2]| Affine::new(w, F32, &format!("pre_block.{name}"), &shape);
-        let (skip, attended) = (affine("proj", [narrow, wide]), affine("attn.proj", [narrow, narrow]));
+        let (skip, attended) = (affine("proj", [channels, width]), affine("attn.proj", [channels, channels]));
         let mlp = [
-            affine("mlp.w0", [2 * narrow, narrow]),
-            affine("mlp.w1", [2 * narrow, narrow]),
-            affine("mlp.w2", [narrow, 2 * narrow]),
+            affine("mlp.w0", [2 * channels, channels]),
+            affine("mlp.w1", [2 * channels, channels]),
+            affine("mlp.w2", [channels, 2 * channels]),
         ];
         let biases = ["pre_block.attn.q_bias", "pre_block.attn.zero_k_bias", "pre_block.attn.v_bias"];
         let qkv = Affine {
-            weight: Linear::new(w, F32, "pre_block.attn.qkv", &[3 * wide, wide]),
-            bias: w.vectors(&biases, wide).reshape(1),
+            weight: Linear::new(w, F32, "pre_block.attn.qkv", &[3 * width, width]),
+            bias: w.vectors(&biases, width).reshape(1),
         };
-        let norms = [("norm3", wide), ("norm1", wide), ("norm2", narrow), ("mlp.norm", narrow)]
+        let norms = [("norm3", width), ("norm1", width), ("norm2", channels), ("mlp.norm", channels)]
             .map(|(name, width)| LayerNorm::new(w, &format!("pre_block.{name}"), width, NORM_EPS));
-        Self { norms, skip, qkv, attended, mlp, mean: Affine::new(w, F32, "mean_proj", &[narrow, narrow, 1]) }
+        Self { norms, skip, qkv, attended, mlp, mean: Affine::new(w, F32, "mean_proj", &[channels, channels, 1]) }
     }
 
     fn apply(&self, p: &mut Tracer, dims: &AudioDims, x: Tensor, pooling: Tensor) -> Tensor {
@@ -149,12 +149,12 @@ impl Head {
 
         let normed = outer_norm.apply(p, "pooled", F32, hidden);
         let normed = inner_norm.apply(p, "normed", F32, normed);
-        let [to_gate, to_value, narrow] = &self.mlp;
+        let [to_gate, to_value, down] = &self.mlp;
         let value = to_value.apply(p, "value", normed);
         let (gate, gated) = (p.buffer_like("gate", F32, value), p.buffer_like("gated", F32, value));
         to_gate.apply_into(p, gate, normed, ActivationFn::GeluTanh);
         p.elementwise(Elementwise { scale: Some(gate), ..Elementwise::copy(value, gated) });
-        let branch = narrow.apply(p, "branch", gated);
+        let branch = down.apply(p, "branch", gated);
         p.elementwise(Elementwise::add(branch, hidden));
         self.mean.apply(p, "branch", hidden)
     }

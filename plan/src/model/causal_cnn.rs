@@ -1,7 +1,7 @@
 //! The video encoder's network, over one tile. Rows are `[frame, y, x]`, and columns are channels.
 //!
-//! A convolution is a product with its unfolded input, one output frame at a time. On a GPU its operands are f16, for
-//! the tensor cores, and everything else is f32.
+//! Each convolution is im2col and a matmul, one output frame at a time. On a GPU the matmul's operands are f16, for the
+//! tensor cores, and everything else is f32.
 
 use crate::Component::VideoVae;
 use crate::DType::{self, F16, F32};
@@ -30,7 +30,7 @@ impl Volume {
 }
 
 /// A convolution as the checkpoint has it: `[outputs, inputs, taps, taps, taps]`.
-struct Spec {
+struct ConvSpec {
     name: String,
     shape: [u32; 3],
     /// In time, and in space.
@@ -38,7 +38,7 @@ struct Spec {
 }
 
 #[derive(Clone, Copy)]
-struct Conv {
+struct Conv3d {
     /// `[outputs, frame, y, x, inputs]`, so that unfolding copies whole vectors and a frame's taps lie together.
     weight: Tensor,
     bias: Tensor,
@@ -46,16 +46,16 @@ struct Conv {
     strides: [u32; 2],
 }
 
-struct Level {
+struct DownBlock {
     /// Each has two norms and two convolutions, and a shortcut where the width changes.
     resnets: Vec<([Tensor; 2], [usize; 2], Option<usize>)>,
     downsample: Option<usize>,
 }
 
-pub struct Network {
-    convs: Vec<Conv>,
+pub struct CausalCnn {
+    convs: Vec<Conv3d>,
     first: usize,
-    levels: Vec<Level>,
+    levels: Vec<DownBlock>,
     last_norm: Tensor,
     last: [usize; 2],
     groups: u32,
@@ -67,7 +67,7 @@ fn norm(w: &mut GroupBuilder, name: &str, channels: u32) -> Tensor {
     w.vectors(&[&format!("{name}.weight"), &format!("{name}.bias")], channels)
 }
 
-impl Network {
+impl CausalCnn {
     /// Every tile uses every weight, so they are reordered once and then stay.
     pub fn load(p: &mut Tracer, dims: &VideoDims) -> Self {
         let (dtype, mut specs) = (p.target.float(F16), Vec::new());
@@ -77,26 +77,26 @@ impl Network {
         });
         let (mut network, biases) = p.keep(vectors);
 
-        let size = |&Spec { shape: [outputs, inputs, taps], .. }: &Spec| {
+        let size = |&ConvSpec { shape: [outputs, inputs, taps], .. }: &ConvSpec| {
             outputs * taps.pow(3) * inputs.next_multiple_of(INPUT_CHANNELS)
         };
         let (all, mut start) = (p.buffer("weights", dtype, 1, specs.iter().map(size).sum()), 0);
-        for (spec @ &Spec { shape: [outputs, inputs, taps], strides, .. }, bias) in specs.iter().zip(biases) {
+        for (spec @ &ConvSpec { shape: [outputs, inputs, taps], strides, .. }, bias) in specs.iter().zip(biases) {
             let stored: Declared<Tensor> = p.declare(VideoVae, "", |w| {
                 w.matrix(dtype, &format!("{}.weight", spec.name), &[outputs, inputs, taps, taps, taps])
             });
             let weight = all.cols(&(start..start + size(spec))).reshape(outputs);
             p.with(&stored, |p, &x| p.run(Kernel::Transpose(Transpose { x, y: weight, run: taps.pow(3) })));
-            network.convs.push(Conv { weight, bias, taps, strides });
+            network.convs.push(Conv3d { weight, bias, taps, strides });
             start += size(spec);
         }
         network
     }
 
-    /// Convolutions are indices into `specs`.
-    fn describe(w: &mut GroupBuilder, dims: &VideoDims, dtype: DType, specs: &mut Vec<Spec>) -> Self {
+    /// Declares the norms and lists the convolutions in `specs`. The result refers to each convolution by its index.
+    fn describe(w: &mut GroupBuilder, dims: &VideoDims, dtype: DType, specs: &mut Vec<ConvSpec>) -> Self {
         let mut conv = |name: String, shape, strides| {
-            specs.push(Spec { name, shape, strides });
+            specs.push(ConvSpec { name, shape, strides });
             specs.len() - 1
         };
         let (encoder, moments) = (&dims.encoder, 2 * dims.latent_channels);
@@ -113,7 +113,7 @@ impl Network {
             }));
             let strides = [dims.temporal_downsample_factors[level], dims.spatial_downsample_factors[level]];
             let name = format!("encoder.down_blocks.{level}.downsamplers.0.conv");
-            Level { resnets, downsample: (strides != [1, 1]).then(|| conv(name, [outputs, outputs, 3], strides)) }
+            DownBlock { resnets, downsample: (strides != [1, 1]).then(|| conv(name, [outputs, outputs, 3], strides)) }
         }));
         let last = [
             conv("encoder.conv_out".into(), [moments, inputs, 3], [1, 1]),
@@ -135,7 +135,7 @@ impl Network {
     /// From pixels to the means and log-variances of latents.
     pub fn apply(&self, p: &mut Tracer, pixels: Volume) -> Tensor {
         let mut x = self.conv(p, "state", self.first, pixels);
-        for Level { resnets, downsample } in &self.levels {
+        for DownBlock { resnets, downsample } in &self.levels {
             for &([first_norm, second_norm], [first, second], shortcut) in resnets {
                 let activated = self.activate(p, x, first_norm);
                 let inner = self.conv(p, "inner", first, activated);
@@ -171,7 +171,8 @@ impl Network {
         y
     }
 
-    /// The product waits in a buffer that is idle, and adding the bias brings it back once the old state is dead.
+    /// A convolution whose result replaces its input in the `state` buffer. The matmul cannot write there while it reads
+    /// the input, so it writes to an idle buffer, and the kernel that adds the bias moves the result.
     fn replace_state(&self, p: &mut Tracer, index: usize, x: Volume) -> Volume {
         let y = self.matmul(p, "activated", self.convs[index], x);
         let values = p.buffer_like("state", F32, y.values);
@@ -179,9 +180,10 @@ impl Network {
         Volume { values, ..y }
     }
 
-    /// Causal: the taps before the first frame would meet zeros, so they are left out. A picture needs only a third.
-    fn matmul(&self, p: &mut Tracer, name: &'static str, conv: Conv, x: Volume) -> Volume {
-        let Conv { weight, taps, strides: [time_stride, stride], .. } = conv;
+    /// The convolution without its bias. It is causal, and the taps before the first frame would only multiply zeros,
+    /// so they are left out. A single picture then takes a third of the work.
+    fn matmul(&self, p: &mut Tracer, name: &'static str, conv: Conv3d, x: Volume) -> Volume {
+        let Conv3d { weight, taps, strides: [time_stride, stride], .. } = conv;
         let (frames, height, width) = (x.frames().div_ceil(time_stride), x.height / stride, x.width / stride);
         let window = FrameWindow {
             height: x.height,

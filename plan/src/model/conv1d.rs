@@ -1,4 +1,4 @@
-//! The audio VAE's weight-normalised convolution, computed as a product with its unfolded input.
+//! The audio VAE's weight-normalised convolution, computed as im2col and a matmul.
 //!
 //! Rows are samples, the left channel's and then the right's.
 
@@ -43,7 +43,7 @@ impl Conv {
         Self { bias, window, transposed: true, ..Self::unbiased(w, name, shape, 1) }
     }
 
-    /// `operands` is the type of the product's two inputs. Its result is f32.
+    /// `operands` is the type of the matmul's two inputs. Its result is f32.
     pub fn apply(&self, p: &mut Tracer, name: &'static str, x: Tensor, operands: DType) -> Tensor {
         let Self { direction, gain, window, .. } = *self;
         let rows = x.shape.rows * window.upsample / window.stride;

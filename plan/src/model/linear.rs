@@ -52,7 +52,7 @@ pub struct LoraBranch {
 }
 
 /// One linear module of the checkpoint.
-struct Module<'a> {
+struct StoredModule<'a> {
     name: &'a str,
     rows: u32,
     stored: Option<StoredQuantisation>,
@@ -68,11 +68,12 @@ impl Linear {
     pub fn stacked(w: &mut GroupBuilder, dtype: DType, modules: &[(&str, u32)], input_shape: &[u32]) -> Self {
         let stored_as = |name| w.variant.quantised.get(&w.full_name(name)).copied();
         let modules =
-            Vec::from_iter(modules.iter().map(|&(name, rows)| Module { name, rows, stored: stored_as(name) }));
+            Vec::from_iter(modules.iter().map(|&(name, rows)| StoredModule { name, rows, stored: stored_as(name) }));
         let (outputs, inputs) = (total_rows(&modules), input_shape.iter().product());
         let quantisation = choose_quantisation(w, &modules, outputs, inputs);
 
-        let is_alike = |a: &Module, b: &Module| a.stored == b.stored && !a.stored.is_some_and(|s| s.has_input_scales);
+        let is_alike =
+            |a: &StoredModule, b: &StoredModule| a.stored == b.stored && !a.stored.is_some_and(|s| s.has_input_scales);
         let stored = Vec::from_iter(modules.chunk_by(is_alike).map(|run| match run[0].stored {
             Some(stored) => StoredRows::from_quantised(w, stored, run, inputs),
             None => StoredRows::from_floats(w, dtype, run, input_shape, quantisation),
@@ -87,19 +88,19 @@ impl Linear {
     }
 }
 
-fn total_rows(modules: &[Module]) -> u32 {
+fn total_rows(modules: &[StoredModule]) -> u32 {
     modules.iter().map(|module| module.rows).sum()
 }
 
 /// Each module's name, and the rows that it has in the stacked matrix.
-fn spans<'a>(modules: &[Module<'a>]) -> impl Iterator<Item = (&'a str, Range<u32>)> {
-    modules.iter().scan(0, |end, &Module { name, rows, .. }| {
+fn spans<'a>(modules: &[StoredModule<'a>]) -> impl Iterator<Item = (&'a str, Range<u32>)> {
+    modules.iter().scan(0, |end, &StoredModule { name, rows, .. }| {
         *end += rows;
         Some((name, *end - rows..*end))
     })
 }
 
-fn choose_quantisation(w: &GroupBuilder, modules: &[Module], outputs: u32, inputs: u32) -> Option<Quantisation> {
+fn choose_quantisation(w: &GroupBuilder, modules: &[StoredModule], outputs: u32, inputs: u32) -> Option<Quantisation> {
     // cuBLASLt's 8-bit kernels need rows of whole 16-byte vectors.
     let suits_kernels = outputs.is_multiple_of(16) && inputs.is_multiple_of(16) && inputs <= QUANTISED_COLS_MAX;
     if w.target.device == Device::Cpu || !suits_kernels {
@@ -124,7 +125,7 @@ impl StoredRows {
     fn from_floats(
         w: &mut GroupBuilder,
         dtype: DType,
-        run: &[Module],
+        run: &[StoredModule],
         input_shape: &[u32],
         quantisation: Option<Quantisation>,
     ) -> Self {
@@ -143,7 +144,7 @@ impl StoredRows {
     }
 
     /// Weights that the file has quantised, which are read as they are.
-    fn from_quantised(w: &mut GroupBuilder, stored: StoredQuantisation, run: &[Module], inputs: u32) -> Self {
+    fn from_quantised(w: &mut GroupBuilder, stored: StoredQuantisation, run: &[StoredModule], inputs: u32) -> Self {
         let (rows, is_nvfp4) = (total_rows(run), stored.format == QuantFormat::Nvfp4);
         let values = w.reserve(stored.format.dtype(), rows, inputs);
         let block_scales = is_nvfp4.then(|| w.reserve(F8, rows, inputs / NVFP4_BLOCK_COLS));

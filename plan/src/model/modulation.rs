@@ -16,7 +16,7 @@ pub struct Prepared {
     pub tables: AdaLnTables,
 }
 
-/// With `spooled`, the tables are in the spool under that take.
+/// If `spooled` names a take, its AdaLN tables are read from the spool instead of being computed.
 pub fn prepare(p: &mut Tracer, dims: &DitDims, request: &Request, prompt: Tensor, spooled: Option<u32>) -> Prepared {
     let text = refine(p, request.transformer(), dims, prompt);
     let tables = match spooled {

@@ -26,7 +26,7 @@ pub fn encode(p: &mut Tracer, dims: &TextDims, request: &Request, features: Opti
     finish(p, hidden)
 }
 
-/// Each layer goes over all the takes before the next is read.
+/// Encodes a batch's prompts into the spool. Each layer is applied to every take before the next one is read.
 pub fn encode_all(p: &mut Tracer, model: &Model, takes: &[(u32, &Request)]) {
     let dims = &model.text_encoder;
     let features = |p: &mut Tracer, take, Request { conditions, .. }: &Request| {
@@ -55,7 +55,7 @@ pub fn encode_all(p: &mut Tracer, model: &Model, takes: &[(u32, &Request)]) {
     }
 }
 
-/// What [`encode`] gives, from where [`encode_all`] left it.
+/// Returns what [`encode`] would, from the result that [`encode_all`] left in the spool.
 pub fn restore(p: &mut Tracer, dims: &TextDims, request: &Request, take: u32) -> Tensor {
     let hidden = restore_hidden(p, dims, request, take);
     finish(p, hidden)
@@ -105,7 +105,7 @@ fn finish(p: &mut Tracer, hidden: Tensor) -> Tensor {
     p.copy("prompt_embeds", p.target.float(Bf16), hidden)
 }
 
-/// Applies `how` from the rows of each vision block to that block's place in the prompt.
+/// Copies or adds, as `how` says, the features of each picture or pair of frames to its tokens' rows of the prompt.
 fn into_blocks(
     p: &mut Tracer,
     request: &Request,

@@ -1,8 +1,8 @@
-//! From pictures and clips to rows of the packed sequence: tiles, their blend, a sample of the posterior, and a trace
-//! of noise.
+//! Turns pictures and clips into rows of the packed sequence. It encodes overlapping tiles, blends them, samples the
+//! VAE's posterior, and adds a little noise.
 
 use super::affine::rescale;
-use super::causal_cnn::{INPUT_CHANNELS, Network, Volume};
+use super::causal_cnn::{CausalCnn, INPUT_CHANNELS, Volume};
 use crate::DType::{F32, I32, U8};
 use crate::request::*;
 use crate::tensor::chunks;
@@ -17,7 +17,7 @@ const LATENTS_PER_ROW: u32 = (PATCH_PIXELS / LATENT_PIXELS).pow(2);
 
 /// The rows of all the footage, one after another.
 pub fn encode(p: &mut Tracer, dims: &VideoDims, conditions: &Conditions) -> Tensor {
-    let (network, channels) = (Network::load(p, dims), dims.latent_channels);
+    let (network, channels) = (CausalCnn::load(p, dims), dims.latent_channels);
     let levels = p.upload("levels", Input::PixelLevels, F32, 2, 3);
     let normalisation = p.upload("normalisation", Input::VideoNormalisation, F32, 2, channels);
     let all = p.upload("rows", Input::ConditionNoise, F32, conditions.footage_rows(), LATENTS_PER_ROW * channels);
@@ -49,7 +49,7 @@ pub fn encode(p: &mut Tracer, dims: &VideoDims, conditions: &Conditions) -> Tens
 /// A row of `moment_cols` for each latent, in the order of patches.
 fn encode_tiles(
     p: &mut Tracer,
-    network: &Network,
+    network: &CausalCnn,
     levels: Tensor,
     item: u32,
     footage: Footage,

@@ -19,8 +19,8 @@ use std::ops::Range;
 const PREFIX: &str = "model.visual.";
 const NORM_EPS: f32 = 1e-6;
 
-/// The embeddings, and then what is added after each of the language model's first layers. Each part has a row for
-/// every token of every vision block.
+/// The tower's result, in parts that each have a row for every vision token. The first part is the tokens' embeddings.
+/// The others are the DeepStack features, which are added after the language model's first layers.
 #[derive(Clone, Copy)]
 pub struct Features {
     all: Tensor,
@@ -46,7 +46,7 @@ impl Features {
     }
 }
 
-/// One input's rows of patches.
+/// The rows that hold the patches of one picture or clip.
 struct Span {
     item: u32,
     rows: Range<u32>,
@@ -123,7 +123,7 @@ fn embed(p: &mut Tracer, dims: &VisionDims, spans: &[Span], hidden: Tensor) {
     });
 }
 
-/// From four patches to one token. The norm is over a row of `x`, which is either one patch or all four.
+/// Merges every four patches into one token. The norm is over a row of `x`, which holds either one patch or all four.
 fn merge(p: &mut Tracer, name: &str, x: Tensor, y: Tensor) {
     let (dtype, rows_per_token) = (y.shape.dtype, x.shape.rows / y.shape.rows);
     let width = rows_per_token * x.shape.cols;

@@ -68,7 +68,7 @@ pub fn bind<'a>(program: &'a Program, layout: &Layout) -> Result<Bound<'a>, Bind
         }
     }
 
-    let mut arena = Arena::new(program, &buffers);
+    let mut arena = ArenaModel::new(program, &buffers);
     for (stage, planned) in program.stages.iter().zip(&stages) {
         arena.play(stage, planned.peak_bytes).map_err(|(culprit, problem)| {
             let name = match culprit {
@@ -101,7 +101,7 @@ struct Contents {
     forbidden: bool,
 }
 
-struct Arena<'a> {
+struct ArenaModel<'a> {
     program: &'a Program,
     buffers: &'a [Buffer],
     /// For each buffer, those that share an address with it, itself included.
@@ -111,7 +111,7 @@ struct Arena<'a> {
     acquired: [Option<u32>; 2],
 }
 
-impl<'a> Arena<'a> {
+impl<'a> ArenaModel<'a> {
     fn new(program: &'a Program, buffers: &'a [Buffer]) -> Self {
         let share = |a: &Buffer, b: &Buffer| a.offset_bytes < b.end_bytes() && b.offset_bytes < a.end_bytes();
         let overlaps =

@@ -72,7 +72,7 @@ struct Case {
 }
 
 pub fn check(gpu: &Gpu, cap: Option<Bytes>, model: &Model, request: &Request) -> Result<Rows> {
-    let (has_fp8, mut sampler) = (gpu.architecture >= ARCHITECTURE_8BIT_MIN, Sampler::new()?);
+    let (has_fp8, mut sampler) = (gpu.architecture >= ARCHITECTURE_8BIT_MIN, RowSampler::new()?);
     emit(DoctorEvent::CheckingRows { rows: request.rows() });
     for mode in MODES.into_iter().filter(|mode| has_fp8 || !mode.is_attention_8bit) {
         let (model, request) = (mode.one_layer_of(model), with_one_pass(request)?);
@@ -120,7 +120,7 @@ impl Sink for Discard {
     }
 }
 
-struct Sampler {
+struct RowSampler {
     generator: Generator,
     /// The executor's own pool has one thread.
     pool: rayon::ThreadPool,
@@ -131,7 +131,7 @@ struct Sampler {
     cases: Vec<Case>,
 }
 
-impl Sampler {
+impl RowSampler {
     fn new() -> Result<Self> {
         let pool = rayon::ThreadPoolBuilder::new().build();
         let pool = pool.map_err(|error| Error::failed(format!("cannot start a thread: {error}")))?;
@@ -184,7 +184,7 @@ impl Sampler {
     }
 }
 
-impl Probe for Sampler {
+impl Probe for RowSampler {
     fn run(
         &mut self,
         stage: &StageOps,

@@ -94,7 +94,7 @@ impl Backend for Faulty<'_> {
 }
 
 /// Plants the fault in the int8 kernels of one name.
-struct Planted(&'static str, Sampler);
+struct Planted(&'static str, RowSampler);
 
 impl Probe for Planted {
     fn run(
@@ -121,7 +121,7 @@ fn cuda_a_fault_in_the_last_row_is_caught_and_only_its_kernel_is_blamed() {
         if mode.is_attention_8bit && gpu.architecture < ARCHITECTURE_8BIT_MIN {
             return skip("fp8", "this GPU has no 8-bit attention");
         }
-        let (model, mut probe) = (mode.one_layer_of(&narrow_model()), Planted(planted, Sampler::new().unwrap()));
+        let (model, mut probe) = (mode.one_layer_of(&narrow_model()), Planted(planted, RowSampler::new().unwrap()));
         let run = mode.trial(&gpu, None, &model, &request).prepare(|execution, executor| {
             probe.1.count_calls(execution.bound.program());
             executor.run_probed(execution, &mut Discard, Some(&mut probe))

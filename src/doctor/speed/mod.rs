@@ -71,12 +71,12 @@ struct StageTime {
     /// If the disk was measured.
     read_seconds: Option<f64>,
     /// The slowest first. In the DiT they are those of one pass.
-    steps: Vec<Step>,
+    steps: Vec<KernelTime>,
 }
 
 /// All the calls of one kernel on one kind of tensor.
 #[derive(Serialize)]
-struct Step {
+struct KernelTime {
     /// These two are of the call with the most rows.
     #[serde(flatten)]
     work: Work,
@@ -202,14 +202,14 @@ fn read_bytes(planner: &Planner, request: &Request) -> Result<Vec<u64>> {
     })))
 }
 
-fn tally(stage: &StageOps, samples: &Samples, kept_share: f64) -> Result<Vec<Step>> {
-    let mut steps: Vec<Step> = Vec::new();
+fn tally(stage: &StageOps, samples: &Samples, kept_share: f64) -> Result<Vec<KernelTime>> {
+    let mut steps: Vec<KernelTime> = Vec::new();
     for kernel in kernels(stage) {
         let work = Work::of(kernel, kept_share);
         let untimed = || Error::failed(format!("{work:?} of {} was not timed, which is a bug", stage.id));
         let seconds = samples.get(&signature(kernel)).map(|all| all[all.len() / 2]).ok_or_else(untimed)?;
         let Some(step) = steps.iter_mut().find(|step| step.work.is_same_step(&work)) else {
-            steps.push(Step { total_flops: work.flops, work, call_seconds: seconds, calls: 1, seconds });
+            steps.push(KernelTime { total_flops: work.flops, work, call_seconds: seconds, calls: 1, seconds });
             continue;
         };
         (step.calls, step.seconds) = (step.calls + 1, step.seconds + seconds);
@@ -223,7 +223,7 @@ fn tally(stage: &StageOps, samples: &Samples, kept_share: f64) -> Result<Vec<Ste
 }
 
 impl StageTime {
-    fn sum_over(&self, family: Family, of: impl Fn(&Step) -> f64) -> f64 {
+    fn sum_over(&self, family: Family, of: impl Fn(&KernelTime) -> f64) -> f64 {
         // `sum` would give -0.0 for a family with no steps, and that prints with its sign.
         self.steps.iter().filter(|step| step.work.family == family).fold(0.0, |sum, step| sum + of(step))
     }

@@ -39,12 +39,12 @@ fn a_pass_does_the_arithmetic_that_the_models_dimensions_call_for() {
     // 512 tokens, two channels of 207 latents, and 37 frames of 24 by 42 patches.
     let (rows, layers) = (f64::from(512 + 2 * 207 + 37 * 24 * 42), 50.0);
     let (width, inner, ffn) = (5376.0, 56.0 * 128.0, 14_336.0);
-    let products = 2.0 * rows * layers * width * (4.0 * inner + 3.0 * ffn);
+    let matmul_flops = 2.0 * rows * layers * width * (4.0 * inner + 3.0 * ffn);
     let attention = 4.0 * rows * rows * inner * layers;
     let lossy = Target { matmuls: MatmulPrecision::Int8, is_attention_8bit: true, ..Target::new(Device::Cuda) };
     for target in [Target::new(Device::Cuda), lossy] {
         let pass = pass(&Model::official(), target);
-        assert!((1.0..1.001).contains(&(pass.sum_over(Family::Matmul, |step| step.total_flops) / products)));
+        assert!((1.0..1.001).contains(&(pass.sum_over(Family::Matmul, |step| step.total_flops) / matmul_flops)));
         assert_eq!(pass.sum_over(Family::Attention, |step| step.total_flops), attention);
     }
 

@@ -1,6 +1,6 @@
 //! The times, as people read them.
 
-use super::{EncodedInput, Family, Speed, StageTime, Step};
+use super::{EncodedInput, Family, KernelTime, Speed, StageTime};
 use h3run_plan::Stage;
 use std::fmt;
 
@@ -65,16 +65,16 @@ impl fmt::Display for EncodedInput {
 impl StageTime {
     fn tabulate(&self, f: &mut fmt::Formatter<'_>, title: &str) -> fmt::Result {
         let seconds: f64 = self.steps.iter().map(|step| step.seconds).sum();
-        let [products, attention, other] = [Family::Matmul, Family::Attention, Family::Other]
+        let [matmuls, attention, other] = [Family::Matmul, Family::Attention, Family::Other]
             .map(|family| 100.0 * self.sum_over(family, |step| step.seconds) / seconds);
         let total = duration(seconds);
-        writeln!(f, "\n{title}: {total}; matmuls {products:.0} %, attention {attention:.0} %, other {other:.0} %")?;
+        writeln!(f, "\n{title}: {total}; matmuls {matmuls:.0} %, attention {attention:.0} %, other {other:.0} %")?;
         writeln!(
             f,
             "  {:22}{:6}{:20}{:>10}{:>15}{:>7}{:>9}",
             "kernel", "type", "shape", "a call", "rate", "calls", "share"
         )?;
-        for Step { work, call_seconds, calls, seconds: step_seconds, .. } in &self.steps {
+        for KernelTime { work, call_seconds, calls, seconds: step_seconds, .. } in &self.steps {
             let share = step_seconds / seconds;
             if share >= SHARE_MIN {
                 let rate = if work.flops > 0.0 {

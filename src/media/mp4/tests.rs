@@ -303,7 +303,7 @@ fn the_same_input_gives_the_same_bytes() {
 #[test]
 fn encoding_prints_nothing() {
     let output = Command::new(std::env::current_exe().unwrap())
-        .args(["--exact", "media::tests::the_same_input_gives_the_same_bytes", "--nocapture", "--quiet"])
+        .args(["--exact", "media::mp4::tests::the_same_input_gives_the_same_bytes", "--nocapture", "--quiet"])
         .output()
         .unwrap();
     assert_eq!(String::from_utf8_lossy(&output.stderr), "");

@@ -7,7 +7,7 @@ use h3run_plan::{AudioDims, Axis, Conditions, Footage, LATENT_PIXELS, VISION_PAT
 /// The posterior of every picture and clip is sampled with this seed, whatever the request's.
 const POSTERIOR_SEED: u64 = 42;
 
-/// Four rows of a table, and the share of each.
+/// The four rows of a table to interpolate between, and the weight of each.
 pub type Blend = [(u32, f32); 4];
 
 /// For each patch of every vision block: its `[y, x]`, and the height and width of its grid.
@@ -18,7 +18,7 @@ pub fn vision_patches(conditions: &Conditions) -> impl Iterator<Item = ([u32; 2]
     })
 }
 
-/// The square grid of learned positions, stretched corner to corner over each block.
+/// Bilinear interpolation of the square grid of learned position embeddings, with aligned corners, for each patch.
 pub fn position_blends(dims: &VisionDims, conditions: &Conditions) -> impl Iterator<Item = Blend> {
     let side = dims.num_position_embeddings.isqrt();
     vision_patches(conditions).map(move |(place, grid)| {
@@ -30,11 +30,12 @@ pub fn position_blends(dims: &VisionDims, conditions: &Conditions) -> impl Itera
     })
 }
 
-/// How the encoder's tiles make one frame of latents: the blend of `kernels/video.cu`, as weights.
+/// How the encoder's overlapping tiles blend into one frame of latents. It is the blend of `kernels/video.cu`, written
+/// as interpolation weights.
 pub fn tile_blends(footage: Footage) -> impl Iterator<Item = Blend> {
     let [across, down] = footage.size.map(Axis::new);
     by_patch(footage.size.map(|side| side / LATENT_PIXELS)).map(move |[y, x]| {
-        // The tile and the place in it, the same in the tile before, and this tile's share.
+        // Along one axis: this tile and the offset in it, the previous tile and the offset there, and this tile's weight.
         let locate = |axis: &Axis, latent: u32| {
             let [tile, pixel, overlap, previous] = axis.locate(latent * LATENT_PIXELS);
             let here = (tile, pixel / LATENT_PIXELS);

@@ -29,7 +29,7 @@ impl LatentLayout {
         (row * channels + channel) * 4 + y % 2 * 2 + x % 2
     }
 
-    /// For each element in the order of files, its index in the rows.
+    /// For each element, in the order that files have, its index in the arena's rows of patches.
     pub fn row_indices(self) -> impl Iterator<Item = usize> {
         let [_, frames, height, width] = self.shape;
         (0..self.elements()).map(move |index| {

@@ -102,7 +102,7 @@ fn row_classes(request: &Request) -> Vec<u32> {
     let generated = [(RowClass::Audio, request.audio_rows()), (RowClass::Video, request.video_rows())];
     let runs = [(RowClass::Text, request.tokens)].into_iter().chain(of_conditions).chain(generated);
     let mut classes = Vec::from_iter(runs.flat_map(|(class, rows)| repeat_n(class as u32, rows as usize)));
-    // A vision block counts as video, with the markers on either side of it.
+    // For AdaLN, the prompt's vision tokens count as video, and so do the marker tokens on either side of them.
     for (footage, &start) in conditions.blocks().zip(&conditions.block_starts) {
         classes[start as usize - 1..=(start + footage.tokens_per_block()) as usize].fill(RowClass::Video as u32);
     }

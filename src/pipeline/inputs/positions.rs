@@ -10,11 +10,11 @@ use h3run_plan::{
 use std::f32::consts::TAU;
 use std::iter::repeat_n;
 
-/// Time is counted in audio latents, of which there are 40 to 24 frames.
+/// Time is counted in audio latents: 40 a second, against 24 frames.
 const TIME_PER_FRAME: f64 = 5.0 / 3.0;
-/// The frames that successive video latents stand for.
+/// How many frames each video latent stands for. The pattern repeats.
 const FRAMES_PER_LATENT: [f64; 5] = [1.0, 4.0, 4.0, 4.0, 4.0];
-/// The side of a square canvas.
+/// The extent, in rotary positions, of a square canvas's side.
 const SPACE_SCALE: f64 = 32.0;
 
 fn frequencies(theta: f32, count: u32) -> Vec<f32> {
@@ -85,7 +85,7 @@ pub fn time_blends(model: &Model, request: &Request) -> impl Iterator<Item = (u3
 /// Time, height and width for each row of the packed sequence.
 struct Sequence(Vec<[f64; 3]>);
 
-/// The positions of a canvas's rows and columns of patches. Every canvas has the same area.
+/// The positions of a canvas's rows and columns of patches. They are scaled so that every canvas has the same area.
 fn grid(size: [u32; 2]) -> [Vec<f64>; 2] {
     let [width, height] = size.map(|pixels| pixels / LATENT_PIXELS);
     [height, width].map(|count| {
@@ -100,7 +100,7 @@ fn duration(latent_frames: u32) -> f64 {
 }
 
 impl Sequence {
-    /// The left channel lies on the picture's left edge, and the right on its right.
+    /// The left audio channel takes the position of the picture's left edge, and the right channel that of its right.
     fn sound(&mut self, origin: f64, latents: u32, size: [u32; 2]) {
         let [_, across] = grid(size);
         for x in [across[0], across[across.len() - 1]] {
