@@ -1,6 +1,6 @@
 //! Bakes a plan for each envelope in `plan/envelopes/`. A plan over its budget fails the build.
 
-use h3run_plan::{ENVELOPES, Envelope};
+use h3run_plan::{BAKED_ENVELOPES, BakedEnvelope, Envelope};
 use std::error::Error;
 use std::fmt::Write;
 use std::path::PathBuf;
@@ -9,15 +9,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     // The envelopes are compiled into the planner, and cargo runs this again whenever that changes.
     println!("cargo::rerun-if-changed=build.rs");
     let (mut plans, mut checks) = (String::new(), String::new());
-    for (index, (name, text, weights)) in ENVELOPES.into_iter().enumerate() {
-        let plan =
-            |envelope: Envelope| Ok((envelope.plan(&weights.model(), &weights.targets(envelope.device))?, envelope));
-        match Envelope::parse(text).and_then(plan) {
-            Ok((layout, Envelope { device, arena_max, .. })) => {
+    for (index, baked @ BakedEnvelope { name, weights, preset, .. }) in BAKED_ENVELOPES.iter().enumerate() {
+        match baked.plan() {
+            Ok((Envelope { device, arena_max, .. }, layout)) => {
                 writeln!(
                     plans,
-                    "Baked {{ name: {name:?}, weights: BakedFor::{weights:?}, device: Device::{device:?}, \
-                     layout: {} }},",
+                    "Baked {{ name: {name:?}, weights: BakedFor::{weights:?}, preset: Preset::{preset:?}, \
+                     device: Device::{device:?}, layout: {} }},",
                     layout.to_rust()
                 )?;
                 writeln!(checks, "const_assert!(has_workspace_first(&BAKED[{index}]));")?;
@@ -27,6 +25,6 @@ fn main() -> Result<(), Box<dyn Error>> {
             Err(error) => println!("cargo::error=plan/envelopes/{name}.toml: {}", error.to_string().replace('\n', " ")),
         }
     }
-    let code = format!("pub static BAKED: [Baked; {}] = [\n{plans}];\n{checks}", ENVELOPES.len());
+    let code = format!("pub static BAKED: [Baked; {}] = [\n{plans}];\n{checks}", BAKED_ENVELOPES.len());
     Ok(std::fs::write(PathBuf::from(std::env::var("OUT_DIR")?).join("baked.rs"), code)?)
 }

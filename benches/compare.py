@@ -28,12 +28,15 @@ if TYPE_CHECKING:
 PARTS = ("kernels", "passes", "decoder", "streaming")
 DIFFUSERS_REMEDY = "pip install 'diffusers>=0.43' safetensors"
 FASTH3 = "--linear int8 --attention 8bit --vsa-sparsity 0.9"
+# Every pass that is timed is one with Sol-Attn.
+FAST = "--preset fast --exact-passes 0 --full-every 1"
 # Each mode's flags, and the most that its pass may take of diffusers' with the flash backend.
 MODES = {
     "--linear bf16": 0.9,
     "--linear int8 --attention 8bit": 0.75,
     "--linear fp8 --attention 8bit": None,
     FASTH3: 0.35,
+    FAST: 0.4,
 }
 ATTENTION_RATIO_MAX = 1.0
 DECODE_RATIO_MAX = 0.65
@@ -117,7 +120,7 @@ def compare_passes(results: Results, h3run: H3run, models: Models) -> None:
     scaling = f"{size.depths[0]} and {size.depths[1]} blocks, scaled to {size.real_depth}"
     results.begin(f"A whole DiT pass, from {scaling}", "diffusers, flash")
     passes = {}
-    for flags in h3run.modes():
+    for flags in [*h3run.modes(), FAST]:
         folders = [models.dit(depth, has_gates="--vsa-sparsity" in flags) for depth in size.depths]
         passes[flags] = at_real_depth(size, [median_pass(h3run.generate(flags, folder)) for folder in folders])
         results.add(flags, passes[flags], flash, MODES.get(flags))

@@ -71,7 +71,8 @@ fn commands(_: &mut Criterion) {
         let ratio = seconds / usual_seconds;
         let verdict = if ratio < ratio_max { "met" } else { "MISSED" };
         println!(
-            "{name}: {seconds:.3} s, {ratio:.1} times `{usual_flags}` ({usual_seconds:.3} s); target {ratio_max}: {verdict}"
+            "{name}: {seconds:.3} s, {ratio:.1} times `{usual_flags}` ({usual_seconds:.3} s); \
+             target {ratio_max}: {verdict}"
         );
     }
 

@@ -206,6 +206,23 @@ template <u32 HEAD, u32 QUERIES> struct Warp {
         }
     }
 
+    // The keys were centred on the pooled key's means, so the two kinds of score can be compared as they are.
+    __device__ void add_pooled_key(const PooledKey& pooled, u32 tile, u32 head, const float* value_means) {
+        UNROLLED(band, BANDS) UNROLLED(half, 2) {
+            const float sum = sum_over_lanes(total[band][half], 4);
+            const float exact_log2 = peak[band][half] + __log2f(sum) - TOP_WEIGHT_LOG2;
+            const float share = tiled::pooled_share(pooled, tile, head, exact_log2);
+            UNROLLED(n, HEAD / 8) {
+                const u32 col = n * 8 + lane % 4 * 2;
+                const float2 value = __ldg((const float2*)pooled.values.at<float>(tile, head * HEAD + col));
+                const float2 mean = __ldg((const float2*)&value_means[col]);
+                float* sums = &output[band][n][2 * half];
+                sums[0] += share * ((value.x - mean.x) * sum - sums[0]);
+                sums[1] += share * ((value.y - mean.y) * sum - sums[1]);
+            }
+        }
+    }
+
     // The weights sum to one, so the mean that was subtracted from the values can simply be added to the result.
     __device__ void finish(Matrix q, const Matrix& rows_of_tile, u32 tile, const float* value_means) {
         UNROLLED(band, BANDS) UNROLLED(half, 2) {
@@ -262,7 +279,8 @@ struct DenseWalk {
 // The tiles are double-buffered: the next one arrives while the current one is in use.
 template <u32 HEAD, u32 QUERIES, typename Walk>
 __device__ inline void attend(Matrix q, const QuantisedTiles& quantised, const Matrix& value_means,
-                              const Matrix& rows_of_tile, Walk walk) {
+                              const Pattern& pattern, Walk walk) {
+    const Matrix& rows_of_tile = pattern.rows_of_tile;
     __shared__ __align__(128) Tile<QUERIES, HEAD> queries;
     __shared__ __align__(128) Stage<HEAD> stages[2];
     const u32 first_tile = walk.head * (quantised.keys.rows / (q.cols / HEAD));
@@ -289,8 +307,13 @@ __device__ inline void attend(Matrix q, const QuantisedTiles& quantised, const M
         warp.raise_peaks();
         warp.add_values(values, tile_info.value_scale);
     }
+    if (!has_queries) return;
+    const float* own_means = value_means.at<float>(0, walk.head * HEAD);
+    if (IS_SPARSE && pattern.pooled.scores.data) {
+        warp.add_pooled_key(pattern.pooled, walk.query_tile, walk.head, own_means);
+    }
     // No other block reads these queries, so the result can replace them.
-    if (has_queries) warp.finish(q, rows_of_tile, walk.query_tile, value_means.at<float>(0, walk.head * HEAD));
+    warp.finish(q, rows_of_tile, walk.query_tile, own_means);
 }
 
 }  // namespace flash8
@@ -373,7 +396,7 @@ struct SparseAttention8BitParams {
     }                                                                                                                \
     extern "C" __global__ void __launch_bounds__(flash::THREADS, 2) sparse_name(const SparseAttention8BitParams p) { \
         const tiled::SparseWalk walk(p.pattern, p.first_block);                                                      \
-        flash8::attend<head, tiled::ROWS>(p.queries, p.quantised, p.value_means, p.pattern.rows_of_tile, walk);      \
+        flash8::attend<head, tiled::ROWS>(p.queries, p.quantised, p.value_means, p.pattern, walk);                   \
     }
 
 ATTENTION_8BIT(attention_8bit_64, attention_8bit_sparse_64, 64)

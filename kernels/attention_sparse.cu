@@ -1,4 +1,4 @@
-// FastH3's block-sparse attention in bf16. The CPU reference is in src/runtime/cpu/attention/exact.rs.
+// Block-sparse attention in bf16, for FastH3 and Sol-Attn. The CPU reference is in src/runtime/cpu/attention/exact.rs.
 //
 // A block takes one tile of queries of one head, 16 to a warp, and visits only the tiles of keys that its pattern
 // keeps. A tile's rows are gathered as they are copied to shared memory, so the sequence is never reordered.
@@ -39,6 +39,31 @@ template <u32 HEAD> struct Share {
     }
 };
 
+// Adds the pooled key to a warp's softmax. The keys here were not centred, so each query's score against the centre
+// is taken off its exact scores.
+template <u32 HEAD>
+__device__ inline void add_pooled_key(flash::Warp<BF16, HEAD, ROWS, ROWS>& warp, flash::Tile<ROWS, HEAD>& queries,
+                                      const PooledKey& pooled, u32 tile, u32 head, float scale_log2) {
+    const u32 first_col = head * HEAD + warp.lane % 4 * 2;
+    UNROLLED(half, 2) {
+        float centre = 0;
+        UNROLLED(n, HEAD / 8) {
+            const u32 pair = ((const u32*)queries.at(warp.row(0, half), n))[warp.lane % 4];
+            const float2 mean = __ldg((const float2*)pooled.key_means.at<float>(0, first_col + n * 8));
+            centre += to_float<BF16>(pair) * mean.x + to_float<BF16>(pair >> 16) * mean.y;
+        }
+        const float total = sum_over_lanes(warp.total[0][half], 4);
+        const float exact_log2 = (warp.peak[0][half] - sum_over_lanes(centre, 4)) * scale_log2 + __log2f(total);
+        const float share = tiled::pooled_share(pooled, tile, head, exact_log2);
+        UNROLLED(n, HEAD / 8) {
+            const float2 value = __ldg((const float2*)pooled.values.at<float>(tile, first_col + n * 8));
+            float* sums = &warp.output[0][n][2 * half];
+            sums[0] += share * (value.x * total - sums[0]);
+            sums[1] += share * (value.y * total - sums[1]);
+        }
+    }
+}
+
 template <u32 HEAD> __device__ inline void attend(Matrix qkv, const Pattern& pattern, uint3 first_block) {
     __shared__ __align__(128) flash::Tile<ROWS, HEAD> queries, keys, values;
     tiled::SparseWalk walk(pattern, first_block);
@@ -68,6 +93,9 @@ template <u32 HEAD> __device__ inline void attend(Matrix qkv, const Pattern& pat
         warp.add_values(values);
     }
 
+    if (has_queries && pattern.pooled.scores.data) {
+        add_pooled_key(warp, queries, pattern.pooled, walk.query_tile, walk.head, scale_log2);
+    }
     // No other block reads these queries, so the result can replace them.
     share = Share<HEAD>(pattern.rows_of_tile, walk.query_tile);
     if (has_queries) warp.finish(queries);

@@ -1,10 +1,15 @@
-// FastH3 groups the sequence into tiles of up to 64 rows. These kernels compute each tile's mean, and choose from the
-// means which tiles attend to which. The CPU references are in src/runtime/cpu/attention/tiles.rs.
+// Sparse attention groups the sequence into tiles of up to 64 rows. These kernels compute each tile's mean, and make
+// FastH3's choice of which tiles attend to which. The CPU references are in src/runtime/cpu/attention/tiles.rs.
 
-// Which tiles attend to which. plan/src/kernel/attention.rs describes the fields.
+// plan/src/kernel/attention.rs describes the fields of these two.
+struct PooledKey {
+    Matrix scores, values, key_means;
+};
+
 struct Pattern {
     Matrix rows_of_tile, kept;
     u32 dense_tiles;
+    PooledKey pooled;
 };
 
 namespace tiled {
@@ -63,6 +68,12 @@ struct SparseWalk {
 // A tile with few rows leaves its last warps idle. Rotating the warps' roles from block to block spreads the work over
 // an SM's four tensor cores.
 __device__ inline u32 warp_in_turn() { return (threadIdx.x / WARP + blockIdx.x) % (flash::THREADS / WARP); }
+
+// The pooled key's share of a query's softmax. `exact_log2` is the logarithm of the sum of the other keys' weights,
+// with those keys centred on the pooled key's means.
+__device__ inline float pooled_share(const PooledKey& pooled, u32 tile, u32 head, float exact_log2) {
+    return __fdividef(1, 1 + flash::power_of_two(exact_log2 - *pooled.scores.at<float>(tile, head)));
+}
 
 // An integer that sorts as the float does, NaN included.
 __device__ inline u32 rank_of(float score) {

@@ -2,7 +2,7 @@
 // of `y`. The CPU references are in src/runtime/cpu/elementwise.rs.
 
 // The numbers must match plan/src/kernel/mod.rs.
-enum ActivationFn : u32 { IDENTITY, SILU, CLAMP, GELU, GELU_TANH, DEVIATION, ROUND_TO_F16 };
+enum ActivationFn : u32 { IDENTITY, SILU, CLAMP, GELU, GELU_TANH, DEVIATION, ROUND_TO_F16, SOFT_CLAMP };
 
 // This uses comparisons, because fminf and fmaxf would hide a NaN.
 __device__ inline float clamp(float v, float low, float high) { return v < low ? low : v > high ? high : v; }
@@ -15,6 +15,7 @@ __device__ inline float activate(ActivationFn activation, float v) {
         case GELU_TANH: return __fdividef(v, 1 + __expf(-1.59576912f * (v + 0.044715f * v * v * v)));
         case DEVIATION: return expf(0.5f * clamp(v, -30, 20));
         case ROUND_TO_F16: return to_float<F16>(pack<F16>(v, 0));
+        case SOFT_CLAMP: return 3 * tanhf(v / 3);
         default: return v;
     }
 }

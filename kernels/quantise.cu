@@ -1,5 +1,5 @@
-// Quantises activations to 8 bits, dequantises 8-bit and 4-bit weights, and applies the scales of a quantised matmul's
-// output. The CPU references are in src/runtime/cpu/quantise.rs and src/runtime/quantise.rs.
+// Quantises activations to 8 or 4 bits, dequantises and requantises weights, and applies the scales of a quantised
+// matmul's output. The CPU references are in src/runtime/cpu/quantise.rs and src/runtime/quantise.rs.
 
 // plan/src/kernel/layer.rs describes the fields of these two.
 struct MatmulOutput {
@@ -7,7 +7,7 @@ struct MatmulOutput {
 };
 
 struct Activations {
-    Matrix values, quantised, scales;
+    Matrix values, quantised, scales, block_scales;
     u32 rotation;
 };
 
@@ -28,6 +28,58 @@ __device__ inline u32 to_e4m3(float value) {
 }
 
 __device__ inline float from_e2m1(u32 bits) { return __uint_as_float((bits & 8) << 28 | (bits & 7) << 22) * 0x1p126f; }
+
+// Adding this to a float leaves the nearest integer in the sum's low bits, with ties to even.
+constexpr float ROUNDER = 0x1.8p23f;
+
+// e2m1's steps are 0.5 up to 2, then 1 up to 4, and then 2. So its bits are the least of three rounded lines.
+__device__ inline u32 to_e2m1(float value) {
+    const float size = fabsf(value), small = fminf(fmaf(size, 2, ROUNDER), size + (ROUNDER + 2));
+    const float nearest = fminf(small, fminf(fmaf(size, 0.5f, ROUNDER + 4), ROUNDER + 7));
+    return (__float_as_uint(value) >> 28 & 8) | (__float_as_uint(nearest) & 7);
+}
+
+// NVFP4 has a scale for each 16 columns, and stores them in swizzled tiles of 128 rows by 4 scales.
+__device__ inline unsigned char* block_scale_at(const Matrix& scales, u32 row, u32 col) {
+    const u32 block = col / 16, within_tiles = block / 4 * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4;
+    return scales.at<unsigned char>(row / 128 * 128, within_tiles);
+}
+
+// Divides many numbers by one. A step of Newton's method makes each quotient the correctly rounded one, at a third of
+// the cost of a division. A divisor too small to invert gives zeros.
+struct Divisor {
+    float value, inverse;
+
+    __device__ Divisor(float value) : value(value), inverse(value > 1e-30f ? __fdividef(1, value) : 0) {
+        inverse = fmaf(fmaf(-value, inverse, 1), inverse, inverse);
+    }
+
+    __device__ float divide(float x) const {
+        const float rough = x * inverse;
+        return copysignf(fmaf(fmaf(-rough, value, x), inverse, rough), x);
+    }
+};
+
+// Writes one vector of this block's row as NVFP4. Two neighbouring threads share a block scale, so the whole warp must
+// call this.
+__device__ inline void store_nvfp4(const Activations& y, u32 col, const Vector& v, const Divisor& row_scale) {
+    float largest = 0;
+    EACH(i) largest = fmaxf(largest, fabsf(v.e[i]));
+    largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
+    if (col >= y.quantised.cols) return;
+    const u32 row = blockIdx.x, block_scale = to_e4m3(row_scale.divide(Divisor(6).divide(largest)));
+    const Divisor scale(row_scale.value * from_e4m3(block_scale));
+    u32 word = 0;
+    // Each byte's high nibble is the even column, as in ComfyUI's files. cuBLASLt reads both operands in the other
+    // order, which leaves every sum the same.
+    EACH(i) word |= to_e2m1(scale.divide(v.e[i])) << (i ^ 1) * 4;
+    *(u32*)y.quantised.at_nibbles(row, col) = scale.inverse == 0 ? 0 : word;
+    // The second thread of each pair helps to fill the last tile's spare rows with zeros, as cuBLASLt asks.
+    if (col % 16 == 0) *block_scale_at(y.block_scales, row, col) = block_scale;
+    else for (u32 spare = gridDim.x + row; spare < y.block_scales.rows; spare += gridDim.x) {
+        *block_scale_at(y.block_scales, spare, col) = 0;
+    }
+}
 
 // Applies ConvRot's rotation to each `group` columns. Its matrix is a Kronecker power of the 4x4 matrix that takes x[i]
 // to sum(x) / 2 - x[3 - i]. A warp holds 256 neighbouring columns, so each factor is a step within a thread or a
@@ -96,6 +148,12 @@ template <typename Produce> __device__ inline void store_activations(const Activ
         rotate(held[n], y.rotation);
         EACH(i) largest = max(largest, __float_as_uint(held[n].e[i]) & 0x7fffffff);
     }
+    if (y.quantised.dtype == F4) {
+        const Divisor scale(__uint_as_float(largest_over_block(largest)) * (1 / (6 * 448.f)));
+        if (threadIdx.x == 0) *y.scales.at<float>(row, 0) = scale.value;
+        UNROLLED(n, HELD_VECTORS) store_nvfp4(y, first + n * step, held[n], scale);
+        return;
+    }
     const bool is_int8 = y.quantised.dtype == I8;
     const float scale = __uint_as_float(largest_over_block(largest)) * (is_int8 ? 1 / 127.f : 1 / 448.f);
     const float inverse = scale > 1e-30f ? __fdividef(1, scale) : 0;
@@ -140,13 +198,24 @@ extern "C" __global__ void dequantise(const DequantiseParams p) {
     const u32 row = min(cell.row, p.y.rows - 1), col = cell.col * VECTOR;
     Vector v = load_quantised(p.quantised, row, col);
     float scale = p.row_scales.data ? *p.row_scales.at<float>(0, row) : 1;
-    if (p.block_scales.data) {
-        // NVFP4 has a scale for each 16 columns, and stores them in swizzled tiles of 128 rows by 4 scales.
-        const u32 block = col / 16, within_tiles = block / 4 * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4;
-        scale *= from_e4m3(*p.block_scales.at<unsigned char>(row / 128 * 128, within_tiles));
-    }
+    if (p.block_scales.data) scale *= from_e4m3(*block_scale_at(p.block_scales, row, col));
     EACH(i) v.e[i] *= scale;
     rotate(v, p.rotation);
     multiply_vector(v, p.col_scales, 0, col);
     if (cell.row < p.y.rows) store_vector(p.y, row, col, v);
+}
+
+struct RequantiseParams {
+    Matrix quantised, row_scales;
+    Activations y;
+};
+
+// A block takes one row.
+extern "C" __global__ void __launch_bounds__(ROW_THREADS_MAX, 2) requantise(const RequantiseParams p) {
+    const float scale = *p.row_scales.at<float>(0, blockIdx.x);
+    store_activations(p.y, p.quantised.cols, [&](u32 col) {
+        Vector v = load_quantised(p.quantised, blockIdx.x, col);
+        EACH(i) v.e[i] *= scale;
+        return v;
+    });
 }

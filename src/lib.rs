@@ -22,5 +22,5 @@ pub use cli::main;
 pub mod for_benchmarks {
     pub use crate::runtime::cpu::open as open_cpu;
     pub use crate::runtime::reader::{Conversion, Files, Io, Piece, Reader, WeightPieces};
-    pub use crate::weights::{Header, tiny::write as write_random_model};
+    pub use crate::weights::{Header, tiny::write as write_random_model, tiny::write_light_decoder};
 }

@@ -57,6 +57,8 @@ impl Sandbox {
         let mut command = Command::new(paths::h3run());
         command.current_dir(self.0.path()).arg("doctor").args(words.split_whitespace());
         command.env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hf")).env("HF_HUB_CACHE", self.path("hub"));
+        // The doctor saves the rates that it measures, and these must not replace the user's.
+        command.env("XDG_CACHE_HOME", paths::scratch().join("doctor-cache"));
         let output = command.envs(variables.iter().copied()).output().unwrap();
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         Run { status: output.status.code(), stdout, stderr }
@@ -264,6 +266,7 @@ fn cuda_the_default_request_is_timed_within_the_budget() {
     let speed = &report["speed"];
     assert_eq!([&speed["rows"], &speed["passes"], &speed["lora"]["rank"]], [&json!(38_222), &json!(49), &json!(128)]);
     assert_eq!((&speed["status"], &speed["has_wrong_results"]), (&json!("ok"), &json!(false)));
+    assert_eq!(speed["draft"]["stages"][1]["name"], "video_decode");
     assert_eq!(speed["encoders"][1]["stages"][2]["name"], "audio_encode");
     assert!(report["memory"]["forecast_bytes"].as_u64().unwrap() <= 7 << 30);
     assert!(report["context"]["measured_bytes"].is_u64() && report["context"]["allowance_bytes"] == 512 << 20);

@@ -138,9 +138,9 @@ pub(crate) fn positive(fields: &[(&str, f32)]) -> Checked {
     fields.iter().try_for_each(|&(field, value)| require(value > 0.0 && value.is_finite(), field, "be positive"))
 }
 
-pub(crate) fn matmul(field: &str, factors: &[u32], expected: u32) -> Checked {
-    let matmul = factors.iter().try_fold(1u32, |matmul, &factor| matmul.checked_mul(factor));
-    require(matmul == Some(expected), field, &format!("multiply to {expected}"))
+pub(crate) fn product(field: &str, factors: &[u32], expected: u32) -> Checked {
+    let product = factors.iter().try_fold(1u32, |product, &factor| product.checked_mul(factor));
+    require(product == Some(expected), field, &format!("multiply to {expected}"))
 }
 
 impl TextDims {
@@ -220,8 +220,8 @@ impl VideoDims {
 
     fn check(&self) -> Checked {
         count("latent_channels", self.latent_channels, 256)?;
-        matmul("spatial_downsample_factors", &self.spatial_downsample_factors, LATENT_PIXELS)?;
-        matmul("temporal_downsample_factors", &self.temporal_downsample_factors, LATENT_FRAMES)?;
+        product("spatial_downsample_factors", &self.spatial_downsample_factors, LATENT_PIXELS)?;
+        product("temporal_downsample_factors", &self.temporal_downsample_factors, LATENT_FRAMES)?;
         require(self.clip_length == CHUNK_FRAMES, "clip_length", &format!("be {CHUNK_FRAMES}"))?;
         require(self.token_drop == 3, "token_drop", "be 3")?;
         count("decoder_num_layers", self.decoder_num_layers, 256)?;
@@ -241,7 +241,7 @@ impl AudioDims {
         count("latent_dim", self.latent_dim, 1 << 16)?;
         count("decoder_dim", self.decoder_dim, 1 << 16)?;
         require(self.sampling_rate == SAMPLE_RATE_HZ, "sampling_rate", &format!("be {SAMPLE_RATE_HZ}"))?;
-        matmul("decoder_rates", &self.decoder_rates, AUDIO_HOP_SAMPLES)?;
+        product("decoder_rates", &self.decoder_rates, AUDIO_HOP_SAMPLES)?;
         let levels = self.decoder_rates.len();
         require(levels <= self.decoder_dim.ilog2() as usize, "decoder_dim", "last through a halving for each rate")?;
         let upsamples_exactly = self.decoder_kernel_sizes.len() == levels

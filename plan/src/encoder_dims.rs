@@ -1,7 +1,7 @@
 //! The dimensions that only a request with pictures, clips or sounds uses. Other requests do not need them to be
 //! present, so they are checked apart.
 
-use crate::dims::{Checked, count, matmul, positive, require, width};
+use crate::dims::{Checked, count, positive, product, require, width};
 use crate::{AUDIO_HOP_SAMPLES, AudioDims, Component, Heads, Model, VideoDims};
 use serde::{Deserialize, Serialize};
 
@@ -104,7 +104,7 @@ impl VideoEncoderDims {
 impl AudioEncoderDims {
     fn check(&self, vae: &AudioDims) -> Checked {
         count("encoder_dim", self.encoder_dim, 256)?;
-        matmul("encoder_rates", &self.encoder_rates, AUDIO_HOP_SAMPLES)?;
+        product("encoder_rates", &self.encoder_rates, AUDIO_HOP_SAMPLES)?;
         require(self.encoder_rates.iter().all(|rate| *rate > 1), "encoder_rates", "each be at least 2")?;
         width("latent_dim", vae.latent_dim)?;
         let heads = self.num_attention_heads;

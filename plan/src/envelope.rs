@@ -1,48 +1,10 @@
 //! An envelope is the set of requests that one plan serves, and the budget that the plan must meet.
 
 use crate::{
-    BindError, Bytes, Condition, Conditions, Demand, Device, EDGE_PIXELS_MAX, FRAMES_MAX, Footage, Layout,
-    MatmulPrecision, Model, PATCH_PIXELS, Request, Role, Schedule, Scope, Stage, Target, Tiling, bind,
-    default_canvases, round_frames, trace_part,
+    BindError, Bytes, Condition, Conditions, Demand, Device, EDGE_PIXELS_MAX, FRAMES_MAX, Footage, Layout, Model,
+    PATCH_PIXELS, Request, Role, SamplerMethod, Schedule, Scope, Stage, Target, Tiling, bind, default_canvases,
+    round_frames, trace_part,
 };
-
-/// The weights that a plan is baked for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum BakedFor {
-    Official,
-    Comfy,
-}
-
-macro_rules! envelopes {
-    ($($name:literal: $weights:ident),*) => {
-        [$(($name, include_str!(concat!("../envelopes/", $name, ".toml")), BakedFor::$weights)),*]
-    };
-}
-
-/// The name and the text of each envelope that is baked.
-pub const ENVELOPES: [(&str, &str, BakedFor); 8] = envelopes![
-    "480p-5s": Official, "768p-5s": Official, "768p-5s-keyframes": Official, "768p-15s": Official,
-    "comfy-480p-5s": Comfy, "comfy-768p-5s": Comfy, "comfy-768p-5s-keyframes": Comfy, "comfy-768p-15s": Comfy
-];
-
-impl BakedFor {
-    pub fn model(self) -> Model {
-        match self {
-            Self::Official => Model::official(),
-            Self::Comfy => Model::comfy(),
-        }
-    }
-
-    /// One plan serves int8 files with int8 matmuls and with exact ones.
-    pub fn targets(self, device: Device) -> Vec<Target> {
-        let matmuls: &[_] = if self == Self::Comfy {
-            &[MatmulPrecision::Auto, MatmulPrecision::Exact]
-        } else {
-            &[MatmulPrecision::Auto]
-        };
-        matmuls.iter().map(|&matmuls| Target { matmuls, ..Target::new(device) }).collect()
-    }
-}
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -106,16 +68,28 @@ impl Envelope {
     }
 
     /// One layout for every request of the envelope on each of `targets`, verified against each worst case.
-    pub fn plan(&self, model: &Model, targets: &[Target]) -> Result<Layout, EnvelopeError> {
+    /// It has room for what `method` carries between passes and, with `skips_passes`, for the velocities.
+    pub fn plan(
+        &self,
+        model: &Model,
+        targets: &[Target],
+        skips_passes: bool,
+        method: SamplerMethod,
+    ) -> Result<Layout, EnvelopeError> {
         if self.keyframes || !self.references.is_empty() {
             model
                 .check_encoders()
                 .map_err(|(_, problem)| EnvelopeError::Invalid(format!("the model takes no inputs: {problem}")))?;
         }
-        let worst_cases = self.worst_cases(model, Target::new(self.device)).map_err(EnvelopeError::Invalid)?;
-        // Passes repeat the same lifetimes, so two stand for them all. A real request is verified whole.
-        let last_passes = |request: &Request| Scope::Sample {
-            first_pass: request.schedule.passes().saturating_sub(2),
+        let mut worst_cases = self.worst_cases(model, Target::new(self.device)).map_err(EnvelopeError::Invalid)?;
+        for Request { schedule, .. } in &mut worst_cases {
+            *schedule = schedule.clone().with_shortcuts(if skips_passes { 2 } else { 1 }, Some(0)).with_method(method);
+        }
+        // The last two full passes stand for them all. One would not do, since what every pass reads would die within
+        // it. A pass with dense attention needs only some of the buffers of one with Sol-Attn, and a skipped pass fewer
+        // still. A real request is verified whole.
+        let last_passes = |Request { schedule, .. }: &Request| Scope::Sample {
+            first_pass: (0..schedule.passes() - 1).rfind(|&pass| schedule.is_full(pass)).unwrap_or(0),
             decodes: true,
             shared: None,
         };

@@ -10,8 +10,10 @@
 
 #![forbid(unsafe_code)]
 
+mod baked;
 mod bytes;
 mod conditions;
+mod cost;
 mod dims;
 mod encoder_dims;
 mod envelope;
@@ -24,12 +26,14 @@ mod model;
 mod numerics;
 mod outline;
 mod place;
+mod preset;
 mod program;
 mod quant;
 mod request;
 mod residency;
 mod sampler;
 mod schedule;
+mod sol;
 mod sparse;
 mod stage;
 mod target;
@@ -40,25 +44,29 @@ mod variant;
 mod verify;
 mod weights;
 
+pub use baked::{BAKED_ENVELOPES, BakedEnvelope, BakedFor};
 pub use bytes::Bytes;
 pub use conditions::*;
+pub use cost::{Arithmetic, Cost, Operation, kept_share};
 pub use dims::{AudioDims, DitDims, Model, TEXT_LAYERS, TextDims, VideoDims};
 pub use encoder_dims::{AudioEncoderDims, VideoEncoderDims, VisionDims};
-pub use envelope::{BakedFor, ENVELOPES, Envelope, EnvelopeError};
+pub use envelope::{Envelope, EnvelopeError};
 pub use fit::Misfit;
 pub use forecast::Forecast;
 pub use kernel::*;
 pub use layout::{ALIGNMENT_BYTES, Buffer, Layout, StagePeak};
 pub use liveness::{Demand, poison_dead_memory};
 pub use model::*;
-pub use numerics::Numerics;
+pub use numerics::{LIGHT_DECODER_TAG, Numerics};
 pub use outline::Outline;
+pub use preset::{Preset, SKIPPING_PASSES_MIN};
 pub use program::{Input, Item, Op, Output, Program, Spooled, StageOps};
 pub use quant::QuantFormat;
 pub use request::*;
 pub use residency::{Load, Residency, StageLoads};
 pub use sampler::{Modality, SamplerState};
-pub use schedule::Schedule;
+pub use schedule::{SamplerMethod, Schedule, Shortcuts};
+pub use sol::{ForcedTiles, Sol};
 pub use sparse::{NO_ROW, SparseTable, SparseTiling, TILE_ROWS};
 pub use stage::Stage;
 pub use target::{Device, MatmulPrecision, Target};

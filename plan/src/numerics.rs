@@ -3,9 +3,11 @@
 //! One value gives both what the user is told and what goes into the fingerprint of saved state, so the two cannot
 //! disagree. Its `Display` may be reworded freely. Its [tags](Numerics::tags) are part of released formats.
 
-use crate::{DType, Outline, QuantFormat, Stage, Target, TimeCurve, Variant};
+use crate::{DType, Outline, QuantFormat, Request, Shortcuts, Sol, Stage, Target, TimeCurve, Variant};
 use std::collections::BTreeSet;
 use std::fmt;
+
+pub const LIGHT_DECODER_TAG: &str = "light decoder";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Numerics(Vec<LossyStep>);
@@ -17,6 +19,9 @@ enum LossyStep {
     QuantisedMatmuls { stage: Stage, dtype: DType },
     Attention8Bit,
     SparseAttention { sparsity: f64 },
+    SolAttention { tau: f32, exact_passes: u32 },
+    SkippedPasses { shortcuts: Shortcuts, skipped: u32, passes: u32 },
+    LightDecoder,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,8 +39,8 @@ enum Network {
 }
 
 impl Numerics {
-    pub fn new(variant: &Variant, target: Target, outline: &Outline) -> Self {
-        let weights = BTreeSet::from_iter(variant.quantised.iter().map(|(module, stored)| {
+    pub fn new(variant: &Variant, target: Target, request: &Request, outline: &Outline) -> Self {
+        let mut weights = BTreeSet::from_iter(variant.quantised.iter().map(|(module, stored)| {
             let network = match module.split('.').next() {
                 Some("model") => Network::TextEncoder,
                 Some("decoder") => Network::VideoDecoder,
@@ -44,12 +49,18 @@ impl Numerics {
             let is_rotated = stored.format == QuantFormat::Int8 && stored.rotation > 1;
             QuantisedNetwork { format: stored.format, is_rotated, network }
         }));
+        weights.retain(|weights| !(variant.has_light_decoder && weights.network == Network::VideoDecoder));
         let mut steps = Vec::from_iter((!weights.is_empty()).then_some(LossyStep::QuantisedWeights(weights)));
         steps.extend((variant.time_curve != TimeCurve::Embedded).then_some(LossyStep::PrunedAdaLn));
         let matmuls = outline.quantised_matmuls.iter();
         steps.extend(matmuls.map(|&(stage, dtype)| LossyStep::QuantisedMatmuls { stage, dtype }));
         steps.extend(target.is_attention_8bit.then_some(LossyStep::Attention8Bit));
         steps.extend(variant.sparsity.map(|sparsity| LossyStep::SparseAttention { sparsity }));
+        let (shortcuts, passes) = (request.schedule.shortcuts(), request.schedule.passes());
+        let (sol, skipped) = (Sol::used_by(variant, target, request), passes - request.schedule.full_passes());
+        steps.extend(sol.map(|Sol { tau, .. }| LossyStep::SolAttention { tau, exact_passes: shortcuts.exact_passes }));
+        steps.extend((skipped > 0).then_some(LossyStep::SkippedPasses { shortcuts, skipped, passes }));
+        steps.extend(variant.has_light_decoder.then_some(LossyStep::LightDecoder));
         Self(steps)
     }
 
@@ -71,6 +82,11 @@ impl LossyStep {
             Self::QuantisedMatmuls { stage, dtype } => format!("{} products in {}", type_tag(*dtype), stage.name()),
             Self::Attention8Bit => "8-bit attention".into(),
             Self::SparseAttention { sparsity } => format!("sparse attention at {sparsity}"),
+            Self::SolAttention { tau, exact_passes } => format!("Sol-Attn at tau {tau} from pass {}", exact_passes + 1),
+            Self::SkippedPasses { shortcuts: Shortcuts { exact_passes, full_every }, .. } => {
+                format!("one full pass in {full_every} from pass {}", exact_passes + 1)
+            }
+            Self::LightDecoder => LIGHT_DECODER_TAG.into(),
         }
     }
 }
@@ -90,7 +106,8 @@ fn type_tag(dtype: DType) -> &'static str {
     match dtype {
         DType::I8 => "int8",
         DType::F4 => "NVFP4",
-        _ => "FP8",
+        DType::F8 => "FP8",
+        DType::F32 | DType::Bf16 | DType::F16 | DType::I32 | DType::U8 => unreachable!("{dtype:?} is not quantised"),
     }
 }
 
@@ -98,6 +115,8 @@ impl fmt::Display for Numerics {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let steps = Vec::from_iter(self.0.iter().map(|step| match step {
             LossyStep::QuantisedMatmuls { stage, dtype } => format!("{} matmuls in {stage}", type_tag(*dtype)),
+            LossyStep::SkippedPasses { skipped, passes, .. } => format!("{skipped} of {passes} passes skipped"),
+            LossyStep::LightDecoder => "the light decoder".into(),
             // The other tags read well as they are.
             step => step.tag(),
         }));

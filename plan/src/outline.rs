@@ -8,7 +8,7 @@ pub struct Outline {
     pub demand: Demand,
     /// What the host holds while the program runs: its ops, its input tables, and scales for the reader.
     pub host_bytes: u64,
-    /// The stages that have quantised matmuls, each with the type of their operands.
+    /// Each stage that has quantised matmuls, once for each type of their operands.
     pub quantised_matmuls: Vec<(Stage, DType)>,
     reuse: Vec<(Stage, Reuse)>,
 }
@@ -20,16 +20,19 @@ impl Outline {
         let parts = program.groups.iter().flat_map(|group| &group.parts);
         let scales = parts.filter(|part| part.dtype == DType::F32 && part.name.contains(".weight_scale"));
         let scale_bytes: u64 = scales.map(|part| part.dtype.bytes_of(part.elements)).sum();
-        let quantised_matmuls = program.stages.iter().filter_map(|stage| {
-            stage.ops.iter().find_map(|op| match op {
-                Op::Compute(Kernel::Matmul(k)) if k.x.shape.dtype.bits() <= 8 => Some((stage.id, k.x.shape.dtype)),
-                _ => None,
-            })
-        });
+        let mut quantised_matmuls = Vec::new();
+        for (stage, op) in program.stages.iter().flat_map(|stage| stage.ops.iter().map(|op| (stage.id, op))) {
+            if let Op::Compute(Kernel::Matmul(k)) = op
+                && k.x.shape.dtype.bits() <= 8
+                && !quantised_matmuls.contains(&(stage, k.x.shape.dtype))
+            {
+                quantised_matmuls.push((stage, k.x.shape.dtype));
+            }
+        }
         Self {
             demand: Demand::of(program),
             host_bytes: program.list_bytes + input_bytes + scale_bytes,
-            quantised_matmuls: quantised_matmuls.collect(),
+            quantised_matmuls,
             reuse: program.stages.iter().map(|stage| (stage.id, Reuse::of(stage))).collect(),
         }
     }

@@ -14,6 +14,8 @@ pub enum Input {
     RowClasses,
     SequenceRope,
     Sparse(SparseTable),
+    /// See [`Sol::rows_of_tile`](crate::Sol::rows_of_tile).
+    SolTiles,
     /// What the sampler starts from: noise, or the state that an earlier run saved.
     State(SamplerState),
     /// A row of means and a row of standard deviations.
@@ -21,6 +23,8 @@ pub enum Input {
     AudioStatistics,
     /// Where each element of each tile lies in a chunk of latents.
     TileIndices,
+    /// For the light decoder: where each channel of each latent lies in one frame's rows of patches.
+    FrameIndices,
     TileRope,
     TileAxes,
     /// 8-bit pixels, with a row for each of the vision tower's patches.

@@ -1,6 +1,7 @@
 //! The size of a request, and the geometry that follows from it.
 
-use crate::{Component, Conditions, Schedule};
+use crate::{Component, Conditions, SamplerMethod, Schedule, Shortcuts};
+use std::ops::Range;
 
 pub const FRAMES_PER_SECOND: u32 = 24;
 pub const SAMPLE_RATE_HZ: u32 = 32_000;
@@ -45,14 +46,23 @@ pub struct RequestShape {
     canvas: [u32; 2],
     frames: u32,
     passes: u32,
+    shortcuts: Shortcuts,
+    method: SamplerMethod,
     conditions: Conditions,
 }
 
 impl Request {
     pub fn shape(&self) -> RequestShape {
         let Self { width, height, frames, tokens: _, schedule, conditions } = self;
-        let (canvas, passes) = ([*width, *height], schedule.passes());
-        RequestShape { canvas, frames: *frames, passes, conditions: conditions.clone() }
+        let (canvas, passes, shortcuts) = ([*width, *height], schedule.passes(), schedule.shortcuts());
+        RequestShape {
+            canvas,
+            frames: *frames,
+            passes,
+            shortcuts,
+            method: schedule.method(),
+            conditions: conditions.clone(),
+        }
     }
 
     pub fn frame_chunks(&self) -> u32 {
@@ -87,6 +97,15 @@ impl Request {
             + self.conditions.footage_rows()
             + self.audio_rows()
             + self.video_rows()
+    }
+
+    /// The video's rows come last.
+    pub fn video_range(&self) -> Range<u32> {
+        self.rows() - self.video_rows()..self.rows()
+    }
+
+    pub fn audio_range(&self) -> Range<u32> {
+        self.video_range().start - self.audio_rows()..self.video_range().start
     }
 
     pub fn transformer(&self) -> Component {

@@ -5,8 +5,11 @@
 
 use crate::DType::F32;
 use crate::trace::Tracer;
-use crate::{DitDims, Elementwise, Input, Op, Output, Request, Tensor};
+use crate::{DitDims, Elementwise, Input, Op, Output, Request, SamplerMethod, Schedule, Tensor};
 use std::ops::Range;
+
+/// A skipped pass extrapolates no further than this many times the distance between the two latest full passes.
+const EXTRAPOLATION_MAX: f32 = 2.0;
 
 /// H3 denoises the video and the audio together, each on its own noise levels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,58 +23,153 @@ pub enum Modality {
 pub enum SamplerState {
     /// These start as noise.
     Latents(Modality),
+    /// The DiT's output in the latest full pass. This and the next exist only if passes are skipped, and start as
+    /// zeros.
+    Velocity(Modality),
+    /// Its output in the full pass before that one.
+    PreviousVelocity(Modality),
+    /// The clean latents that the latest pass predicted. Only `res_multistep` has them, and they start as zeros.
+    Denoised(Modality),
 }
 
 impl SamplerState {
     pub const LATENTS: [Self; 2] = [Self::Latents(Modality::Video), Self::Latents(Modality::Audio)];
+    /// All the others, which a finished take no longer needs.
+    pub const HISTORY: [Self; 6] = [
+        Self::Velocity(Modality::Video),
+        Self::PreviousVelocity(Modality::Video),
+        Self::Velocity(Modality::Audio),
+        Self::PreviousVelocity(Modality::Audio),
+        Self::Denoised(Modality::Video),
+        Self::Denoised(Modality::Audio),
+    ];
 
     /// Its name in files of saved state, which cannot change.
     pub const fn name(self) -> &'static str {
         match self {
             Self::Latents(Modality::Video) => "latents",
             Self::Latents(Modality::Audio) => "audio_latents",
+            Self::Velocity(Modality::Video) => "velocity",
+            Self::Velocity(Modality::Audio) => "audio_velocity",
+            Self::PreviousVelocity(Modality::Video) => "previous_velocity",
+            Self::PreviousVelocity(Modality::Audio) => "previous_audio_velocity",
+            Self::Denoised(Modality::Video) => "denoised",
+            Self::Denoised(Modality::Audio) => "audio_denoised",
         }
     }
 
     pub fn modality(self) -> Modality {
-        let Self::Latents(modality) = self;
+        let (Self::Latents(modality)
+        | Self::Velocity(modality)
+        | Self::PreviousVelocity(modality)
+        | Self::Denoised(modality)) = self;
         modality
     }
 
+    /// Its rows and columns in the arena.
+    pub fn size(self, dims: &DitDims, request: &Request) -> [u32; 2] {
+        match self.modality() {
+            Modality::Video => [request.video_rows(), dims.patch_width()],
+            Modality::Audio => [request.audio_rows(), dims.audio_in_channels],
+        }
+    }
+
     pub(crate) fn upload(self, p: &mut Tracer, dims: &DitDims, request: &Request) -> Tensor {
-        let (rows, cols) = match self.modality() {
-            Modality::Video => (request.video_rows(), dims.patch_width()),
-            Modality::Audio => (request.audio_rows(), dims.audio_in_channels),
-        };
+        let [rows, cols] = self.size(dims, request);
         p.upload(self.name(), Input::State(self), F32, rows, cols)
     }
 }
 
-/// Euler's method, for one modality.
+/// The sampler of one modality.
 pub(crate) struct Sampler<'a> {
     modality: Modality,
-    sigmas: &'a [f32],
+    schedule: &'a Schedule,
     pub latents: Tensor,
+    /// The latest velocity and the previous one, if any pass is skipped.
+    velocities: Option<[Tensor; 2]>,
+    denoised: Option<Tensor>,
+}
+
+/// A part of a velocity: `weight * (x + bias)`.
+struct Term {
+    x: Tensor,
+    bias: Option<Tensor>,
+    weight: f32,
 }
 
 impl<'a> Sampler<'a> {
     /// Uploads the state that the program's first pass starts from.
     pub fn begin(p: &mut Tracer, dims: &DitDims, request: &'a Request, modality: Modality) -> Self {
-        let sigmas = match modality {
-            Modality::Video => request.schedule.video_sigmas(),
-            Modality::Audio => request.schedule.audio_sigmas(),
-        };
-        Self { modality, sigmas, latents: SamplerState::Latents(modality).upload(p, dims, request) }
+        let (schedule, latents) = (&request.schedule, SamplerState::Latents(modality).upload(p, dims, request));
+        let mut upload = |state: SamplerState| state.upload(p, dims, request);
+        let velocities = schedule.skips_passes().then(|| velocity_states(modality).map(&mut upload));
+        let denoised =
+            (schedule.method() == SamplerMethod::ResMultistep).then(|| upload(SamplerState::Denoised(modality)));
+        Self { modality, schedule, latents, velocities, denoised }
     }
 
     /// Moves some rows of the latents to the next noise level. The DiT's velocity for them is `output + bias`.
     pub fn step(&self, p: &mut Tracer, pass: u32, rows: &Range<u32>, output: Tensor, bias: Tensor) {
-        let factor = self.sigmas[pass as usize] - self.sigmas[pass as usize + 1];
-        p.elementwise(Elementwise { bias: Some(bias), factor, ..Elementwise::add(output, self.latents.rows(rows)) });
+        let bias = Some(bias);
+        self.advance(p, pass, rows, &[Term { x: output, bias, weight: 1.0 }]);
+        if let Some([latest, previous]) = self.velocities {
+            p.elementwise(Elementwise::copy(latest.rows(rows), previous.rows(rows)));
+            p.elementwise(Elementwise { bias, ..Elementwise::copy(output, latest.rows(rows)) });
+        }
     }
 
-    /// Sends out all the state, once every row has had its step.
-    pub fn end_pass(&self, p: &mut Tracer, pass: u32) {
-        p.push(Op::Download(Output::State { state: SamplerState::Latents(self.modality), pass }, self.latents));
+    /// The step of a skipped pass. Its velocity lies on the line through those of the two latest full passes, as a
+    /// function of sigma. After only one full pass, it is that pass's.
+    pub fn step_without_dit(&self, p: &mut Tracer, pass: u32) {
+        let [latest, previous] = self.velocities.expect("a schedule that skips passes keeps velocities");
+        let mut sigmas = (0..pass).rev().filter(|&earlier| self.schedule.is_full(earlier)).map(|full| self.sigma(full));
+        let reach = sigmas.next().zip(sigmas.next()).map_or(0.0, |(latest, previous)| {
+            ((self.sigma(pass) - latest) / (latest - previous)).min(EXTRAPOLATION_MAX)
+        });
+        for rows in p.chunks(self.latents) {
+            let term = |(all, weight): (Tensor, f32)| Term { x: all.rows(&rows), bias: None, weight };
+            self.advance(p, pass, &rows, &[(latest, 1.0 + reach), (previous, -reach)].map(term));
+        }
     }
+
+    /// Takes one step with the velocity that is the sum of `terms`.
+    fn advance(&self, p: &mut Tracer, pass: u32, rows: &Range<u32>, terms: &[Term]) {
+        let latents = self.latents.rows(rows);
+        let add_velocity = |p: &mut Tracer, distance: f32, y: Tensor| {
+            for &Term { x, bias, weight } in terms {
+                p.elementwise(Elementwise { bias, factor: weight * distance, ..Elementwise::add(x, y) });
+            }
+        };
+        add_velocity(p, self.sigma(pass) - self.sigma(pass + 1), latents);
+        let Some(previous) = self.denoised.map(|all| all.rows(rows)) else { return };
+        // The same velocity, followed the rest of the way, leads to the clean latents.
+        let denoised = p.copy("prediction", F32, latents);
+        add_velocity(p, self.sigma(pass + 1), denoised);
+        let weight = self.schedule.multistep_weights(pass)[self.modality as usize];
+        for (x, factor) in [(denoised, weight), (previous, -weight)] {
+            p.elementwise(Elementwise { factor, ..Elementwise::add(x, latents) });
+        }
+        p.elementwise(Elementwise::copy(denoised, previous));
+    }
+
+    /// Sends out the state that the pass has changed, with the latents last.
+    pub fn end_pass(&self, p: &mut Tracer, pass: u32) {
+        let velocities = self.velocities.filter(|_| self.schedule.is_full(pass)).into_iter().flatten();
+        let changed = velocity_states(self.modality).into_iter().zip(velocities);
+        let changed = changed.chain(self.denoised.map(|denoised| (SamplerState::Denoised(self.modality), denoised)));
+        for (state, tensor) in changed.chain([(SamplerState::Latents(self.modality), self.latents)]) {
+            p.push(Op::Download(Output::State { state, pass }, tensor));
+        }
+    }
+
+    fn sigma(&self, pass: u32) -> f32 {
+        match self.modality {
+            Modality::Video => self.schedule.video_sigmas()[pass as usize],
+            Modality::Audio => self.schedule.audio_sigmas()[pass as usize],
+        }
+    }
+}
+
+fn velocity_states(modality: Modality) -> [SamplerState; 2] {
+    [SamplerState::Velocity(modality), SamplerState::PreviousVelocity(modality)]
 }

@@ -1,4 +1,5 @@
-//! The noise levels of each pass. Video and audio share positions, and each has its own shift.
+//! The noise levels of each pass, and which passes run the DiT. Video and audio share positions, and each has its own
+//! shift.
 
 use crate::PASSES_MAX;
 
@@ -6,6 +7,36 @@ use crate::PASSES_MAX;
 pub struct Schedule {
     video_sigmas: Vec<f32>,
     audio_sigmas: Vec<f32>,
+    /// The video's shift over the audio's.
+    shift_ratio: f64,
+    shortcuts: Shortcuts,
+    method: SamplerMethod,
+}
+
+/// They are ordered by the state that they carry between passes, so a plan with room for one also serves those before
+/// it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum SamplerMethod {
+    #[default]
+    Euler,
+    /// Euler's step, corrected by how the predicted clean latents have changed since the pass before.
+    ResMultistep,
+}
+
+impl SamplerMethod {
+    /// For fingerprints and tags. Euler has none, since state that was saved without one must still be found.
+    pub fn tag(self) -> Option<&'static str> {
+        (self == Self::ResMultistep).then_some("res_multistep")
+    }
+}
+
+/// Which passes may do less than the whole DiT with dense attention.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Shortcuts {
+    /// This many leading passes are never skipped, and do not use Sol-Attn.
+    pub exact_passes: u32,
+    /// After those, one pass in this many runs the DiT. It is 1 if no pass is skipped.
+    pub full_every: u32,
 }
 
 impl Schedule {
@@ -16,22 +47,70 @@ impl Schedule {
         // PyTorch's linspace counts each half from its own end.
         let position = |i: u32| if i < passes.div_ceil(2) { 1.0 - step * i as f32 } else { step * (passes - i) as f32 };
         let shifted = |shift: f64, q: f32| shift as f32 * q / (1.0 + (shift - 1.0) as f32 * q);
-        Self::new(shifts.map(|shift| (0..=passes).map(|i| shifted(shift, position(i))).collect()))
+        Self::new(shifts.map(|shift| (0..=passes).map(|i| shifted(shift, position(i))).collect()), shifts)
     }
 
     /// One pass at each of `positions`, which lie between 1 and 0 and are not yet shifted.
     pub fn at(positions: &[f64], shifts: [f64; 2]) -> Result<Self, String> {
         check_passes(positions.len())?;
         let shifted = |shift: f64, q: &f64| (shift * q / (1.0 + (shift - 1.0) * q)) as f32;
-        Self::new(shifts.map(|shift| positions.iter().chain(&[0.0]).map(|q| shifted(shift, q)).collect()))
+        Self::new(shifts.map(|shift| positions.iter().chain(&[0.0]).map(|q| shifted(shift, q)).collect()), shifts)
     }
 
-    fn new([video_sigmas, audio_sigmas]: [Vec<f32>; 2]) -> Result<Self, String> {
+    fn new([video_sigmas, audio_sigmas]: [Vec<f32>; 2], shifts: [f64; 2]) -> Result<Self, String> {
         if [&video_sigmas, &audio_sigmas].iter().all(|sigmas| sigmas.is_sorted_by(|a, b| a > b)) {
-            Ok(Self { video_sigmas, audio_sigmas })
+            let shortcuts = Shortcuts { exact_passes: (video_sigmas.len() as u32 - 1) / 5, full_every: 1 };
+            let (shift_ratio, method) = (shifts[0] / shifts[1], SamplerMethod::Euler);
+            Ok(Self { video_sigmas, audio_sigmas, shift_ratio, shortcuts, method })
         } else {
             Err("the noise level must fall at every pass; use fewer passes or milder shifts".into())
         }
+    }
+
+    /// `exact_passes` defaults to a fifth of the passes.
+    pub fn with_shortcuts(self, full_every: u32, exact_passes: Option<u32>) -> Self {
+        let exact_passes = exact_passes.unwrap_or(self.passes() / 5).min(self.passes());
+        // A skipped pass needs a full one before it and the last one after it.
+        let full_every = if exact_passes + 3 <= self.passes() { full_every } else { 1 };
+        Self { shortcuts: Shortcuts { exact_passes, full_every }, ..self }
+    }
+
+    pub fn with_method(self, method: SamplerMethod) -> Self {
+        Self { method, ..self }
+    }
+
+    pub fn method(&self) -> SamplerMethod {
+        self.method
+    }
+
+    /// The weights of `res_multistep`'s correction in a pass, for the video and the audio.
+    pub fn multistep_weights(&self, pass: u32) -> [f32; 2] {
+        if pass == 0 || pass + 1 == self.passes() {
+            return [0.0; 2];
+        }
+        let [before, now, next] = [pass - 1, pass, pass + 1].map(|pass| f64::from(self.video_sigmas[pass as usize]));
+        let weight = ((now / next).ln() - 1.0 + next / now) / (before / now).ln();
+        // ComfyUI steps the audio on the video's sigmas, as a rescaled latent. This is that step, scaled back.
+        let audio_scale = self.shift_ratio * f64::from(self.audio_sigmas[pass as usize + 1]) / next;
+        [weight as f32, (weight * audio_scale) as f32]
+    }
+
+    pub fn shortcuts(&self) -> Shortcuts {
+        self.shortcuts
+    }
+
+    pub fn skips_passes(&self) -> bool {
+        self.shortcuts.full_every > 1
+    }
+
+    /// Whether a pass runs the DiT. Any other is skipped, and extrapolates its velocity.
+    pub fn is_full(&self, pass: u32) -> bool {
+        let Shortcuts { exact_passes, full_every } = self.shortcuts;
+        pass < exact_passes || (pass - exact_passes).is_multiple_of(full_every) || pass + 1 == self.passes()
+    }
+
+    pub fn full_passes(&self) -> u32 {
+        (0..self.passes()).filter(|&pass| self.is_full(pass)).count() as u32
     }
 
     pub fn passes(&self) -> u32 {
@@ -72,6 +151,28 @@ mod tests {
         assert_close(schedule.audio_sigmas(), &[1.0, 0.9, 0.75, 0.5, 0.0]);
         let given = Schedule::at(&[1.0, 0.75, 0.5, 0.25], [12.0, 3.0]).unwrap();
         assert_close(given.video_sigmas(), schedule.video_sigmas());
+    }
+
+    #[test]
+    fn the_exact_passes_the_next_every_nth_and_the_last_are_full() {
+        let full = |passes, every, exact| {
+            let schedule = Schedule::even(passes, [12.0, 3.0]).unwrap().with_shortcuts(every, exact);
+            assert_eq!(schedule.skips_passes(), schedule.full_passes() < passes);
+            Vec::from_iter((0..passes).filter(|&pass| schedule.is_full(pass)))
+        };
+        assert_eq!(full(10, 3, None), [0, 1, 2, 5, 8, 9]);
+        assert_eq!(full(8, 2, Some(0)), [0, 2, 4, 6, 7]);
+        assert_eq!(full(3, 9, None), [0, 2]);
+        assert_eq!(full(4, 2, Some(2)), [0, 1, 2, 3]);
+        assert_eq!(full(2, 2, Some(500)), [0, 1]);
+    }
+
+    #[test]
+    fn multistep_has_comfyuis_weights_and_plain_steps_at_both_ends() {
+        let schedule = Schedule::even(8, [12.0, 12.0]).unwrap();
+        for (pass, expected) in (0..).zip([0.0, 0.01018, 0.01460, 0.02259, 0.03935, 0.08401, 0.27782, 0.0]) {
+            assert!(schedule.multistep_weights(pass).iter().all(|weight| (weight - expected).abs() < 1e-5), "{pass}");
+        }
     }
 
     #[test]

@@ -1,6 +1,6 @@
 //! The device and the arithmetic that a program is traced for.
 
-use crate::DType;
+use crate::{DType, Sol};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -17,15 +17,19 @@ pub enum MatmulPrecision {
     Exact,
     Int8,
     Fp8,
+    /// 4 bits for the rows of video, and at least 8 for those of text and audio.
+    Nvfp4,
 }
 
 /// What a program depends on besides the model and the request. The budget is not here: it cannot change a result.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Target {
     pub device: Device,
     /// These two mean nothing on the CPU, which computes in f32.
     pub matmuls: MatmulPrecision,
     pub is_attention_8bit: bool,
+    /// It is ignored for a DiT that has FastH3's own sparse attention.
+    pub sol: Option<Sol>,
     /// Rows that go through a matmul at once.
     pub chunk_rows: u32,
     /// The video decoder takes as many whole chunks of frames as have this many tiles, and at least one.
@@ -36,7 +40,18 @@ impl Target {
     /// At 8,192 rows a matmul takes twenty times as long as fetching its weights from memory, and at 32 tiles the
     /// decoder computes for longer than it takes to stream.
     pub const fn new(device: Device) -> Self {
-        Self { device, matmuls: MatmulPrecision::Auto, is_attention_8bit: false, chunk_rows: 8192, batch_tiles: 32 }
+        Self {
+            device,
+            matmuls: MatmulPrecision::Auto,
+            is_attention_8bit: false,
+            sol: None,
+            chunk_rows: 8192,
+            batch_tiles: 32,
+        }
+    }
+
+    pub fn uses_nvfp4(self) -> bool {
+        self.device == Device::Cuda && self.matmuls == MatmulPrecision::Nvfp4
     }
 
     /// The type of a tensor that is `on_cuda` on a GPU.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 /// The numbers are shared with `kernels/common.cuh`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum DType {
     F32 = 0,
     Bf16 = 1,

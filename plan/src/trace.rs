@@ -16,7 +16,8 @@ use std::rc::Rc;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Detail {
     Whole,
-    /// At most three iterations. Such a program has the whole one's buffers and lifetimes, but must never be run.
+    /// At most three iterations of each kind. Such a program has the whole one's buffers and lifetimes, but must never
+    /// be run.
     Outline,
 }
 
@@ -182,6 +183,32 @@ impl<'a> Tracer<'a> {
             indices.start += left_out;
             copies.set(outer_copies * u64::from(1 + left_out));
             index
+        })
+    }
+
+    /// The same for a loop whose iterations are of a few kinds. An outline has the first, the second and the last
+    /// iteration of each kind.
+    pub fn repeat_by_kind<K: Copy + PartialEq, F: Fn(u32) -> K>(
+        &self,
+        indices: Range<u32>,
+        kind_of: F,
+    ) -> impl Iterator<Item = (u32, K)> + use<K, F> {
+        let (copies, outer_copies, is_outline) =
+            (self.copies.clone(), self.copies.get(), self.detail == Detail::Outline);
+        let all = Vec::from_iter(indices.map(|index| (index, kind_of(index))));
+        let recorded = Vec::from_iter(all.iter().enumerate().filter_map(|(position, &(index, kind))| {
+            let alike = |others: &[(u32, K)]| others.iter().filter(|other| other.1 == kind).count() as u64;
+            match (alike(&all[..position]), alike(&all[position + 1..])) {
+                (1, later @ 1..) if is_outline => Some((index, kind, later)),
+                (2.., 1..) if is_outline => None,
+                _ => Some((index, kind, 1)),
+            }
+        }));
+        let mut recorded = recorded.into_iter();
+        std::iter::from_fn(move || {
+            let next = recorded.next();
+            copies.set(outer_copies * next.map_or(1, |(_, _, stands_for)| stands_for));
+            next.map(|(index, kind, _)| (index, kind))
         })
     }
 

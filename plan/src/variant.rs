@@ -21,6 +21,8 @@ pub struct Variant {
     pub sparsity: Option<f64>,
     /// The audio VAE's convolutions have a plain `weight`, in place of a direction and a gain.
     pub is_audio_norm_folded: bool,
+    /// TAEH3 decodes the video, in place of the video VAE.
+    pub has_light_decoder: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,5 +110,25 @@ impl Model {
         let time_curve = TimeCurve::Table { rows: 1025, rank: 8 };
         model.variant = Variant { quantised, time_curve, is_audio_norm_folded: true, ..Variant::default() };
         model
+    }
+
+    /// With a LoRA of the size of lightx2v's Turbo LoRAs, in ComfyUI's form: rank 128 on every matrix of the blocks and
+    /// of the refiner, and three times that on the fused qkv.
+    pub fn with_turbo_lora(mut self) -> Self {
+        let (dit, rank) = (&self.transformer, 128);
+        let modules = [
+            (FUSED_QKV, 3 * rank, dit.hidden_size),
+            ("attn.to_out.0", rank, dit.num_attention_heads * dit.attention_head_dim),
+            ("ff.net.0.proj", rank, dit.hidden_size),
+            ("ff.net.2", rank, dit.ffn_dim),
+        ];
+        let stacks = [("transformer_blocks", dit.num_layers), ("token_refiner.refiner_blocks", dit.num_refiner_layers)];
+        for (stack, layers) in stacks {
+            for (layer, (module, rank, inputs)) in (0..layers).flat_map(|layer| modules.map(|module| (layer, module))) {
+                let adapter = Adapter { lora: 0, rank: Some(rank), inputs, scale: 1.0 };
+                self.variant.adapters.insert(format!("{stack}.{layer}.{module}"), vec![adapter]);
+            }
+        }
+        self
     }
 }

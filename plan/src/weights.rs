@@ -10,6 +10,8 @@ pub enum Component {
     TransformerRef,
     VideoVae,
     AudioVae,
+    /// TAEH3, which can stand in for the video VAE's decoder.
+    LightDecoder,
 }
 
 /// One tensor of the checkpoint or of a LoRA, and what it becomes in its group.
@@ -69,6 +71,7 @@ impl<'a> GroupBuilder<'a> {
         let published = match component {
             Component::TextEncoder | Component::Transformer | Component::TransformerRef => DType::Bf16,
             Component::VideoVae | Component::AudioVae => DType::F32,
+            Component::LightDecoder => DType::F16,
         };
         let group = Group { component, parts: Vec::new(), bytes: 0 };
         Self { index, prefix, group, variant, target, published, matmuls: MatmulPrecision::Exact }

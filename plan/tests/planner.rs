@@ -5,9 +5,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use std::sync::LazyLock;
 
-static BAKED_768P: LazyLock<Layout> = LazyLock::new(|| {
-    Envelope::parse(ENVELOPES[1].1).unwrap().plan(&Model::official(), &[Target::new(Device::Cuda)]).unwrap()
-});
+static BAKED_768P: LazyLock<Layout> = LazyLock::new(|| BAKED_ENVELOPES[1].plan().unwrap().1);
 
 fn cases(cases: u32) -> ProptestConfig {
     ProptestConfig { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() }
@@ -45,10 +43,12 @@ fn device() -> impl Strategy<Value = Target> {
 }
 
 fn arithmetic() -> impl Strategy<Value = Target> {
-    let matmuls = prop::sample::select(&[MatmulPrecision::Auto, MatmulPrecision::Int8, MatmulPrecision::Fp8]);
-    (device(), matmuls, any::<bool>()).prop_map(|(target, matmuls, is_attention_8bit)| Target {
+    use MatmulPrecision::{Auto, Fp8, Int8, Nvfp4};
+    let (matmuls, sol) = (prop::sample::select(&[Auto, Int8, Fp8, Nvfp4]), prop::option::of(Just(Sol::USUAL)));
+    (device(), matmuls, any::<bool>(), sol).prop_map(|(target, matmuls, is_attention_8bit, sol)| Target {
         matmuls,
         is_attention_8bit,
+        sol,
         ..target
     })
 }
@@ -104,10 +104,15 @@ proptest! {
     fn an_outline_foretells_the_whole_program_and_its_plan_serves_shorter_prompts(
         request in request_with_references(),
         target in arithmetic(),
-        (is_comfy, is_sparse) in any::<(bool, bool)>(),
+        (is_comfy, is_sparse, has_light_decoder) in any::<(bool, bool, bool)>(),
+        (passes, full_every, exact_passes) in (1..14u32, 1..4u32, 0..6u32),
+        method in prop::sample::select(vec![SamplerMethod::Euler, SamplerMethod::ResMultistep]),
         (spare_mib, fewer_tokens) in (0..3000u64, 0..3000u32),
     ) {
-        let model = shallow_model(is_comfy, is_sparse);
+        let mut model = shallow_model(is_comfy, is_sparse);
+        model.variant.has_light_decoder = has_light_decoder;
+        let schedule = Schedule::even(passes, [12.0, 3.0]).unwrap().with_shortcuts(full_every, Some(exact_passes));
+        let request = Request { schedule: schedule.with_method(method), ..request };
         let (program, outline) = (trace(&model, &request, target), outline(&model, &request, target, Scope::WHOLE));
         assert!(outline == Outline::of(&program));
         assert!(groups_of(&model, &request, target, Scope::WHOLE) == program.groups);
@@ -263,7 +268,7 @@ fn play_an_eager_reader(program: &Program, spare_bytes: u64) {
 fn the_tags_of_lossy_steps_are_those_of_the_first_release() {
     let (model, request) = (shallow_model(true, true), small_request());
     let target = Target { is_attention_8bit: true, ..Target::new(Device::Cuda) };
-    let numerics = Numerics::new(&model.variant, target, &outline(&model, &request, target, Scope::WHOLE));
+    let numerics = Numerics::new(&model.variant, target, &request, &outline(&model, &request, target, Scope::WHOLE));
     let weights = "quantised weights (NVFP4 in the text encoder, int8 ConvRot in the DiT, \
                    int8 ConvRot in the video decoder, int8 in the text encoder)";
     let steps = ["pruned AdaLN", "int8 products in denoise", "int8 products in video_decode", "8-bit attention"];
@@ -303,8 +308,8 @@ fn what_a_text_request_does_not_use_is_not_named() {
 fn an_envelope_can_have_room_for_references() {
     let room =
         "short_edge = 256\nreferences = [{ size = [512, 512] }, { size = [448, 256], frames = 39, sound = true }]";
-    let envelope = Envelope::parse(&ENVELOPES[0].1.replace("short_edge = 480", room)).unwrap();
-    let layout = envelope.plan(&Model::official(), &[Target::new(Device::Cuda)]).unwrap();
+    let envelope = Envelope::parse(&BAKED_ENVELOPES[0].text.replace("short_edge = 480", room)).unwrap();
+    let layout = envelope.plan(&Model::official(), &[Target::new(Device::Cuda)], false, SamplerMethod::Euler).unwrap();
     let stages = Vec::from_iter(layout.stages.iter().map(|stage| stage.id.name()));
     assert_eq!(stages[..4], ["vision", "text", "video_encode", "audio_encode"]);
 }
@@ -312,9 +317,11 @@ fn an_envelope_can_have_room_for_references() {
 #[test]
 fn a_bad_envelope_is_explained() {
     let problem = |from: &str, to: &str| {
-        let text = ENVELOPES[0].1.replace(from, to);
+        let text = BAKED_ENVELOPES[0].text.replace(from, to);
         Envelope::parse(&text)
-            .and_then(|envelope| envelope.plan(&Model::official(), &[Target::new(Device::Cuda)]))
+            .and_then(|envelope| {
+                envelope.plan(&Model::official(), &[Target::new(Device::Cuda)], false, SamplerMethod::Euler)
+            })
             .unwrap_err()
             .to_string()
     };

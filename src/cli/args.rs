@@ -1,5 +1,6 @@
 //! The flags.
 
+use super::lossy::LossyArgs;
 use crate::doctor::Check;
 use crate::media::{Fit, ReferenceKind};
 use crate::pipeline::{DeviceChoice, IoChoice};
@@ -214,6 +215,23 @@ pub struct ScheduleArgs {
     /// The same for the sound [default: the checkpoint's]
     #[arg(long, value_name = "SHIFT", value_parser = shift)]
     pub audio_shift: Option<f64>,
+    /// ComfyUI's templates use res_multistep [default: euler]
+    #[arg(long, value_enum)]
+    pub sampler: Option<SamplerChoice>,
+    /// After the exact passes, runs the DiT at every Nth pass and at the last, and extrapolates the rest. Lossy
+    /// [default: 1]
+    #[arg(long, value_name = "N", value_parser = whole(1, PASSES_MAX))]
+    pub full_every: Option<u32>,
+    /// The first K passes are neither skipped nor use Sol-Attn [default: a fifth of the passes]
+    #[arg(long, value_name = "K", value_parser = whole(0, PASSES_MAX))]
+    pub exact_passes: Option<u32>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum SamplerChoice {
+    Euler,
+    #[value(name = "res_multistep")]
+    ResMultistep,
 }
 
 #[derive(Args, Default)]
@@ -225,12 +243,6 @@ pub struct RunArgs {
     /// `auto` takes a GPU if there is one, and the CPU only for a small model
     #[arg(long, value_enum, default_value_t)]
     pub device: DeviceChoice,
-    /// The DiT's matmuls on a GPU. `auto` is int8 for int8 files, and otherwise exact
-    #[arg(long, value_enum, default_value_t)]
-    pub linear: LinearChoice,
-    /// The DiT's attention on a GPU. `8bit` is faster and lossy
-    #[arg(long, value_enum, default_value_t)]
-    pub attention: AttentionChoice,
     /// Caps the whole forecast, as in 6GiB [default: what is available, less a reserve]
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<Bytes>,
@@ -249,6 +261,8 @@ pub struct RunArgs {
     /// Writes times and memory to a JSON file
     #[arg(long, value_name = "FILE")]
     pub report: Option<PathBuf>,
+    #[command(flatten)]
+    pub lossy: LossyArgs,
 }
 
 #[derive(Args)]
@@ -332,23 +346,6 @@ pub struct DoctorArgs {
 pub enum DoctorFormat {
     Text,
     Json,
-}
-
-#[derive(Clone, Copy, Default, ValueEnum)]
-pub enum LinearChoice {
-    #[default]
-    Auto,
-    Bf16,
-    Int8,
-    Fp8,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
-pub enum AttentionChoice {
-    #[default]
-    Bf16,
-    #[value(name = "8bit")]
-    EightBit,
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]

@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 
 const FILE_BYTES_MAX: u64 = 64 << 20;
 const KEYS: &str = "prompt, prompt_file, seed, output, width, height, short_edge, num_frames, seconds, steps, passes, \
-    timesteps, video_shift, audio_shift, image, last_image, fit, reference_image, reference_video, reference_audio, \
-    reference_image_short_edge";
+    timesteps, video_shift, audio_shift, sampler, full_every, exact_passes, image, last_image, fit, \
+    reference_image, reference_video, reference_audio, reference_image_short_edge";
 
 /// A line of a batch goes through the same parser as the command line, and so has the same names and limits.
 #[derive(Parser)]
@@ -88,7 +88,8 @@ impl<'de> Visitor<'de> for Fields {
 }
 
 impl TakeArgs {
-    /// Fills in from `base` what `self` leaves out. Alternatives, such as --steps and --passes, come from the same side.
+    /// Fills in from `base` what `self` leaves out. Alternatives, such as --steps and --passes, come from the same
+    /// side.
     fn over(self, base: Self) -> Self {
         let Self { prompt, prompt_file, seed, inputs, size, schedule } = self;
         let has_prompt = prompt.is_some() || prompt_file.is_some();
@@ -102,16 +103,20 @@ impl TakeArgs {
             ..*length
         };
 
-        let shifts =
-            (schedule.video_shift.or(base.schedule.video_shift), schedule.audio_shift.or(base.schedule.audio_shift));
         let has_passes = schedule.steps.is_some() || schedule.passes.is_some() || !schedule.timesteps.is_empty();
-        let passes = if has_passes { schedule } else { base.schedule };
+        let schedule = ScheduleArgs {
+            video_shift: schedule.video_shift.or(base.schedule.video_shift),
+            audio_shift: schedule.audio_shift.or(base.schedule.audio_shift),
+            sampler: schedule.sampler.or(base.schedule.sampler),
+            full_every: schedule.full_every.or(base.schedule.full_every),
+            exact_passes: schedule.exact_passes.or(base.schedule.exact_passes),
+            ..if has_passes { schedule } else { base.schedule }
+        };
 
         let fit = inputs.fit.or(base.inputs.fit);
         let reference_image_short_edge = inputs.reference_image_short_edge.or(base.inputs.reference_image_short_edge);
         let has_files = inputs.image.is_some() || inputs.last_image.is_some() || !inputs.references.0.is_empty();
         let inputs = InputArgs { fit, reference_image_short_edge, ..if has_files { inputs } else { base.inputs } };
-        let schedule = ScheduleArgs { video_shift: shifts.0, audio_shift: shifts.1, ..passes };
         Self { prompt, prompt_file, seed, inputs, size, schedule }
     }
 }

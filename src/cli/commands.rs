@@ -6,16 +6,16 @@ use super::options::{options, run_options, weight_options};
 use super::terminal::{print, say};
 use crate::error::{Error, Result};
 use crate::pipeline::{self, Pipeline, Planned, Signals, Take};
-use crate::weights::{Purpose, tiny};
+use crate::weights::{DecoderChoice, Purpose, tiny};
 
 pub fn generate(args: &GenerateArgs) -> Result {
     let signals = Signals::handle()?;
     let mut pipeline = Pipeline::resolve(options(args)?, Purpose::Run, signals)?;
     let planned = plan_and_claim(&mut pipeline)?;
-    let Take { request, .. } = &pipeline.takes[0];
+    let take @ Take { request, .. } = &pipeline.takes[0];
     say(format_args!("Plan: {}", planned.first_take.origin));
     say(format_args!("Request: {}", describe(request, &pipeline.machine)));
-    say(format_args!("Arithmetic: {}", planned.numerics));
+    say(format_args!("Arithmetic: {}", pipeline.numerics(take)));
     say(format_args!("Video sigmas: {:.4?}", request.schedule.video_sigmas()));
     say(format_args!("Audio sigmas: {:.4?}", request.schedule.audio_sigmas()));
     run(pipeline, planned)
@@ -23,7 +23,12 @@ pub fn generate(args: &GenerateArgs) -> Result {
 
 pub fn decode(DecodeArgs { latents, weights, run: flags }: &DecodeArgs) -> Result {
     let signals = Signals::handle()?;
-    let mut pipeline = Pipeline::resolve_decoding(latents, weight_options(weights)?, run_options(flags), signals)?;
+    let mut pipeline = Pipeline::resolve_decoding(
+        latents,
+        weight_options(weights, flags.lossy.decoder(true))?,
+        run_options(flags),
+        signals,
+    )?;
     let planned = plan_and_claim(&mut pipeline)?;
     run(pipeline, planned)
 }
@@ -55,6 +60,9 @@ pub fn demo(DemoArgs { keep_model, run }: DemoArgs) -> Result {
         return Err(Error::bad_input("the folder is not empty").at(place).remedy("name a new one"));
     }
     tiny::write(&folder, &tiny::model()).map_err(failed)?;
+    if run.lossy.decoder(true) == DecoderChoice::Light {
+        tiny::write_light_decoder(&folder).map_err(failed)?;
+    }
     say("This demo runs the whole pipeline on a tiny model with random weights, so its picture and sound are noise.");
     let take = TakeArgs {
         prompt: Some("A robotic arm pours liquid into a glass.".into()),

@@ -4,6 +4,7 @@ mod args;
 mod batch;
 mod commands;
 mod doctor;
+mod lossy;
 mod messages;
 mod options;
 mod plan;

@@ -1,14 +1,13 @@
 //! From flags to the pipeline's options. Flags that are two ways of saying one thing become one option here.
 
 use super::args::{
-    AttentionChoice, GenerateArgs, InputArgs, LinearChoice, RunArgs, ScheduleArgs, SizeArgs, TakeArgs, WeightArgs,
-    frames_in,
+    GenerateArgs, InputArgs, RunArgs, SamplerChoice, ScheduleArgs, SizeArgs, TakeArgs, WeightArgs, frames_in,
 };
 use super::batch::{self, LineArgs};
 use crate::error::{Error, Result};
 use crate::pipeline::{InputOptions, Options, RunOptions, ScheduleOptions, SizeOptions, TakeOptions, last_name};
-use crate::weights::{Store, WeightOptions};
-use h3run_plan::{Bytes, MatmulPrecision, Role};
+use crate::weights::{DecoderChoice, Store, WeightOptions};
+use h3run_plan::{Bytes, Role, SamplerMethod};
 use serde_json::{Map, Value, json};
 use std::path::{Path, PathBuf};
 
@@ -19,7 +18,7 @@ pub fn options(args: &GenerateArgs) -> Result<Options> {
     let (is_fresh, decodes, save_latents) = (args.fresh, !args.no_decode, args.save_latents.clone());
     Ok(Options {
         takes: takes(args)?,
-        weights: weight_options(&args.weights)?,
+        weights: weight_options(&args.weights, args.run.lossy.decoder(decodes))?,
         weight_tags: weight_tags(&args.weights),
         run: RunOptions { is_fresh, decodes, save_latents, ..run_options(&args.run) },
     })
@@ -55,9 +54,20 @@ fn take_options(args: TakeArgs) -> Result<TakeOptions> {
     let inputs =
         InputOptions { keyframes, fit: fit.unwrap_or_default(), references: references.0, reference_image_short_edge };
 
-    let ScheduleArgs { steps, passes, timesteps, video_shift, audio_shift } = args.schedule;
-    let schedule =
-        ScheduleOptions { passes: passes.or(steps.map(|steps| steps - 1)), timesteps, video_shift, audio_shift };
+    let ScheduleArgs { steps, passes, timesteps, video_shift, audio_shift, full_every, exact_passes, sampler } =
+        args.schedule;
+    let schedule = ScheduleOptions {
+        passes: passes.or(steps.map(|steps| steps - 1)),
+        timesteps,
+        video_shift,
+        audio_shift,
+        full_every,
+        exact_passes,
+        method: match sampler {
+            None | Some(SamplerChoice::Euler) => SamplerMethod::Euler,
+            Some(SamplerChoice::ResMultistep) => SamplerMethod::ResMultistep,
+        },
+    };
     Ok(TakeOptions { place: None, prompt, seeds: Vec::new(), output: None, size, inputs, schedule })
 }
 
@@ -84,13 +94,7 @@ fn prompt(args: &TakeArgs) -> Result<Option<String>> {
 pub fn run_options(args: &RunArgs) -> RunOptions {
     RunOptions {
         device: args.device,
-        matmuls: match args.linear {
-            LinearChoice::Auto => MatmulPrecision::Auto,
-            LinearChoice::Bf16 => MatmulPrecision::Exact,
-            LinearChoice::Int8 => MatmulPrecision::Int8,
-            LinearChoice::Fp8 => MatmulPrecision::Fp8,
-        },
-        is_attention_8bit: args.attention == AttentionChoice::EightBit,
+        lossy: args.lossy.options(),
         memory: args.memory,
         envelope: args.plan.clone(),
         io: args.io,
@@ -114,7 +118,7 @@ fn weight_tags(args: &WeightArgs) -> Map<String, Value> {
     tags.as_object().cloned().unwrap_or_default()
 }
 
-pub fn weight_options(args: &WeightArgs) -> Result<WeightOptions> {
+pub fn weight_options(args: &WeightArgs, decoder: DecoderChoice) -> Result<WeightOptions> {
     let WeightArgs {
         model_path, transformer, text_encoder, vae, audio_vae, tokenizer, qkv_layout, vsa_sparsity, ..
     } = args.clone();
@@ -141,6 +145,7 @@ pub fn weight_options(args: &WeightArgs) -> Result<WeightOptions> {
         qkv_layout,
         loras,
         sparsity: vsa_sparsity,
+        decoder,
     })
 }
 

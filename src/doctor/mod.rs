@@ -92,6 +92,10 @@ pub fn run(options: &DoctorOptions, on_added: &mut dyn FnMut(&Section) -> Result
     let measure = |gpu| {
         let mut speed = speed::measure(gpu, cap, &model, request, disk_bytes_per_second)?;
         speed.has_wrong_results |= has_wrong_results;
+        if !speed.has_wrong_results {
+            // If the cache cannot be written, `plan` says that it uses GB10's rates.
+            _ = speed.rates(disk_bytes_per_second).save_for(gpu);
+        }
         Ok(Outcome::Found(speed))
     };
     report.add("speed", options.unless_skipped(Check::Speed, usable(), measure))?;

@@ -1,7 +1,7 @@
 //! Events from resolving, resuming and running the takes of a command.
 
 use crate::error::Error;
-use h3run_plan::{Forecast, Stage};
+use h3run_plan::{Forecast, Numerics, Stage};
 use std::fmt;
 use std::path::Path;
 use std::time::Duration;
@@ -22,7 +22,28 @@ pub enum PipelineEvent<'a> {
     CublasLtOutdated {
         warning: &'a str,
     },
-    EightBitIgnoredOnCpu,
+    QuantisingIgnoredOnCpu,
+    /// A part of the preset cannot be had on this GPU, or with this model.
+    PresetReduced {
+        left_out: &'static str,
+        instead: &'static str,
+        reason: &'a str,
+    },
+    /// Sol-Attn was asked for, but attention stays dense, here and in the next event.
+    TooShortForSol {
+        rows: u32,
+        min_rows: u32,
+    },
+    EveryPassIsExact,
+    OwnSparsityInExactPasses,
+    NoPassIsSkipped {
+        passes: u32,
+        exact_passes: u32,
+    },
+    ExactPassesUnused,
+    SkippingFewSteps {
+        passes: u32,
+    },
     /// The latents that are to be decoded come from a run that did not finish.
     LatentsUnfinished {
         passes_done: u32,
@@ -76,6 +97,10 @@ pub enum PipelineEvent<'a> {
         place: Option<&'a str>,
         seed: u64,
     },
+    /// This take's arithmetic is not that of the command's first take.
+    OtherNumerics {
+        numerics: &'a Numerics,
+    },
     Resuming {
         passes_done: u32,
         passes: u32,
@@ -108,20 +133,19 @@ pub struct StageProgress {
     pub stage: Stage,
     pub steps: usize,
     pub steps_done: usize,
-    /// The DiT passes that this run makes, and those that an earlier run made.
+    /// Both of these count the passes that an earlier run made.
     pub passes: usize,
-    pub passes_before: usize,
+    pub passes_done: usize,
     pub elapsed: Duration,
 }
 
 /// The journal stores this text too, for the next run to read out.
 impl fmt::Display for StageProgress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { steps, steps_done, passes, passes_before, elapsed, .. } = *self;
+        let Self { steps, steps_done, passes, passes_done, elapsed, .. } = *self;
         write!(f, "{:>3} %", 100 * steps_done / steps.max(1))?;
         if passes > 0 {
-            let pass = passes.min(steps_done * passes / steps + 1);
-            write!(f, ", pass {} of {}", passes_before + pass, passes_before + passes)?;
+            write!(f, ", pass {} of {passes}", passes.min(passes_done + 1))?;
         }
         if steps_done > 0 {
             let left = elapsed.mul_f64((steps - steps_done) as f64 / steps_done as f64);

@@ -31,6 +31,10 @@ pub enum WeightsEvent<'a> {
     },
     /// The user chose an order of qkv rows for a DiT that does not fuse them.
     QkvLayoutIgnored,
+    /// A file in ComfyUI's `vae_approx/` is named like TAEH3, but has other tensors.
+    NotTaeh3 {
+        path: PathBuf,
+    },
     /// A VAE's file has no latent statistics of its own.
     OfficialStatisticsUsed {
         path: PathBuf,
@@ -66,6 +70,11 @@ pub enum WeightsEvent<'a> {
         bytes: u64,
     },
     FetchEnded,
+    /// A small file is being fetched from outside the Hub.
+    FetchingPinned {
+        url: &'a str,
+        path: &'a Path,
+    },
     WaitingForLock {
         path: &'a Path,
     },
@@ -100,6 +109,7 @@ pub enum WeightsEvent<'a> {
 #[derive(Clone, Copy)]
 pub enum PickReason {
     OnlyCandidate,
+    HasItsTensors,
     /// Several files would do, and this is the one that ComfyUI's templates load. `flag` would choose another.
     ComfyDefaultAmong {
         candidates: usize,

@@ -2,9 +2,10 @@
 
 use super::measure::Defaults;
 use super::options::DeviceChoice;
+use super::take::Take;
 use crate::error::{Error, Result};
 use crate::weights::read_text;
-use h3run_plan::{Device, Envelope, EnvelopeError, Layout, Model, Request, Target};
+use h3run_plan::{Device, Envelope, EnvelopeError, Layout, Model, Request, Schedule, Target};
 use std::path::{Path, PathBuf};
 
 const FILE_BYTES_MAX: u64 = 1 << 20;
@@ -39,11 +40,14 @@ impl EnvelopeFile {
             frames: request.frames,
             passes: request.schedule.passes(),
             tokens: self.envelope.tokens_max,
+            ..Defaults::USUAL
         }))
     }
 
-    pub fn place(self, model: &Model, target: Target) -> Result<(PathBuf, Layout)> {
-        match self.envelope.plan(model, &[target]) {
+    pub fn place(self, model: &Model, target: Target, takes: &[Take]) -> Result<(PathBuf, Layout)> {
+        let schedules = || takes.iter().map(|take| &take.request.schedule);
+        let method = schedules().map(Schedule::method).max().unwrap_or_default();
+        match self.envelope.plan(model, &[target], schedules().any(Schedule::skips_passes), method) {
             Ok(layout) => Ok((self.path, layout)),
             Err(error @ EnvelopeError::OverBudget { .. }) => Err(Error::does_not_fit(error).at(self.path.display())),
             Err(error @ EnvelopeError::Unsound(_)) => Err(Error::failed(error).at(self.path.display())),

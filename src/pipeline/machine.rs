@@ -1,10 +1,10 @@
-//! The device that a command runs on, and the arithmetic that it uses there.
+//! The device that a command runs on.
 
-use super::options::{DeviceChoice, RunOptions};
+use super::options::DeviceChoice;
 use crate::error::{Error, Result};
 use crate::events::{PipelineEvent, emit};
 use crate::runtime::cuda::{self, Gpu, NoGpu};
-use h3run_plan::{ARCHITECTURE_8BIT_MIN, Device, MatmulPrecision, Model, Target};
+use h3run_plan::Model;
 use std::fmt;
 
 /// `auto` takes the CPU only for fewer parameters than this. The real DiT has 19 billion, and the decoder 2.4.
@@ -53,26 +53,6 @@ impl Machine {
         if let Self::Gpu(gpu) = self { Some(gpu) } else { None }
     }
 
-    pub fn target(&self, options: &RunOptions) -> Result<Target> {
-        let RunOptions { matmuls, is_attention_8bit, .. } = *options;
-        if let Self::Cpu = self {
-            if is_attention_8bit || matches!(matmuls, MatmulPrecision::Int8 | MatmulPrecision::Fp8) {
-                emit(PipelineEvent::EightBitIgnoredOnCpu);
-            }
-            return Ok(Target::new(Device::Cpu));
-        }
-        if let Some(Gpu { name, .. }) = self.gpu().filter(|gpu| gpu.architecture < ARCHITECTURE_8BIT_MIN) {
-            let refusal = Error::bad_input(format!("the {name} has no FP8 tensor cores"));
-            if matmuls == MatmulPrecision::Fp8 {
-                return Err(refusal.at("--linear fp8").remedy("use --linear int8"));
-            }
-            if is_attention_8bit {
-                return Err(refusal.at("--attention 8bit").remedy("use --attention bf16"));
-            }
-        }
-        Ok(Target { matmuls, is_attention_8bit, ..Target::new(Device::Cuda) })
-    }
-
     /// The kind of device, for fingerprints and for the MP4's tags. Changing it would orphan saved state.
     pub fn tag(&self) -> String {
         self.gpu().map_or("the CPU".into(), |gpu| format!("{} (sm_{})", gpu.name, gpu.architecture))
@@ -94,6 +74,10 @@ pub fn dit_parameters(Model { transformer: dit, .. }: &Model) -> u64 {
     u64::from(dit.num_layers * dit.hidden_size) * u64::from(per_width)
 }
 
-pub fn decoder_parameters(Model { vae, .. }: &Model) -> u64 {
+pub fn decoder_parameters(Model { vae, variant, .. }: &Model) -> u64 {
+    const OF_TAEH3: u64 = 9_900_000;
+    if variant.has_light_decoder {
+        return OF_TAEH3;
+    }
     u64::from(vae.decoder_num_layers * (4 + 3 * vae.decoder_ffn_mult)) * u64::from(vae.width()).pow(2)
 }

@@ -7,7 +7,7 @@ use crate::events::{PipelineEvent, emit};
 use crate::media::footage::Picture;
 use crate::media::{self, Fit, InputFile, Sizing};
 use crate::weights::Recipe;
-use h3run_plan::{Conditions, Request, Schedule, canvas_for, round_frames};
+use h3run_plan::{Conditions, Preset, Request, Schedule, canvas_for, round_frames};
 use std::ops::RangeInclusive;
 
 const DEFAULT_SHORT_EDGE: u32 = 768;
@@ -23,10 +23,11 @@ pub struct Defaults {
     pub passes: u32,
     /// For a plan with no prompt.
     pub tokens: u32,
+    pub preset: Preset,
 }
 
 impl Defaults {
-    pub const USUAL: Self = Self { canvas: [1344, 768], frames: 124, passes: 49, tokens: 512 };
+    pub const USUAL: Self = Self { canvas: [1344, 768], frames: 124, passes: 49, tokens: 512, preset: Preset::Exact };
 }
 
 /// The request's tokens and schedule are provisional, since they depend on the checkpoint.
@@ -79,7 +80,8 @@ fn canvas(size: &SizeOptions, inputs: &InputOptions, defaults: Defaults) -> Resu
 
 /// Options override the recipe. A few-step model keeps its own timesteps if as many passes are asked for as it has.
 pub fn schedule(options: &ScheduleOptions, recipe: &Recipe, defaults: Defaults) -> Result<Schedule> {
-    let ScheduleOptions { passes, ref timesteps, video_shift, audio_shift } = *options;
+    let ScheduleOptions { passes, ref timesteps, video_shift, audio_shift, full_every, exact_passes, method } =
+        *options;
     let shifts = [video_shift.unwrap_or(recipe.shifts[0]), audio_shift.unwrap_or(recipe.shifts[1])];
     let follows_recipe = timesteps.is_empty() && passes.is_none_or(|passes| passes as usize == recipe.timesteps.len());
     let timesteps = if follows_recipe { &recipe.timesteps } else { timesteps };
@@ -88,5 +90,7 @@ pub fn schedule(options: &ScheduleOptions, recipe: &Recipe, defaults: Defaults) 
     } else {
         (Schedule::at(&Vec::from_iter(timesteps.iter().map(|timestep| timestep / 1000.0)), shifts), "--timesteps")
     };
-    schedule.map_err(|problem| Error::bad_input(problem).at(flag))
+    let schedule = schedule.map_err(|problem| Error::bad_input(problem).at(flag))?;
+    let full_every = full_every.unwrap_or(defaults.preset.full_every(schedule.passes()));
+    Ok(schedule.with_shortcuts(full_every, exact_passes).with_method(method))
 }

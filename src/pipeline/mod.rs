@@ -8,7 +8,9 @@
 //! runs a [`trial::Trial`].
 
 mod envelope;
+pub mod estimate;
 pub mod inputs;
+mod lossy;
 mod machine;
 mod measure;
 pub mod memory;

@@ -2,7 +2,7 @@
 
 use crate::media::{Fit, ReferenceKind};
 use crate::weights::WeightOptions;
-use h3run_plan::{Bytes, MatmulPrecision, Role};
+use h3run_plan::{Bytes, MatmulPrecision, Preset, Role, SamplerMethod};
 use serde_json::{Map, Value};
 use std::path::PathBuf;
 
@@ -52,13 +52,15 @@ pub struct ScheduleOptions {
     pub timesteps: Vec<f64>,
     pub video_shift: Option<f64>,
     pub audio_shift: Option<f64>,
+    pub full_every: Option<u32>,
+    pub exact_passes: Option<u32>,
+    pub method: SamplerMethod,
 }
 
 /// What all the takes of a command share.
 pub struct RunOptions {
     pub device: DeviceChoice,
-    pub matmuls: MatmulPrecision,
-    pub is_attention_8bit: bool,
+    pub lossy: LossyOptions,
     pub memory: Option<Bytes>,
     pub envelope: Option<PathBuf>,
     pub io: IoChoice,
@@ -70,6 +72,17 @@ pub struct RunOptions {
     pub report: Option<PathBuf>,
     /// Whether to discard the state that an earlier run left.
     pub is_fresh: bool,
+}
+
+/// The DiT's arithmetic. The preset gives each part that is left out.
+#[derive(Clone, Copy)]
+pub struct LossyOptions {
+    pub preset: Preset,
+    pub matmuls: Option<MatmulPrecision>,
+    pub is_attention_8bit: Option<bool>,
+    pub uses_sol: Option<bool>,
+    pub sol_tau: Option<f32>,
+    pub sol_min_rows: Option<u32>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]

@@ -14,7 +14,6 @@ use std::rc::Rc;
 pub struct Planned {
     /// The plan that the first take would have if it were made alone and from the start.
     pub first_take: Plan,
-    pub numerics: Numerics,
     /// For all the programs, which run one after another in the same arena.
     pub forecast: Forecast,
     pub(super) shared: Option<SharedProgram>,
@@ -38,7 +37,6 @@ impl Pipeline {
         let whole = planner.needs(&first.worst_case(), first.whole_scope());
         Ok(Planned {
             first_take: planner.plan(&whole)?,
-            numerics: Numerics::new(&planner.model.variant, planner.target, &whole.outline),
             forecast: planner.share_arena(&needs)?,
             shared,
             needs,
@@ -63,6 +61,17 @@ impl Pipeline {
     pub fn plan_alone(&self, take: &Take) -> Result<Plan> {
         let needs = self.planner.needs(&take.worst_case(), take.whole_scope());
         self.planner.plan(&needs).map_err(|error| take.blame(error))
+    }
+
+    pub fn numerics(&self, take: &Take) -> Numerics {
+        let needs = self.planner.needs(&take.worst_case(), take.whole_scope());
+        Numerics::new(&self.planner.model.variant, self.planner.target, &take.request, &needs.outline)
+    }
+
+    /// The least `--memory` within which the whole command would run.
+    pub fn smallest_budget_bytes(&self, planned: &Planned) -> u64 {
+        let arenas_bytes = planned.needs.iter().map(|needs| self.planner.smallest_arena_bytes(needs));
+        arenas_bytes.max().unwrap_or(0) + planned.forecast.overhead_bytes()
     }
 
     /// For `plan`: makes the checks that a run makes between planning and allocating, as far as that needs no download.

@@ -18,6 +18,8 @@ pub struct Progress {
 struct StageCounter {
     at_start: StageProgress,
     steps_done: AtomicUsize,
+    /// The steps that are done at the end of each pass. A skipped pass has none of its own.
+    pass_ends: Vec<usize>,
     /// The executor sets these itself, so that a stage which is shorter than a tick is still timed correctly.
     began: OnceLock<Instant>,
     ended: OnceLock<Instant>,
@@ -64,20 +66,27 @@ impl StageCounter {
             Op::Download(Output::State { pass, .. }, _) => Some(*pass as usize),
             _ => None,
         });
+        let (mut steps, mut pass_ends) = (0, Vec::new());
+        for op in ops {
+            steps += usize::from(matches!(op, Op::Release(_) | Op::EndTile));
+            pass_ends.extend(matches!(op, Op::EndPass).then_some(steps));
+        }
         let at_start = StageProgress {
             stage: *id,
-            steps: ops.iter().filter(|op| matches!(op, Op::Release(_) | Op::EndTile)).count(),
+            steps,
             steps_done: 0,
-            passes: ops.iter().filter(|op| matches!(op, Op::EndPass)).count(),
-            passes_before: first_pass.unwrap_or(0),
+            passes: first_pass.unwrap_or(0) + pass_ends.len(),
+            passes_done: first_pass.unwrap_or(0),
             elapsed: Duration::ZERO,
         };
-        Self { at_start, steps_done: AtomicUsize::new(0), began: OnceLock::new(), ended: OnceLock::new() }
+        Self { at_start, steps_done: AtomicUsize::new(0), pass_ends, began: OnceLock::new(), ended: OnceLock::new() }
     }
 
     fn now(&self) -> StageProgress {
         let elapsed = self.began.get().map(Instant::elapsed).unwrap_or_default();
-        StageProgress { steps_done: self.steps_done.load(Relaxed), elapsed, ..self.at_start }
+        let steps_done = self.steps_done.load(Relaxed);
+        let passes_done = self.at_start.passes_done + self.pass_ends.partition_point(|&end| end <= steps_done);
+        StageProgress { steps_done, passes_done, elapsed, ..self.at_start }
     }
 
     fn emit_progress(&self) {

@@ -3,10 +3,11 @@
 //! The checks come in the order of their cost, so that a mistake in the flags is found before any download.
 
 use super::envelope::EnvelopeFile;
+use super::lossy;
 use super::machine::{Machine, decoder_parameters, dit_parameters};
 use super::measure::Defaults;
 use super::memory::Budget;
-use super::options::{Options, RunOptions};
+use super::options::{LossyOptions, Options, RunOptions};
 use super::output::{About, Destinations, Latents, UsedNames, format_of};
 use super::planner::Planner;
 use super::signals::Signals;
@@ -14,8 +15,8 @@ use super::take::Take;
 use crate::error::{Error, Result};
 use crate::events::{PipelineEvent, emit};
 use crate::runtime::reader::WeightPieces;
-use crate::weights::{Checkpoint, Purpose, WeightOptions};
-use h3run_plan::{Device, Group, Scope, Target, groups_of};
+use crate::weights::{Checkpoint, DecoderChoice, Purpose, WeightOptions};
+use h3run_plan::{Device, Group, Preset, Scope, Target, groups_of};
 use serde_json::{Map, Value};
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -51,6 +52,7 @@ impl Pipeline {
         let Options { takes: lines, weights, weight_tags, run: options } = options;
         let envelope = options.envelope.as_deref().map(EnvelopeFile::read).transpose()?;
         let defaults = envelope.as_ref().filter(|_| !is_run).map_or(Ok(Defaults::USUAL), EnvelopeFile::largest)?;
+        let defaults = Defaults { preset: options.lossy.preset, ..defaults };
         let mut takes = Take::list(&lines, &options, defaults)?;
         if let Some(take) = takes.iter().find(|take| take.prompt.is_none() && (is_run || take.place.is_some())) {
             return Err(take.blame(Error::bad_input("there is no prompt").remedy("give --prompt or --prompt-file")));
@@ -61,6 +63,7 @@ impl Pipeline {
         if is_run {
             machine.check_software(device)?;
         }
+        options.lossy.check(&machine)?;
 
         let decoder_paths = [&weights.model_path, &weights.vae, &weights.audio_vae].map(remembered);
         let checkpoint = open(weights, &takes, purpose)?;
@@ -69,7 +72,7 @@ impl Pipeline {
         if is_run {
             machine.check_usable()?;
         }
-        let target = machine.target(&options)?;
+        let target = options.lossy.target(&machine, model)?;
         let tokenizer = match purpose {
             Purpose::Plan if takes[0].prompt.is_none() => None,
             Purpose::Plan => checkpoint.own_tokenizer()?,
@@ -78,8 +81,9 @@ impl Pipeline {
         Take::complete_all(&mut takes, &lines, tokenizer.as_ref(), &checkpoint.recipe, defaults)?;
         // It takes a few hundred MiB, which would otherwise be missing from the budget.
         drop(tokenizer);
+        lossy::advise(&takes, &lines, model, target, &checkpoint.recipe);
 
-        let envelope = envelope.map(|file| file.place(model, target)).transpose()?;
+        let envelope = envelope.map(|file| file.place(model, target, &takes)).transpose()?;
         let budget = match (options.memory, &machine) {
             // A plan may be meant for another machine, so --memory is taken at its word.
             (Some(memory), _) if !is_run => Budget::given(memory),
@@ -101,7 +105,12 @@ impl Pipeline {
         if options.envelope.is_some() {
             return Err(Error::bad_input("decoding is planned at start").at("--plan").remedy("leave the flag out"));
         }
-        let (latents, request) = Latents::read(path)?;
+        if let Some(flag) = options.lossy.sol_flag() {
+            return Err(Error::bad_input("decoding does not run the DiT").at(flag).remedy("leave the flag out"));
+        }
+        // The rest of a preset is about the DiT, and the caller has already chosen the decoder.
+        let lossy = LossyOptions { preset: Preset::Exact, ..options.lossy };
+        let (mut latents, request) = Latents::read(path)?;
         format_of(request.width, request.height).check()?;
         let About { passes_done, passes, .. } = latents.about;
         if passes_done < passes {
@@ -111,6 +120,7 @@ impl Pipeline {
         check_destinations(&takes, &options, true)?;
         let machine = Machine::find(options.device);
         machine.check_software(options.device)?;
+        lossy.check(&machine)?;
 
         let checkpoint = Checkpoint::open_decoders(with_remembered_decoders(weights, &latents.about))?;
         checkpoint.announce();
@@ -119,16 +129,18 @@ impl Pipeline {
             let error = Error::bad_file(path, "its channels are not those of these VAEs");
             return Err(error.remedy("give the checkpoint that sampled it"));
         }
+        latents.about.set_light_decoder(model.variant.has_light_decoder);
         takes[0].latents = Some(latents.into());
         let machine = machine.or_cpu_for(options.device, decoder_parameters(model));
         machine.check_usable()?;
         let budget = Budget::available(machine.gpu())?.capped(options.memory);
-        let planner = Planner::new(model, machine.target(&options)?, budget);
+        let planner = Planner::new(model, lossy.target(&machine, model)?, budget);
         let (weight_tags, decoder_paths, located) = Default::default();
         Ok(Self { takes, checkpoint, machine, planner, options, signals, began, weight_tags, decoder_paths, located })
     }
 
-    /// Fetches and checks the weights of `groups`. The latest answer is kept, since the next question is often the same.
+    /// Fetches and checks the weights of `groups`. The latest answer is kept, since the next question is often the
+    /// same.
     pub(super) fn locate(&self, groups: &[Group], prompts: &[Rc<[u32]>]) -> Result<Rc<WeightPieces>> {
         let mut latest = self.located.borrow_mut();
         if let Some(latest) = latest.as_ref().filter(|latest| latest.groups == groups && latest.prompts == prompts) {
@@ -185,6 +197,7 @@ fn with_remembered_decoders(weights: WeightOptions, about: &About) -> WeightOpti
         return weights;
     }
     let [model_path, vae, audio_vae] = about.decoders.clone();
+    let vae = vae.filter(|_| weights.decoder == DecoderChoice::Full);
     model_path.iter().for_each(|path| emit(PipelineEvent::ModelPathRemembered { path }));
     WeightOptions { model_path, vae: weights.vae.or(vae), audio_vae: weights.audio_vae.or(audio_vae), ..weights }
 }

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::events::{PipelineEvent, emit};
 use crate::runtime::executor::Spool;
 use crate::runtime::inputs::Inputs;
-use h3run_plan::{Component, Numerics, Request, Scope, groups_of};
+use h3run_plan::{Component, Request, Scope, groups_of};
 use serde_json::{Map, Value, json};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -26,7 +26,7 @@ impl Pipeline {
         let (count, folder) = (self.takes.len(), self.takes[0].destinations.folder()?);
         self.make_folders()?;
         Journal::report_killed(&folder);
-        let (settings, states) = (self.settings(&planned.numerics), self.assign_states(&planned.numerics)?);
+        let (first_numerics, states) = (self.numerics(&self.takes[0]), self.assign_states()?);
         resume::mention_other_states(&states);
         self.load_states(on_written)?;
         if !self.takes.is_empty() && (self.takes.len() < count || self.takes.iter().any(|take| take.first_pass > 0)) {
@@ -46,8 +46,10 @@ impl Pipeline {
             if count > 1 {
                 let (count, place) = (self.takes.len(), take.place.as_deref());
                 emit(PipelineEvent::TakeBegan { number, count, place, seed: take.seed });
+                let own = Some(self.numerics(take)).filter(|own| *own != first_numerics);
+                own.iter().for_each(|numerics| emit(PipelineEvent::OtherNumerics { numerics }));
             }
-            let (path, own_origin) = self.run_take(&mut runner, take, &settings, spool.as_ref()).inspect_err(|_| {
+            let (path, own_origin) = self.run_take(&mut runner, take, spool.as_ref()).inspect_err(|_| {
                 let kept = take.state.iter().filter(|state| state.path.exists());
                 kept.for_each(|state| emit(PipelineEvent::StateKept { state: &state.path }));
             })?;
@@ -81,9 +83,9 @@ impl Pipeline {
         self.options.report.iter().try_for_each(|path| OutputName::file("--report", path)?.begin().map(drop))
     }
 
-    /// The MP4's tags that all takes share.
-    fn settings(&self, numerics: &Numerics) -> Map<String, Value> {
-        let (device, lossy) = (self.machine.tag(), numerics.tags());
+    /// The MP4's tags about the device, the weights and the arithmetic.
+    fn settings(&self, take: &Take) -> Map<String, Value> {
+        let (device, lossy) = (self.machine.tag(), self.numerics(take).tags());
         let own = json!({ "version": 1, "h3run": env!("CARGO_PKG_VERSION"), "device": device, "lossy": lossy });
         let fields = own.as_object().into_iter().flatten().chain(&self.weight_tags);
         let is_given = |value: &Value| !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty());
@@ -93,29 +95,33 @@ impl Pipeline {
     /// Fetches and checks every weight, and gives each take that samples the state that its fingerprint names.
     ///
     /// What goes into a fingerprint, and in which order, is part of a released format.
-    fn assign_states(&mut self, numerics: &Numerics) -> Result<Vec<State>> {
+    fn assign_states(&mut self) -> Result<Vec<State>> {
         if self.takes[0].whole_scope() == Scope::Decode {
             return Ok(Vec::new());
         }
         let (mut stamps, mut of_kind) = (Stamps::default(), BTreeMap::new());
-        let interpretation = self.checkpoint.interpretation(|path| stamps.of(path))?;
-        let common = Fingerprint::new().with((self.machine.tag(), numerics.tags(), interpretation));
+        let interpretation = self.checkpoint.interpretation(&mut |path| stamps.of(path))?;
         for take in one_of_each_kind(&self.takes) {
-            of_kind.insert(take.input_kinds(), common.clone().with(self.stamp_weights(take, &mut stamps)?));
+            of_kind.insert(take.input_kinds(), self.stamp_weights(take, &mut stamps)?);
         }
-        let mut repeats = BTreeMap::new();
-        for take in &mut self.takes {
+        let (mut repeats, mut states) = (BTreeMap::new(), Vec::new());
+        for take in &self.takes {
             let Request { width, height, frames, schedule, .. } = &take.request;
-            let fingerprint = (of_kind[&take.input_kinds()].clone())
+            let fingerprint = Fingerprint::new()
+                .with((self.machine.tag(), self.numerics(take).tags(), &interpretation))
+                .with(&of_kind[&take.input_kinds()])
                 .with((&take.token_ids[..], width, height, frames, schedule.video_sigmas(), schedule.audio_sigmas()))
                 .with(Vec::from_iter(take.files.iter().map(|file| file.treatment())))
                 .with(take.files.iter().map(|file| stamps.of(&file.path)).collect::<Result<Vec<_>>>()?)
                 .with(take.seed);
+            let fingerprint = schedule.method().tag().into_iter().fold(fingerprint, Fingerprint::with);
             // A take that is asked for twice has two states.
             let repeat = repeats.entry(fingerprint.clone().finish()).and_modify(|count| *count += 1).or_insert(0);
-            take.state = Some(State::new(fingerprint.with(*repeat).finish(), &take.destinations)?);
+            states.push(State::new(fingerprint.with(*repeat).finish(), &take.destinations)?);
         }
-        Ok(self.takes.iter().filter_map(|take| take.state.clone()).collect())
+        drop(interpretation);
+        self.takes.iter_mut().zip(&states).for_each(|(take, state)| take.state = Some(state.clone()));
+        Ok(states)
     }
 
     /// A VAE counts only if it encodes an input, so a damaged decoder can be replaced without losing the sampling.
@@ -126,6 +132,7 @@ impl Pipeline {
         let sampled = groups.iter().zip(&weights.groups).filter(|(group, _)| match group.component {
             Component::VideoVae => has_footage,
             Component::AudioVae => has_sound,
+            Component::LightDecoder => false,
             _ => true,
         });
         let files = BTreeSet::from_iter(sampled.flat_map(|(_, pieces)| pieces).filter_map(|piece| piece.file));
@@ -165,16 +172,10 @@ impl Pipeline {
     }
 
     /// Returns the video's path, or else that of the latents, and where the take's plan came from.
-    fn run_take(
-        &self,
-        runner: &mut Runner,
-        take: &Take,
-        settings: &Map<String, Value>,
-        spool: Option<&Spool>,
-    ) -> Result<(Option<PathBuf>, Origin)> {
+    fn run_take(&self, runner: &mut Runner, take: &Take, spool: Option<&Spool>) -> Result<(Option<PathBuf>, Origin)> {
         let (Take { request, token_ids, destinations, .. }, scope) = (take, take.scope());
         let mut given = if scope == Scope::Decode { Inputs::new() } else { take.load_inputs(&self.signals.stop)? };
-        let latents = self.starting_latents(take, settings)?;
+        let latents = self.starting_latents(take)?;
         given.extend(latents.to_inputs());
 
         let (program, needs) = (&self.planner.trace(request, scope), &self.planner.needs(&take.worst_case(), scope));
@@ -188,18 +189,18 @@ impl Pipeline {
     }
 
     /// They have no rows if the take starts from noise.
-    fn starting_latents(&self, take: &Take, settings: &Map<String, Value>) -> Result<Latents> {
+    fn starting_latents(&self, take: &Take) -> Result<Latents> {
         if let Some(latents) = &take.latents {
             return Ok(Latents::clone(latents));
         }
-        let (model, about) = (&self.planner.model, take.about(settings.clone(), self.decoder_paths.clone()));
+        let (model, about) = (&self.planner.model, take.about(self.settings(take), self.decoder_paths.clone()));
         let mut latents = Latents::new(model, &take.request, about);
         // The state is read a second time, because a batch could not keep those of all its takes in memory.
         if let Some(state) = take.state.as_ref().filter(|_| take.first_pass > 0) {
             let saved = state.load(model, &take.request)?.filter(|saved| saved.about.passes_done == take.first_pass);
             let changed =
                 || Error::bad_file(&state.path, "it changed after the run began").remedy("run the command again");
-            latents.rows = saved.ok_or_else(changed)?.rows;
+            latents.take_tensors_of(saved.ok_or_else(changed)?);
             let (passes_done, passes) = (take.first_pass, latents.about.passes);
             emit(PipelineEvent::Resuming { passes_done, passes, state: &state.path });
         }

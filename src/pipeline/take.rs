@@ -181,7 +181,7 @@ impl Take {
         loaded.map(|()| inputs).map_err(|error| self.blame(error))
     }
 
-    /// What is stored with its latents. `settings` has the MP4's tags that all takes share.
+    /// What is stored with its latents. `settings` has the MP4's tags about the run, to which this adds its own.
     pub fn about(&self, mut settings: Map<String, Value>, decoders: [Option<PathBuf>; 3]) -> About {
         let Request { width, height, frames, schedule, .. } = &self.request;
         let rounded =
@@ -192,6 +192,7 @@ impl Take {
             "inputs": Vec::from_iter(self.files.iter().map(|file| last_name(&file.path))),
         });
         settings.extend(own.as_object().cloned().unwrap_or_default());
+        settings.extend(schedule.method().tag().map(|tag| ("sampler".into(), tag.into())));
         About {
             fingerprint: self.state.as_ref().map(|state| state.fingerprint.clone()).unwrap_or_default(),
             passes_done: self.first_pass,

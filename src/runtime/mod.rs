@@ -1,6 +1,7 @@
 //! Runs a planned program: the executor, the reader that streams weights to it, and the two back ends.
 
 pub mod backend;
+pub mod cache;
 pub mod cpu;
 pub mod cuda;
 pub mod executor;

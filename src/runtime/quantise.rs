@@ -1,9 +1,12 @@
 //! The 8-bit and 4-bit number formats, and ConvRot's rotation. The reader uses them to quantise weights as they load,
 //! and the CPU back end uses them to dequantise.
 
-use h3run_plan::DType;
+use h3run_plan::{DType, NVFP4_BLOCK_COLS};
 
 pub const E4M3_MAX: f32 = 448.0;
+const E2M1_MAX: f32 = 6.0;
+/// A smaller scale cannot be inverted, and its values become zeros.
+const SCALE_MIN: f32 = 1e-30;
 /// The exponent biases of f32 and e4m3 differ by this.
 const E4M3_BIAS: u32 = 120;
 /// Adding this to a float leaves the nearest integer in the sum's low bits. Unlike a cast, that vectorises.
@@ -68,7 +71,7 @@ pub fn largest(values: &[f32], floor: f32) -> f32 {
 pub fn quantise(values: &mut [f32], rotation: u32, dtype: DType, quantised: &mut [u8]) -> f32 {
     rotate(values, rotation);
     let scale = largest(values, 0.0) / if dtype == DType::I8 { 127.0 } else { E4M3_MAX };
-    let inverse = if scale > 1e-30 { scale.recip() } else { 0.0 };
+    let inverse = if scale > SCALE_MIN { scale.recip() } else { 0.0 };
     let pairs = quantised.iter_mut().zip(&*values);
     if dtype == DType::I8 {
         pairs.for_each(|(byte, value)| *byte = (value * inverse + ROUNDER).to_bits() as u8);
@@ -76,6 +79,20 @@ pub fn quantise(values: &mut [f32], rotation: u32, dtype: DType, quantised: &mut
         pairs.for_each(|(byte, value)| *byte = to_e4m3(value * inverse));
     }
     scale
+}
+
+/// The scale with which a row's largest block gets the largest block scale. It is NaN if any value is.
+pub fn nvfp4_row_scale(values: &[f32]) -> f32 {
+    largest(values, 0.0) * (1.0 / (E2M1_MAX * E4M3_MAX))
+}
+
+/// Quantises one block of a row to NVFP4. Returns its e4m3 scale and its values, with the even column in each byte's
+/// high nibble.
+pub fn to_nvfp4(block: &[f32; NVFP4_BLOCK_COLS as usize], row_scale: f32) -> (u8, [u8; NVFP4_BLOCK_COLS as usize / 2]) {
+    let divide = |value: f32, scale: f32| if scale > SCALE_MIN { value / scale } else { 0.0 };
+    let block_scale = to_e4m3(divide(largest(block, 0.0) / E2M1_MAX, row_scale));
+    let nibble = |col: usize| to_e2m1(divide(block[col], row_scale * from_e4m3(block_scale)));
+    (block_scale, std::array::from_fn(|pair| nibble(2 * pair) << 4 | nibble(2 * pair + 1)))
 }
 
 /// The value of an `I8` or `F8` byte, before any scale is applied.

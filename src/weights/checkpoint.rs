@@ -120,6 +120,7 @@ impl Checkpoint {
             Component::Transformer | Component::TransformerRef => 66_280_430_080,
             Component::VideoVae => 10_415_475_936,
             Component::AudioVae => 605_306_340,
+            Component::LightDecoder => return self.component(component)?.catalog.stored_bytes(),
         };
         self.component(component).map_or(Some(official_bytes), |opened| opened.catalog.stored_bytes())
     }

@@ -5,6 +5,7 @@ use h3run_plan::Component;
 pub const OFFICIAL_ID: &str = "MiniMaxAI/MiniMax-H3";
 pub const COMFY_ID: &str = "Comfy-Org/MiniMax-H3";
 
+/// Those of the official release.
 pub const COMPONENTS: [Component; 5] = [
     Component::TextEncoder,
     Component::Transformer,
@@ -21,6 +22,7 @@ pub fn folder_of(component: Component) -> &'static str {
         Component::TransformerRef => "transformer_ref",
         Component::VideoVae => "vae",
         Component::AudioVae => "audio_vae",
+        Component::LightDecoder => "vae_approx",
     }
 }
 
@@ -31,6 +33,7 @@ pub fn flag_of(component: Component) -> &'static str {
         Component::Transformer | Component::TransformerRef => "--transformer",
         Component::VideoVae => "--vae",
         Component::AudioVae => "--audio-vae",
+        Component::LightDecoder => "--decoder",
     }
 }
 

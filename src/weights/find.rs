@@ -231,6 +231,7 @@ impl Finder<'_> {
             Component::TextEncoder => (&["text_encoders", "clip"], "qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors"),
             Component::VideoVae => (&["vae"], "minimax_h3_video_vae_int8_convrot.safetensors"),
             Component::AudioVae => (&["vae"], "minimax_h3_audio_vae_fp32.safetensors"),
+            Component::LightDecoder => (&["vae_approx"], "taeh3.safetensors"),
         }
     }
 
@@ -269,5 +270,7 @@ pub fn holds(path: &Path, component: Component) -> Result<bool> {
         Component::Transformer | Component::TransformerRef => "token_refiner.final_norm.weight".into(),
         Component::VideoVae => "decoder.register_tokens".into(),
         Component::AudioVae => "dec_in_proj.weight".into(),
+        // This layer doubles the frames. The 2D decoder of the same name has no such layer.
+        Component::LightDecoder => "decoder.19.conv.weight".into(),
     })
 }

@@ -13,7 +13,10 @@ use std::path::Path;
 impl Checkpoint {
     /// The settings that decide how the weight files are interpreted. `stamp` identifies a LoRA's file, which ties each
     /// strength to its LoRA.
-    pub fn interpretation(&self, mut stamp: impl FnMut(&Path) -> Result<String>) -> Result<impl Serialize> {
+    pub fn interpretation<'a>(
+        &'a self,
+        stamp: &mut dyn FnMut(&Path) -> Result<String>,
+    ) -> Result<impl Serialize + use<'a>> {
         let Model { text_encoder, transformer, variant, .. } = &self.config.model;
         let is_stacked =
             self.component(Component::Transformer).map(|opened| opened.catalog.qkv_layout == QkvLayout::Stacked);
@@ -114,7 +117,7 @@ mod tests {
             r#""norm_eps":0.00001,"qk_norm_eps":0.00001,"final_norm_eps":0.00001},"#,
             r#"false,[[0.5,"stamp"]],[2.0,1.0,0.5]]"#,
         );
-        let interpretation = checkpoint.interpretation(|_| Ok("stamp".into())).unwrap();
+        let interpretation = checkpoint.interpretation(&mut |_| Ok("stamp".into())).unwrap();
         assert_eq!(serde_json::to_string(&interpretation).unwrap(), expected);
     }
 }

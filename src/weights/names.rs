@@ -102,7 +102,7 @@ pub fn translate(component: Component, stored: &str, layout: QkvLayout) -> (Stri
         Component::Transformer | Component::TransformerRef => (without_wrappers(stored).to_string(), DIT),
         Component::VideoVae => (stored.into(), VIDEO_VAE),
         Component::TextEncoder => (stored.into(), TEXT_ENCODER),
-        Component::AudioVae => (stored.into(), &[][..]),
+        Component::AudioVae | Component::LightDecoder => (stored.into(), &[][..]),
     };
     for (from, to) in rules {
         if from.starts_with('.') || name.starts_with(from) {

@@ -4,9 +4,10 @@ use super::checkpoint::{Checkpoint, Config};
 use super::components::{OFFICIAL_ID, is_dit};
 use super::files::file_name;
 use super::find::{ComponentError, Finder, Location};
+use super::light_decoder;
 use super::lora::LoraFile;
 use super::opened::OpenedComponent;
-use super::options::{Purpose, WeightOptions};
+use super::options::{DecoderChoice, Purpose, WeightOptions};
 use super::quantised;
 use super::recipe::Recipe;
 use super::statistics::Statistics;
@@ -14,7 +15,7 @@ use super::store::Store;
 use super::stores::Stores;
 use crate::error::{Error, Result};
 use crate::events::WeightsEvent;
-use h3run_plan::{Component, Condition, Model};
+use h3run_plan::{Component, Condition, LIGHT_DECODER_CHANNELS, Model};
 use std::cell::OnceCell;
 use std::path::Path;
 use std::rc::Rc;
@@ -31,9 +32,9 @@ impl Checkpoint {
     pub fn open(options: WeightOptions, conditions: &[Condition], purpose: Purpose) -> Result<Self> {
         let dit = Component::transformer_for(conditions);
         let mut this = Self { needs_encoders: !conditions.is_empty(), ..Self::empty(options, purpose)? };
-        let components = [dit, Component::TextEncoder, Component::VideoVae, Component::AudioVae];
-        let unfetched = this.add_at_hand(&components, purpose)?;
+        let unfetched = this.add_at_hand(&[&[dit, Component::TextEncoder], this.vaes()].concat(), purpose)?;
         let hub_loras = this.find_loras()?;
+        this.add_light_decoder(purpose)?;
         this.add_unfetched(unfetched, hub_loras, purpose)?;
         this.add_loras(dit)?;
         if this.needs_encoders {
@@ -43,10 +44,11 @@ impl Checkpoint {
         Ok(this)
     }
 
-    /// Opens only the two VAEs. The rest of the model is a stand-in that must not be traced.
+    /// Opens only the two decoders. The rest of the model is a stand-in that must not be traced.
     pub fn open_decoders(options: WeightOptions) -> Result<Self> {
         let mut this = Self::empty(options, Purpose::Run)?;
-        let unfetched = this.add_at_hand(&[Component::VideoVae, Component::AudioVae], Purpose::Run)?;
+        let unfetched = this.add_at_hand(this.vaes(), Purpose::Run)?;
+        this.add_light_decoder(Purpose::Run)?;
         this.add_unfetched(unfetched, Vec::new(), Purpose::Run)?;
         Ok(this)
     }
@@ -80,6 +82,31 @@ impl Checkpoint {
         Ok(this)
     }
 
+    /// With the light decoder, the video VAE is needed only to encode pictures and clips. One that the user names
+    /// is still checked, since saved latents remember it.
+    fn vaes(&self) -> &'static [Component] {
+        let needs_video_vae =
+            self.needs_encoders || self.options.vae.is_some() || self.options.decoder == DecoderChoice::Full;
+        if needs_video_vae { &[Component::VideoVae, Component::AudioVae] } else { &[Component::AudioVae] }
+    }
+
+    /// A plan does not need the file, since TAEH3's sizes are fixed.
+    fn add_light_decoder(&mut self, purpose: Purpose) -> Result {
+        let WeightOptions { decoder, model_path, .. } = &self.options;
+        self.config.model.variant.has_light_decoder = *decoder != DecoderChoice::Full;
+        if *decoder != DecoderChoice::Full && self.config.model.transformer.in_channels != LIGHT_DECODER_CHANNELS {
+            let problem =
+                format!("the light decoder takes latents of {LIGHT_DECODER_CHANNELS} channels, and this DiT's differ");
+            return Err(Error::bad_input(problem).remedy("give --decoder full"));
+        }
+        let base = model_path.as_ref().and(self.base.get()).map(Rc::as_ref);
+        match light_decoder::find(decoder, base, purpose, &mut self.announcements)? {
+            Some(path) => self.add(&Location::File(path), Component::LightDecoder)?,
+            None => self.has_assumed_components |= self.config.model.variant.has_light_decoder,
+        }
+        Ok(())
+    }
+
     fn base(&self) -> Result<Rc<Store>> {
         if let Some(store) = self.base.get() {
             return Ok(store.clone());
@@ -101,6 +128,7 @@ impl Checkpoint {
                 Component::Transformer | Component::TransformerRef => transformer,
                 Component::VideoVae => vae,
                 Component::AudioVae => audio_vae,
+                Component::LightDecoder => &None,
             };
             let (location, announcement) = match given {
                 Some(path) => finder.given(path, component)?,
@@ -190,6 +218,7 @@ impl Checkpoint {
                 *audio_statistics = opened.statistics(model.audio_vae.latent_channels)?;
                 self.announcements.extend(opened.statistics_announcement()?);
             }
+            Component::LightDecoder => {}
         }
         if opened.catalog.is_listed() {
             model.variant.quantised.extend(quantised::read(&opened.catalog)?);

@@ -17,6 +17,19 @@ pub struct WeightOptions {
     /// Each LoRA's path, which is local or on the Hub, and its strength.
     pub loras: Vec<(PathBuf, f32)>,
     pub sparsity: Option<f64>,
+    pub decoder: DecoderChoice,
+}
+
+/// What decodes the video.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub enum DecoderChoice {
+    /// The video VAE.
+    #[default]
+    Full,
+    /// TAEH3, wherever it can be found.
+    Light,
+    /// TAEH3, from this file.
+    File(PathBuf),
 }
 
 /// Why a checkpoint is opened, which decides what may be fetched.

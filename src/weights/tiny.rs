@@ -8,8 +8,8 @@ use super::tokenizer::{SETTINGS_FILE, TOKENIZER_FILE};
 use crate::runtime::random::Generator;
 use crate::runtime::reader::Conversion;
 use h3run_plan::{
-    Component, Condition, Conditions, DType, Device, Footage, Group, Model, Part, Request, Role, Schedule, Target,
-    trace,
+    Component, Condition, Conditions, DType, Device, Footage, Group, Model, Part, Request, Role, Schedule, Scope,
+    Target, groups_of, trace,
 };
 use safetensors::tensor::{Dtype, TensorView};
 use serde_json::{Map, Value, json};
@@ -69,6 +69,19 @@ pub fn write(folder: &Path, model: &Model) -> io::Result<()> {
     Ok(())
 }
 
+/// Writes a random TAEH3 where ComfyUI would keep it. It has the real widths, since TAEH3 has no config.
+pub fn write_light_decoder(folder: &Path) -> io::Result<()> {
+    let mut model = model();
+    model.variant.has_light_decoder = true;
+    let schedule = Schedule::even(1, OFFICIAL_SHIFTS).map_err(io::Error::other)?;
+    let request = Request { width: 32, height: 32, frames: 22, tokens: 1, schedule, conditions: Conditions::default() };
+    let groups = groups_of(&model, &request, Target::new(Device::Cpu), Scope::Decode);
+    let parts = groups.iter().filter(|group| group.component == Component::LightDecoder).flat_map(|group| &group.parts);
+    let tensors = Vec::from_iter(parts.map(|part| (part, random_bytes(Component::LightDecoder, part))));
+    std::fs::create_dir_all(folder.join(folder_of(Component::LightDecoder)))?;
+    std::fs::write(folder.join(super::light_decoder::COMFY_FILE), serialize(&tensors)?)
+}
+
 fn descriptions(model: &Model) -> [(String, Value); 9] {
     let with_statistics = |mut config: Value, channels: u32| {
         let mut generator = Generator::new(channels.into());
@@ -112,6 +125,7 @@ fn random_bytes(component: Component, Part { name, shape, published, .. }: &Part
     let has = |fragment: &str| name.contains(fragment);
     let fan_in: u32 = shape[1..].iter().product();
     let (centre, spread) = match shape.len() {
+        _ if has("decoder.22.bias") => (0.5, 0.1),
         _ if has("filter") => (1.0 / 12.0, 0.04),
         _ if has("conv_post.weight_g") => (0.1, 0.0),
         _ if has("weight_g") => (0.7, 0.2),
@@ -136,7 +150,11 @@ fn random_bytes(component: Component, Part { name, shape, published, .. }: &Part
 
 fn serialize(tensors: &[(&Part, Vec<u8>)]) -> io::Result<Vec<u8>> {
     let views = tensors.iter().map(|(part, bytes)| {
-        let dtype = if part.published == DType::Bf16 { Dtype::BF16 } else { Dtype::F32 };
+        let dtype = match part.published {
+            DType::Bf16 => Dtype::BF16,
+            DType::F16 => Dtype::F16,
+            _ => Dtype::F32,
+        };
         Ok((&part.name, TensorView::new(dtype, part.shape.iter().map(|&size| size as usize).collect(), bytes)?))
     });
     views.collect::<Result<Vec<_>, _>>().and_then(|views| safetensors::serialize(views, None)).map_err(io::Error::other)

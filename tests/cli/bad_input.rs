@@ -210,7 +210,7 @@ fn cuda_libraries_that_are_missing_are_named() {
     }
     let folders = Vec::from_iter(std::env::split_paths(&std::env::var_os("LD_LIBRARY_PATH").unwrap()));
     for (missing, status, package) in
-        [("libcuda.", 2, "driver"), ("libnvrtc", 1, "cuda-nvrtc-13-0"), ("libcublas", 1, "libcublas-13-0")]
+        [("libcuda.", 2, "driver"), ("libnvrtc", 1, "cuda-nvrtc-13-0"), ("libcublas", 1, "libcublas-13-1")]
     {
         std::fs::create_dir(sandbox.path(missing)).unwrap();
         for library in folders.iter().flat_map(|folder| folder.read_dir().into_iter().flatten().flatten()) {

@@ -1,7 +1,7 @@
 //! The README's first real command, from an empty cache, against a server on loopback.
 
+use super::checks::page_cache_bytes;
 use super::hub_server::{COMMIT, HubServer, files_below};
-use super::pulling::page_cache_bytes;
 use super::{Run, Sandbox, checks, layouts, loras, tensors};
 use std::fs;
 

@@ -25,6 +25,9 @@ fn check(name: &str, device: &str) {
     if name == "references" && !has_ffmpeg() {
         return;
     }
+    if name == "light" {
+        sandbox.add_light_decoder();
+    }
     std::os::unix::fs::symlink(crate::paths::in_checkout("tests/golden/inputs"), sandbox.path("inputs")).unwrap();
     let golden = std::fs::read(crate::paths::in_checkout(&format!("tests/golden/{name}.safetensors"))).unwrap();
     let (_, header) = safetensors::SafeTensors::read_metadata(&golden).unwrap();
@@ -95,4 +98,19 @@ fn cuda_keyframes_match_diffusers() {
 #[test]
 fn cuda_references_match_diffusers() {
     check("references", "cuda");
+}
+
+#[test]
+fn sol_skipped_passes_and_multistep_match_their_references() {
+    check("shortcuts", "cpu");
+}
+
+#[test]
+fn the_light_decoder_matches_pytorch() {
+    check("light", "cpu");
+}
+
+#[test]
+fn cuda_the_light_decoder_matches_pytorch() {
+    check("light", "cuda");
 }

@@ -62,12 +62,12 @@ impl Sandbox {
     }
 
     /// Runs with some of the simulator's settings, and without computing anything.
-    fn simulated(&self, words: &str, variables: &[(&str, &str)]) -> Run {
+    pub fn simulated(&self, words: &str, variables: &[(&str, &str)]) -> Run {
         Run::of(self.command(words).env("CUDASIM_DRY", "1").envs(variables.iter().copied()))
     }
 }
 
-fn has_simulator() -> bool {
+pub fn has_simulator() -> bool {
     let is_simulated = std::env::var_os("CUDASIM").is_some();
     if !is_simulated {
         checks::skip("simulator", "only the CUDA simulator can pretend this");
@@ -123,9 +123,9 @@ fn a_cgroups_memory_high_lowers_the_budget() {
     assert_eq!(sandbox.budget_mib(), 800 - 100 - 100);
 }
 
-/// A mapped shard shows in the process's memory map, and one that is read directly does not.
+/// The kernel lists the flags of each open file, and only direct reading sets `O_DIRECT`.
 #[test]
-fn cuda_auto_io_maps_weights_only_if_the_cgroup_has_room_for_them() {
+fn cuda_auto_io_uses_the_page_cache_only_if_the_cgroup_has_room_for_the_weights() {
     let Some(sandbox) = has_simulator().then(|| Sandbox::with_own_machine(6000)).flatten() else { return };
     let words = ENDLESS.replace("cpu", "cuda").replace("256", "32");
     let is_mapped = |high_mib: u64| {
@@ -135,7 +135,11 @@ fn cuda_auto_io_maps_weights_only_if_the_cgroup_has_room_for_them() {
         let before = sandbox.states().len();
         let run = Running(command.env("CUDASIM_DEVICE", "h100").stderr(Stdio::null()).spawn().unwrap());
         wait_until("a pass is saved", || sandbox.states().len() > before);
-        std::fs::read_to_string(format!("/proc/{}/maps", run.0.id())).unwrap().contains(".safetensors")
+        let files = std::fs::read_dir(format!("/proc/{}/fdinfo", run.0.id())).unwrap();
+        !files.filter_map(|file| std::fs::read_to_string(file.ok()?.path()).ok()).any(|info| {
+            let flags = info.lines().find_map(|line| line.strip_prefix("flags:")).unwrap();
+            u32::from_str_radix(flags.trim(), 8).unwrap() & rustix::fs::OFlags::DIRECT.bits() != 0
+        })
     };
     assert_eq!([4000, 100].map(is_mapped), [true, false]);
 }

@@ -13,14 +13,17 @@ mod hub;
 mod hub_server;
 mod inputs;
 mod layouts;
+mod light_decoder;
 mod loras;
 mod machine;
 #[path = "../common/paths.rs"]
 mod paths;
 mod planning;
+mod presets;
 mod pulling;
 mod released;
 mod resuming;
+mod shortcuts;
 mod tensors;
 
 use std::path::{Path, PathBuf};
@@ -45,16 +48,20 @@ fn tiny_model() -> &'static Path {
 struct Sandbox(tempfile::TempDir);
 
 impl Sandbox {
+    fn empty() -> Self {
+        // The system's temporary folder may be in memory, where no page can leave the page cache.
+        Self(tempfile::tempdir_in(paths::scratch()).unwrap())
+    }
+
     fn new() -> Self {
-        let sandbox = Self(tempfile::tempdir().unwrap());
+        let sandbox = Self::empty();
         assert!(Command::new("cp").arg("-r").arg(tiny_model()).arg(sandbox.path("model")).status().unwrap().success());
         sandbox
     }
 
     /// With a link to the model of [`tensors::model`] in `base`, and no other.
     fn with_base() -> Self {
-        // The system's temporary folder may be in memory, where no page can leave the page cache.
-        let sandbox = Self(tempfile::tempdir_in(paths::scratch()).unwrap());
+        let sandbox = Self::empty();
         std::os::unix::fs::symlink(tensors::model(), sandbox.path("base")).unwrap();
         sandbox
     }
@@ -111,8 +118,19 @@ impl Sandbox {
         (self.read("dump"), said)
     }
 
+    fn json(&self, words: &str) -> serde_json::Value {
+        serde_json::from_str(&self.run(&format!("{words} --format json")).succeeds().stdout).unwrap()
+    }
+
+    /// Whether a file holds this text, as an MP4 does its tags.
+    fn holds(&self, file: &str, text: &str) -> bool {
+        String::from_utf8_lossy(&self.read(file)).contains(text)
+    }
+
     fn confined(&self, mut command: Command, words: &str) -> Command {
         command.current_dir(self.0.path()).args(words.split_whitespace());
+        // The tests share compiled kernels with one another, and nothing with the user.
+        command.env("XDG_CACHE_HOME", paths::scratch().join("cache"));
         command.env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hf")).env("HF_HUB_CACHE", self.path("hf/hub"));
         command
     }

@@ -1,25 +1,13 @@
 //! `h3run pull`, against a server on loopback.
 
+use super::checks::page_cache_bytes;
 use super::hub_server::{COMMIT, Fault, HubServer};
-use super::{Run, SMALL, Sandbox, checks, loras, tensors};
+use super::{Run, SMALL, Sandbox, loras, tensors};
 use std::fs;
-use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 const OFFICIAL: &str = "MiniMaxAI/MiniMax-H3";
-
-/// How much of these files is in the page cache. Where that cannot be measured, it says so aloud.
-pub fn page_cache_bytes(files: &[PathBuf]) -> Option<u64> {
-    const TMPFS_MAGIC: u32 = 0x0102_1994;
-    let is_in_memory = rustix::fs::statfs(crate::paths::scratch()).unwrap().f_type as u32 == TMPFS_MAGIC;
-    let output = Command::new("fincore").args(["--bytes", "--noheadings", "--output", "RES"]).args(files).output();
-    let Some(output) = output.ok().filter(|_| !is_in_memory) else {
-        checks::skip("fincore", "measuring the page cache needs util-linux's fincore, and a target folder on a disk");
-        return None;
-    };
-    Some(Run::from(output).succeeds().stdout.split_whitespace().map(|bytes| bytes.parse::<u64>().unwrap()).sum())
-}
 
 #[test]
 fn a_pulled_batch_runs_offline() {

@@ -168,8 +168,8 @@ pub enum Format {
     Nvfp4,
 }
 
-/// Gives random quantised values to each matrix that `format_of` names. Returns the stored tensors, and the weights that they
-/// stand for, which are so chosen that bf16 holds them exactly.
+/// Gives random quantised values to each matrix that `format_of` names. Returns the stored tensors, and the weights
+/// that they stand for, which are so chosen that bf16 holds them exactly.
 pub fn quantised(tensors: &Tensors, format_of: impl Fn(&str) -> Option<Format>) -> (Tensors, Tensors) {
     let (mut stored, mut meant, mut dice) = (tensors.clone(), tensors.clone(), Dice(1));
     for (name, tensor) in tensors.iter().filter(|(_, tensor)| tensor.shape.len() == 2) {

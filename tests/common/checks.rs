@@ -1,6 +1,7 @@
 //! What the unit tests and the tests of the command share: comparing, and saying what could not run.
 
 use std::io::Write;
+use std::path::PathBuf;
 
 /// Says aloud that a test cannot run. If `H3RUN_REQUIRE` names `need`, the test fails instead.
 pub fn skip(need: &str, reason: &str) {
@@ -18,6 +19,20 @@ pub fn has_ffmpeg() -> bool {
         skip("ffmpeg", "ffmpeg or ffprobe is missing");
     }
     found
+}
+
+/// How much of these files is in the page cache. Where that cannot be measured, it says so aloud.
+pub fn page_cache_bytes(files: &[PathBuf]) -> Option<u64> {
+    const TMPFS_MAGIC: u32 = 0x0102_1994;
+    let is_in_memory = rustix::fs::statfs(&files[0]).unwrap().f_type as u32 == TMPFS_MAGIC;
+    let output =
+        std::process::Command::new("fincore").args(["--bytes", "--noheadings", "--output", "RES"]).args(files).output();
+    let Some(output) = output.ok().filter(|_| !is_in_memory) else {
+        skip("fincore", "measuring the page cache needs util-linux's fincore, and a target folder on a disk");
+        return None;
+    };
+    assert!(output.status.success(), "{output:?}");
+    Some(String::from_utf8_lossy(&output.stdout).split_whitespace().map(|bytes| bytes.parse::<u64>().unwrap()).sum())
 }
 
 /// By `|actual - expected| / |expected|` over all elements. A NaN on either side fails.

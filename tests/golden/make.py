@@ -13,10 +13,13 @@ import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import diffusers
+import shortcuts
 import torch
 import transformers
+from diffusers.models.transformers import transformer_minimax_h3
 from diffusers.modular_pipelines.minimax_h3 import references
 from diffusers.utils import load_image
 from safetensors.torch import load_file, save_file
@@ -79,6 +82,31 @@ CASES: dict[str, dict[str, Any]] = {
         "num-frames": 39,
         "steps": 3,
         "seed": 2,
+    },
+    "shortcuts": {
+        "prompt": "Waves.",
+        "height": 128,
+        "width": 192,
+        "num-frames": 56,
+        "steps": 8,
+        "seed": 3,
+        "sampler": "res_multistep",
+        "video-shift": 4,
+        "audio-shift": 1.5,
+        "full-every": 3,
+        "exact-passes": 1,
+        "sparse-attention": "sol",
+        "sol-tau": 0.8,
+        "sol-min-rows": 0,
+    },
+    "light": {
+        "prompt": "Snow.",
+        "height": 32,
+        "width": 64,
+        "num-frames": 22,
+        "steps": 2,
+        "seed": 4,
+        "decoder": "light",
     },
 }
 
@@ -160,16 +188,23 @@ def run_case(pipeline: Any, case: dict[str, Any]) -> dict[str, torch.Tensor]:
         inputs["references"] = given
     seen: dict[str, Any] = {}
     hook = pipeline.text_encoder.model.register_forward_pre_hook(lambda _m, _a, kw: seen.update(kw), with_kwargs=True)
-    state = pipeline(
-        **inputs,
-        prompt=case["prompt"],
-        height=case["height"],
-        width=case["width"],
-        num_frames=case["num-frames"],
-        num_inference_steps=case.get("steps", 2),
-        generator=torch.Generator().manual_seed(case["seed"]),
-        output_type="pt",
-    )
+    attention = transformer_minimax_h3.dispatch_attention_fn
+    if "sparse-attention" in case:
+        attention = shortcuts.with_sol(attention, pipeline.scheduler, case)
+    if "sampler" in case:
+        for scheduler in (pipeline.scheduler, pipeline.audio_scheduler):
+            shortcuts.add_history(scheduler, pipeline.scheduler, case)
+    with mock.patch.object(transformer_minimax_h3, "dispatch_attention_fn", attention):
+        state = pipeline(
+            **inputs,
+            prompt=case["prompt"],
+            height=case["height"],
+            width=case["width"],
+            num_frames=case["num-frames"],
+            num_inference_steps=case.get("steps", 2),
+            generator=torch.Generator().manual_seed(case["seed"]),
+            output_type="pt",
+        )
     hook.remove()
     return {
         "token_ids": seen["input_ids"][0],
@@ -207,10 +242,14 @@ def main() -> None:
     write_inputs(HERE / "inputs")
     with tempfile.TemporaryDirectory() as scratch:
         model = Path(scratch) / "model"
-        subprocess.run([h3run, "demo", "--device=cpu", "--keep-model", model, "--output", scratch], check=True)
+        demo = [h3run, "demo", "--device=cpu", "--decoder=light"]
+        subprocess.run([*demo, "--keep-model", model, "--output", scratch], check=True)
         pipeline = load_pipeline(model)
         for name, case in CASES.items():
-            save_case(name, case, run_case(pipeline, case))
+            tensors = run_case(pipeline, case)
+            if "decoder" in case:
+                tensors["video"] = shortcuts.decode_light(model / "vae_approx/taeh3.safetensors", tensors["latents"])
+            save_case(name, case, tensors)
     save_noise()
 
 

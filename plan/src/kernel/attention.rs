@@ -1,10 +1,11 @@
 //! Attention, and the steps that prepare its sparse and 8-bit forms.
 
 use super::Access::{self, Read, Update, Write};
+use crate::ForcedTiles;
 
 /// 8-bit attention needs FP8 tensor cores: sm_89 or later.
 pub const ARCHITECTURE_8BIT_MIN: u32 = 89;
-/// In [`SelectTiles`], a CUDA block ranks the tiles of keys for this many tiles of queries at once.
+/// In [`SelectTiles`] and [`RouteTiles`], a CUDA block scores the tiles of keys for this many tiles of queries at once.
 pub const RANKED_TILES: u32 = 16;
 /// The columns of [`QuantisedTiles::tile_info`].
 pub const TILE_INFO_COLS: u32 = 3;
@@ -22,6 +23,8 @@ pub enum AttentionKernel<T> {
     Exact(Attention<T>),
     TileMeans(TileMeans<T>),
     SelectTiles(SelectTiles<T>),
+    ColumnMoments(ColumnMoments<T>),
+    RouteTiles(RouteTiles<T>),
     Sparse(SparseAttention<T>),
     QuantiseTiles(QuantiseTiles<T>),
     Quantised(QuantisedAttention<T>),
@@ -60,6 +63,45 @@ pub struct SelectTiles<T> {
     pub kept_tiles: u32,
 }
 
+/// `y` gets two rows: the mean of each column of `x`, and its population variance. Both operands are f32.
+#[derive(Clone, Debug)]
+pub struct ColumnMoments<T> {
+    pub x: T,
+    pub y: T,
+}
+
+/// Sol-Attn's choice of which tiles attend exactly to which. It writes [`Pattern::kept`], and the two results of a
+/// [`PooledKey`] that stands in for the other tiles.
+///
+/// A pair's score is that of the mean query against the centred mean key. The pair is kept if the score is above `tau`
+/// times the scores' standard deviation, which is estimated from the variance of each channel of the mean keys.
+#[derive(Clone, Debug)]
+pub struct RouteTiles<T> {
+    /// Each tile's mean of `[q; k; v]`.
+    pub means: T,
+    /// The [`ColumnMoments`] of the mean keys.
+    pub key_moments: T,
+    pub kept: T,
+    pub pooled_scores: T,
+    pub pooled_values: T,
+    pub heads: Heads,
+    /// Of the whole sequence, from which the last tile's length follows.
+    pub rows: u32,
+    pub exact: ForcedTiles,
+    pub tau: f32,
+}
+
+/// All the tiles that a tile of queries does not keep, summed into what acts as one more key. All three are f32.
+#[derive(Clone, Copy, Debug)]
+pub struct PooledKey<T> {
+    /// `[tiles, heads]`: the base-2 logarithm of its softmax weight. It is minus infinity if every tile is kept.
+    pub scores: T,
+    /// A row for each tile, as wide as q.
+    pub values: T,
+    /// One row. The scores are relative to this centre of the keys, so the exact scores must be too.
+    pub key_means: T,
+}
+
 /// The block-sparse mask: which tiles of queries attend to which tiles of keys.
 #[derive(Clone, Copy, Debug)]
 pub struct Pattern<T> {
@@ -67,8 +109,10 @@ pub struct Pattern<T> {
     pub rows_of_tile: T,
     /// A row of bytes for each tile of queries. Each head has [`kept_bytes`] of them, with a bit for each tile of keys.
     pub kept: T,
-    /// This many leading tiles attend to every tile. They take longest, so a GPU starts them first.
+    /// Only this many leading tiles can be made to attend to every tile. They take longest, so a GPU starts them first.
     pub dense_tiles: u32,
+    /// Without it, the tiles that are not kept count for nothing.
+    pub pooled: Option<PooledKey<T>>,
 }
 
 /// The size of a mask with a bit for each tile, rounded up to whole 32-bit words.
@@ -113,7 +157,8 @@ pub struct QuantisedAttention<T> {
     pub queries: T,
     pub quantised: QuantisedTiles<T>,
     /// These are added back to the result. The keys' means are not needed, because they shift all of a query's scores
-    /// by the same amount, which the softmax ignores.
+    /// by the same amount, which the softmax ignores. With a [`PooledKey`], the keys must have been centred on its
+    /// means.
     pub value_means: T,
     pub pattern: Option<Pattern<T>>,
 }
@@ -126,7 +171,9 @@ impl<T> QuantisedTiles<T> {
 
 impl<T> Pattern<T> {
     fn map<U>(&self, convert: &mut impl FnMut(&T, Access) -> U) -> Pattern<U> {
-        mapped!(convert, Pattern, self: rows_of_tile: Read, kept: Read;; dense_tiles)
+        let pooled = (self.pooled.as_ref())
+            .map(|key| mapped!(convert, PooledKey, key: scores: Read, values: Read, key_means: Read;;));
+        mapped!(convert, Pattern, self: rows_of_tile: Read, kept: Read;; dense_tiles; pooled: pooled)
     }
 }
 
@@ -139,6 +186,11 @@ impl<T> AttentionKernel<T> {
             Self::SelectTiles(k) => To::SelectTiles(mapped!(
                 convert, SelectTiles, k: means: Read, kept: Write;; heads, dense_tiles, kept_tiles;
                 ranks: k.ranks.as_ref().map(|ranks| convert(ranks, Write))
+            )),
+            Self::ColumnMoments(k) => To::ColumnMoments(mapped!(convert, ColumnMoments, k: x: Read, y: Write;;)),
+            Self::RouteTiles(k) => To::RouteTiles(mapped!(
+                convert, RouteTiles, k: means: Read, key_moments: Read, kept: Write, pooled_scores: Write,
+                pooled_values: Write;; heads, rows, exact, tau
             )),
             Self::Sparse(k) => {
                 To::Sparse(mapped!(convert, SparseAttention, k: qkv: Update;; heads; pattern: k.pattern.map(convert)))
@@ -170,6 +222,8 @@ into_kernel!(
     Exact(Attention),
     TileMeans(TileMeans),
     SelectTiles(SelectTiles),
+    ColumnMoments(ColumnMoments),
+    RouteTiles(RouteTiles),
     Sparse(SparseAttention),
     QuantiseTiles(QuantiseTiles),
     Quantised(QuantisedAttention)

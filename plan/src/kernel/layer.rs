@@ -1,7 +1,7 @@
 //! A transformer layer's matmuls, and the fused steps between them.
 //!
-//! An 8-bit matmul needs no extra pass over memory. The step before it quantises as it writes [`Activations`], and the
-//! step after it applies the scales as it reads a [`MatmulOutput`].
+//! A quantised matmul needs no extra pass over memory. The step before it quantises as it writes [`Activations`], and
+//! the step after it applies the scales as it reads a [`MatmulOutput`].
 
 use super::Access::{self, Read, Write};
 use super::Heads;
@@ -10,12 +10,21 @@ use super::Heads;
 pub const QUANTISED_COLS_MAX: u32 = 16_384;
 /// The largest group of columns that can be rotated together. One warp must hold the whole group.
 pub const ROTATION_MAX: u32 = 256;
+/// The columns that share one of NVFP4's block scales.
+pub const NVFP4_BLOCK_COLS: u32 = 16;
+/// Block scales are stored in swizzled tiles that cover this many rows and columns. So a view of 4-bit rows must start
+/// at a whole tile, and its scales are padded with zeros to the end of one.
+pub const NVFP4_TILE: [u32; 2] = [128, 64];
+/// The GPUs on which h3run multiplies in NVFP4.
+pub const NVFP4_ARCHITECTURES: [u32; 2] = [120, 121];
 
 /// `y = factor * x weightᵀ`. The consumer adds any bias, because a fused bias slows cuBLASLt sixfold on GB10.
 #[derive(Clone, Debug)]
 pub struct Matmul<T> {
     pub x: T,
     pub weight: T,
+    /// For NVFP4 operands: the block scales of `x` and of `weight`.
+    pub block_scales: Option<[T; 2]>,
     pub y: T,
     pub factor: f32,
     /// Adds to `y` instead of replacing it.
@@ -30,18 +39,20 @@ pub struct MatmulOutput<T> {
     pub row_scales: Option<T>,
     /// The weight's scales, as one row.
     pub col_scales: Option<T>,
-    /// The result of the LoRA branch of an 8-bit matmul.
+    /// The result of the LoRA branch of a quantised matmul.
     pub lora: Option<T>,
     pub bias: Option<T>,
 }
 
-/// The input of a matmul: as floats, quantised to 8 bits, or both.
+/// The input of a matmul: as floats, quantised, or both.
 #[derive(Clone, Copy, Debug)]
 pub struct Activations<T> {
     pub values: Option<T>,
     /// Each row, rotated and then divided by its entry in the one column of `scales`.
     pub quantised: Option<T>,
     pub scales: Option<T>,
+    /// For 4-bit values: each block's further e4m3 scale, in tiles of [`NVFP4_TILE`].
+    pub block_scales: Option<T>,
     /// Columns are rotated in groups of this power of four, by ConvRot's Hadamard matrix. 1 is no rotation.
     pub rotation: u32,
 }
@@ -124,9 +135,18 @@ pub struct Dequantise<T> {
     pub rotation: u32,
 }
 
+/// Quantises 8-bit weights again, into the form that `y` has: `y = quantised * row_scales`.
+#[derive(Clone, Debug)]
+pub struct Requantise<T> {
+    pub quantised: T,
+    /// One row, with an entry for each row of `y`.
+    pub row_scales: T,
+    pub y: Activations<T>,
+}
+
 impl<T> Matmul<T> {
     pub fn new(x: T, weight: T, y: T) -> Self {
-        Self { x, weight, y, factor: 1.0, accumulate: false }
+        Self { x, weight, block_scales: None, y, factor: 1.0, accumulate: false }
     }
 }
 
@@ -142,13 +162,14 @@ impl<T> MatmulOutput<T> {
 
 impl<T> Activations<T> {
     pub fn plain(values: T) -> Self {
-        Self { values: Some(values), quantised: None, scales: None, rotation: 1 }
+        Self { values: Some(values), quantised: None, scales: None, block_scales: None, rotation: 1 }
     }
 
     pub(super) fn map<U>(&self, convert: &mut impl FnMut(&T, Access) -> U) -> Activations<U> {
-        let [values, quantised, scales] =
-            [&self.values, &self.quantised, &self.scales].map(|operand| Some(convert(operand.as_ref()?, Write)));
-        Activations { values, quantised, scales, rotation: self.rotation }
+        let [values, quantised, scales, block_scales] =
+            [&self.values, &self.quantised, &self.scales, &self.block_scales]
+                .map(|operand| Some(convert(operand.as_ref()?, Write)));
+        Activations { values, quantised, scales, block_scales, rotation: self.rotation }
     }
 }
 

@@ -24,9 +24,11 @@ macro_rules! mapped {
 }
 
 mod attention;
+mod convolution;
 mod layer;
 
 pub use attention::*;
+pub use convolution::*;
 pub use layer::*;
 
 /// How a kernel uses an operand.
@@ -42,6 +44,7 @@ pub enum Access {
 pub enum Kernel<T> {
     Matmul(Matmul<T>),
     Dequantise(Dequantise<T>),
+    Requantise(Requantise<T>),
     AddNorm(AddNorm<T>),
     QkNormRope(QkNormRope<T>),
     Attention(AttentionKernel<T>),
@@ -60,6 +63,8 @@ pub enum Kernel<T> {
     Transpose(Transpose<T>),
     GroupNorm(GroupNorm<T>),
     UnfoldFrames(UnfoldFrames<T>),
+    Convolve(Convolve<T>),
+    PixelShuffle(PixelShuffle<T>),
 }
 
 /// The numbers are shared with `kernels/elementwise.cu`.
@@ -75,6 +80,8 @@ pub enum ActivationFn {
     /// Turns a log-variance into a standard deviation: `exp(clamp(x, -30, 20) / 2)`.
     Deviation = 5,
     RoundToF16 = 6,
+    /// `3 tanh(x / 3)`.
+    SoftClamp = 7,
 }
 
 /// `y = factor * activation(x * scale + bias)`. `x` is u8 or floats of any width, and counts as zero if absent.
@@ -263,11 +270,13 @@ impl<T> Kernel<T> {
         match self {
             Self::Matmul(k) => {
                 let access = if k.accumulate { Update } else { Write };
-                map!(Matmul, k: x: Read, weight: Read, y: access;; factor, accumulate)
+                let scales = k.block_scales.as_ref().map(|both| both.each_ref().map(|scales| convert(scales, Read)));
+                map!(Matmul, k: x: Read, weight: Read, y: access;; factor, accumulate; block_scales: scales)
             }
             Self::Dequantise(k) => {
                 map!(Dequantise, k: quantised: Read, y: Write; block_scales?, row_scales?, col_scales?; rotation)
             }
+            Self::Requantise(k) => map!(Requantise, k: quantised: Read, row_scales: Read;;; y: k.y.map(convert)),
             Self::AddNorm(k) => {
                 let access = if k.branch.is_some() { Update } else { Read };
                 let branch = k.branch.as_ref().map(|branch| branch.map(convert));
@@ -299,6 +308,10 @@ impl<T> Kernel<T> {
             Self::Transpose(k) => map!(Transpose, k: x: Read, y: Write;; run),
             Self::GroupNorm(k) => map!(GroupNorm, k: x: Read, affine: Read, y: Write;; frames, groups, eps),
             Self::UnfoldFrames(k) => map!(UnfoldFrames, k: x: Read, y: Write;; window),
+            Self::Convolve(k) => {
+                map!(Convolve, k: x: Read, weight: Read, y: Write; earlier?, bias?, residual?; window, has_relu)
+            }
+            Self::PixelShuffle(k) => map!(PixelShuffle, k: x: Read, y: Write;;),
             Self::Downsample(k) => map!(Downsample, k: x: Read, filter: Read, y: Write;; sequences),
         }
     }

@@ -4,9 +4,9 @@ use crate::DType::{Bf16, F8, F32, I8, I32, U8};
 use crate::tensor::chunks;
 use crate::trace::Tracer;
 use crate::{
-    Attention, Device, Heads, Input, Pattern, QuantiseTiles, QuantisedAttention, QuantisedTiles, RANKED_TILES, Request,
-    SelectTiles, Shape, SparseAttention, SparseTable, SparseTiling, TILE_INFO_COLS, TILE_ROWS, Tensor, TileMeans,
-    kept_bytes,
+    Attention, ColumnMoments, Device, ForcedTiles, Heads, Input, Pattern, PooledKey, QuantiseTiles, QuantisedAttention,
+    QuantisedTiles, RANKED_TILES, Request, RouteTiles, SelectTiles, Shape, Sol, SparseAttention, SparseTable,
+    SparseTiling, TILE_INFO_COLS, TILE_ROWS, Tensor, TileMeans, kept_bytes,
 };
 use std::ops::Range;
 
@@ -28,6 +28,16 @@ pub enum Method {
     /// Dense attention in 8 bits.
     Quantised,
     Sparse(Sparse),
+    Routed(Routed),
+}
+
+/// Sol-Attn.
+#[derive(Clone, Copy)]
+pub struct Routed {
+    rows_of_tile: Tensor,
+    exact: ForcedTiles,
+    tau: f32,
+    is_8bit: bool,
 }
 
 /// FastH3's attention.
@@ -67,7 +77,7 @@ impl Attended {
 impl Method {
     /// For the DiT's blocks. Any tables that it needs are uploaded once, for all passes.
     pub fn for_dit(p: &mut Tracer, request: &Request) -> Self {
-        let is_8bit = p.target.is_attention_8bit && p.target.device == Device::Cuda;
+        let is_8bit = is_8bit(p);
         let Some(sparsity) = p.variant.sparsity else {
             return if is_8bit {
                 Self::Quantised
@@ -86,13 +96,25 @@ impl Method {
         })
     }
 
+    /// For the DiT's blocks after the exact passes, if the request uses Sol-Attn.
+    pub fn sol(p: &mut Tracer, request: &Request) -> Option<Self> {
+        let Sol { tau, .. } = Sol::used_by(p.variant, p.target, request)?;
+        let rows_of_tile =
+            p.upload("rows_of_tile", Input::SolTiles, I32, request.rows().div_ceil(TILE_ROWS), TILE_ROWS);
+        Some(Self::Routed(Routed { rows_of_tile, exact: ForcedTiles::of(request), tau, is_8bit: is_8bit(p) }))
+    }
+
     pub fn attend(self, p: &mut Tracer, qkv: Tensor, heads: Heads) -> Attended {
         let mut coarse = None;
         match self {
             Self::Exact { causal, sequence_rows } => {
                 p.run(Attention { qkv, heads, sequences: qkv.shape.rows / sequence_rows, causal }.into());
             }
-            Self::Quantised => attend_in_8_bits(p, qkv, heads, None),
+            Self::Quantised => {
+                let means = sampled_means(p, qkv);
+                attend_in_8_bits(p, qkv, heads, means, None);
+            }
+            Self::Routed(routed) => routed.attend(p, qkv, heads),
             Self::Sparse(sparse) => coarse = Some(sparse.attend(p, qkv, heads)),
         }
         Attended { values: qkv.col_block(0, heads.query * heads.size), coarse }
@@ -115,9 +137,10 @@ impl Sparse {
         let coarse = if is_gpu { p.copy("coarse", Bf16, means) } else { means };
         p.run(Attention { qkv: coarse, heads, sequences: 1, causal: false }.into());
 
-        let pattern = Pattern { rows_of_tile, kept, dense_tiles };
+        let pattern = Pattern { rows_of_tile, kept, dense_tiles, pooled: None };
         if is_8bit {
-            attend_in_8_bits(p, qkv, heads, Some(pattern));
+            let means = sampled_means(p, qkv);
+            attend_in_8_bits(p, qkv, heads, means, Some(pattern));
         } else {
             p.run(SparseAttention { qkv, pattern, heads }.into());
         }
@@ -125,15 +148,49 @@ impl Sparse {
     }
 }
 
-fn attend_in_8_bits(p: &mut Tracer, qkv: Tensor, heads: Heads, pattern: Option<Pattern<Tensor>>) {
+impl Routed {
+    fn attend(self, p: &mut Tracer, qkv: Tensor, heads: Heads) {
+        let Self { rows_of_tile, exact, tau, is_8bit } = self;
+        let (rows, tiles, width) = (qkv.shape.rows, rows_of_tile.shape.rows, heads.query * heads.size);
+        let means = p.buffer("tile_means", F32, tiles, 3 * width);
+        p.run(TileMeans { x: qkv, rows_of_tile: Some(rows_of_tile), y: means }.into());
+        // The first row of these also centres the keys and the values for 8-bit attention.
+        let moments = p.buffer("key_value_means", F32, 2, 2 * width);
+        p.run(ColumnMoments { x: means.cols(&(width..3 * width)), y: moments }.into());
+
+        let (kept, key_moments) =
+            (p.buffer("kept_tiles", U8, tiles, heads.query * kept_bytes(tiles)), moments.col_block(0, width));
+        let pooled_scores = p.buffer("pooled_scores", F32, tiles, heads.query);
+        let pooled_values = p.buffer("pooled_values", F32, tiles, width);
+        p.run(RouteTiles { means, key_moments, kept, pooled_scores, pooled_values, heads, rows, exact, tau }.into());
+
+        let pooled = Some(PooledKey { scores: pooled_scores, values: pooled_values, key_means: key_moments.row(0) });
+        let pattern = Pattern { rows_of_tile, kept, dense_tiles: exact.prefix, pooled };
+        if is_8bit {
+            attend_in_8_bits(p, qkv, heads, moments.row(0), Some(pattern));
+        } else {
+            p.run(SparseAttention { qkv, pattern, heads }.into());
+        }
+    }
+}
+
+fn is_8bit(p: &Tracer) -> bool {
+    p.target.is_attention_8bit && p.target.device == Device::Cuda
+}
+
+/// One row, with a centre for each column of the keys and of the values.
+fn sampled_means(p: &mut Tracer, qkv: Tensor) -> Tensor {
+    let (all, step) = (qkv.cols(&(qkv.shape.cols / 3..qkv.shape.cols)), qkv.shape.rows.div_ceil(SAMPLE_ROWS));
+    let shape = Shape { rows: all.shape.rows / step, stride: all.shape.stride * step, ..all.shape };
+    let means = p.buffer("key_value_means", F32, 1, all.shape.cols);
+    p.run(TileMeans { x: Tensor { shape, ..all }, rows_of_tile: None, y: means }.into());
+    means
+}
+
+fn attend_in_8_bits(p: &mut Tracer, qkv: Tensor, heads: Heads, means: Tensor, pattern: Option<Pattern<Tensor>>) {
     assert_eq!(heads.query, heads.key_value);
     let (rows_of_tile, rows) = (pattern.map(|pattern| pattern.rows_of_tile), qkv.shape.rows);
     let tiles = rows_of_tile.map_or(rows.div_ceil(TILE_ROWS), |table| table.shape.rows);
-
-    let (all, step) = (qkv.cols(&(heads.query * heads.size..qkv.shape.cols)), rows.div_ceil(SAMPLE_ROWS));
-    let sample = Tensor { shape: Shape { rows: rows / step, stride: all.shape.stride * step, ..all.shape }, ..all };
-    let means = p.buffer("key_value_means", F32, 1, all.shape.cols);
-    p.run(TileMeans { x: sample, rows_of_tile: None, y: means }.into());
 
     for group in chunks(heads.query, heads.query.div_ceil(QUANTISED_GROUPS)) {
         let of_group = |x: Tensor| {
@@ -149,7 +206,14 @@ fn attend_in_8_bits(p: &mut Tracer, qkv: Tensor, heads: Heads, pattern: Option<P
             tile_info: p.buffer("tile_info", F32, tile_count, TILE_INFO_COLS),
         };
         p.run(QuantiseTiles { keys, values, key_means, value_means, rows_of_tile, quantised }.into());
-        let pattern = pattern.map(|pattern| Pattern { kept: of_group(pattern.kept), ..pattern });
+        let pattern = pattern.map(|pattern| {
+            let pooled = pattern.pooled.map(|all| PooledKey {
+                scores: of_group(all.scores),
+                values: of_group(all.values),
+                key_means,
+            });
+            Pattern { kept: of_group(pattern.kept), pooled, ..pattern }
+        });
         p.run(QuantisedAttention { queries, quantised, value_means, pattern }.into());
     }
 }

@@ -171,8 +171,8 @@ impl CausalCnn {
         y
     }
 
-    /// A convolution whose result replaces its input in the `state` buffer. The matmul cannot write there while it reads
-    /// the input, so it writes to an idle buffer, and the kernel that adds the bias moves the result.
+    /// A convolution whose result replaces its input in the `state` buffer. The matmul cannot write there while it
+    /// reads the input, so it writes to an idle buffer, and the kernel that adds the bias moves the result.
     fn replace_state(&self, p: &mut Tracer, index: usize, x: Volume) -> Volume {
         let y = self.matmul(p, "activated", self.convs[index], x);
         let values = p.buffer_like("state", F32, y.values);

@@ -1,10 +1,11 @@
 //! The denoising loop: the DiT over the packed sequence, and then a step of the sampler, for each pass.
 
-use super::adaln::{AdaLnTables, RowClass};
+use super::adaln::RowClass;
 use super::affine::Affine;
 use super::attention::Method;
 use super::block::block;
 use super::layer::Layer;
+use super::linear::RowPrecision;
 use super::modulation::Prepared;
 use super::stack::{Stack, rms_norm};
 use crate::DType::{Bf16, F32, I32};
@@ -30,6 +31,27 @@ struct Stream<'a> {
     proj_out: Affine,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum PassKind {
+    Full,
+    /// A full pass that uses Sol-Attn.
+    Routed,
+    Skipped,
+}
+
+/// The DiT, with all that it reads besides the latents.
+struct Dit<'a> {
+    dims: &'a DitDims,
+    request: &'a Request,
+    prepared: &'a Prepared,
+    encoded: &'a Encoded,
+    /// The audio's and then the video's, as in the packed sequence.
+    streams: [Stream<'a>; 2],
+    layers: Vec<Declared<Layer>>,
+    output_norm: Tensor,
+    classes: Tensor,
+}
+
 /// Runs the passes from `first_pass` on, and returns the video's latents and the audio's.
 pub fn sample(
     p: &mut Tracer,
@@ -44,8 +66,7 @@ pub fn sample(
     let rope = p.upload("rope", Input::SequenceRope, F32, rows, 6 * dims.rope_freq_dim);
     let [video, audio] = [Modality::Video, Modality::Audio].map(|modality| Sampler::begin(p, dims, request, modality));
 
-    let video_rows = rows - request.video_rows()..rows;
-    let audio_rows = video_rows.start - request.audio_rows()..video_rows.start;
+    let (video_rows, audio_rows) = (request.video_range(), request.audio_range());
     let ends = p.declare(request.transformer(), "", |w| {
         let output_norm = w.vector("norm_out.norm.weight", width);
         let first_norms = Layer::first_norms(w, "transformer_blocks", dims.num_layers, width);
@@ -60,65 +81,93 @@ pub fn sample(
         (first_norms, output_norm, streams)
     });
     let (first_norms, output_norm, streams) = p.keep(ends);
-    let [audio, video] = &streams;
     let layers = Vec::from_iter((0..dims.num_layers).map(|index| {
         let prefix = format!("transformer_blocks.{index}.");
         p.declare(request.transformer(), prefix, |w| Layer::dit(w, dims, first_norms.row(index)))
     }));
+    let dit = Dit { dims, request, prepared, encoded, streams, layers, output_norm, classes };
     let stack = Stack::dit(dims, p.target.float(Bf16), Some(rope), Method::for_dit(p, request));
+    let routed = Method::sol(p, request).map(|attention| Stack { attention, ..stack });
 
-    for pass in p.repeat(first_pass..request.schedule.passes()) {
-        // The residual stream passes 1e6, so it can be bf16 but never f16.
-        let hidden = p.buffer("hidden", stack.dtype, rows, width);
+    let (schedule, [audio, video]) = (&request.schedule, dit.streams.each_ref().map(|stream| &stream.sampler));
+    let kind_of = |pass| match (schedule.is_full(pass), routed) {
+        (false, _) => PassKind::Skipped,
+        (true, Some(_)) if pass >= schedule.shortcuts().exact_passes => PassKind::Routed,
+        (true, _) => PassKind::Full,
+    };
+    for (pass, kind) in p.repeat_by_kind(first_pass..schedule.passes(), kind_of) {
+        match kind {
+            PassKind::Full => dit.run(p, &stack, pass),
+            PassKind::Routed => dit.run(p, &routed.unwrap_or(stack), pass),
+            PassKind::Skipped => [video, audio].iter().for_each(|sampler| sampler.step_without_dit(p, pass)),
+        }
+        video.end_pass(p, pass);
+        audio.end_pass(p, pass);
+        p.push(Op::EndPass);
+    }
+    [video.latents, audio.latents]
+}
+
+impl Dit<'_> {
+    /// Predicts the velocity of each stream, and has its sampler take a step with it.
+    fn run(&self, p: &mut Tracer, stack: &Stack, pass: u32) {
+        let Self { dims, request, prepared, output_norm, .. } = *self;
+        // The residual stream exceeds 1e6, so it can be bf16 but never f16.
+        let hidden = p.buffer("hidden", stack.dtype, request.rows(), dims.hidden_size);
         p.elementwise(Elementwise::copy(prepared.text, hidden.rows(&(0..request.tokens))));
-        embed_conditions(p, request, &streams, encoded, hidden);
-        streams.iter().for_each(|stream| stream.embed(p, hidden.rows(&stream.rows), stream.sampler.latents));
+        self.embed_conditions(p, hidden);
+        self.streams.iter().for_each(|stream| stream.embed(p, hidden.rows(&stream.rows), stream.sampler.latents));
 
-        run_blocks(p, &stack, &layers, hidden, classes, &prepared.tables, pass);
+        self.run_blocks(p, stack, hidden, pass);
 
-        for Stream { class, sampler, rows, proj_out, .. } in &streams {
+        for Stream { class, sampler, rows, proj_out, .. } in &self.streams {
             for chunk in p.chunks(sampler.latents) {
                 let x = hidden.rows(rows).rows(&chunk);
                 let normed = p.buffer_like("output_normed", F32, x);
                 rms_norm(p, normed, x, output_norm, dims.final_norm_eps, prepared.tables.output(*class, pass));
-                let velocity = p.buffer_like("velocity", F32, sampler.latents.rows(&chunk));
-                proj_out.weight.multiply(p, velocity, normed);
-                sampler.step(p, pass, &chunk, velocity, proj_out.bias);
+                let output = p.buffer_like("output", F32, sampler.latents.rows(&chunk));
+                proj_out.weight.multiply(p, output, normed);
+                sampler.step(p, pass, &chunk, output, proj_out.bias);
             }
         }
-        video.sampler.end_pass(p, pass);
-        audio.sampler.end_pass(p, pass);
-        p.push(Op::EndPass);
     }
-    [video.sampler.latents, audio.sampler.latents]
-}
 
-fn run_blocks(
-    p: &mut Tracer,
-    stack: &Stack,
-    layers: &[Declared<Layer>],
-    x: Tensor,
-    classes: Tensor,
-    adaln: &AdaLnTables,
-    pass: u32,
-) {
-    let hidden = stack.begin(p, x, Some(classes), layers.iter().map(|layer| &layer.tensors), adaln.block(0, pass)[0]);
-    for (index, layer) in (0..).zip(layers) {
-        let next = layers.get(index as usize + 1);
-        let next = next.map(|next| next.tensors.attn.pre_norm(adaln.block(index + 1, pass)[0]));
-        p.with(layer, |p, w| block(p, stack, w, hidden, adaln.block(index, pass), next));
+    fn run_blocks(&self, p: &mut Tracer, stack: &Stack, x: Tensor, pass: u32) {
+        let (adaln, segments) = (&self.prepared.tables, self.segments(p));
+        let layers = self.layers.iter().map(|layer| &layer.tensors);
+        let stream = stack.begin_segments(p, x, Some(self.classes), &segments, layers, adaln.block(0, pass)[0]);
+        for (index, layer) in (0..).zip(&self.layers) {
+            let next = self.layers.get(index as usize + 1);
+            let next = next.map(|next| next.tensors.attn.pre_norm(adaln.block(index + 1, pass)[0]));
+            p.with(layer, |p, w| block(p, stack, w, &stream, adaln.block(index, pass), next));
+        }
     }
-}
 
-/// Each condition's sound and then its footage go after the text, through the audio's and the video's `proj_in`.
-fn embed_conditions(p: &mut Tracer, request: &Request, streams: &[Stream; 2], encoded: &Encoded, hidden: Tensor) {
-    let (mut row, mut taken) = (request.tokens, [0, 0]);
-    for item in &request.conditions.items {
-        let parts = [(encoded.sound, item.sound_rows()), (encoded.footage, item.footage_rows())];
-        for (((all, count), stream), taken) in parts.into_iter().zip(streams).zip(&mut taken) {
-            if let Some(all) = all.filter(|_| count > 0) {
-                stream.embed(p, hidden.rows(&(row..row + count)), all.rows(&(*taken..*taken + count)));
-                (row, *taken) = (row + count, *taken + count);
+    /// The sequence as runs of one precision. Text and sound stay above 4 bits, at which the sound would suffer most.
+    fn segments(&self, p: &Tracer) -> Vec<(u32, RowPrecision)> {
+        let (request, usual) = (self.request, RowPrecision::AboveFourBit);
+        let of_video = if p.target.uses_nvfp4() { RowPrecision::FourBit } else { usual };
+        let conditions = request
+            .conditions
+            .items
+            .iter()
+            .flat_map(|item| [(item.sound_rows(), usual), (item.footage_rows(), of_video)]);
+        let generated = [(request.audio_rows(), usual), (request.video_rows(), of_video)];
+        let runs = [(request.tokens, usual)].into_iter().chain(conditions).chain(generated);
+        let runs = Vec::from_iter(runs.filter(|&(rows, _)| rows > 0));
+        runs.chunk_by(|a, b| a.1 == b.1).map(|alike| (alike.iter().map(|run| run.0).sum(), alike[0].1)).collect()
+    }
+
+    /// Each condition's sound and then its footage go after the text, through the audio's and the video's `proj_in`.
+    fn embed_conditions(&self, p: &mut Tracer, hidden: Tensor) {
+        let (mut row, mut taken) = (self.request.tokens, [0, 0]);
+        for item in &self.request.conditions.items {
+            let parts = [(self.encoded.sound, item.sound_rows()), (self.encoded.footage, item.footage_rows())];
+            for (((all, count), stream), taken) in parts.into_iter().zip(&self.streams).zip(&mut taken) {
+                if let Some(all) = all.filter(|_| count > 0) {
+                    stream.embed(p, hidden.rows(&(row..row + count)), all.rows(&(*taken..*taken + count)));
+                    (row, *taken) = (row + count, *taken + count);
+                }
             }
         }
     }

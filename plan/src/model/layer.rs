@@ -114,8 +114,9 @@ impl Layer {
         if w.variant.sparsity.is_some() {
             let gate = Linear::new(w, DType::Bf16, "attn.to_gate_compress", &[layer.attn.out.inputs, dims.hidden_size]);
             // The norm writes only one quantised form. If the gate would need another than qkv's, it stays exact.
-            let quantisation = gate.quantisation.filter(|_| gate.quantisation == layer.attn.qkv.quantisation);
-            layer.attn.coarse_gate = Some(Linear { quantisation, ..gate });
+            let is_alike = (gate.quantisation, gate.nvfp4) == (layer.attn.qkv.quantisation, layer.attn.qkv.nvfp4);
+            layer.attn.coarse_gate =
+                Some(if is_alike { gate } else { Linear { quantisation: None, nvfp4: None, ..gate } });
         }
         layer
     }

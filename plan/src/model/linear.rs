@@ -3,13 +3,10 @@
 use crate::DType::{self, F8, F32};
 use crate::weights::GroupBuilder;
 use crate::{
-    Dequantise, Device, FUSED_QKV, MatmulPrecision, QUANTISED_COLS_MAX, QuantFormat, QuantiseOnLoad, ROTATION_MAX,
-    StoredQuantisation, Tensor,
+    Dequantise, Device, FUSED_QKV, MatmulPrecision, NVFP4_BLOCK_COLS, QUANTISED_COLS_MAX, QuantFormat, QuantiseOnLoad,
+    ROTATION_MAX, StoredQuantisation, Tensor,
 };
 use std::ops::Range;
-
-/// The columns that share one of NVFP4's scales.
-pub const NVFP4_BLOCK_COLS: u32 = 16;
 
 pub struct Linear {
     /// There are several where the modules that make up this layer are stored in different formats.
@@ -22,6 +19,16 @@ pub struct Linear {
     pub inputs: u32,
     /// The form of both operands of the matmul. `None` means that it is exact.
     pub quantisation: Option<Quantisation>,
+    /// The form of both operands for rows of [`RowPrecision::FourBit`]. Without it, those rows are like the others.
+    pub nvfp4: Option<Quantisation>,
+}
+
+/// With NVFP4 matmuls, only some of the sequence's rows are multiplied in 4 bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RowPrecision {
+    /// int8, FP8 or exact: whatever the layer uses without NVFP4.
+    AboveFourBit,
+    FourBit,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,7 +91,18 @@ impl Linear {
             LoraBranch::declare(w, dtype, FUSED_QKV, 0..outputs, &mut loras);
         }
         spans(&modules).for_each(|(name, rows)| LoraBranch::declare(w, dtype, name, rows, &mut loras));
-        Self { stored, bias: None, loras, dtype, outputs, inputs, quantisation }
+        // Weights that become NVFP4 keep the rotation that they have, in the file or as int8.
+        let is_nvfp4 = w.matmuls == MatmulPrecision::Nvfp4 && w.target.uses_nvfp4();
+        let nvfp4 = quantisation
+            .or(stored[0].quantisation)
+            .filter(|_| is_nvfp4)
+            .map(|form| Quantisation { format: QuantFormat::Nvfp4, ..form });
+        Self { stored, bias: None, loras, dtype, outputs, inputs, quantisation, nvfp4 }
+    }
+
+    /// The form of both operands for rows of this precision. `None` means that the matmul is exact.
+    pub fn quantisation_for(&self, precision: RowPrecision) -> Option<Quantisation> {
+        self.nvfp4.filter(|_| precision == RowPrecision::FourBit).or(self.quantisation)
     }
 }
 
@@ -111,7 +129,9 @@ fn choose_quantisation(w: &GroupBuilder, modules: &[StoredModule], outputs: u32,
     let format = match w.matmuls {
         MatmulPrecision::Exact => return None,
         MatmulPrecision::Auto => stored.filter(|s| s.format == QuantFormat::Int8 && !s.wants_full_precision)?.format,
-        MatmulPrecision::Int8 => QuantFormat::Int8,
+        // This is the form for the rows that stay above 4 bits. Quantising a 4-bit file again would only add error.
+        MatmulPrecision::Nvfp4 if stored.is_some_and(|s| s.format == QuantFormat::Nvfp4) => return None,
+        MatmulPrecision::Int8 | MatmulPrecision::Nvfp4 => QuantFormat::Int8,
         MatmulPrecision::Fp8 => QuantFormat::Fp8,
     };
     // Weights that are already in the format keep their rotation. Others get the largest power of four that fits.

@@ -1,5 +1,6 @@
 //! MiniMax H3, written once. A file named after a stage records that stage; the others hold the layers.
 
+mod activations;
 mod adaln;
 mod affine;
 mod attention;
@@ -10,6 +11,7 @@ mod causal_cnn;
 mod conv1d;
 mod denoise;
 mod layer;
+mod light_decode;
 mod linear;
 mod matmul;
 mod modulation;
@@ -20,7 +22,7 @@ mod video_encode;
 mod vision;
 
 pub use adaln::RowClass;
-pub use linear::NVFP4_BLOCK_COLS;
+pub use light_decode::LIGHT_DECODER_CHANNELS;
 pub use video_decode::{PIXEL_MEAN, PIXEL_STD};
 
 use crate::trace::{Detail, Tracer};
@@ -94,7 +96,11 @@ fn record(mut p: Tracer, model: &Model, request: &Request, scope: Scope) -> Prog
     let audio = p.stage(Stage::VideoDecode, |p| {
         let [video, audio] =
             sampled.unwrap_or_else(|| SamplerState::LATENTS.map(|state| state.upload(p, &model.transformer, request)));
-        video_decode::decode(p, &model.vae, request, video);
+        if model.variant.has_light_decoder {
+            light_decode::decode(p, request, video);
+        } else {
+            video_decode::decode(p, &model.vae, request, video);
+        }
         audio
     });
     p.stage(Stage::AudioDecode, |p| audio_decode::decode(p, &model.audio_vae, audio));

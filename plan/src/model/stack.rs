@@ -1,13 +1,15 @@
 //! What the blocks of one transformer share: their settings, and the residual stream that runs through them.
 
+use super::activations::{BufferNames, buffer_names};
 use super::attention::Method;
 use super::layer::{Layer, Modulation, PreNorm};
-use super::matmul::BufferNames;
+use super::linear::RowPrecision;
+use super::matmul::PreparedLinear;
 use crate::trace::Tracer;
-use crate::{Activations, AddNorm, DType, DitDims, Gated, Heads, Kernel, Norm, Residual, Tensor};
+use crate::{Activations, AddNorm, DType, DitDims, Gated, Heads, Kernel, NVFP4_TILE, Norm, Residual, Tensor};
 use std::ops::Range;
 
-const NORMED: BufferNames = ["normed", "normed_quantised", "normed_scales"];
+const NORMED: BufferNames = buffer_names!("normed");
 
 #[derive(Clone, Copy)]
 pub struct Stack {
@@ -20,20 +22,38 @@ pub struct Stack {
     pub attention: Method,
 }
 
-/// The residual stream.
+/// The residual stream, or a run of its rows that all have one precision.
 #[derive(Clone, Copy)]
 pub struct Hidden {
     pub x: Tensor,
     /// `x` after the norm of the branch that runs next.
     pub normed: Activations<Tensor>,
+    pub precision: RowPrecision,
     /// For each row, the row of the AdaLN tables that applies to it.
     classes: Option<Tensor>,
 }
 
 impl Hidden {
     pub fn rows(self, rows: &Range<u32>) -> Self {
-        Self { x: self.x.rows(rows), normed: self.normed.rows(rows), classes: self.classes.map(|all| all.rows(rows)) }
+        let classes = self.classes.map(|all| all.rows(rows));
+        Self { x: self.x.rows(rows), normed: self.normed.rows(rows), classes, ..self }
     }
+}
+
+/// Cuts a stream's segments into the chunks that `linear` multiplies at once. Each comes with its rows in the stream.
+pub fn chunks(
+    p: &Tracer,
+    stream: &[Hidden],
+    linear: &PreparedLinear,
+) -> impl Iterator<Item = (Range<u32>, Hidden)> + use<> {
+    let mut end = 0;
+    let segments = Vec::from_iter(stream.iter().map(|&segment| {
+        let (start, count) = (end, segment.x.shape.rows);
+        end += count;
+        let chunks = p.chunks_of(count, linear.chunk_rows(p, segment.precision));
+        chunks.map(move |rows| (start + rows.start..start + rows.end, segment.rows(&rows)))
+    }));
+    segments.into_iter().flatten()
 }
 
 impl Stack {
@@ -43,20 +63,39 @@ impl Stack {
         Self { dtype, heads: dims.heads(), norm_eps, qk_norm_eps, rope, attention }
     }
 
-    /// Starts a residual stream through `layers`, by applying the first layer's first norm with the AdaLN `m`.
-    pub fn begin<'a>(
+    /// Starts a residual stream through `layers`, by applying the first layer's first norm.
+    pub fn begin<'a>(&self, p: &mut Tracer, x: Tensor, layers: impl IntoIterator<Item = &'a Layer>) -> Hidden {
+        self.begin_segments(p, x, None, &[(x.shape.rows, RowPrecision::AboveFourBit)], layers, Modulation::default())[0]
+    }
+
+    /// The same with the AdaLN `m`, for a stream whose `segments` each have a number of rows and a precision.
+    pub fn begin_segments<'a>(
         &self,
         p: &mut Tracer,
         x: Tensor,
         classes: Option<Tensor>,
+        segments: &[(u32, RowPrecision)],
         layers: impl IntoIterator<Item = &'a Layer>,
         m: Modulation,
-    ) -> Hidden {
+    ) -> Vec<Hidden> {
         let norms = Vec::from_iter(layers.into_iter().flat_map(|w| [w.attn.pre_norm(m), w.mlp.pre_norm(m)]));
-        let normed = Activations::buffers(p, NORMED, x.shape.rows, norms.iter().flat_map(|norm| norm.consumers()));
-        let hidden = Hidden { x, normed, classes };
-        self.normalise(p, hidden, None, norms[0]);
-        hidden
+        // The segments of each precision share one set of buffers, where each 4-bit segment starts at a whole tile.
+        let room = |&(count, precision): &(u32, RowPrecision)| match precision {
+            RowPrecision::AboveFourBit => count,
+            RowPrecision::FourBit => count.next_multiple_of(NVFP4_TILE[0]),
+        };
+        let (mut buffers, mut start) = ([None; 2], 0);
+        Vec::from_iter(segments.iter().map(|segment @ &(count, precision)| {
+            let (all, used) = buffers[precision as usize].get_or_insert_with(|| {
+                let rows = segments.iter().filter(|other| other.1 == precision).map(room).sum();
+                (Activations::buffers(p, NORMED, rows, precision, norms.iter().flat_map(|norm| norm.consumers())), 0)
+            });
+            let (rows, normed) = (start..start + count, all.rows(&(*used..*used + count)));
+            (start, *used) = (rows.end, *used + room(segment));
+            let hidden = Hidden { x: x.rows(&rows), normed, precision, classes: classes.map(|all| all.rows(&rows)) };
+            self.normalise(p, hidden, None, norms[0]);
+            hidden
+        }))
     }
 
     /// `x += branch`, and in the same kernel `normed = next(x)`.
@@ -68,10 +107,10 @@ impl Stack {
     }
 
     fn normalise(&self, p: &mut Tracer, hidden: Hidden, branch: Option<Gated<Tensor>>, next: PreNorm) {
-        let (Hidden { x, normed, classes }, PreNorm { weights: w, modulation: m, .. }) = (hidden, next);
+        let (Hidden { x, normed, precision, classes }, PreNorm { weights: w, modulation: m, .. }) = (hidden, next);
         let (shift, centred) = (w.bias.or(m.shift), w.bias.is_some());
         let norm = Some(Norm { weight: w.weight, scale: m.scale, shift, centred, eps: self.norm_eps });
-        p.run(Kernel::AddNorm(AddNorm { x, branch, norm, classes, y: normed.only_for(next.consumers()) }));
+        p.run(Kernel::AddNorm(AddNorm { x, branch, norm, classes, y: normed.only_for(precision, next.consumers()) }));
     }
 }
 

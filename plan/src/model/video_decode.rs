@@ -77,12 +77,12 @@ pub fn decode(p: &mut Tracer, dims: &VideoDims, request: &Request, latents: Tens
         for (index, chunk) in (0..).zip(batch.clone()) {
             decoder.embed(p, hidden.row_block(index, chunk_rows), latents, chunk);
         }
-        let stream = stack.begin(p, hidden, None, layers.iter().map(|layer| &layer.tensors.0), Modulation::default());
+        let stream = stack.begin(p, hidden, layers.iter().map(|layer| &layer.tensors.0));
         for (index, layer) in layers.iter().enumerate() {
             let next = layers.get(index + 1).map(|next| next.tensors.0.attn.pre_norm(Modulation::default()));
             p.with(layer, |p, (w, scales)| {
                 for rows in p.chunks_of(hidden.shape.rows, rows_at_once) {
-                    block(p, &stack, w, stream.rows(&rows), *scales, next);
+                    block(p, &stack, w, &[stream.rows(&rows)], *scales, next);
                 }
             });
         }

@@ -23,9 +23,28 @@ pub fn tell(event: PipelineEvent) {
         }
         GpuUnusable { reason } => format!("warning: {reason}, so only a small model can run, on the CPU"),
         CublasLtOutdated { warning } => format!("warning: {warning}"),
-        EightBitIgnoredOnCpu => {
-            "note: the CPU computes in f32, so the 8-bit arithmetic that was asked for is not used".into()
+        QuantisingIgnoredOnCpu => {
+            "note: the CPU computes in f32, so the 8-bit or 4-bit arithmetic that was asked for is not used".into()
         }
+        PresetReduced { left_out, instead, reason } => {
+            format!("note: {reason}, so the preset leaves out {left_out} and uses {instead}")
+        }
+        TooShortForSol { rows, min_rows } => {
+            format!("note: {rows} rows are fewer than --sol-min-rows {min_rows}, so attention stays dense")
+        }
+        EveryPassIsExact => "note: --exact-passes covers every pass, so attention stays dense".into(),
+        OwnSparsityInExactPasses => {
+            "note: FastH3 was trained with its sparse attention, and uses it in the exact passes too".into()
+        }
+        NoPassIsSkipped { passes, exact_passes } => format!(
+            "note: --full-every skips nothing here: of {passes} passes, the {exact_passes} exact ones, the next and \
+             the last always run"
+        ),
+        ExactPassesUnused => "note: --exact-passes changes nothing without --full-every or Sol-Attn".into(),
+        SkippingFewSteps { passes } => format!(
+            "warning: with a few-step model, or as few as {passes} passes, skipping some changes the video and the \
+             sound a lot; --full-every 1 skips none"
+        ),
         LatentsUnfinished { passes_done, passes } => {
             format!(
                 "warning: these latents have had {passes_done} of their {passes} passes, so the video will be noisy"
@@ -70,6 +89,7 @@ pub fn tell(event: PipelineEvent) {
         TakeBegan { number, count, place: Some(place), seed } => {
             format!("Take {number} of {count}: {place}: seed {seed}")
         }
+        OtherNumerics { numerics } => format!("Arithmetic: {numerics}"),
         Resuming { passes_done, passes, state } => {
             format!("Resuming after pass {passes_done} of {passes}, from {}; --fresh starts over", state.display())
         }

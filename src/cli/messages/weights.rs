@@ -29,6 +29,10 @@ pub fn tell(event: WeightsEvent) {
         }
         QkvLayoutChosen { is_interleaved, is_given } => say(describe_qkv(is_interleaved, is_given)),
         QkvLayoutIgnored => say("note: this DiT stores q, k and v apart, so --qkv-layout has no effect"),
+        NotTaeh3 { path } => {
+            say(format_args!("note: by its tensors {} is not TAEH3, so it is not used", path.display()))
+        }
+        FetchingPinned { url, path } => say(format_args!("Fetching {url} to {}", path.display())),
         OfficialStatisticsUsed { path } => {
             say(format_args!("note: {} has no latent statistics, so the official ones are used", path.display()))
         }
@@ -83,6 +87,7 @@ fn describe_pick(reason: PickReason) -> String {
         PickReason::ComfyDefaultAmong { candidates, flag } => {
             format!("ComfyUI's default among {candidates}; {flag} takes another")
         }
+        PickReason::HasItsTensors => "by its name and its tensors".into(),
         PickReason::ComfyDefault => "ComfyUI's default".into(),
     }
 }

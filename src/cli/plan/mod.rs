@@ -5,7 +5,6 @@ mod svg;
 mod text;
 
 use super::args::{PlanArgs, PlanFormat};
-use super::messages::describe;
 use super::options::options;
 use super::terminal::{print, say};
 use crate::error::{Error, Result};
@@ -26,12 +25,15 @@ pub fn plan(PlanArgs { format, generate: args }: &PlanArgs) -> Result {
     if pipeline.takes.iter().any(|other| other.line != take.line) {
         say("note: this is the plan of the batch's largest clip");
     }
+    if pipeline.takes.len() > 1 {
+        say(format_args!("note: the work and the time are those of one take, out of {}", pipeline.takes.len()));
+    }
     if let Some(tokens) = take.estimated_tokens() {
         say(format_args!("note: no tokenizer is at hand, so the prompt is taken as {tokens} tokens"));
     }
-    say(format_args!("Arithmetic: {}", planned.numerics));
+    say(format_args!("Arithmetic: {}", pipeline.numerics(take)));
     let (plan, program) = (pipeline.plan_alone(take)?, pipeline.planner.trace(&take.request, take.whole_scope()));
-    let summary = Summary::new(&pipeline, describe(&take.request, &pipeline.machine), &plan, &program)?;
+    let summary = Summary::new(&pipeline, &planned, &take.request, &plan, &program)?;
     print(match format {
         PlanFormat::Text => text::render(&summary),
         PlanFormat::Json => serde_json::to_string_pretty(&summary).map_err(Error::failed)?,

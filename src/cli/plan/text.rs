@@ -1,6 +1,6 @@
 //! The plan as a table.
 
-use super::summary::{StageSummary, Summary, Unread};
+use super::summary::{StageSummary, Summary, TimeEstimate, Unread};
 use h3run_plan::Bytes;
 
 const BUFFERS_SHOWN: usize = 4;
@@ -13,15 +13,33 @@ pub fn render(summary: &Summary) -> String {
         format!("Request:  {}", summary.request),
         format!("Plan:     {}", summary.plan),
         format!("Memory:   {}", summary.forecast),
-        format!("Budget:   {}\n", summary.budget),
-        row(["Stage", "Peak", "Lower bound", "Read", "Resident layers"]),
+        format!("Budget:   {}", summary.budget),
+        format!(
+            "Smallest: --memory {}",
+            Bytes(summary.smallest_budget_bytes).rounded_up().to_string().replace(' ', "")
+        ),
     ];
+    lines.extend(summary.estimate.iter().map(|TimeEstimate { seconds, pass_seconds, basis, .. }| {
+        let last_pass = duration(pass_seconds.last().copied().unwrap_or(0.0));
+        format!("Time:     about {}, with {last_pass} for the last pass, estimated from {basis}", duration(*seconds))
+    }));
+    lines.extend([String::new(), row(["Stage", "Peak", "Lower bound", "Read", "Resident layers"])]);
     lines.extend(summary.stages.iter().map(|stage| {
         let StageSummary { name, resident_layers, reused_layers, .. } = stage;
         let [peak, bound, read] =
             [stage.peak_bytes, stage.lower_bound_bytes, stage.read_bytes].map(|bytes| Bytes(bytes).to_string());
         let resident = if *reused_layers > 0 { format!("{resident_layers} of {reused_layers}") } else { String::new() };
         row([name, &peak, &bound, &read, &resident])
+    }));
+
+    lines.push(format!("\n{:<14}{:>11}{:>13}  TFLOP", "Work", "Estimate", "Moved"));
+    lines.extend(summary.stages.iter().map(|stage| {
+        let mut flops = Vec::from_iter(&stage.flops);
+        flops.sort_by(|a, b| b.1.total_cmp(a.1));
+        let flops = Vec::from_iter(flops.iter().map(|(kind, flops)| format!("{kind} {:.2}", *flops / 1e12))).join(", ");
+        let (time, moved) =
+            (stage.estimated_seconds.map_or("-".into(), duration), Bytes(stage.moved_bytes).to_string());
+        format!("{:<14}{time:>11}{moved:>13}  {flops}", stage.name)
     }));
 
     lines.push("\nLargest buffers".into());
@@ -36,4 +54,8 @@ pub fn render(summary: &Summary) -> String {
         format!("{component:<14}{}{what}", bytes.map(|bytes| format!("{}: ", Bytes(bytes))).unwrap_or_default())
     }));
     lines.join("\n")
+}
+
+fn duration(seconds: f64) -> String {
+    if seconds < 600.0 { format!("{seconds:.1} s") } else { format!("{:.1} min", seconds / 60.0) }
 }

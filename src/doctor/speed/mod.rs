@@ -2,12 +2,13 @@
 //! times are then summed over the ops of the model at its real depth.
 
 mod encoders;
+mod rates;
 #[cfg(test)]
 pub mod tests;
 mod text;
 mod timer;
 
-use super::work::{Family, Work, kept_share, kernels, signature};
+use super::work::{Family, Work, kernels, signature};
 use super::{FASTH3_SPARSITY, Findings};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{DoctorEvent, emit};
@@ -17,7 +18,8 @@ use crate::pipeline::trial::{with_one_pass, with_small_text_encoder};
 use crate::runtime::cuda::Gpu;
 use encoders::EncodedInput;
 use h3run_plan::{
-    ARCHITECTURE_8BIT_MIN, Adapter, Bytes, Device, MatmulPrecision, Model, Request, Scope, Stage, StageOps, Target,
+    ARCHITECTURE_8BIT_MIN, Adapter, Bytes, Device, MatmulPrecision, Model, NVFP4_ARCHITECTURES, Preset, Request, Scope,
+    Stage, StageOps, Target, kept_share,
 };
 use serde::Serialize;
 use timer::{Samples, Timer};
@@ -40,8 +42,11 @@ pub struct Speed {
     modes: Vec<Mode>,
     /// This is not among the `modes`, because scripts pass their flags to real runs, and these name no LoRA file.
     lora: Option<Lora>,
+    /// `--preset draft`, as far as this GPU has it. Its pass is one with Sol-Attn.
+    draft: Option<Mode>,
     encoders: Vec<EncodedInput>,
-    /// The LoRA and the encoders are left out if they do not fit, since the request itself does not need them.
+    /// The LoRA, the draft and the encoders are left out if they do not fit, since the request itself does not need
+    /// them.
     untimed: Vec<String>,
 }
 
@@ -57,7 +62,7 @@ struct Mode {
     /// As a run would ask for it.
     flags: String,
     pass_seconds: f64,
-    /// FastH3 has a schedule of its own, so it has none.
+    /// FastH3 has a schedule of its own, and a draft's passes differ from one another, so those have none.
     request_seconds: Option<f64>,
     stages: Vec<StageTime>,
 }
@@ -96,6 +101,11 @@ pub fn measure(
     let has_fp8 = gpu.architecture >= ARCHITECTURE_8BIT_MIN;
     let attention = if has_fp8 { " --attention 8bit" } else { "" };
     let int8 = format!("--linear int8{attention}");
+    let target_for = |matmuls| Target {
+        matmuls,
+        is_attention_8bit: has_fp8 && matmuls != MatmulPrecision::Exact,
+        ..Target::new(Device::Cuda)
+    };
     let choices = [
         (MatmulPrecision::Exact, None, "--linear bf16".into()),
         (MatmulPrecision::Int8, None, int8.clone()),
@@ -107,12 +117,29 @@ pub fn measure(
         emit(DoctorEvent::TimingKernels { flags: &flags, has_lora: false });
         let mut model = model.clone();
         model.variant.sparsity = sparsity;
-        modes.push(time_mode(&mut timer, &model, request, matmuls, flags, disk_bytes_per_second)?);
+        modes.push(time_mode(&mut timer, &model, request, target_for(matmuls), flags, disk_bytes_per_second)?);
     }
 
     emit(DoctorEvent::TimingKernels { flags: &int8, has_lora: true });
-    let lora = time_mode(&mut timer, &with_lora(model), request, MatmulPrecision::Int8, int8, disk_bytes_per_second);
+    let lora = time_mode(
+        &mut timer,
+        &with_lora(model),
+        request,
+        target_for(MatmulPrecision::Int8),
+        int8,
+        disk_bytes_per_second,
+    );
     let lora = if_it_fits("a LoRA", lora, &mut untimed)?.map(|mode| Lora { rank: LORA_RANK, mode });
+
+    let flags = "--preset draft";
+    emit(DoctorEvent::TimingKernels { flags, has_lora: false });
+    let matmuls =
+        if NVFP4_ARCHITECTURES.contains(&gpu.architecture) { MatmulPrecision::Nvfp4 } else { MatmulPrecision::Int8 };
+    let (mut light, target) = (model.clone(), Target { sol: Preset::Draft.target().sol, ..target_for(matmuls) });
+    light.variant.has_light_decoder = true;
+    let draft = time_mode(&mut timer, &light, request, target, flags.into(), disk_bytes_per_second);
+    let draft = if_it_fits(flags, draft, &mut untimed)?;
+
     let mut encoders = Vec::new();
     for (input, condition) in encoders::inputs(request) {
         emit(DoctorEvent::TimingEncoders { input });
@@ -123,7 +150,20 @@ pub fn measure(
     let Request { width, height, frames, .. } = *request;
     let (rows, passes, non_finite) = (request.rows(), request.schedule.passes(), timer.non_finite);
     let has_wrong_results = non_finite.is_some();
-    Ok(Speed { width, height, frames, rows, passes, has_wrong_results, non_finite, modes, lora, encoders, untimed })
+    Ok(Speed {
+        width,
+        height,
+        frames,
+        rows,
+        passes,
+        has_wrong_results,
+        non_finite,
+        modes,
+        lora,
+        draft,
+        encoders,
+        untimed,
+    })
 }
 
 fn if_it_fits<T>(what: &str, timed: Result<T>, untimed: &mut Vec<String>) -> Result<Option<T>> {
@@ -154,27 +194,26 @@ fn time_mode(
     timer: &mut Timer,
     model: &Model,
     request: &Request,
-    matmuls: MatmulPrecision,
+    target: Target,
     flags: String,
     disk_bytes_per_second: Option<f64>,
 ) -> Result<Mode> {
-    let is_attention_8bit = timer.gpu.architecture >= ARCHITECTURE_8BIT_MIN && matmuls != MatmulPrecision::Exact;
-    let target = Target { matmuls, is_attention_8bit, ..Target::new(Device::Cuda) };
     let budget = Budget::available(Some(timer.gpu))?.capped(timer.cap);
     let planner = Planner::new(model, target, budget);
     let read_bytes = read_bytes(&planner, request)?;
 
-    // The text encoder and the decoders are the same in every mode, so only the first mode times them.
+    // The text encoder and the decoders are the same in every mode but the draft, so only the first mode times them.
     let (is_first, one_pass) = (timer.samples.is_empty(), with_one_pass(request)?);
     let mut shallow = if is_first { model.clone() } else { with_small_text_encoder(model) };
     shallow.transformer.num_layers = model.transformer.num_layers.min(LAYERS);
     shallow.vae.decoder_num_layers = model.vae.decoder_num_layers.min(LAYERS);
-    timer.time(&shallow, &one_pass, target, is_first, |stage| is_first || stage == Stage::Denoise)?;
+    let is_draft = model.variant.has_light_decoder;
+    let is_timed = |stage| is_first || stage == Stage::Denoise || stage == Stage::VideoDecode;
+    timer.time(&shallow, &one_pass, target, is_first || is_draft, is_timed)?;
 
-    let sparsity = model.variant.sparsity;
     let mut mode = Mode { flags, pass_seconds: 0.0, request_seconds: None, stages: Vec::new() };
     for (stage, read_bytes) in planner.trace(&one_pass, Scope::WHOLE).stages.iter().zip(read_bytes) {
-        let steps = tally(stage, &timer.samples, kept_share(request, sparsity))?;
+        let steps = tally(stage, &timer.samples, kept_share(&model.variant, target, &one_pass))?;
         let mut kernel_seconds = steps.iter().map(|step| step.seconds).sum();
         if stage.id == Stage::Denoise {
             mode.pass_seconds = kernel_seconds;
@@ -184,9 +223,10 @@ fn time_mode(
         let seconds = read_seconds.unwrap_or(0.0).max(kernel_seconds);
         mode.stages.push(StageTime { name: stage.id, seconds, kernel_seconds, read_seconds, steps });
     }
-    mode.request_seconds = sparsity.is_none().then(|| mode.stages.iter().map(|stage| stage.seconds).sum());
-    if sparsity.is_some() {
-        mode.stages.retain(|stage| stage.name == Stage::Denoise);
+    if is_draft || model.variant.sparsity.is_some() {
+        mode.stages.retain(|stage| stage.name == Stage::Denoise || (is_draft && stage.name == Stage::VideoDecode));
+    } else {
+        mode.request_seconds = Some(mode.stages.iter().map(|stage| stage.seconds).sum());
     }
     Ok(mode)
 }

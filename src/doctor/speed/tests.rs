@@ -14,8 +14,8 @@ pub fn request([width, height, frames]: [u32; 3], tokens: u32, passes: u32) -> R
 
 pub fn narrow_model() -> Model {
     let mut model = tiny::model();
-    // 8-bit matmuls need multiples of 16.
-    (model.transformer.hidden_size, model.transformer.ffn_dim) = (64, 96);
+    // NVFP4 matmuls need multiples of 64.
+    (model.transformer.hidden_size, model.transformer.ffn_dim) = (64, 128);
     // The simulator is slow over this many samples.
     (model.audio_vae.resblock_kernel_sizes, model.audio_vae.resblock_dilation_sizes) = (vec![3], vec![vec![1]]);
     model.audio_vae.decoder_dim = 32;
@@ -25,7 +25,7 @@ pub fn narrow_model() -> Model {
 /// One pass of the default request, in which every kernel takes a second.
 fn pass(model: &Model, target: Target) -> StageTime {
     let request = request([1344, 768, 124], 512, 1);
-    let (program, share) = (trace(model, &request, target), kept_share(&request, model.variant.sparsity));
+    let (program, share) = (trace(model, &request, target), kept_share(&model.variant, target, &request));
     let stage = program.stages.iter().find(|stage| stage.id == Stage::Denoise).unwrap();
     let steps =
         tally(stage, &kernels(stage).map(|kernel| (signature(kernel), vec![0.5, 1.0, 9.0])).collect(), share).unwrap();
@@ -99,6 +99,9 @@ fn cuda_a_few_layers_give_the_time_of_every_stage() {
     assert!(speed.problem().is_none() && !speed.is_partial() && !speed.has_wrong_results, "{speed}");
     let lora_steps = &speed.lora.as_ref().unwrap().mode.stages[2].steps;
     assert!(lora_steps.iter().any(|step| step.work.name == "product" && step.work.shape[1] == LORA_RANK));
+    let draft = &speed.draft.as_ref().unwrap().stages;
+    assert_eq!(Vec::from_iter(draft.iter().map(|stage| stage.name)), [Stage::Denoise, Stage::VideoDecode]);
+    assert!(draft[1].steps.iter().any(|step| step.work.name == "convolve"));
     let names = |input: &EncodedInput| Vec::from_iter(input.stages.iter().map(|stage| stage.name.name())).join(" ");
     assert_eq!(
         Vec::from_iter(speed.encoders.iter().map(names)),

@@ -9,7 +9,7 @@ const SHARE_MIN: f64 = 0.001;
 
 impl fmt::Display for Speed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { width, height, frames, rows, passes, modes, lora, encoders, untimed, .. } = self;
+        let Self { width, height, frames, rows, passes, modes, lora, draft, encoders, untimed, .. } = self;
         if self.has_wrong_results {
             writeln!(f, "These times are from a GPU that gave wrong results, so they may mislead.")?;
         }
@@ -29,6 +29,10 @@ impl fmt::Display for Speed {
         if let Some((mode, title)) = &lora {
             let mut passes = mode.stages.iter().filter(|stage| stage.name == Stage::Denoise);
             passes.try_for_each(|stage| stage.tabulate(f, &format!("A DiT pass with {title}")))?;
+        }
+        for (mode, stage) in draft.iter().flat_map(|mode| mode.stages.iter().map(move |stage| (mode, stage))) {
+            let title = if stage.name == Stage::Denoise { "A DiT pass" } else { "The light decoder" };
+            stage.tabulate(f, &format!("{title} with {}", mode.flags))?;
         }
         encoders.iter().try_for_each(|input| write!(f, "{input}"))?;
         writeln!(f, "\nExpected for {passes} passes, on a GPU that stays this cool:")?;

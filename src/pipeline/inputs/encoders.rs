@@ -35,7 +35,8 @@ pub fn position_blends(dims: &VisionDims, conditions: &Conditions) -> impl Itera
 pub fn tile_blends(footage: Footage) -> impl Iterator<Item = Blend> {
     let [across, down] = footage.size.map(Axis::new);
     by_patch(footage.size.map(|side| side / LATENT_PIXELS)).map(move |[y, x]| {
-        // Along one axis: this tile and the offset in it, the previous tile and the offset there, and this tile's weight.
+        // Along one axis: this tile and the offset in it, the previous tile and the offset there, and this tile's
+        // weight.
         let locate = |axis: &Axis, latent: u32| {
             let [tile, pixel, overlap, previous] = axis.locate(latent * LATENT_PIXELS);
             let here = (tile, pixel / LATENT_PIXELS);

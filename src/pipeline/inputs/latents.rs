@@ -44,6 +44,14 @@ impl LatentLayout {
         rows
     }
 
+    /// For each channel of each latent of one frame, its index in that frame's rows.
+    pub fn frame_indices(self) -> Vec<u32> {
+        let [channels, _, height, width] = self.shape;
+        let index =
+            |at: usize| self.index_in_rows([at % channels, 0, at / channels / width, at / channels % width]) as u32;
+        (0..height * width * channels).map(index).collect()
+    }
+
     /// For each row of each decoder tile, where its channels are in the rows of one chunk of latents.
     pub fn tile_indices(self, tiling: &Tiling) -> Vec<u32> {
         let (channels, height, width) = (self.shape[0], tiling.down.tile_latents(), tiling.across.tile_latents());

@@ -11,8 +11,8 @@ use crate::runtime::random::Generator;
 use crate::weights::{Config, Statistics};
 use encoders::{Blend, latent_normalisation, normalisation, position_blends, tile_blends};
 use h3run_plan::{
-    CONDITION_TIMESTEP, Input, PIXEL_MEAN, PIXEL_STD, Program, Request, RowClass, SamplerState, SparseTiling, Tiling,
-    VISION_PATCH_VALUES,
+    CONDITION_TIMESTEP, Input, PIXEL_MEAN, PIXEL_STD, Program, Request, RowClass, SamplerState, Sol, SparseTiling,
+    Tiling, VISION_PATCH_VALUES,
 };
 use std::iter::repeat_n;
 
@@ -65,9 +65,11 @@ pub fn compute(input: Input, config: &Config, request: &Request) -> Vec<u8> {
         Input::RowClasses => bytes_of(row_classes(request)),
         Input::SequenceRope => bytes_of(positions::sequence_rope(&model.transformer, request)),
         Input::Sparse(table) => bytes_of(SparseTiling::new(request).table(table)),
+        Input::SolTiles => bytes_of(Sol::rows_of_tile(request.rows())),
         Input::VideoStatistics => statistics(&config.video_statistics),
         Input::AudioStatistics => statistics(&config.audio_statistics),
         Input::TileIndices => bytes_of(LatentLayout::new(model.vae.latent_channels, request).tile_indices(&tiling)),
+        Input::FrameIndices => bytes_of(LatentLayout::new(model.vae.latent_channels, request).frame_indices()),
         Input::TileRope => bytes_of(positions::tile_rope(&model.vae, &tiling)),
         Input::TileAxes => {
             let down = (0..request.height).map(|pixel| tiling.down.locate(pixel));
@@ -88,7 +90,16 @@ pub fn compute(input: Input, config: &Config, request: &Request) -> Vec<u8> {
         Input::BlendShares(item) => shares(&mut tile_blends(footage(item))),
         Input::PosteriorNoise(item) => bytes_of(encoders::posterior_noise(footage(item), model.vae.latent_channels)),
         Input::AudioPooling => bytes_of(encoders::audio_pooling(&model.audio_vae)),
-        Input::State(_) | Input::ConditionNoise | Input::Patches(_) | Input::Pixels(_) | Input::Sound(_) => {
+        Input::State(
+            state @ (SamplerState::Velocity(_) | SamplerState::PreviousVelocity(_) | SamplerState::Denoised(_)),
+        ) => {
+            vec![0; state.size(&model.transformer, request).iter().map(|&size| size as usize).product::<usize>() * 4]
+        }
+        Input::State(SamplerState::Latents(_))
+        | Input::ConditionNoise
+        | Input::Patches(_)
+        | Input::Pixels(_)
+        | Input::Sound(_) => {
             unreachable!("{input:?} is made before the others")
         }
     }

@@ -25,7 +25,7 @@ pub enum Section {
 pub struct Dump {
     file: PendingFile,
     /// Where the next bytes of each section go.
-    cursors_bytes: [u64; 6],
+    cursors_bytes: Vec<u64>,
 }
 
 impl Dump {
@@ -40,7 +40,7 @@ impl Dump {
         let (tokens, [video, audio]) = (token_ids.len() as u32, latents.shapes());
         let (preamble, cursors_bytes) = preamble(
             json!({ "format": "h3run-dump", "version": FORMAT_VERSION }),
-            [
+            &[
                 ("token_ids", Dtype::I64, &[tokens]),
                 ("prompt_embeds", Dtype::F32, &[tokens, model.text_encoder.hidden_size]),
                 ("latents", Dtype::F32, &video),

@@ -7,18 +7,20 @@ use crate::pipeline::inputs::LatentLayout;
 use crate::runtime::inputs::Inputs;
 use crate::weights::Header;
 use h3run_plan::{
-    AUDIO_CHANNELS, CHUNK_FRAMES, CHUNK_LATENTS, Input, LATENT_PIXELS, Model, Request, SamplerState, Schedule,
-    TAIL_FRAMES, TAIL_LATENTS,
+    AUDIO_CHANNELS, CHUNK_FRAMES, CHUNK_LATENTS, Input, LATENT_PIXELS, LIGHT_DECODER_TAG, Model, Request, SamplerState,
+    Schedule, TAIL_FRAMES, TAIL_LATENTS,
 };
 use ring::digest::{Context, SHA256};
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Map, Value, json};
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 const FORMAT: &str = "h3run-latents";
-const FORMAT_VERSION: &str = "1";
+/// Version 2 adds the sampler's history. A file without one is written as version 1, which every release can read.
+const FORMAT_VERSIONS: [&str; 2] = ["1", "2"];
 const TENSORS: [&str; 2] = [SamplerState::LATENTS[0].name(), SamplerState::LATENTS[1].name()];
 const CHANNELS_MAX: u32 = 256;
 
@@ -36,6 +38,22 @@ pub struct About {
     pub decoders: [Option<PathBuf>; 3],
 }
 
+impl About {
+    /// Makes the tags name the decoder that is used now, which need not be the one that sampling was given.
+    pub fn set_light_decoder(&mut self, is_light: bool) {
+        let mut settings: Map<String, Value> = serde_json::from_str(&self.settings).unwrap_or_default();
+        let mut lossy = settings.remove("lossy").and_then(|tags| tags.as_array().cloned()).unwrap_or_default();
+        if lossy.contains(&LIGHT_DECODER_TAG.into()) != is_light {
+            lossy.retain(|tag| tag != LIGHT_DECODER_TAG);
+            lossy.extend(is_light.then_some(LIGHT_DECODER_TAG.into()));
+            settings.extend((!lossy.is_empty()).then(|| ("lossy".into(), lossy.into())));
+            // A dump brings no settings, and so no version either.
+            settings.entry("version").or_insert(1.into());
+            self.settings = Value::Object(settings).to_string();
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Latents {
     pub about: About,
@@ -43,7 +61,9 @@ pub struct Latents {
     /// The number of latents in one stereo channel, and the width of each.
     audio_size: [usize; 2],
     /// The video's and the audio's, as the arena has them.
-    pub rows: [Vec<u8>; 2],
+    rows: [Vec<u8>; 2],
+    /// What else the sampler needs to go on. Files hold these in the arena's order too.
+    history: BTreeMap<SamplerState, Vec<u8>>,
 }
 
 impl Latents {
@@ -54,7 +74,13 @@ impl Latents {
 
     fn of_channels([video, audio]: [u32; 2], request: &Request, about: About) -> Self {
         let audio_size = [request.audio_latents(), audio].map(|size| size as usize);
-        Self { about, layout: LatentLayout::new(video, request), audio_size, rows: Default::default() }
+        Self {
+            about,
+            layout: LatentLayout::new(video, request),
+            audio_size,
+            rows: Default::default(),
+            history: BTreeMap::new(),
+        }
     }
 
     /// In files, channels come first.
@@ -63,8 +89,28 @@ impl Latents {
         [self.layout.shape.map(|size| size as u32).into(), vec![AUDIO_CHANNELS, channels, length]]
     }
 
-    pub fn sizes_bytes(&self) -> [usize; 2] {
+    fn sizes_bytes(&self) -> [usize; 2] {
         self.shapes().map(|shape| 4 * shape.iter().map(|&size| size as usize).product::<usize>())
+    }
+
+    /// Adds the next bytes of one tensor. Returns whether that tensor is now whole.
+    pub fn append(&mut self, state: SamplerState, bytes: &[u8]) -> bool {
+        let size_bytes = self.sizes_bytes()[state.modality() as usize];
+        let rows = match state {
+            SamplerState::Latents(modality) => &mut self.rows[modality as usize],
+            _ => self.history.entry(state).or_default(),
+        };
+        // The tensor of the pass before stays until this pass's begins to arrive.
+        if rows.len() == size_bytes {
+            rows.clear();
+        }
+        rows.reserve_exact(size_bytes - rows.len());
+        rows.extend_from_slice(bytes);
+        rows.len() == size_bytes
+    }
+
+    pub fn take_tensors_of(&mut self, other: Self) {
+        (self.rows, self.history) = (other.rows, other.history);
     }
 
     /// For each element in the order of files, its index in the rows.
@@ -87,17 +133,26 @@ impl Latents {
 
     /// What a program starts from in place of noise. It is empty if there are no rows yet.
     pub fn to_inputs(&self) -> Inputs {
-        let inputs = SamplerState::LATENTS.map(Input::State).into_iter().zip(self.rows.clone());
-        inputs.filter(|(_, rows)| !rows.is_empty()).collect()
+        let all = SamplerState::LATENTS.into_iter().zip(self.rows.clone()).chain(self.history.clone());
+        all.filter(|(_, rows)| !rows.is_empty()).map(|(state, rows)| (Input::State(state), rows)).collect()
     }
 
     pub fn write(&self, file: PendingFile) -> Result {
-        let (data, [video, audio]) = (self.to_bytes(), self.shapes());
+        let (latents, [video, audio]) = (self.to_bytes(), self.shapes());
+        let is_unfinished = self.about.passes_done < self.about.passes;
+        let history = Vec::from_iter(self.history.iter().filter(|_| is_unfinished));
+        let data = Vec::from_iter([&latents].into_iter().chain(history.iter().map(|(_, rows)| *rows)));
+        let lengths = self.sizes_bytes().map(|bytes| [bytes as u32 / 4]);
+        let mut tensors = vec![(TENSORS[0], Dtype::F32, &video[..]), (TENSORS[1], Dtype::F32, &audio)];
+        tensors.extend(
+            history.iter().map(|(state, _)| (state.name(), Dtype::F32, &lengths[state.modality() as usize][..])),
+        );
+
         let about = serde_json::to_string(&self.about).map_err(|error| Error::failed(error.to_string()))?;
-        let metadata =
-            json!({ "format": FORMAT, "version": FORMAT_VERSION, "sha256": checksum(&about, [&data]), "about": about });
-        let (preamble, _) = preamble(metadata, [(TENSORS[0], Dtype::F32, &video), (TENSORS[1], Dtype::F32, &audio)]);
-        file.attempt(|mut file| file.write_all(&preamble).and_then(|()| file.write_all(&data)))?;
+        let (version, sha256) = (FORMAT_VERSIONS[usize::from(!history.is_empty())], checksum(&about, data.clone()));
+        let (preamble, _) =
+            preamble(json!({ "format": FORMAT, "version": version, "sha256": sha256, "about": about }), &tensors);
+        file.attempt(|mut file| [&preamble].iter().chain(&data).try_for_each(|bytes| file.write_all(bytes)))?;
         file.commit().map(drop)
     }
 
@@ -107,9 +162,12 @@ impl Latents {
         let (header, refuse) =
             (Header::read_or(path, remedy)?, |problem: &str| Error::bad_file(path, problem).remedy(remedy));
         let is_own = header.metadata("format") == Some(FORMAT);
-        if is_own && header.metadata("version") != Some(FORMAT_VERSION) {
-            return Err(Error::bad_file(path, format!("this h3run reads latents of version {FORMAT_VERSION}"))
-                .remedy("upgrade it"));
+        if is_own && !FORMAT_VERSIONS.map(Some).contains(&header.metadata("version")) {
+            return Err(Error::bad_file(
+                path,
+                format!("this h3run reads latents of version {}", FORMAT_VERSIONS.join(" or ")),
+            )
+            .remedy("upgrade it"));
         }
         let shapes = TENSORS.map(|name| match header.find(name) {
             Some((info, _)) if info.dtype == Dtype::F32 => {
@@ -126,8 +184,14 @@ impl Latents {
 
         let data = [header.large_bytes(TENSORS[0])?, header.large_bytes(TENSORS[1])?];
         if is_own {
+            for state in SamplerState::HISTORY.into_iter().filter(|state| header.find(state.name()).is_some()) {
+                let (bytes, size_bytes) =
+                    (header.large_bytes(state.name())?, latents.sizes_bytes()[state.modality() as usize]);
+                latents.history.extend((bytes.len() == size_bytes).then_some((state, bytes)));
+            }
             let about = header.metadata("about").unwrap_or_default();
-            let is_whole = header.metadata("sha256") == Some(&checksum(about, &data));
+            let is_whole =
+                header.metadata("sha256") == Some(&checksum(about, data.iter().chain(latents.history.values())));
             latents.about = serde_json::from_str(about)
                 .ok()
                 .filter(|_| is_whole)

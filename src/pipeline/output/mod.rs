@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::media::mp4::Mp4Format;
 use crate::runtime::executor::Sink;
 use dump::{Dump, Section};
-use h3run_plan::{FRAMES_PER_SECOND, Modality, Model, Output, Request, SAMPLE_RATE_HZ, SamplerState};
+use h3run_plan::{FRAMES_PER_SECOND, Modality, Model, Output, Request, SAMPLE_RATE_HZ, SamplerMethod, SamplerState};
 use std::path::{Path, PathBuf};
 use video::Video;
 
@@ -33,6 +33,8 @@ pub fn host_bytes(model: &Model, request: &Request) -> u64 {
     format_of(request.width, request.height).writer_bytes(request.frames)
         + frame_bytes
         + 2 * (sound_bytes + latent_bytes)
+        + if request.schedule.skips_passes() { 2 * latent_bytes } else { 0 }
+        + if request.schedule.method() == SamplerMethod::ResMultistep { latent_bytes } else { 0 }
 }
 
 /// A video gets passed around, so its tags name files without the user's folders.
@@ -76,16 +78,9 @@ impl Outputs {
         Ok(path)
     }
 
-    /// A pass sends the video's latents and then the audio's.
-    fn accept_latents(&mut self, modality: Modality, pass: u32, bytes: &[u8]) -> Result {
-        let (size_bytes, rows) =
-            (self.latents.sizes_bytes()[modality as usize], &mut self.latents.rows[modality as usize]);
-        if rows.len() == size_bytes {
-            rows.clear();
-        }
-        rows.reserve_exact(size_bytes - rows.len());
-        rows.extend_from_slice(bytes);
-        if modality == Modality::Video || rows.len() < size_bytes {
+    /// The audio's latents are the last thing that a pass sends.
+    fn accept_state(&mut self, state: SamplerState, pass: u32, bytes: &[u8]) -> Result {
+        if !self.latents.append(state, bytes) || state != SamplerState::Latents(Modality::Audio) {
             return Ok(());
         }
         self.latents.about.passes_done = pass + 1;
@@ -105,9 +100,7 @@ impl Outputs {
 impl Sink for Outputs {
     fn accept(&mut self, output: Output, bytes: &[u8]) -> Result {
         let section = match output {
-            Output::State { state: SamplerState::Latents(modality), pass } => {
-                return self.accept_latents(modality, pass, bytes);
-            }
+            Output::State { state, pass } => return self.accept_state(state, pass, bytes),
             Output::TileProbes => return Ok(()),
             Output::PromptEmbeds => Section::PromptEmbeds,
             Output::Frames => {

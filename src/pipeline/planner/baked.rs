@@ -1,13 +1,14 @@
 //! The plans that `build.rs` made.
 
 use h3run_plan::Stage::*;
-use h3run_plan::{ALIGNMENT_BYTES, BakedFor, Buffer, Device, Layout, StagePeak, Target};
+use h3run_plan::{ALIGNMENT_BYTES, BakedFor, Buffer, Device, Layout, Preset, StagePeak, Target};
 use static_assertions::const_assert;
 use std::borrow::Cow::Borrowed;
 
 pub struct Baked {
     pub name: &'static str,
     pub weights: BakedFor,
+    pub preset: Preset,
     pub device: Device,
     pub layout: Layout,
 }
@@ -37,14 +38,17 @@ const fn is_within(Baked { layout, .. }: &Baked, budget_bytes: u64) -> bool {
 }
 
 /// No stage takes more than a few percent above the most that is alive in it at once.
-const fn is_near_lower_bound(Baked { layout, weights, .. }: &Baked) -> bool {
+const fn is_near_lower_bound(Baked { layout, weights, preset, .. }: &Baked) -> bool {
     let Borrowed(mut stages) = layout.stages else { return false };
     while let [StagePeak { id, peak_bytes, lower_bound_bytes }, rest @ ..] = stages {
         let percent_max = match (weights, id) {
             // These plans serve two programs, with int8 and with exact matmuls, from one set of places.
             (BakedFor::Comfy, _) => 104,
-            // A convolution's input, its im2col matrix and its output need three places, though only two are alive at once.
+            // A convolution's input, its im2col matrix and its output need three places, though only two are alive at
+            // once.
             (_, VideoEncode) => 103,
+            // The light decoder's frames come in four sizes, and the small ones do not fill the large ones' gaps.
+            (_, VideoDecode) if matches!(preset, Preset::Draft) => 104,
             _ => 102,
         };
         if *peak_bytes < *lower_bound_bytes || *peak_bytes > *lower_bound_bytes * percent_max / 100 {

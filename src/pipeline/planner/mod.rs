@@ -22,7 +22,8 @@ use std::fmt;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-/// The executable, its threads' stacks, what the tokenizer leaves behind, and the block on its way to or from the spool.
+/// The executable, its threads' stacks, what the tokenizer leaves behind, and the block on its way to or from the
+/// spool.
 const PROCESS_BYTES: u64 = 160 << 20;
 /// The context, the kernels and cuBLASLt. It has not been measured on a GPU.
 pub const CUDA_BYTES: u64 = 512 << 20;
@@ -97,15 +98,16 @@ pub struct Planner {
     pub budget: Budget,
     /// The user's envelope, already placed.
     envelope: Option<(PathBuf, Layout)>,
-    baked_for: Option<BakedFor>,
+    /// Baked layouts are for the real model. Any weights of its size may use one that they fit.
+    is_full_size: bool,
     /// By shape, tokens and scope.
     known: RefCell<HashMap<(RequestShape, u32, Scope), Rc<Needs>>>,
 }
 
 impl Planner {
     pub fn new(model: &Model, target: Target, budget: Budget) -> Self {
-        let baked_for = [BakedFor::Official, BakedFor::Comfy].into_iter().find(|weights| weights.model() == *model);
-        Self { model: model.clone(), target, budget, envelope: None, baked_for, known: RefCell::default() }
+        let is_full_size = model.transformer == Model::official().transformer;
+        Self { model: model.clone(), target, budget, envelope: None, is_full_size, known: RefCell::default() }
     }
 
     pub fn with_envelope(self, envelope: Option<(PathBuf, Layout)>) -> Self {
@@ -164,18 +166,25 @@ impl Planner {
         Ok(Plan { layout: layout.clone(), origin, forecast: Forecast { arena_bytes, ..needs.overhead } })
     }
 
-    /// The user's envelope; or the smallest baked layout that serves and is within the budget; or a layout of its own.
+    /// The user's envelope; or a baked layout that serves and is within the budget; or a layout of its own.
     fn choose_layout<'a>(&'a self, needs: &'a Needs, budget: &Budget) -> Result<(&'a Layout, Origin)> {
         let demand = &needs.outline.demand;
         if let Some((path, layout)) = self.envelope_for(needs) {
             demand.fits(layout).map_err(|misfit| refusal::outside_envelope(path, &needs.request, &misfit))?;
             return Ok((layout, Origin::Envelope(path.clone())));
         }
-        let baked = (BAKED.iter())
-            .filter(|baked| (Some(baked.weights), baked.device) == (self.baked_for, self.target.device))
-            .filter(|baked| needs.forecast_on(&baked.layout).total_bytes() <= budget.bytes)
-            .filter(|baked| demand.fits(&baked.layout).is_ok())
-            .min_by_key(|baked| baked.layout.arena_bytes());
+        let mut affordable = Vec::from_iter(BAKED.iter().filter(|baked| {
+            self.is_full_size
+                && baked.device == self.target.device
+                && needs.forecast_on(&baked.layout).total_bytes() <= budget.bytes
+        }));
+        // Any that fits would do. One that was baked for these weights and options has a name that will not puzzle the
+        // user.
+        let weights = BakedFor::nearest_to(&self.model.variant);
+        affordable.sort_by_cached_key(|baked| {
+            (baked.weights != weights, baked.preset.target() != self.target, baked.layout.arena_bytes())
+        });
+        let baked = affordable.into_iter().find(|baked| demand.fits(&baked.layout).is_ok());
         Ok(baked
             .map_or_else(|| (needs.own_layout(), Origin::Request), |baked| (&baked.layout, Origin::Baked(baked.name))))
     }

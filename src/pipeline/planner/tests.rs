@@ -2,7 +2,8 @@
 
 use super::*;
 use h3run_plan::{
-    Buffer, CHUNK_FRAMES, Condition, Conditions, ENVELOPES, Envelope, Footage, Role, Schedule, default_canvases,
+    BAKED_ENVELOPES, Buffer, CHUNK_FRAMES, Condition, Conditions, Envelope, Footage, Preset, Role, Schedule,
+    default_canvases,
 };
 use std::fmt::Write;
 
@@ -70,14 +71,19 @@ fn the_committed_dumps_are_the_baked_plans() {
 
 #[test]
 fn every_canvas_of_an_envelope_fits_at_the_least_and_the_greatest_length() {
-    for (baked, (_, text, weights)) in BAKED.iter().zip(ENVELOPES) {
-        let model = weights.model();
-        let Envelope { short_edge, frames_max, tokens_max, steps_max, keyframes, .. } = Envelope::parse(text).unwrap();
-        for canvas in default_canvases(short_edge.unwrap()) {
+    for (baked, source) in BAKED.iter().zip(BAKED_ENVELOPES) {
+        let model = source.model();
+        let Envelope { short_edge, frames_max, tokens_max, steps_max, keyframes, .. } =
+            Envelope::parse(source.text).unwrap();
+        // A preset adds no buffer that depends on the canvas's shape, so a sample of canvases is enough for those.
+        let step =
+            if source.preset == Preset::Exact && source.weights != h3run_plan::BakedFor::ComfyTurbo { 1 } else { 19 };
+        for canvas in default_canvases(short_edge.unwrap()).into_iter().step_by(step) {
             for (frames, tokens, roles) in [(22, 1, &KEYFRAMES[1..]), (frames_max, tokens_max, &KEYFRAMES)] {
                 let items = roles.iter().filter(|_| keyframes).map(|&role| input(role, canvas, 1, 0));
-                let request = with(request(canvas, frames, tokens, steps_max - 1), items);
-                let demand = outline(&model, &request, Target::new(baked.device), Scope::WHOLE).demand;
+                let mut request = with(request(canvas, frames, tokens, steps_max - 1), items);
+                request.schedule = request.schedule.with_shortcuts(source.preset.full_every(steps_max - 1), None);
+                let demand = outline(&model, &request, source.preset.target(), Scope::WHOLE).demand;
                 assert_eq!(demand.fits(&baked.layout), Ok(()), "{} at {canvas:?}x{frames}", baked.name);
             }
         }
@@ -98,6 +104,24 @@ fn the_usual_requests_fit_their_budgets_from_baked_plans() {
             plan(&request(canvas, frames, 2048, 49), budget_gib * GIB, chosen).unwrap(),
             (Origin::Baked(name), true)
         );
+    }
+}
+
+#[test]
+fn each_preset_has_a_baked_plan_for_each_usual_set_of_weights() {
+    for source in BAKED_ENVELOPES.iter().filter(|source| source.name.ends_with("768p-5s")) {
+        for passes in [4, 8, 49] {
+            let mut request = request([1344, 768], 124, 512, passes);
+            request.schedule = request.schedule.with_shortcuts(source.preset.full_every(passes), None);
+            let planner = Planner::new(&source.model(), source.preset.target(), Budget::given(Bytes(7 * GIB)));
+            let origin = planner.plan(&planner.needs(&request, Scope::WHOLE)).unwrap().origin;
+            assert_eq!(origin, Origin::Baked(source.name), "{passes} passes");
+            if source.name != "768p-5s" {
+                request.schedule = request.schedule.with_method(h3run_plan::SamplerMethod::ResMultistep);
+                let origin = planner.plan(&planner.needs(&request, Scope::WHOLE)).unwrap().origin;
+                assert!(matches!(origin, Origin::Baked(_)), "{} with {passes} passes", source.name);
+            }
+        }
     }
 }
 

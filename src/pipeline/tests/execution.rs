@@ -9,7 +9,7 @@ use crate::runtime::reader::WeightPieces;
 use crate::runtime::reader::{Files, Io};
 use crate::runtime::testing::gpu;
 use crate::testing::allocations::{COUNT, IS_COUNTING, own_hot_threads, share_hot_threads};
-use crate::weights::{Checkpoint, Purpose, WeightOptions, tiny};
+use crate::weights::{Checkpoint, DecoderChoice, Purpose, WeightOptions, tiny};
 use h3run_plan::*;
 use h3run_plan::{Bound, Device, Residency, Target};
 use std::sync::atomic::AtomicBool;
@@ -58,6 +58,20 @@ impl Fixture {
         Self::of(gpu, &model, Vec::new(), 22, |model, request| trace(model, request, target))
     }
 
+    /// Every shortcut that the device has, with one dense pass, one skipped and two with Sol-Attn.
+    fn draft(gpu: Option<Gpu>) -> Self {
+        let mut model = tiny::model();
+        (model.transformer.hidden_size, model.transformer.ffn_dim, model.transformer.num_layers) = (128, 64, 3);
+        model.variant.has_light_decoder = true;
+        let target = match &gpu {
+            Some(gpu) if NVFP4_ARCHITECTURES.contains(&gpu.architecture) => Preset::Draft.target(),
+            Some(_) => Target { matmuls: MatmulPrecision::Int8, ..Target::new(Device::Cuda) },
+            None => Target::new(Device::Cpu),
+        };
+        let target = Target { sol: Some(Sol { min_rows: 0, ..Sol::USUAL }), ..target };
+        Self::of(gpu, &model, Vec::new(), 22, |model, request| trace(model, request, target))
+    }
+
     fn of(
         gpu: Option<Gpu>,
         model: &Model,
@@ -67,7 +81,12 @@ impl Fixture {
     ) -> Self {
         let _folder = tempfile::tempdir().unwrap();
         tiny::write(_folder.path(), model).unwrap();
+        let is_draft = model.variant.has_light_decoder;
+        if is_draft {
+            tiny::write_light_decoder(_folder.path()).unwrap();
+        }
         let choice = WeightOptions {
+            decoder: if is_draft { DecoderChoice::Light } else { DecoderChoice::Full },
             model_path: Some(_folder.path().into()),
             sparsity: model.variant.sparsity,
             ..WeightOptions::default()
@@ -75,7 +94,10 @@ impl Fixture {
         let checkpoint = Checkpoint::open(choice, &items, Purpose::Run).unwrap();
         let (config, tokenizer) = (&checkpoint.config, checkpoint.tokenizer().unwrap());
         let (token_ids, conditions) = present(&tokenizer, "A fox.", items).unwrap();
-        let schedule = Schedule::even(2, checkpoint.recipe.shifts).unwrap();
+        let mut schedule = Schedule::even(if is_draft { 4 } else { 2 }, checkpoint.recipe.shifts).unwrap();
+        if is_draft {
+            schedule = schedule.with_shortcuts(2, Some(1)).with_method(SamplerMethod::ResMultistep);
+        }
         let request = Request { width: 64, height: 32, frames, tokens: token_ids.len() as u32, schedule, conditions };
         let program = trace(&config.model, &request);
         let weights = checkpoint.locate(&program.groups, &[&token_ids[..]; 2], &AtomicBool::new(false)).unwrap();
@@ -237,6 +259,17 @@ fn sparse_attention_allocates_nothing_and_memory_changes_no_byte() {
 fn cuda_8_bit_sparse_pass_allocates_nothing_and_memory_changes_no_byte() {
     let Some(gpu) = gpu() else { return };
     fastest_pass_keeps_the_rules(&Fixture::fastest(Some(gpu)));
+}
+
+#[test]
+fn a_draft_allocates_nothing_and_memory_changes_no_byte() {
+    fastest_pass_keeps_the_rules(&Fixture::draft(None));
+}
+
+#[test]
+fn cuda_a_draft_allocates_nothing_and_memory_changes_no_byte() {
+    let Some(gpu) = gpu() else { return };
+    fastest_pass_keeps_the_rules(&Fixture::draft(Some(gpu)));
 }
 
 /// Run alone, this also covers the first call of each CUDA function.

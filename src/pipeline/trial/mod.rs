@@ -33,8 +33,8 @@ pub struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    /// Gives `body` an execution and an executor for it. No layer is resident, so the arena is the least that a run would
-    /// take, and every layer streams through the ring. It refuses what does not fit, as a run does.
+    /// Gives `body` an execution and an executor for it. No layer is resident, so the arena is the least that a run
+    /// would take, and every layer streams through the ring. It refuses what does not fit, as a run does.
     pub fn prepare<R>(&self, body: impl FnOnce(&Execution, &mut Executor) -> Result<R>) -> Result<R> {
         let Self { gpu, cap, weights, request, target, decodes } = *self;
         let (config, stop) = (weights.config(), AtomicBool::new(false));

@@ -78,7 +78,7 @@ impl Distribution {
 }
 
 impl Patterns {
-    /// WeightPieces that a run quantises as they arrive are made already quantised, which spares the CPU that work.
+    /// Weights that a run quantises as they arrive are made already quantised, which spares the CPU that work.
     fn pieces_of(&mut self, part: &Part) -> Vec<Piece> {
         let values = Distribution::of(part);
         let Some(rows) = part.quantise_on_load else {

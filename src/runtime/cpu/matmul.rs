@@ -17,7 +17,7 @@ const STRIP_LANES: usize = STRIP_ROWS * DEPTH_MAX / LANES;
 /// The widest tile whose sums fit the rest of the scratch.
 const TILE_COLS_MAX: usize = (SCRATCH_LANES - PACKED_LANES - STRIP_LANES) / (TILE_ROWS / LANES);
 
-pub fn matmul(Matmul { x, weight, y, factor, accumulate }: Matmul<Matrix>, workspace: &Workspace) {
+pub fn matmul(Matmul { x, weight, y, factor, accumulate, .. }: Matmul<Matrix>, workspace: &Workspace) {
     let finish = |y: &mut f32, sum: f32| *y = factor * sum + if accumulate { *y } else { 0.0 };
     let splits_min = (2 * rayon::current_num_threads()).div_ceil(y.rows().div_ceil(TILE_ROWS));
     let splits = y.cols().div_ceil(TILE_COLS_MAX).max(splits_min);

@@ -4,6 +4,7 @@
 
 mod attention;
 mod audio;
+mod convolution;
 mod elementwise;
 mod encoders;
 mod math;
@@ -71,6 +72,7 @@ impl Backend for Cpu {
             Kernel::Matmul(k) if k.x.dtype().bits() <= 8 => quantise::matmul(k),
             Kernel::Matmul(k) => matmul::matmul(k, &workspace),
             Kernel::Dequantise(k) => quantise::dequantise(k),
+            Kernel::Requantise(k) => quantise::requantise(k, &workspace),
             Kernel::AddNorm(k) => transformer::add_norm(k, &workspace),
             Kernel::QkNormRope(k) => transformer::qk_norm_rope(k),
             Kernel::Attention(k) => attention::run(k, &workspace),
@@ -88,6 +90,8 @@ impl Backend for Cpu {
             Kernel::Transpose(k) => encoders::transpose(k),
             Kernel::GroupNorm(k) => encoders::group_norm(k),
             Kernel::UnfoldFrames(k) => encoders::unfold_frames(k),
+            Kernel::Convolve(k) => convolution::convolve(k, &workspace),
+            Kernel::PixelShuffle(k) => convolution::pixel_shuffle(k),
             Kernel::Downsample(k) => audio::downsample(k),
         }
         Ok(())

@@ -1,11 +1,13 @@
-//! Quantising, dequantising and 8-bit matmuls. These are the references for `kernels/quantise.cu` and for cuBLASLt.
+//! Quantising, dequantising and quantised matmuls. These are the references for `kernels/quantise.cu` and for cuBLASLt.
 //!
 //! A run on the CPU only dequantises its weights, and then stays in f32. The rest is here to check the GPU.
 
 use super::memory::{Matrix, Workspace};
 use super::rows::{combine, load_floats};
-use crate::runtime::quantise::{decode, from_e2m1, from_e4m3, quantise, rotate};
-use h3run_plan::{Activations, DType, Dequantise, Matmul, MatmulOutput, NVFP4_BLOCK_COLS};
+use crate::runtime::quantise::{decode, from_e2m1, from_e4m3, nvfp4_row_scale, quantise, rotate, to_nvfp4};
+use h3run_plan::{Activations, DType, Dequantise, Matmul, MatmulOutput, NVFP4_BLOCK_COLS, Requantise};
+
+const BLOCK_COLS: usize = NVFP4_BLOCK_COLS as usize;
 
 pub fn dequantise(Dequantise { quantised, block_scales, row_scales, col_scales, y, rotation }: Dequantise<Matrix>) {
     y.for_each_row(|row, y: &mut [f32]| {
@@ -19,7 +21,7 @@ pub fn dequantise(Dequantise { quantised, block_scales, row_scales, col_scales, 
             _ => load_floats(y, &quantised, row, &(0..quantised.cols())),
         }
         let row_scale = row_scales.as_ref().map_or(1.0, |scales| scales.row(0)[row]);
-        for (block, y) in y.chunks_mut(NVFP4_BLOCK_COLS as usize).enumerate() {
+        for (block, y) in y.chunks_mut(BLOCK_COLS).enumerate() {
             let scale = row_scale * block_scales.as_ref().map_or(1.0, |scales| tiled_scale(scales, row, block));
             y.iter_mut().for_each(|y| *y *= scale);
         }
@@ -29,15 +31,32 @@ pub fn dequantise(Dequantise { quantised, block_scales, row_scales, col_scales, 
 }
 
 /// NVFP4's block scales have the shape of a plain matrix, but are stored in swizzled tiles of 128 rows by 4 blocks.
-fn tiled_scale(scales: &Matrix, row: usize, block: usize) -> f32 {
+fn tiled_place(scales: &Matrix, row: usize, block: usize) -> [usize; 2] {
     let within_tiles = block / 4 * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4;
-    from_e4m3(scales.row_of(row / 128 * 128 + within_tiles / scales.cols())[within_tiles % scales.cols()])
+    [row / 128 * 128 + within_tiles / scales.cols(), within_tiles % scales.cols()]
 }
 
-pub fn matmul(Matmul { x, weight, y, .. }: Matmul<Matrix>) {
+fn tiled_scale(scales: &Matrix, row: usize, block: usize) -> f32 {
+    let [stored_row, col] = tiled_place(scales, row, block);
+    from_e4m3(scales.row_of(stored_row)[col])
+}
+
+/// One value of an operand, with its block scale but without its row's.
+fn value_at(operand: &Matrix, block_scales: Option<&Matrix>, row: usize, col: usize) -> f64 {
+    let bytes = operand.row_of::<u8>(row);
+    f64::from(match block_scales {
+        Some(scales) => {
+            from_e2m1(bytes[col / 2] >> (4 - col % 2 * 4) & 0xf) * tiled_scale(scales, row, col / BLOCK_COLS)
+        }
+        None => decode(operand.dtype(), bytes[col]),
+    })
+}
+
+/// Sums in f64.
+pub fn matmul(Matmul { x, weight, block_scales, y, .. }: Matmul<Matrix>) {
+    let [of_x, of_weight] = [0, 1].map(|index| block_scales.as_ref().map(|both| &both[index]));
     let sum = |row: usize, col: usize| -> f64 {
-        let terms = x.row_of::<u8>(row).iter().zip(weight.row_of::<u8>(col));
-        terms.map(|(&a, &b)| f64::from(decode(x.dtype(), a) * decode(x.dtype(), b))).sum()
+        (0..x.cols()).map(|depth| value_at(&x, of_x, row, depth) * value_at(&weight, of_weight, col, depth)).sum()
     };
     if y.dtype() == DType::I32 {
         y.for_each_row(|row, y: &mut [i32]| y.iter_mut().enumerate().for_each(|(col, y)| *y = sum(row, col) as i32));
@@ -68,12 +87,38 @@ pub fn store_activations(y: Activations<Matrix>, workspace: &Workspace, produce:
         values.for_each_row(&produce);
     }
     let Some((mut quantised, mut scales)) = y.quantised.zip(y.scales) else { return };
+    let mut block_scales = y.block_scales;
+    // The last tile's spare rows stay zero.
+    block_scales.iter_mut().for_each(|scales| scales.reborrow().for_each_row(|_, bytes: &mut [u8]| bytes.fill(0)));
     workspace.with_scratch(|scratch| {
         let (values, dtype) = (&mut scratch.as_flattened_mut()[..quantised.cols()], quantised.dtype());
         for row in 0..quantised.rows() {
             produce(row, values);
-            scales.row_mut(row)[0] = quantise(values, y.rotation, dtype, quantised.row_mut(row));
+            scales.row_mut(row)[0] = match &mut block_scales {
+                Some(block_scales) => {
+                    rotate(values, y.rotation);
+                    store_nvfp4(values, quantised.row_mut(row), block_scales, row)
+                }
+                None => quantise(values, y.rotation, dtype, quantised.row_mut(row)),
+            };
         }
+    });
+}
+
+/// Returns the row's scale.
+fn store_nvfp4(values: &[f32], quantised: &mut [u8], block_scales: &mut Matrix, row: usize) -> f32 {
+    let row_scale = nvfp4_row_scale(values);
+    for (block, (values, bytes)) in values.as_chunks().0.iter().zip(quantised.as_chunks_mut().0).enumerate() {
+        let [stored_row, col] = tiled_place(block_scales, row, block);
+        (block_scales.row_mut(stored_row)[col], *bytes) = to_nvfp4(values, row_scale);
+    }
+    row_scale
+}
+
+pub fn requantise(Requantise { quantised, row_scales, y }: Requantise<Matrix>, workspace: &Workspace) {
+    store_activations(y, workspace, |row, y| {
+        let (dtype, scale) = (quantised.dtype(), row_scales.row(0)[row]);
+        y.iter_mut().zip(quantised.row_of(row)).for_each(|(y, &byte)| *y = decode(dtype, byte) * scale);
     });
 }
 

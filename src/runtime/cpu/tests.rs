@@ -96,7 +96,7 @@ fn select(means: Data, kept_tiles: u32) -> Pattern<Data> {
     let dense_tiles = TILING.dense_tiles();
     let kept = Data::blank(U8, [TILING.tiles(), HEADS.query * kept_bytes(TILING.tiles())]);
     let kernel = SelectTiles { means, kept: kept.clone(), ranks: None, heads: HEADS, dense_tiles, kept_tiles };
-    Pattern { rows_of_tile: rows_of_tile(), kept: output(kernel, kept), dense_tiles }
+    Pattern { rows_of_tile: rows_of_tile(), kept: output(kernel, kept), dense_tiles, pooled: None }
 }
 
 /// The result of sparse attention, computed naively from nothing but each row's tile.

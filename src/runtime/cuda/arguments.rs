@@ -3,7 +3,8 @@
 use super::driver::DeviceSpan;
 use super::layout::{cuda_structs, cuda_types};
 use h3run_plan::{
-    ActivationFn, Activations, FrameWindow, MatmulOutput, Pattern, QuantisedTiles, Shape, StitchGeometry, Window,
+    ActivationFn, Activations, ConvWindow, FrameWindow, MatmulOutput, PaddingMode, Pattern, PooledKey, QuantisedTiles,
+    Shape, StitchGeometry, Window,
 };
 
 /// A tensor in device memory.
@@ -29,7 +30,8 @@ pub struct DevicePointer(u64);
 #[repr(transparent)]
 pub struct DTypeTag(u32);
 
-cuda_types!(DevicePointer => "void*", DTypeTag => "DType", ActivationFn => "ActivationFn");
+cuda_types!(DevicePointer => "void*", DTypeTag => "DType");
+cuda_types!(ActivationFn => "ActivationFn", PaddingMode => "PaddingMode");
 
 cuda_structs! {
     #[derive(Default)]
@@ -40,15 +42,21 @@ cuda_structs! {
         values: MatrixArg, row_scales: MatrixArg, col_scales: MatrixArg, lora: MatrixArg, bias: MatrixArg,
     }
 
-    struct ActivationsArg as "Activations" { values: MatrixArg, quantised: MatrixArg, scales: MatrixArg, rotation: u32 }
+    struct ActivationsArg as "Activations" {
+        values: MatrixArg, quantised: MatrixArg, scales: MatrixArg, block_scales: MatrixArg, rotation: u32,
+    }
 
-    struct PatternArg as "Pattern" { rows_of_tile: MatrixArg, kept: MatrixArg, dense_tiles: u32 }
+    #[derive(Default)]
+    struct PooledKeyArg as "PooledKey" { scores: MatrixArg, values: MatrixArg, key_means: MatrixArg }
+
+    struct PatternArg as "Pattern" { rows_of_tile: MatrixArg, kept: MatrixArg, dense_tiles: u32, pooled: PooledKeyArg }
 
     struct QuantisedTilesArg as "QuantisedTiles" { keys: MatrixArg, values: MatrixArg, tile_info: MatrixArg }
 
     extern {
         Window { taps, first, step, upsample, stride },
         FrameWindow { height, width, taps, stride, padding },
+        ConvWindow { height, width, upsample_log2, taps, stride, padding, padding_mode },
         StitchGeometry {
             first_frame, height, tiles_across, rows_per_tile, patches_down, patches_across, patch_pixels, patch_frames,
             pixel_mean, pixel_std,
@@ -81,14 +89,25 @@ impl From<MatmulOutput<Operand>> for MatmulOutputArg {
 }
 
 impl From<Activations<Operand>> for ActivationsArg {
-    fn from(Activations { values, quantised, scales, rotation }: Activations<Operand>) -> Self {
-        Self { values: values.into(), quantised: quantised.into(), scales: scales.into(), rotation }
+    fn from(Activations { values, quantised, scales, block_scales, rotation }: Activations<Operand>) -> Self {
+        Self {
+            values: values.into(),
+            quantised: quantised.into(),
+            scales: scales.into(),
+            block_scales: block_scales.into(),
+            rotation,
+        }
     }
 }
 
 impl From<Pattern<Operand>> for PatternArg {
-    fn from(Pattern { rows_of_tile, kept, dense_tiles }: Pattern<Operand>) -> Self {
-        Self { rows_of_tile: rows_of_tile.into(), kept: kept.into(), dense_tiles }
+    fn from(Pattern { rows_of_tile, kept, dense_tiles, pooled }: Pattern<Operand>) -> Self {
+        let pooled = pooled.map(|PooledKey { scores, values, key_means }| PooledKeyArg {
+            scores: scores.into(),
+            values: values.into(),
+            key_means: key_means.into(),
+        });
+        Self { rows_of_tile: rows_of_tile.into(), kept: kept.into(), dense_tiles, pooled: pooled.unwrap_or_default() }
     }
 }
 

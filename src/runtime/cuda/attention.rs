@@ -7,7 +7,7 @@ use super::layout::Params;
 use super::params::*;
 use crate::error::{Error, Result};
 use h3run_plan::{
-    Attention, AttentionKernel, DType, Heads, QuantiseTiles, QuantisedAttention, RANKED_TILES, SelectTiles,
+    Attention, AttentionKernel, DType, Heads, QuantiseTiles, QuantisedAttention, RANKED_TILES, RouteTiles, SelectTiles,
     SparseAttention, TILE_ROWS,
 };
 
@@ -17,7 +17,7 @@ const QUERIES: u32 = 128;
 const SELECT_THREADS: u32 = 256;
 /// Each thread of `quantise_tiles` takes one vector from each of this many rows.
 const RUN_ROWS: u32 = 4;
-/// How many times faster GB10 is on its tensor cores than in the plain f32 of `select_tiles`.
+/// How many times faster GB10 is on its tensor cores than in the plain f32 of `select_tiles` and `route_tiles`.
 const TENSOR_CORE_ADVANTAGE: u64 = 10;
 
 pub fn launch(launcher: &Launcher, kernel: &AttentionKernel<Operand>) -> Result {
@@ -28,6 +28,11 @@ pub fn launch(launcher: &Launcher, kernel: &AttentionKernel<Operand>) -> Result 
             launcher.by_cell("tile_means", k.y, VECTOR, &params)
         }
         AttentionKernel::SelectTiles(k) => select(launcher, k),
+        AttentionKernel::ColumnMoments(k) => {
+            let params = ColumnMomentsParams { x: k.x.into(), y: k.y.into() };
+            launcher.on_grid("column_moments", [k.x.shape.cols.div_ceil(THREADS), 1, 1], THREADS, &params)
+        }
+        AttentionKernel::RouteTiles(k) => route(launcher, k),
         AttentionKernel::Sparse(k) => sparse(launcher, k),
         AttentionKernel::QuantiseTiles(k) => quantise(launcher, k),
         AttentionKernel::Quantised(k) => quantised(launcher, k),
@@ -106,6 +111,26 @@ fn select(launcher: &Launcher, k: &SelectTiles<Operand>) -> Result {
         };
         launcher.on_grid("select_tiles", [ranks.shape.rows / RANKED_TILES, 1, 1], SELECT_THREADS, &params)
     })
+}
+
+fn route(launcher: &Launcher, k: &RouteTiles<Operand>) -> Result {
+    let (tiles, Heads { query: heads, size, .. }) = (k.means.shape.rows, k.heads);
+    let params = |first_block| RouteTilesParams {
+        means: k.means.into(),
+        key_moments: k.key_moments.into(),
+        kept: k.kept.into(),
+        pooled_scores: k.pooled_scores.into(),
+        pooled_values: k.pooled_values.into(),
+        heads,
+        size,
+        rows: k.rows,
+        prefix_tiles: k.exact.prefix,
+        first_audio_tile: k.exact.first_audio,
+        tau: k.tau,
+        first_block,
+    };
+    let flops = block_flops(RANKED_TILES, tiles, size) * TENSOR_CORE_ADVANTAGE;
+    in_slices(launcher, "route_tiles", [tiles.div_ceil(RANKED_TILES), heads, 1], flops, params)
 }
 
 fn sparse(launcher: &Launcher, &SparseAttention { qkv, pattern, heads }: &SparseAttention<Operand>) -> Result {

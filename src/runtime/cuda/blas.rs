@@ -9,9 +9,10 @@ use crate::error::{Error, Result};
 use cudarc::cublaslt::sys::{
     cublasComputeType_t as ComputeType, cublasLtHandle_t as Handle, cublasLtMatmulAlgo_t as Algorithm,
     cublasLtMatmulDesc_t as Operation, cublasLtMatmulDescAttributes_t as OperationAttribute,
-    cublasLtMatmulHeuristicResult_t as Heuristic, cublasLtMatmulPreference_t as Preference,
-    cublasLtMatmulPreferenceAttributes_t as PreferenceAttribute, cublasLtMatrixLayout_t as Layout,
-    cublasLtReductionScheme_t as ReductionScheme, cublasStatus_t as Status, cudaDataType as DataType,
+    cublasLtMatmulHeuristicResult_t as Heuristic, cublasLtMatmulMatrixScale_t as ScaleMode,
+    cublasLtMatmulPreference_t as Preference, cublasLtMatmulPreferenceAttributes_t as PreferenceAttribute,
+    cublasLtMatrixLayout_t as Layout, cublasLtReductionScheme_t as ReductionScheme, cublasStatus_t as Status,
+    cudaDataType as DataType,
 };
 use cudarc::driver::CudaStream;
 use h3run_plan::{DType, Matmul, Shape};
@@ -184,7 +185,17 @@ impl Blas {
             let create = |raw: &mut _| (api.cublasLtMatmulDescCreate)(raw, compute_type, scale_type);
             let operation = Owned::new(create, api.cublasLtMatmulDescDestroy)?;
             let transpose_a = OperationAttribute::CUBLASLT_MATMUL_DESC_TRANSA;
-            check((api.cublasLtMatmulDescSetAttribute)(operation.raw, transpose_a, untyped(&TRANSPOSE), 4))?;
+            let set = |attribute, value: &i32| {
+                check((api.cublasLtMatmulDescSetAttribute)(operation.raw, attribute, untyped(value), 4))
+            };
+            set(transpose_a, &TRANSPOSE)?;
+            if weight.dtype == DType::F4 {
+                let per_block = ScaleMode::CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3 as i32;
+                set(OperationAttribute::CUBLASLT_MATMUL_DESC_A_SCALE_MODE, &per_block)?;
+                set(OperationAttribute::CUBLASLT_MATMUL_DESC_B_SCALE_MODE, &per_block)?;
+                // The heuristic wants to see aligned addresses, but does not read them. Each call sets the real ones.
+                self.set_block_scales(&operation, [self.workspace.address; 2])?;
+            }
             let layout = |Shape { dtype, rows, cols, stride }| {
                 let create = |raw: &mut _| {
                     (api.cublasLtMatrixLayoutCreate)(raw, data_type(dtype), cols.into(), rows.into(), stride.into())
@@ -193,6 +204,16 @@ impl Blas {
             };
             Ok(Descriptors { operation, weight: layout(weight)?, x: layout(x)?, y: layout(y)? })
         }
+    }
+
+    fn set_block_scales(&self, operation: &Owned<Operation>, [of_x, of_weight]: [u64; 2]) -> Result {
+        use OperationAttribute::{
+            CUBLASLT_MATMUL_DESC_A_SCALE_POINTER as A, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER as B,
+        };
+        [(A, of_weight), (B, of_x)].iter().try_for_each(|(attribute, address)| {
+            // SAFETY: the object is live, and the attribute is an address, which is copied.
+            check(unsafe { (self.api.cublasLtMatmulDescSetAttribute)(operation.raw, *attribute, untyped(address), 8) })
+        })
     }
 
     /// The heuristic's first choice among the algorithms without split-K.
@@ -254,6 +275,9 @@ impl Blas {
         // Alpha and beta have the accumulator's type, which is i32 for int8 and otherwise f32.
         let [alpha, beta] = [matmul.factor, matmul.accumulate.into()]
             .map(|factor: f32| if matmul.x.1.dtype == DType::I8 { factor as u32 } else { factor.to_bits() });
+        if let Some(block_scales) = matmul.block_scales {
+            self.set_block_scales(operation, block_scales.map(|(address, _)| address))?;
+        }
         stream.context().bind_to_thread()?;
         // SAFETY: the descriptors are live and describe these operands, which are device memory. With a beta of zero
         // the stale contents of `y` are not read.

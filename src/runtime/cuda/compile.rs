@@ -4,10 +4,11 @@ use super::driver::{Gpu, Module};
 use super::nvrtc::{self, Image};
 use super::{arguments, layout, params};
 use crate::error::Result;
+use crate::runtime::cache;
 use cudarc::driver::CudaContext;
 use ring::digest::{SHA256, SHA256_OUTPUT_LEN, digest};
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 /// The text of some files of `kernels/`, marked so that the compiler names them in its errors.
@@ -27,8 +28,10 @@ const KERNELS: &str = sources!(
     "encoders.cu",
     "attention.cu",
     "attention_tiles.cu",
+    "attention_sol.cu",
     "attention_sparse.cu",
-    "attention_8bit.cu"
+    "attention_8bit.cu",
+    "convolution.cu"
 );
 
 /// The kernels, followed by assertions that their parameters are laid out as the host's are.
@@ -42,7 +45,7 @@ pub fn load_kernels(gpu: &Gpu, context: &Arc<CudaContext>) -> Result<Module> {
     // A driver refuses PTX from a compiler newer than itself, but runs that compiler's machine code.
     let kind = if version > gpu.driver_version { Image::Cubin } else { Image::Ptx };
     let key = digest(&SHA256, format!("{version:?} {kind:?} {} {source}", gpu.architecture).as_bytes());
-    let path = cache_folder().map(|folder| folder.join(format!("kernels-{}", hex::encode(&key.as_ref()[..12]))));
+    let path = cache::path(&format!("kernels-{}", hex::encode(&key.as_ref()[..12])));
     let image = match path.as_deref().and_then(read_cached) {
         Some(image) => image,
         None => {
@@ -55,11 +58,6 @@ pub fn load_kernels(gpu: &Gpu, context: &Arc<CudaContext>) -> Result<Module> {
     Ok(Module::load(context, &image, &params::kernel_names())?)
 }
 
-fn cache_folder() -> Option<PathBuf> {
-    let base = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    Some(base.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("h3run"))
-}
-
 /// A cached file holds the image's hash, followed by the image.
 fn read_cached(path: &Path) -> Option<Vec<u8>> {
     let file = std::fs::read(path).ok()?;
@@ -68,11 +66,7 @@ fn read_cached(path: &Path) -> Option<Vec<u8>> {
 }
 
 fn write_cached(path: &Path, image: &[u8]) -> io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    std::fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(&[digest(&SHA256, image).as_ref(), image].concat())?;
-    Ok(file.persist(path).map(drop)?)
+    cache::write(path, &[digest(&SHA256, image).as_ref(), image].concat())
 }
 
 #[cfg(test)]

@@ -5,9 +5,12 @@ use super::attention;
 use super::launcher::{Launcher, VECTOR};
 use super::params::*;
 use crate::error::Result;
-use h3run_plan::{AddNorm, Kernel, MatmulOutput, QkNormRope, Shape};
+use h3run_plan::{AddNorm, Convolve, Kernel, MatmulOutput, QkNormRope, Shape};
 
 const GROUP_NORM_THREADS: u32 = 512;
+// These two must match `kernels/convolution.cu`.
+const CONVOLUTION_THREADS: u32 = 128;
+const CONVOLUTION_PIXELS: u32 = 128;
 
 pub fn launch(launcher: &Launcher, kernel: &Kernel<Operand>) -> Result {
     match kernel {
@@ -39,6 +42,15 @@ pub fn launch(launcher: &Launcher, kernel: &Kernel<Operand>) -> Result {
                 rotation: k.rotation,
             };
             launcher.by_cell("dequantise", k.y, VECTOR, &params)
+        }
+        Kernel::Requantise(k) => {
+            let params =
+                RequantiseParams { quantised: k.quantised.into(), row_scales: k.row_scales.into(), y: k.y.into() };
+            launcher.by_row("requantise", [k.quantised.shape.rows, k.quantised.shape.cols], &params)
+        }
+        Kernel::Convolve(k) => convolve(launcher, k),
+        Kernel::PixelShuffle(k) => {
+            launcher.by_cell("pixel_shuffle", k.y, 3, &PixelShuffleParams { x: k.x.into(), y: k.y.into() })
         }
         Kernel::Elementwise(k) => {
             let params = ElementwiseParams {
@@ -128,6 +140,26 @@ pub fn launch(launcher: &Launcher, kernel: &Kernel<Operand>) -> Result {
             launcher.by_cell("unfold_frames", k.y, VECTOR, &params)
         }
     }
+}
+
+fn convolve(launcher: &Launcher, k: &Convolve<Operand>) -> Result {
+    let (name, outputs) = match k.y.shape.cols {
+        ..=16 => ("convolve_16", 16),
+        17..=64 => ("convolve_64", 64),
+        _ => ("convolve_128", 128),
+    };
+    let params = ConvolveParams {
+        x: k.x.into(),
+        earlier: k.earlier.into(),
+        weight: k.weight.into(),
+        bias: k.bias.into(),
+        residual: k.residual.into(),
+        y: k.y.into(),
+        window: k.window,
+        has_relu: k.has_relu.into(),
+    };
+    let grid = [k.y.shape.rows.div_ceil(CONVOLUTION_PIXELS), k.y.shape.cols.div_ceil(outputs), 1];
+    launcher.on_grid(name, grid, CONVOLUTION_THREADS, &params)
 }
 
 fn add_norm(launcher: &Launcher, &AddNorm { x, branch, norm, classes, y }: &AddNorm<Operand>) -> Result {

@@ -49,9 +49,10 @@ impl Launcher {
     }
 
     /// The matmul must have been prepared.
-    pub fn matmul(&self, &Matmul { x, weight, y, factor, accumulate }: &Matmul<Operand>) -> Result {
-        let [x, weight, y] = [x, weight, y].map(|operand| (operand.address, operand.shape));
-        self.blas.multiply(&self.stream, &Matmul { x, weight, y, factor, accumulate })
+    pub fn matmul(&self, &Matmul { x, weight, block_scales, y, factor, accumulate }: &Matmul<Operand>) -> Result {
+        let placed = |operand: Operand| (operand.address, operand.shape);
+        let ([x, weight, y], block_scales) = ([x, weight, y].map(placed), block_scales.map(|both| both.map(placed)));
+        self.blas.multiply(&self.stream, &Matmul { x, weight, block_scales, y, factor, accumulate })
     }
 
     /// Launches `grid` blocks of `threads` threads.

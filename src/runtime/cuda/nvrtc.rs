@@ -4,6 +4,7 @@ use super::loader::{self, CUDA_MAJOR, Loaded, Version, functions};
 use crate::error::{Error, Result};
 use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
 use std::ffi::{CStr, CString, c_char, c_int};
+use std::fmt::Display;
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
@@ -58,7 +59,7 @@ fn check(result: nvrtcResult) -> Result {
 }
 
 /// Returns the image and the compiler's log. A cubin's log gives each kernel's registers and spills.
-pub fn compile(source: &str, architecture: u32, image: Image) -> Result<(Vec<u8>, String)> {
+pub fn compile(source: &str, architecture: impl Display, image: Image) -> Result<(Vec<u8>, String)> {
     let c_string = |text: &str| CString::new(text).map_err(|error| Error::failed(error.to_string()));
     let (source, nvrtc) = (c_string(source)?, &library()?.functions);
     let mut program = Program { nvrtc, handle: null_mut() };

@@ -4,7 +4,7 @@
 
 use super::arguments::{ActivationsArg, MatmulOutputArg, MatrixArg, PatternArg, QuantisedTilesArg};
 use super::layout::cuda_structs;
-use h3run_plan::{ActivationFn, FrameWindow, StitchGeometry, Window};
+use h3run_plan::{ActivationFn, ConvWindow, FrameWindow, StitchGeometry, Window};
 
 cuda_structs! {
     // kernels/quantise.cu
@@ -12,6 +12,7 @@ cuda_structs! {
         quantised: MatrixArg, block_scales: MatrixArg, row_scales: MatrixArg, col_scales: MatrixArg, y: MatrixArg,
         rotation: u32,
     }
+    struct RequantiseParams for requantise { quantised: MatrixArg, row_scales: MatrixArg, y: ActivationsArg }
 
     // kernels/transformer.cu
     struct AddNormParams for add_norm {
@@ -69,6 +70,13 @@ cuda_structs! {
         first_item: u32, end_item: u32,
     }
 
+    // kernels/attention_sol.cu
+    struct ColumnMomentsParams for column_moments { x: MatrixArg, y: MatrixArg }
+    struct RouteTilesParams for route_tiles {
+        means: MatrixArg, key_moments: MatrixArg, kept: MatrixArg, pooled_scores: MatrixArg, pooled_values: MatrixArg,
+        heads: u32, size: u32, rows: u32, prefix_tiles: u32, first_audio_tile: u32, tau: f32, first_block: [u32; 3],
+    }
+
     // kernels/attention_sparse.cu
     struct SparseAttentionParams for attention_sparse_64, attention_sparse_128 {
         qkv: MatrixArg, pattern: PatternArg, first_block: [u32; 3],
@@ -86,6 +94,13 @@ cuda_structs! {
         queries: MatrixArg, quantised: QuantisedTilesArg, value_means: MatrixArg, pattern: PatternArg,
         first_block: [u32; 3],
     }
+
+    // kernels/convolution.cu
+    struct ConvolveParams for convolve_16, convolve_64, convolve_128 {
+        x: MatrixArg, earlier: MatrixArg, weight: MatrixArg, bias: MatrixArg, residual: MatrixArg, y: MatrixArg,
+        window: ConvWindow, has_relu: u32,
+    }
+    struct PixelShuffleParams for pixel_shuffle { x: MatrixArg, y: MatrixArg }
 }
 
 pub fn kernel_names() -> Vec<&'static str> {

@@ -155,28 +155,23 @@ fn rows_that_are_quantised_on_arrival_come_with_their_scales() {
 #[test]
 fn direct_reading_leaves_nothing_in_the_page_cache() {
     use rustix::fs::{Advice, fadvise};
-    use rustix::io::{ReadWriteFlags, preadv2};
     const BYTES: usize = 8 << 20;
     // Beside the tests, since the usual temporary folder may be in memory.
     let mut file = tempfile::NamedTempFile::new_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
     io::Write::write_all(&mut file, &vec![1; BYTES]).and_then(|()| file.as_file().sync_all()).unwrap();
-    [Advice::Random, Advice::DontNeed].into_iter().for_each(|advice| fadvise(&file, 0, None, advice).unwrap());
-    // Checking a page brings it into the cache, so each check uses a different page.
-    let is_cached = |mib: u64| preadv2(&file, &mut [io::IoSliceMut::new(&mut [0])], mib << 20, ReadWriteFlags::NOWAIT);
-    if is_cached(1) != Err(rustix::io::Errno::AGAIN) {
-        return crate::testing::checks::skip("page-cache", "this file system does not say what is cached");
-    }
+    fadvise(&file, 0, None, Advice::DontNeed).unwrap();
     let groups = vec![Piece::new(Some(0), 0, COPY, 0).split(BYTES as u64 / 2).collect()];
     let weights = WeightPieces { files: vec![file.path().into()], groups, tables: Vec::new() };
     let open = |io| Files::open(&weights.files, io).unwrap();
     // The last reading finds the file in the cache, as it would on a file system that buffers direct reads.
-    for (files, mib, stays) in [
-        (open(Io::Direct), 2, false),
-        (Files::as_if_direct_reads_were_refused(&weights.files), 3, false),
-        (open(Io::Mapped), 5, true),
-        (open(Io::Direct), 7, false),
+    for (files, stays) in [
+        (open(Io::Direct), false),
+        (Files::as_if_direct_reads_were_refused(&weights.files), false),
+        (open(Io::Mapped), true),
+        (open(Io::Direct), false),
     ] {
         stream(&files, &weights, BYTES).unwrap();
-        assert_eq!(is_cached(mib).is_ok(), stays, "{mib}");
+        let Some(cached_bytes) = crate::testing::checks::page_cache_bytes(&weights.files) else { return };
+        assert_eq!(cached_bytes > 0, stays, "{cached_bytes}");
     }
 }

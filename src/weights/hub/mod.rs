@@ -6,6 +6,7 @@ mod cache;
 mod client;
 mod download;
 mod names;
+mod pinned;
 mod progress;
 mod proxy;
 mod settings;
@@ -26,6 +27,7 @@ pub use client::LOGIN_REMEDY;
 use client::{Client, Lookup, RemoteFile};
 pub use names::split_file_id;
 use names::{Commit, Id, RepoPath};
+pub use pinned::PinnedFile;
 use progress::DownloadProgress;
 pub use settings::Settings;
 

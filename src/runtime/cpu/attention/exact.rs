@@ -1,11 +1,13 @@
 //! Attention with an online softmax. Queries lie across the vector lanes, so the softmax needs no horizontal sums,
 //! and the scores already have the layout that the matmul with the values needs.
 
+use super::sol::PooledHead;
 use super::tiles::{is_kept, rows_of};
 use crate::runtime::cpu::math::exp;
 use crate::runtime::cpu::memory::{Matrix, Workspace};
 use crate::runtime::cpu::simd::{LANES, Lanes, accumulate};
 use h3run_plan::{Attention, SparseAttention};
+use std::f32::consts::LOG2_E;
 
 const TILE_QUERIES: usize = 128;
 const TILE_KEYS: usize = 96;
@@ -17,6 +19,7 @@ struct Head<'a> {
     value_col: usize,
     /// In causal attention, the position of the tile's first query.
     first_query: Option<usize>,
+    pooled: Option<PooledHead<'a>>,
 }
 
 pub fn dense(Attention { qkv, heads, sequences, causal }: Attention<Matrix>, workspace: &Workspace) {
@@ -31,6 +34,7 @@ pub fn dense(Attention { qkv, heads, sequences, causal }: Attention<Matrix>, wor
                 key_col,
                 value_col: key_col + heads.key_value as usize * size,
                 first_query: causal.then_some(first_query),
+                pooled: None,
             };
             let query_rows = &std::array::from_fn::<_, TILE_QUERIES, _>(|row| row)[..tile.rows()];
             workspace
@@ -46,8 +50,15 @@ pub fn sparse(SparseAttention { qkv, pattern, heads }: SparseAttention<Matrix>, 
     let (queries, keys_and_values) = qkv.split_cols(width);
     let rows_of = |tile| rows_of(Some(&pattern.rows_of_tile), tile, rows);
     queries.for_each_tile([rows, size], |[_, col], mut queries| {
-        let head = Head { keys_and_values: &keys_and_values, key_col: col, value_col: col + width, first_query: None };
         for query_tile in 0..tiles {
+            let pooled = pattern.pooled.as_ref().map(|key| PooledHead::of(key, query_tile, col / size));
+            let head = Head {
+                keys_and_values: &keys_and_values,
+                key_col: col,
+                value_col: col + width,
+                first_query: None,
+                pooled,
+            };
             let key_rows = (0..tiles).filter(|&tile| is_kept(&pattern, col / size, query_tile, tile)).flat_map(rows_of);
             workspace.with_scratch(|scratch| head.attend(&mut queries, &rows_of(query_tile), key_rows, scratch));
         }
@@ -96,8 +107,14 @@ impl Head<'_> {
         }
 
         for (place, &row) in rows.iter().enumerate() {
-            let (sums, total) = (&outputs[place / LANES * size..], softmaxes[place / LANES].totals[place % LANES]);
-            q.row_mut::<f32>(row).iter_mut().zip(sums).for_each(|(y, sum)| *y = sum[place % LANES] / total);
+            let (panel, lane, result) = (place / LANES, place % LANES, q.row_mut::<f32>(row));
+            let (peak, total) = (softmaxes[panel].peaks[lane], softmaxes[panel].totals[lane]);
+            result.iter_mut().zip(&outputs[panel * size..]).for_each(|(y, sum)| *y = sum[lane] / total);
+            if let Some(pooled) = self.pooled {
+                let centre: f32 =
+                    queries[panel * size..].iter().zip(pooled.key_means).map(|(q, mean)| q[lane] * mean).sum();
+                pooled.add_to(result, (peak - centre) * LOG2_E + total.log2());
+            }
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod exact;
 mod quantised;
+mod sol;
 mod tiles;
 
 use super::memory::{Matrix, Workspace};
@@ -12,6 +13,8 @@ pub fn run(kernel: AttentionKernel<Matrix>, workspace: &Workspace) {
         AttentionKernel::Exact(k) => exact::dense(k, workspace),
         AttentionKernel::TileMeans(k) => tiles::means(k),
         AttentionKernel::SelectTiles(k) => tiles::select(k, workspace),
+        AttentionKernel::ColumnMoments(k) => sol::column_moments(k),
+        AttentionKernel::RouteTiles(k) => sol::route(k),
         AttentionKernel::Sparse(k) => exact::sparse(k, workspace),
         AttentionKernel::QuantiseTiles(k) => quantised::quantise(k, workspace),
         AttentionKernel::Quantised(k) => quantised::attend(k),

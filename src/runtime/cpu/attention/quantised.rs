@@ -1,5 +1,6 @@
 //! 8-bit attention, rounded where the GPU rounds. The CPU never runs a model this way, so these are plain loops.
 
+use super::sol::PooledHead;
 use super::tiles::{PLACES, is_kept, rows_of};
 use crate::runtime::cpu::memory::{Matrix, Workspace};
 use crate::runtime::quantise::{E4M3_MAX, from_e4m3, largest, rotate, to_e4m3};
@@ -52,20 +53,23 @@ pub fn attend(QuantisedAttention { queries, quantised, value_means, pattern }: Q
         let head = col / size;
         for query_tile in 0..table.map_or(rows.div_ceil(PLACES), Matrix::rows) {
             let is_kept = |&tile: &usize| pattern.as_ref().is_none_or(|p| is_kept(p, head, query_tile, tile));
+            let pooled = pattern.as_ref().and_then(|p| Some(PooledHead::of(p.pooled.as_ref()?, query_tile, head)));
             for row in rows_of(table, query_tile, rows) {
                 let tile_rows = (0..tiles).filter(is_kept).map(|tile| head * tiles + tile);
-                attend_one(queries.row_mut(row), &quantised, tile_rows, &value_means.row(0)[col..]);
+                let exact_log2 = attend_one(queries.row_mut(row), &quantised, tile_rows, &value_means.row(0)[col..]);
+                pooled.inspect(|pooled| pooled.add_to(queries.row_mut(row), exact_log2));
             }
         }
     });
 }
 
+/// Returns the base-2 logarithm of the sum of the weights.
 fn attend_one(
     query: &mut [f32],
     quantised: &QuantisedTiles<Matrix>,
     tile_rows: impl Iterator<Item = usize>,
     means: &[f32],
-) {
+) -> f32 {
     let (size, mut quantised_query) = (query.len(), [0; HEAD_MAX]);
     rotate(query, ROTATION);
     let int8_scale = largest(query, LARGEST_MIN) * (1.0 / 127.0);
@@ -96,4 +100,5 @@ fn attend_one(
         }
     }
     output.iter_mut().zip(means).for_each(|(output, mean)| *output = *output / total + mean);
+    peak + f32::log2(total) - TOP_WEIGHT_LOG2
 }

@@ -31,7 +31,7 @@ pub fn random_pattern(t: &mut Parity, tiling: SparseTiling, heads: u32) -> Patte
         }
     }
     let kept = kept.strided(heads * head_bytes + 4);
-    Pattern { rows_of_tile: rows_of_tile(tiling), kept, dense_tiles: tiling.dense_tiles() }
+    Pattern { rows_of_tile: rows_of_tile(tiling), kept, dense_tiles: tiling.dense_tiles(), pooled: None }
 }
 
 /// A kernel that quantises these keys and values into blank outputs.

@@ -6,12 +6,12 @@ use h3run_plan::DType::{self, Bf16, F8, F16, F32, I8};
 use h3run_plan::*;
 
 impl Parity {
-    fn quantised(&mut self, dtype: DType, size: [u32; 2]) -> Data {
+    pub(super) fn quantised(&mut self, dtype: DType, size: [u32; 2]) -> Data {
         Data::random(&mut self.generator, dtype, size, 127.0)
     }
 
     /// The output of an int8 matmul, with scales, a LoRA branch and a bias.
-    fn scaled_sums(&mut self, size @ [rows, cols]: [u32; 2]) -> MatmulOutput<Data> {
+    pub(super) fn scaled_sums(&mut self, size @ [rows, cols]: [u32; 2]) -> MatmulOutput<Data> {
         MatmulOutput {
             values: Data::random(&mut self.generator, DType::I32, size, 1e5),
             row_scales: Some(Data::random(&mut self.generator, F32, [rows, 1], 1e-5)),
@@ -24,7 +24,13 @@ impl Parity {
 
 fn quantised(dtype: DType, size: [u32; 2], rotation: u32, values: Option<DType>) -> Activations<Data> {
     let (quantised, scales) = (Some(Data::blank(dtype, size)), Some(Data::blank(F32, [size[0], 1])));
-    Activations { values: values.map(|dtype| Data::blank(dtype, size)), quantised, scales, rotation }
+    Activations {
+        values: values.map(|dtype| Data::blank(dtype, size)),
+        quantised,
+        scales,
+        block_scales: None,
+        rotation,
+    }
 }
 
 pub fn matmul(t: &mut Parity) -> Result {
@@ -35,7 +41,7 @@ pub fn matmul(t: &mut Parity) -> Result {
         t.check(Kernel::Matmul(Matmul::new(x, weight, Data::blank(output, [rows, cols]))))?;
     }
     let (x, weight, y) = (t.random(Bf16, [9, 21]), t.random(Bf16, [24, 21]), t.random(Bf16, [9, 24]).strided(72));
-    t.check(Kernel::Matmul(Matmul { x, weight, y, factor: -0.3, accumulate: true }))
+    t.check(Kernel::Matmul(Matmul { factor: -0.3, accumulate: true, ..Matmul::new(x, weight, y) }))
 }
 
 pub fn linear_in_8_bits(t: &mut Parity) -> Result {

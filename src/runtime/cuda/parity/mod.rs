@@ -3,9 +3,12 @@
 //! Every tensor has an allocation of its own, so that the simulator and compute-sanitizer see an overrun.
 
 pub(super) mod attention;
+mod convolution;
 mod ends;
 mod layer;
+pub(super) mod nvfp4;
 pub mod operands;
+pub(super) mod sol;
 
 use super::arguments::Operand;
 use super::compile::load_kernels;
@@ -15,8 +18,8 @@ use super::launcher::Launcher;
 use crate::error::{Error, Result};
 use crate::runtime::random::Generator;
 use cudarc::driver::CudaStream;
-use h3run_plan::DType::{self, Bf16, F8, F16, I8, U8};
-use h3run_plan::{ARCHITECTURE_8BIT_MIN, Access, Kernel, Shape};
+use h3run_plan::DType::{self, Bf16, F4, F8, F16, I8, U8};
+use h3run_plan::{ARCHITECTURE_8BIT_MIN, Access, Kernel, NVFP4_ARCHITECTURES, Shape};
 use operands::{Data, decode, encode, run_on_cpu};
 use std::sync::Arc;
 
@@ -44,6 +47,12 @@ pub const CASES: &[(&str, Case)] = &[
     ("stitching tiles", ends::stitch),
     ("the audio decoder's kernels", ends::audio_kernels),
     ("the encoders' kernels", ends::encoder_kernels),
+    ("Sol-Attn's routing", sol::routing),
+    ("Sol-Attn", sol::attention),
+    ("quantising to NVFP4", nvfp4::quantising),
+    ("NVFP4 matmuls", nvfp4::matmul),
+    ("convolutions", convolution::convolve),
+    ("the pixel shuffle", convolution::pixel_shuffle),
 ];
 
 /// Runs kernels on the GPU, over seeded operands.
@@ -53,6 +62,7 @@ pub struct Parity {
     _workspace: DeviceMemory,
     pub(super) generator: Generator,
     pub(super) has_fp8: bool,
+    has_nvfp4: bool,
     /// Every kernel launched so far. Their operands have been freed, so they must not run again.
     pub(super) launched: Vec<Kernel<Operand>>,
 }
@@ -67,6 +77,7 @@ impl Parity {
             _workspace: workspace,
             generator: Generator::new(3),
             has_fp8: gpu.architecture >= ARCHITECTURE_8BIT_MIN,
+            has_nvfp4: NVFP4_ARCHITECTURES.contains(&gpu.architecture),
             launched: Vec::new(),
         })
     }
@@ -125,6 +136,7 @@ impl Parity {
     pub(super) fn check(&mut self, kernel: Kernel<Data>) -> Result {
         for ((shape, actual), expected) in self.run_on_gpu(&kernel)?.into_iter().zip(run_on_cpu(&kernel, 2)?) {
             let limit = match shape.dtype {
+                F4 => 1.0 / 32.0,
                 Bf16 | I8 | F8 => 1.0 / 256.0,
                 F16 | U8 => 1.0 / 2048.0,
                 _ => 1e-5,

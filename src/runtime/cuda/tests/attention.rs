@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::runtime::cuda::parity::attention::*;
+use crate::runtime::cuda::parity::sol::router;
 use crate::runtime::testing::{decode, encode, run_on_cpu};
 use crate::testing::checks::assert_close;
 
@@ -48,6 +49,7 @@ fn cuda_attention_in_many_launches_gives_the_bytes_of_one() {
         Attention { qkv: t.random(Bf16, [2 * 130, 3 * 128]), heads, sequences: 2, causal: true }.into(),
         SparseAttention { qkv, pattern: pattern.clone(), heads }.into(),
         in_8_bits(None),
+        router(&mut t, 40, heads, ForcedTiles { prefix: 3, first_audio: 1 }, 1.0).into(),
         in_8_bits(Some(pattern)),
         SelectTiles {
             means: t.random(F32, [40, 3 * 128]),

@@ -39,7 +39,7 @@ fn kernels_compile_for_every_architecture_with_wide_loads_and_no_spills() {
     if let Err(error) = nvrtc::version() {
         return skip("nvrtc", &error.to_string());
     }
-    for architecture in [80, 90, 121] {
+    for architecture in ["80", "90", "121", "121a"] {
         let (cubin, log) = nvrtc::compile(&source(), architecture, Image::Cubin).unwrap();
         assert!(cubin.starts_with(b"\x7fELF") && !log.contains("warning"), "{log}");
         for name in kernel_names() {

@@ -2,6 +2,7 @@
 
 mod attention;
 mod compiled;
+mod nvfp4;
 
 use super::dispatch::launch;
 use super::driver::{DeviceSpan, Module};

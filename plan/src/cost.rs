@@ -1,0 +1,108 @@
+//! The arithmetic that a kernel does and the bytes that it moves, from which its time can be estimated.
+
+use crate::{
+    Access, AttentionKernel, DType, Kernel, Request, Shape, Sol, SparseTiling, TILE_ROWS, Target, Tensor, Variant,
+};
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Operation {
+    Matmul,
+    Attention,
+    Convolution,
+}
+
+/// A kind of FLOP. Each kind runs at a rate of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Arithmetic {
+    pub operation: Operation,
+    /// The type of the operands. For 8-bit attention it is that of the keys.
+    pub dtype: DType,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Cost {
+    /// `None` for a kernel whose speed is bound by memory.
+    pub flops: Option<(Arithmetic, f64)>,
+    /// Each operand is counted once, and twice if it is updated.
+    pub bytes: u64,
+}
+
+/// The share of dense attention's arithmetic that the request's sparse attention does, or is expected to do.
+pub fn kept_share(variant: &Variant, target: Target, request: &Request) -> f64 {
+    if let Some(sol) = Sol::used_by(variant, target, request) {
+        return sol.expected_share(request);
+    }
+    let tiling = SparseTiling::new(request);
+    let skipped_tiles = variant.sparsity.map_or(0, |sparsity| tiling.video_tiles() - tiling.kept_tiles(sparsity));
+    1.0 - product(&[tiling.video_tiles(), skipped_tiles]) / product(&[tiling.tiles(); 2])
+}
+
+impl Cost {
+    /// Sparse attention is credited with only the `kept_share` of dense attention's arithmetic.
+    pub fn of(kernel: &Kernel<Tensor>, kept_share: f64) -> Self {
+        let mut bytes = 0;
+        let kernel = kernel.map(|&Tensor { shape, .. }, access| {
+            bytes += shape.extent_bytes().min(size_bytes(shape)) * if access == Access::Update { 2 } else { 1 };
+            shape
+        });
+        let of = |operation, operand: Shape, flops| Some((Arithmetic { operation, dtype: operand.dtype }, flops));
+        let attention =
+            |keys, sizes: [u32; 3], share: f64| of(Operation::Attention, keys, 4.0 * share * product(&sizes));
+        let flops = match kernel {
+            Kernel::Matmul(k) => of(Operation::Matmul, k.x, 2.0 * product(&[k.y.rows, k.y.cols, k.x.cols])),
+            Kernel::Convolve(k) => of(Operation::Convolution, k.x, 2.0 * product(&[k.y.rows, k.y.cols, k.weight.cols])),
+            Kernel::Attention(AttentionKernel::Exact(k)) => {
+                let sizes = [k.qkv.rows, k.qkv.rows / k.sequences, k.heads.query * k.heads.size];
+                attention(k.qkv, sizes, if k.causal { 0.5 } else { 1.0 })
+            }
+            Kernel::Attention(AttentionKernel::Sparse(k)) => {
+                attention(k.qkv, [k.qkv.rows, k.qkv.rows, k.heads.query * k.heads.size], kept_share)
+            }
+            Kernel::Attention(AttentionKernel::Quantised(k)) => {
+                let sizes = [k.queries.rows, k.queries.rows, k.queries.cols];
+                attention(k.quantised.keys, sizes, k.pattern.map_or(1.0, |_| kept_share))
+            }
+            Kernel::Attention(AttentionKernel::RouteTiles(k)) => {
+                let tiles = k.rows.div_ceil(TILE_ROWS);
+                attention(k.means, [tiles, tiles, k.heads.query * k.heads.size], 1.0)
+            }
+            Kernel::QkNormRope(k) if k.source.is_none() && k.bias.is_none() => {
+                // The columns of v are then not touched.
+                bytes -= 2 * size_bytes(Shape { cols: k.heads.key_value * k.heads.size, ..k.qkv });
+                None
+            }
+            _ => None,
+        };
+        Self { flops, bytes }
+    }
+}
+
+/// These names are keys in JSON, so they cannot change.
+impl fmt::Display for Arithmetic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let operation = match self.operation {
+            Operation::Matmul => "matmul",
+            Operation::Attention => "attention",
+            Operation::Convolution => "convolution",
+        };
+        let dtype = match self.dtype {
+            DType::F32 => "f32",
+            DType::Bf16 => "bf16",
+            DType::F16 => "f16",
+            DType::I8 | DType::U8 | DType::I32 if self.operation == Operation::Attention => "8bit",
+            DType::I8 | DType::U8 | DType::I32 => "int8",
+            DType::F8 => "fp8",
+            DType::F4 => "nvfp4",
+        };
+        write!(f, "{operation}_{dtype}")
+    }
+}
+
+fn size_bytes(shape: Shape) -> u64 {
+    shape.dtype.bytes_of(shape.elements())
+}
+
+fn product(factors: &[u32]) -> f64 {
+    factors.iter().copied().map(f64::from).product()
+}

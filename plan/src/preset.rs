@@ -1,0 +1,36 @@
+//! Named sets of lossy options. Plans are baked for each.
+
+use crate::{Device, MatmulPrecision, Sol, Target};
+
+/// A shorter schedule is a few-step model's, or close to one, and skipping its passes costs too much quality.
+pub const SKIPPING_PASSES_MIN: u32 = 16;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Preset {
+    #[default]
+    Exact,
+    Fast,
+    Draft,
+}
+
+impl Preset {
+    /// For a GPU that has every kind of tensor core.
+    pub fn target(self) -> Target {
+        let exact = Target::new(Device::Cuda);
+        let fast = Target { matmuls: MatmulPrecision::Int8, is_attention_8bit: true, sol: Some(Sol::USUAL), ..exact };
+        match self {
+            Self::Exact => exact,
+            Self::Fast => fast,
+            Self::Draft => Target { matmuls: MatmulPrecision::Nvfp4, ..fast },
+        }
+    }
+
+    /// See [`Shortcuts::full_every`](crate::Shortcuts::full_every).
+    pub fn full_every(self, passes: u32) -> u32 {
+        if self != Self::Exact && passes >= SKIPPING_PASSES_MIN { 2 } else { 1 }
+    }
+
+    pub fn has_light_decoder(self) -> bool {
+        self == Self::Draft
+    }
+}

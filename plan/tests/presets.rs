@@ -1,0 +1,96 @@
+//! What the lossy options do to the real model's programs.
+
+use h3run_plan::*;
+use std::collections::BTreeMap;
+
+fn request(passes: u32, full_every: u32) -> Request {
+    let schedule = Schedule::even(passes, [12.0, 3.0]).unwrap().with_shortcuts(full_every, None);
+    Request { width: 1344, height: 768, frames: 124, tokens: 512, schedule, conditions: Default::default() }
+}
+
+fn passes_of(model: &Model, request: &Request, target: Target) -> Vec<Vec<Op>> {
+    let stage = trace(model, request, target).stages.into_iter().find(|stage| stage.id == Stage::Denoise).unwrap();
+    stage.ops.split_inclusive(|op| matches!(op, Op::EndPass)).map(Vec::from).collect()
+}
+
+fn kernels(ops: &[Op]) -> impl Iterator<Item = &Kernel<Tensor>> {
+    ops.iter().filter_map(|op| if let Op::Compute(kernel) = op { Some(kernel) } else { None })
+}
+
+#[test]
+fn a_skipped_pass_reads_no_weights_and_sol_attn_begins_after_the_exact_passes() {
+    let kinds =
+        String::from_iter(passes_of(&Model::comfy(), &request(10, 3), Preset::Fast.target()).iter().map(|ops| {
+            let is_routed =
+                kernels(ops).any(|kernel| matches!(kernel, Kernel::Attention(AttentionKernel::RouteTiles(_))));
+            let multiplies = kernels(ops).any(|kernel| matches!(kernel, Kernel::Matmul(_)));
+            assert_eq!(multiplies, ops.iter().any(|op| matches!(op, Op::Acquire(_))));
+            if is_routed {
+                'S'
+            } else if multiplies {
+                'D'
+            } else {
+                '-'
+            }
+        }));
+    assert_eq!(kinds, "DDS--S--SS");
+}
+
+#[test]
+fn with_nvfp4_just_the_rows_of_pictures_and_video_are_multiplied_in_4_bits() {
+    let clip =
+        Condition { role: Role::Reference, footage: Some(Footage { size: [96, 64], frames: 22 }), sound_latents: 9 };
+    let (conditions, label_tokens) = Conditions::with_assumed_labels(vec![clip; 2]);
+    let with_clips = Request { conditions, tokens: 512 + label_tokens, ..request(1, 1) };
+    let mut in_nvfp4 = Model::comfy();
+    let of_dit = in_nvfp4.variant.quantised.iter_mut().filter(|(name, _)| name.starts_with("transformer_blocks."));
+    of_dit.for_each(|(_, stored)| *stored = StoredQuantisation::of(QuantFormat::Nvfp4, 1));
+
+    for (model, usual) in [(Model::official(), DType::I8), (Model::comfy(), DType::I8), (in_nvfp4, DType::Bf16)] {
+        for request in [request(1, 1), with_clips.clone()] {
+            let (ops, mut rows) = (passes_of(&model, &request, Preset::Draft.target()).remove(0), BTreeMap::new());
+            for kernel in kernels(&ops) {
+                if let Kernel::Matmul(k) = kernel
+                    && k.x.shape.dtype != DType::F32
+                {
+                    *rows.entry(k.x.shape.dtype).or_insert(0) += k.x.shape.rows;
+                }
+            }
+            let (of_video, matmuls) =
+                (request.video_rows() + request.conditions.footage_rows(), 4 * model.transformer.num_layers);
+            assert_eq!(rows, [(usual, matmuls * (request.rows() - of_video)), (DType::F4, matmuls * of_video)].into());
+            let converts = kernels(&ops).any(|kernel| matches!(kernel, Kernel::Requantise(_)));
+            assert_eq!(converts, usual == DType::I8, "a file in NVFP4 is used as it is");
+        }
+    }
+}
+
+#[test]
+fn the_costs_of_a_pass_are_those_of_the_models_dimensions() {
+    let (request, mut flops) = (request(1, 1), BTreeMap::new());
+    for kernel in kernels(&passes_of(&Model::official(), &request, Preset::Exact.target())[0]) {
+        Cost::of(kernel, 1.0).flops.inspect(|(kind, count)| *flops.entry(kind.to_string()).or_insert(0.0) += count);
+    }
+    let rows = f64::from(request.rows());
+    assert_eq!(flops["matmul_bf16"], 2.0 * rows * 50.0 * 5376.0 * (4.0 * 7168.0 + 3.0 * 14_336.0));
+    assert_eq!(flops["attention_bf16"], 4.0 * rows * rows * 50.0 * 7168.0);
+}
+
+#[test]
+fn sol_attn_is_expected_to_keep_what_comfyui_reports_and_the_prefix() {
+    let share = |tau| Sol { tau, ..Sol::USUAL }.expected_share(&request(4, 1));
+    for (tau, reported) in [(1.0, 0.16), (1.5, 0.07), (2.0, 0.027)] {
+        assert!((0.02..0.045).contains(&(share(tau) - reported)), "{tau}: {}", share(tau));
+    }
+    assert_eq!(share(-1e30), 1.0);
+}
+
+#[test]
+fn each_shortcut_has_a_tag_that_never_changes() {
+    let (mut model, request, target) = (Model::official(), request(20, 2), Preset::Draft.target());
+    model.variant.has_light_decoder = true;
+    let numerics = Numerics::new(&model.variant, target, &request, &outline(&model, &request, target, Scope::WHOLE));
+    let matmuls = ["int8 products in denoise", "NVFP4 products in denoise", "8-bit attention"];
+    let shortcuts = ["Sol-Attn at tau 1.3 from pass 5", "one full pass in 2 from pass 5", "light decoder"];
+    assert_eq!(numerics.tags(), [matmuls, shortcuts].concat());
+}

@@ -1,0 +1,110 @@
+//! Estimates how long a program takes, from the cost of each kernel and the rates of a GPU.
+//!
+//! A kernel takes the longer of its arithmetic and its memory traffic. A stage takes the longer of its kernels and of
+//! reading its weights, since the two overlap.
+
+use crate::runtime::cache;
+use crate::runtime::cuda::Gpu;
+use h3run_plan::{Arithmetic, Cost, DType, Op, Operation, StageOps};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::io;
+use std::path::PathBuf;
+
+const FORMAT_VERSION: u32 = 1;
+// Other people's measurements of GB10. docs/speed.md has them in a table.
+const GB10_MEMORY_BYTES_PER_SECOND: f64 = 225e9;
+const GB10_DISK_BYTES_PER_SECOND: f64 = 6.8e9;
+
+fn gb10_flops_per_second(Arithmetic { operation, dtype }: Arithmetic) -> f64 {
+    1e12 * match (operation, dtype) {
+        (_, DType::F32) => 12.0,
+        (Operation::Convolution, _) => 50.0,
+        (Operation::Attention, DType::I8) => 180.0,
+        (Operation::Attention, _) => 90.0,
+        (Operation::Matmul, DType::F4) => 328.0,
+        (Operation::Matmul, DType::F8) => 185.0,
+        (Operation::Matmul, DType::I8) => 143.0,
+        (Operation::Matmul, DType::F16) => 84.0,
+        (Operation::Matmul, _) => 99.0,
+    }
+}
+
+/// What the doctor measured on one GPU. The default has no measurement, and so stands for GB10's published rates.
+#[derive(Default, Deserialize, Serialize)]
+pub struct Rates {
+    /// The length of the sequence that was timed. Short ones understate a GPU.
+    pub rows: u32,
+    /// By the name of each [`Arithmetic`].
+    pub flops_per_second: BTreeMap<String, f64>,
+    pub memory_bytes_per_second: Option<f64>,
+    pub disk_bytes_per_second: Option<f64>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct RatesFile<R> {
+    version: u32,
+    rates: R,
+}
+
+#[derive(Default)]
+pub struct StageEstimate {
+    pub flops: BTreeMap<Arithmetic, f64>,
+    pub moved_bytes: u64,
+    pub seconds: f64,
+    /// The kernels of each of its passes.
+    pub pass_seconds: Vec<f64>,
+}
+
+impl Rates {
+    /// `None` if the doctor has not timed this GPU, or its file cannot be used.
+    pub fn measured_on(gpu: &Gpu) -> Option<Self> {
+        let RatesFile::<Self> { version, rates } = serde_json::from_slice(&std::fs::read(path_for(gpu)?).ok()?).ok()?;
+        let mut all =
+            rates.flops_per_second.values().chain(&rates.memory_bytes_per_second).chain(&rates.disk_bytes_per_second);
+        (version == FORMAT_VERSION && all.all(|rate| *rate > 0.0)).then_some(rates)
+    }
+
+    pub fn save_for(&self, gpu: &Gpu) -> io::Result<()> {
+        let path = path_for(gpu).ok_or(io::ErrorKind::NotFound)?;
+        cache::write(&path, &serde_json::to_vec_pretty(&RatesFile { version: FORMAT_VERSION, rates: self })?)
+    }
+
+    /// The kinds of work for which GB10's rate stands in.
+    pub fn unmeasured(&self, used: impl Iterator<Item = Arithmetic>) -> Vec<String> {
+        let mut names =
+            Vec::from_iter(used.map(|kind| kind.to_string()).filter(|name| !self.flops_per_second.contains_key(name)));
+        names.extend(self.disk_bytes_per_second.is_none().then(|| "the disk".into()));
+        names
+    }
+
+    /// `kept_share` is that of [`Cost::of`].
+    pub fn estimate(&self, stage: &StageOps, read_bytes: u64, kept_share: f64) -> StageEstimate {
+        let bandwidth = self.memory_bytes_per_second.unwrap_or(GB10_MEMORY_BYTES_PER_SECOND);
+        let (mut estimate, mut rates, mut pass_began_seconds) = (StageEstimate::default(), BTreeMap::new(), 0.0);
+        for op in &stage.ops {
+            if let Op::EndPass = op {
+                estimate.pass_seconds.push(estimate.seconds - pass_began_seconds);
+                pass_began_seconds = estimate.seconds;
+            }
+            let Op::Compute(kernel) = op else { continue };
+            let Cost { flops, bytes } = Cost::of(kernel, kept_share);
+            let arithmetic_seconds = flops.map_or(0.0, |(kind, flops)| {
+                *estimate.flops.entry(kind).or_default() += flops;
+                flops / *rates.entry(kind).or_insert_with(|| self.flops_per_second(kind))
+            });
+            estimate.moved_bytes += bytes;
+            estimate.seconds += arithmetic_seconds.max(bytes as f64 / bandwidth);
+        }
+        let read_seconds = read_bytes as f64 / self.disk_bytes_per_second.unwrap_or(GB10_DISK_BYTES_PER_SECOND);
+        StageEstimate { seconds: estimate.seconds.max(read_seconds), ..estimate }
+    }
+
+    fn flops_per_second(&self, kind: Arithmetic) -> f64 {
+        self.flops_per_second.get(&kind.to_string()).copied().unwrap_or_else(|| gb10_flops_per_second(kind))
+    }
+}
+
+fn path_for(gpu: &Gpu) -> Option<PathBuf> {
+    cache::path(&format!("rates-{}.json", gpu.uuid))
+}
