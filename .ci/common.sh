@@ -2,6 +2,8 @@
 
 # Incremental state and line tables are slow to write. A panic names its line without them.
 export CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=false
+# Inlining between a crate's codegen units takes longer than it saves in the tests.
+export CARGO_PROFILE_DEV_LTO=off
 export CARGO_TARGET_DIR
 CARGO_TARGET_DIR=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 export tools_folder=${XDG_CACHE_HOME:-$HOME/.cache}/h3run-ci
