@@ -15,7 +15,7 @@ struct Pattern {
 namespace tiled {
 
 // These must match plan/src/sparse.rs.
-constexpr u32 ROWS = 64;
+constexpr u32 ROWS = TILE_ROWS;
 constexpr int NO_ROW = -1;
 constexpr u32 NO_TILE = 0xffffffffu;
 // These must match plan/src/kernel/attention.rs and src/runtime/cuda/attention.rs.

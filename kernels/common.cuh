@@ -26,6 +26,8 @@ constexpr u32 WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffffu;
 // Vectorised kernels move this many elements at once: 16 bytes of bf16.
 constexpr u32 VECTOR = 8;
+// The rows in one tile of sparse or 8-bit attention. This must match plan/src/kernel/attention.rs.
+constexpr u32 TILE_ROWS = 64;
 
 template <DType TYPE> __device__ inline u32 pack(float low, float high) {
     u32 pair;

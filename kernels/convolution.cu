@@ -1,124 +1,143 @@
-// Convolutions over f16 frames as implicit GEMMs on tensor cores, and the pixel shuffle that ends the light decoder.
-// The CPU references are in src/runtime/cpu/convolution.rs.
+// Convolutions over f16 frames as implicit GEMMs on tensor cores, the group norm between them, and the pixel shuffle
+// that ends the light decoder. The CPU references are in src/runtime/cpu/convolution.rs.
 //
 // The GEMM has a row for each output pixel, and its depth runs over the window's frames, rows, columns and channels.
-// That matrix is never stored: each tile of it is gathered from the frames as it is copied to shared memory.
+// That matrix is never stored. A block copies the input pixels around its patch to shared memory, a few channels at a
+// time, and every tap of the window reads them there at its own offset.
 
 // plan/src/kernel/convolution.rs describes the fields of these three.
 enum PaddingMode : u32 { ZEROS, REFLECT };
 
 struct ConvWindow {
-    u32 height, width, upsample_log2, taps, stride, padding;
+    u32 height, width, upsample_log2, taps, stride, time_stride, padding;
     PaddingMode padding_mode;
 };
 
 struct ConvolveParams {
-    Matrix x, earlier, weight, bias, residual, y;
+    Matrix x, earlier, norm, weight, bias, residual, y, moments;
     ConvWindow window;
     u32 has_relu;
 };
 
 namespace conv {
 
-// These two must match src/runtime/cuda/dispatch.rs.
-constexpr u32 THREADS = 128, PIXELS = 128;
-// A step covers this much of the depth. Three steps are in shared memory at once, which takes at most 48 KiB.
+// These must match src/runtime/cuda/dispatch.rs and plan/src/kernel/convolution.rs.
+constexpr u32 THREADS = 128, PATCH_HEIGHT = 8, PATCH_WIDTH = 16;
+// The input pixels under a patch. A window has at most 3 by 3 taps.
+constexpr u32 HALO_HEIGHT = PATCH_HEIGHT + 2, HALO_WIDTH = PATCH_WIDTH + 2;
+// A step covers this many channels of one tap. The weights of three steps are in shared memory at once.
 constexpr u32 DEPTH = 32, STAGES = 3;
 constexpr u32 VECTORS = DEPTH / VECTOR, ROWS_AT_ONCE = THREADS / VECTORS;
-// A warp has two bands of 16 pixels, and all of the block's output channels.
-constexpr u32 BANDS = PIXELS / (THREADS / WARP) / 16;
+// A band is one row of the patch. A warp has two, and all of the block's output channels.
+constexpr u32 WARPS = THREADS / WARP, BANDS = PATCH_HEIGHT / WARPS;
 
-// One step of some rows. Their vectors are swizzled, so that an ldmatrix meets each bank once.
+// Rows of 64 bytes. Their vectors are swizzled, so that an ldmatrix of any 8 neighbouring rows meets each bank once.
 template <u32 ROWS> struct Tile {
     uint4 vectors[ROWS * VECTORS];
 
-    __device__ u32 address(u32 row, u32 vector) {
-        return (u32)__cvta_generic_to_shared(&vectors[row * VECTORS + (vector ^ row / 2 % VECTORS)]);
+    __device__ uint4* at(u32 row, u32 vector) { return &vectors[row * VECTORS + (vector ^ row / 2 % VECTORS)]; }
+    __device__ u32 address(u32 row, u32 vector) { return (u32)__cvta_generic_to_shared(at(row, vector)); }
+};
+
+// This block's part of the output. Blocks that differ only in their frame are neighbours, so the frames that they both
+// read come from the L2 cache.
+struct Patch {
+    u32 frame_height, frame_width, frame, index, count, top, left;
+
+    __device__ Patch(const ConvolveParams& p) {
+        frame_height = (p.window.height << p.window.upsample_log2) / p.window.stride;
+        frame_width = (p.window.width << p.window.upsample_log2) / p.window.stride;
+        const u32 frames = p.y.rows / (frame_height * frame_width), across = (frame_width - 1) / PATCH_WIDTH + 1;
+        frame = blockIdx.x % frames, index = blockIdx.x / frames, count = gridDim.x / frames;
+        top = index / across * PATCH_HEIGHT, left = index % across * PATCH_WIDTH;
     }
 };
 
-// Copies this thread's share of each step: one vector from every ROWS_AT_ONCE-th row of both tiles.
-struct Gatherer {
-    static constexpr u32 COUNT = PIXELS / ROWS_AT_ONCE;
-    const u32 vector = threadIdx.x % VECTORS, first_row = threadIdx.x / VECTORS;
-    // The corner of each pixel's window, in the enlarged input.
-    int top[COUNT], left[COUNT];
+// The taps that read the same input pixels. With a stride of 1 that is all of them. With a stride of 2 there are four
+// such phases, by whether a tap's row and its column are even or odd.
+struct Phase {
+    u32 first_down, first_across, down, across;
 
-    __device__ Gatherer(const ConvolveParams& p) {
-        const u32 output_width = (p.window.width << p.window.upsample_log2) / p.window.stride;
-        UNROLLED(i, COUNT) {
-            // Rows past the end repeat the last pixel, and are never stored.
-            const u32 pixel = min(blockIdx.x * PIXELS + first_row + i * ROWS_AT_ONCE, p.y.rows - 1);
-            top[i] = pixel / output_width * p.window.stride - p.window.padding;
-            left[i] = pixel % output_width * p.window.stride - p.window.padding;
-        }
-    }
-
-    // What lies in the padding, or past the end of the depth or of the output channels, becomes zeros.
-    template <u32 OUTPUTS>
-    __device__ void fetch(const ConvolveParams& p, u32 step, Tile<PIXELS>& pixels, Tile<OUTPUTS>& weights) const {
-        const ConvWindow& w = p.window;
-        const bool is_in_depth = step * DEPTH + vector * VECTOR < p.weight.cols;
-        const u32 depth = is_in_depth ? step * DEPTH + vector * VECTOR : 0;
-        const u32 tap = depth / p.x.cols, channel = depth % p.x.cols, tap_row = tap / w.taps;
-        const u32 frame_row = tap_row / w.taps * p.x.rows;
-        const bool is_earlier = frame_row < p.earlier.rows;
-        const unsigned short* frame =
-            is_earlier ? p.earlier.at<unsigned short>(frame_row, channel) : p.x.at<unsigned short>(0, channel);
-        const u32 stride = is_earlier ? p.earlier.stride : p.x.stride;
-        const u32 height = w.height << w.upsample_log2, width = w.width << w.upsample_log2;
-        UNROLLED(i, COUNT) {
-            u32 down = top[i] + tap_row % w.taps, across = left[i] + tap % w.taps;
-            if (w.padding_mode == REFLECT) down = reflect(down, height), across = reflect(across, width);
-            const bool is_inside = down < height && across < width;
-            const u32 pixel = is_inside ? (down >> w.upsample_log2) * w.width + (across >> w.upsample_log2) : 0;
-            const u32 address = pixels.address(first_row + i * ROWS_AT_ONCE, vector);
-            flash::start_copy(address, frame + (u64)pixel * stride, is_inside && is_in_depth);
-        }
-        for (u32 row = first_row; row < OUTPUTS; row += ROWS_AT_ONCE) {
-            const u32 output = blockIdx.y * OUTPUTS + row;
-            const unsigned short* source = p.weight.at<unsigned short>(min(output, p.weight.rows - 1), depth);
-            flash::start_copy(weights.address(row, vector), source, output < p.weight.rows && is_in_depth);
-        }
-    }
+    __device__ Phase(const ConvWindow& w, u32 index)
+        : first_down(index / w.stride), first_across(index % w.stride),
+          down((w.taps - first_down + w.stride - 1) / w.stride),
+          across((w.taps - first_across + w.stride - 1) / w.stride) {}
 };
 
-// Adds the bias and the residual to two neighbouring channels of one pixel, and stores them.
-__device__ inline void finish_pair(const ConvolveParams& p, u32 pixel, u32 col, float first, float second) {
-    if (pixel >= p.y.rows || col >= p.y.cols) return;
-    if (p.bias.data) first += *p.bias.at<float>(0, col), second += *p.bias.at<float>(0, col + 1);
-    if (p.residual.data) first += load(p.residual, pixel, col), second += load(p.residual, pixel, col + 1);
-    // These are comparisons, because fmaxf would hide a NaN.
-    if (p.has_relu) first = first < 0 ? 0 : first, second = second < 0 ? 0 : second;
-    if (p.y.dtype == F32) *(float2*)p.y.at<float>(pixel, col) = {first, second};
-    else *(u32*)p.y.at<unsigned short>(pixel, col) = pack<F16>(first, second);
+__device__ inline u32 reflect(int position, int size) { return size - 1 - abs(size - 1 - abs(position)); }
+
+// Copies DEPTH channels of the pixels under a patch, and normalises them on the way. `frame` counts from the first of
+// `x`, and is negative in `earlier`. What lies in a padding of zeros or past the last channel becomes zeros.
+__device__ inline void load_halo(const ConvolveParams& p, const Patch& patch, int frame, u32 first_channel,
+                                 const Phase& phase, Tile<HALO_HEIGHT * HALO_WIDTH>& halo) {
+    const ConvWindow& w = p.window;
+    const u32 vector = threadIdx.x % VECTORS, channel = first_channel + vector * VECTOR;
+    const u32 height = w.height << w.upsample_log2, width = w.width << w.upsample_log2;
+    const Matrix source = frame < 0 ? p.earlier : p.x;
+    const u32 first_row = (frame < 0 ? p.earlier.rows : 0) + frame * w.height * w.width;
+    const bool is_normalised = p.norm.data && channel < p.x.cols;
+    Vector scale = {}, shift = {};
+    if (is_normalised) {
+        scale = load_vector(p.norm, frame, channel);
+        shift = load_vector(p.norm, frame, p.x.cols + channel);
+    }
+#pragma unroll 2
+    for (u32 place = threadIdx.x / VECTORS; place < HALO_HEIGHT * HALO_WIDTH; place += ROWS_AT_ONCE) {
+        u32 down = (patch.top + place / HALO_WIDTH) * w.stride + phase.first_down - w.padding;
+        u32 across = (patch.left + place % HALO_WIDTH) * w.stride + phase.first_across - w.padding;
+        if (w.padding_mode == REFLECT) down = reflect(down, height), across = reflect(across, width);
+        uint4 bits = {};
+        if (down < height && across < width && channel < p.x.cols) {
+            const u32 pixel = (down >> w.upsample_log2) * w.width + (across >> w.upsample_log2);
+            bits = *(const uint4*)source.at<unsigned short>(first_row + pixel, channel);
+            if (is_normalised) {
+                Vector v = to_floats<F16>(bits);
+                EACH(i) v.e[i] = silu(fmaf(v.e[i], scale.e[i], shift.e[i]));
+                bits = pack_vector<F16>(v);
+            }
+        }
+        *halo.at(place, vector) = bits;
+    }
 }
 
-// The grid is (runs of PIXELS pixels, runs of OUTPUTS output channels).
-template <u32 OUTPUTS> __device__ inline void convolve(const ConvolveParams& p) {
-    __shared__ __align__(128) Tile<PIXELS> pixels[STAGES];
+// Adds DEPTH channels of one frame to `sums`, for the taps of one phase. `first_tap` is the frame's first in the
+// window.
+template <u32 OUTPUTS>
+__device__ inline void add_phase(const ConvolveParams& p, const Patch& patch, int frame, u32 first_tap,
+                                 u32 first_channel, const Phase& phase, float (&sums)[BANDS][OUTPUTS / 8][4]) {
+    __shared__ __align__(128) Tile<HALO_HEIGHT * HALO_WIDTH> halo;
     __shared__ __align__(128) Tile<OUTPUTS> weights[STAGES];
-    const u32 lane = threadIdx.x % WARP, first_row = threadIdx.x / WARP * BANDS * 16;
-    const u32 steps = (p.weight.cols + DEPTH - 1) / DEPTH;
-    const Gatherer gatherer(p);
+    const u32 lane = threadIdx.x % WARP, steps = phase.down * phase.across;
     // Every call commits a group, even an empty one, so that the waits below can count groups.
-    auto fetch = [&](u32 step) {
-        if (step < steps) gatherer.fetch(p, step, pixels[step % STAGES], weights[step % STAGES]);
+    auto fetch_weights = [&](u32 step) {
+        const u32 down = phase.first_down + step / phase.across * p.window.stride;
+        const u32 tap = first_tap + down * p.window.taps + phase.first_across + step % phase.across * p.window.stride;
+        const u32 vector = threadIdx.x % VECTORS, channel = first_channel + vector * VECTOR;
+        for (u32 row = threadIdx.x / VECTORS; row < OUTPUTS && step < steps; row += ROWS_AT_ONCE) {
+            const u32 output = blockIdx.y * OUTPUTS + row;
+            const bool exists = output < p.weight.rows && channel < p.x.cols;
+            const void* source = exists ? p.weight.at<unsigned short>(output, tap * p.x.cols + channel) : p.weight.data;
+            flash::start_copy(weights[step % STAGES].address(row, vector), source, exists);
+        }
         asm volatile("cp.async.commit_group;" ::: "memory");
     };
 
-    float sums[BANDS][OUTPUTS / 8][4] = {};
-    UNROLLED(step, STAGES - 1) fetch(step);
+    // No warp may still be reading the previous phase.
+    __syncthreads();
+    UNROLLED(step, STAGES - 1) fetch_weights(step);
+    load_halo(p, patch, frame, first_channel, phase, halo);
     for (u32 step = 0; step < steps; step++) {
         // After the barrier this step has arrived, and no warp still reads the stage that is filled next.
         asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
         __syncthreads();
-        fetch(step + STAGES - 1);
+        fetch_weights(step + STAGES - 1);
+        const u32 first_place = (threadIdx.x / WARP * BANDS + step / phase.across) * HALO_WIDTH + step % phase.across;
         UNROLLED(half, DEPTH / 16) {
+            if (first_channel + half * 16 >= p.x.cols) break;
             u32 a[BANDS][4], b[4];
             UNROLLED(band, BANDS) {
-                const u32 row = first_row + band * 16 + lane % 16;
-                flash::load_fragments(a[band], pixels[step % STAGES].address(row, 2 * half + lane / 16));
+                const u32 place = first_place + band * HALO_WIDTH + lane % 16;
+                flash::load_fragments(a[band], halo.address(place, 2 * half + lane / 16));
             }
             UNROLLED(n, OUTPUTS / 16) {
                 const u32 row = n * 16 + lane / 16 * 8 + lane % 8;
@@ -130,11 +149,66 @@ template <u32 OUTPUTS> __device__ inline void convolve(const ConvolveParams& p) 
             }
         }
     }
-    UNROLLED(band, BANDS) UNROLLED(half, 2) UNROLLED(n, OUTPUTS / 8) {
-        const u32 pixel = blockIdx.x * PIXELS + first_row + band * 16 + half * 8 + lane / 4;
-        const float* pair = &sums[band][n][2 * half];
-        finish_pair(p, pixel, blockIdx.y * OUTPUTS + n * 8 + lane % 4 * 2, pair[0], pair[1]);
+}
+
+// Adds the bias and the residual to two neighbouring channels of one pixel, and stores and returns them.
+__device__ inline float2 finish_pair(const ConvolveParams& p, u32 row, u32 col, float first, float second) {
+    if (p.bias.data) first += *p.bias.at<float>(0, col), second += *p.bias.at<float>(0, col + 1);
+    if (p.residual.data) first += load(p.residual, row, col), second += load(p.residual, row, col + 1);
+    // These are comparisons, because fmaxf would hide a NaN.
+    if (p.has_relu) first = first < 0 ? 0 : first, second = second < 0 ? 0 : second;
+    if (p.y.dtype == F32) *(float2*)p.y.at<float>(row, col) = {first, second};
+    else *(u32*)p.y.at<unsigned short>(row, col) = pack<F16>(first, second);
+    return {first, second};
+}
+
+// Stores the patch, and its moments if they are wanted.
+template <u32 OUTPUTS>
+__device__ inline void finish(const ConvolveParams& p, const Patch& patch, const float (&sums)[BANDS][OUTPUTS / 8][4]) {
+    __shared__ float of_warp[WARPS][2][OUTPUTS];
+    const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, first_col = blockIdx.y * OUTPUTS;
+    UNROLLED(n, OUTPUTS / 8) {
+        if (first_col + n * 8 >= p.y.cols) break;
+        const u32 col = n * 8 + lane % 4 * 2;
+        float moments[2][2] = {};
+        UNROLLED(band, BANDS) UNROLLED(half, 2) {
+            const u32 down = patch.top + warp * BANDS + band, across = patch.left + half * 8 + lane / 4;
+            if (down >= patch.frame_height || across >= patch.frame_width || first_col + col >= p.y.cols) continue;
+            const u32 row = (patch.frame * patch.frame_height + down) * patch.frame_width + across;
+            const float2 y = finish_pair(p, row, first_col + col, sums[band][n][2 * half], sums[band][n][2 * half + 1]);
+            moments[0][0] += y.x, moments[0][1] += y.y, moments[1][0] += y.x * y.x, moments[1][1] += y.y * y.y;
+        }
+        if (p.moments.data) UNROLLED(power, 2) UNROLLED(i, 2) {
+            float sum = moments[power][i];
+            for (u32 distance = 4; distance < WARP; distance *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+            if (lane < 4) of_warp[warp][power][col + i] = sum;
+        }
     }
+    __syncthreads();
+    if (p.moments.data && threadIdx.x < OUTPUTS && first_col + threadIdx.x < p.y.cols) UNROLLED(power, 2) {
+        float sum = 0;
+        UNROLLED(i, WARPS) sum += of_warp[i][power][threadIdx.x];
+        *p.moments.at<float>(patch.frame * patch.count + patch.index, power * p.y.cols + first_col + threadIdx.x) = sum;
+    }
+}
+
+// The grid is (patches times frames, runs of OUTPUTS output channels).
+template <u32 OUTPUTS> __device__ inline void convolve(const ConvolveParams& p) {
+    const ConvWindow& w = p.window;
+    const Patch patch(p);
+    const u32 frame_taps = w.taps * w.taps, frames = p.weight.cols / (frame_taps * p.x.cols);
+    const int oldest = -(int)(p.earlier.rows / (w.height * w.width));
+    float sums[BANDS][OUTPUTS / 8][4] = {};
+    for (u32 time = 0; time < frames; time++) {
+        const int frame = patch.frame * w.time_stride + time + 1 - frames;
+        if (frame < oldest) continue;
+        for (u32 channel = 0; channel < p.x.cols; channel += DEPTH) {
+            for (u32 phase = 0; phase < w.stride * w.stride; phase++) {
+                add_phase<OUTPUTS>(p, patch, frame, time * frame_taps, channel, Phase(w, phase), sums);
+            }
+        }
+    }
+    finish<OUTPUTS>(p, patch, sums);
 }
 
 }  // namespace conv
@@ -147,6 +221,37 @@ template <u32 OUTPUTS> __device__ inline void convolve(const ConvolveParams& p) 
 CONVOLVE(convolve_16, 16)
 CONVOLVE(convolve_64, 64)
 CONVOLVE(convolve_128, 128)
+
+struct GroupNormParams {
+    Matrix moments, affine, y;
+    u32 pixels, groups;
+    float eps;
+};
+
+// A block takes one frame. Its threads first average neighbouring columns of the moments into `y`, and then each
+// replaces the averages of one group by that group's factors. Sums over many patches are in f64.
+extern "C" __global__ void group_norm(const GroupNormParams p) {
+    const u32 frame = blockIdx.x, patches = p.moments.rows / gridDim.x, channels = p.affine.cols;
+    float *scales = p.y.at<float>(frame, 0), *shifts = scales + channels;
+    for (u32 col = threadIdx.x; col < p.y.cols; col += blockDim.x) {
+        double sum = 0;
+        for (u32 patch = 0; patch < patches; patch++) sum += *p.moments.at<float>(frame * patches + patch, col);
+        *p.y.at<float>(frame, col) = sum / p.pixels;
+    }
+    __syncthreads();
+    const u32 size = channels / p.groups;
+    for (u32 first = threadIdx.x * size; first < channels; first += blockDim.x * size) {
+        double sum = 0, squares = 0;
+        for (u32 col = first; col < first + size; col++) sum += scales[col], squares += shifts[col];
+        const float mean = sum / size, variance = (squares - sum * sum / size) / size;
+        // Rounding can leave a flat frame with a variance below zero. A NaN must stay one.
+        const float inverse = rsqrtf((variance < 0 ? 0 : variance) + p.eps);
+        for (u32 col = first; col < first + size; col++) {
+            scales[col] = inverse * *p.affine.at<float>(0, col);
+            shifts[col] = *p.affine.at<float>(1, col) - mean * scales[col];
+        }
+    }
+}
 
 struct PixelShuffleParams {
     Matrix x, y;

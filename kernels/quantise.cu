@@ -101,14 +101,7 @@ __device__ inline void rotate(Vector& v, u32 group) {
 }
 
 __device__ inline Vector load_matmul_output(const MatmulOutput& output, u32 row, u32 col) {
-    Vector v;
-    if (output.values.dtype == I32) {
-        const int4* source = (const int4*)output.values.at<int>(row, col);
-        const int4 a = source[0], b = source[1];
-        v = {(float)a.x, (float)a.y, (float)a.z, (float)a.w, (float)b.x, (float)b.y, (float)b.z, (float)b.w};
-    } else {
-        v = load_vector(output.values, row, col);
-    }
+    Vector v = load_vector(output.values, row, col);
     if (output.row_scales.data) {
         const float scale = *output.row_scales.at<float>(row, 0);
         EACH(i) v.e[i] *= scale;

@@ -56,46 +56,56 @@ extern "C" __global__ void __launch_bounds__(ROW_THREADS_MAX, 2) add_norm(const 
 }
 
 struct QkNormRopeParams {
-    Matrix qkv;
-    MatmulOutput source;
-    Matrix bias, weights, rope;
-    u32 first_position, cols, query_cols, query_key_cols, head_size;
+    MatmulOutput qkv;
+    Matrix weights, rope, tile_means;
+    u32 first_position, sequence_rows, cols, stored_cols, query_cols, query_key_cols, head_size;
     float eps;
 };
 
-// A thread takes one vector of the first `cols` columns, which are q and k, and also v if v changes. A head lies within
-// one warp, so its norm and its rotation need only shuffles.
+// Finishes one vector of q or k. A head lies within one warp, so its norm and its rotation need only shuffles. The
+// whole warp must call this.
+__device__ inline Vector norm_and_rotate(const QkNormRopeParams& p, Vector v, u32 position, u32 col) {
+    const u32 in_head = col % p.head_size, pairs = p.rope.cols / 2;
+    float squares = 0;
+    EACH(i) squares += v.e[i] * v.e[i];
+    const float inverse = rsqrtf(sum_over_lanes(squares, p.head_size / VECTOR) / p.head_size + p.eps);
+    EACH(i) v.e[i] *= inverse;
+    multiply_vector(v, p.weights, col >= p.query_cols, in_head);
+    if (!p.rope.data) return v;
+
+    const bool is_first = in_head < pairs;
+    const u32 partner_lane = is_first ? threadIdx.x + pairs / VECTOR : threadIdx.x - pairs / VECTOR;
+    Vector partner;
+    EACH(i) partner.e[i] = __shfl_sync(ALL_LANES, v.e[i], partner_lane % WARP);
+    if (in_head < 2 * pairs && col < p.query_key_cols) {
+        const u32 row = position % p.rope.rows, pair = is_first ? in_head : in_head - pairs;
+        const Vector cos = load_vector(p.rope, row, pair), sin = load_vector(p.rope, row, pairs + pair);
+        EACH(i) v.e[i] = v.e[i] * cos.e[i] + (is_first ? -partner.e[i] : partner.e[i]) * sin.e[i];
+    }
+    return v;
+}
+
+// A thread takes one vector of the first `cols` columns: in one row, or in the rows of one tile if there are means. The
+// columns from `stored_cols` on are those of a v that does not change.
 extern "C" __global__ void qk_norm_rope(const QkNormRopeParams p) {
     const Cell cell = thread_cell(p.cols / VECTOR);
-    const u32 col = cell.col * VECTOR, in_head = col % p.head_size;
-    // Threads past the end still take part in the shuffles.
-    const bool inside = cell.row < p.qkv.rows;
-    Vector raw = {};
-    if (inside) raw = load_matmul_output(p.source, cell.row, col);
-    add_vector(raw, p.bias, 0, col);
-
-    float squares = 0;
-    EACH(i) squares += raw.e[i] * raw.e[i];
-    const float inverse = rsqrtf(sum_over_lanes(squares, p.head_size / VECTOR) / p.head_size + p.eps);
-    Vector v;
-    EACH(i) v.e[i] = raw.e[i] * inverse;
-    multiply_vector(v, p.weights, col >= p.query_cols, in_head);
-
-    if (p.rope.data) {
-        const u32 pairs = p.rope.cols / 2;
-        const bool is_first = in_head < pairs;
-        const u32 partner_lane = is_first ? threadIdx.x + pairs / VECTOR : threadIdx.x - pairs / VECTOR;
-        Vector partner;
-        EACH(i) partner.e[i] = __shfl_sync(ALL_LANES, v.e[i], partner_lane % WARP);
-        if (in_head < 2 * pairs) {
-            const u32 position = (p.first_position + cell.row) % p.rope.rows;
-            const u32 pair = is_first ? in_head : in_head - pairs;
-            const Vector cos = load_vector(p.rope, position, pair), sin = load_vector(p.rope, position, pairs + pair);
-            EACH(i) v.e[i] = v.e[i] * cos.e[i] + (is_first ? -partner.e[i] : partner.e[i]) * sin.e[i];
-        }
+    const u32 col = cell.col * VECTOR, run = p.tile_means.data ? TILE_ROWS : 1;
+    const u32 first = (p.first_position / run + cell.row) * run;
+    const bool has_mean = cell.row < p.tile_means.rows;
+    const float share = has_mean ? 1.f / min(run, p.sequence_rows - first) : 0;
+    Vector mean = has_mean ? load_vector(p.tile_means, cell.row, col) : Vector{};
+    for (u32 position = first; position < first + run; position++) {
+        // Threads before the first row or past the last still take part in the shuffles.
+        const u32 row = position - p.first_position;
+        const bool inside = row < p.qkv.values.rows;
+        const Vector raw = inside ? load_matmul_output(p.qkv, row, col) : Vector{};
+        Vector v = norm_and_rotate(p, raw, position, col);
+        if (!inside) continue;
+        EACH(i) v.e[i] = col < p.query_key_cols ? v.e[i] : raw.e[i];
+        EACH(i) mean.e[i] = fmaf(v.e[i], share, mean.e[i]);
+        if (col < p.stored_cols) store_vector(p.qkv.values, row, col, v);
     }
-    EACH(i) v.e[i] = col < p.query_key_cols ? v.e[i] : raw.e[i];
-    if (inside) store_vector(p.qkv, cell.row, col, v);
+    if (has_mean) store_vector(p.tile_means, cell.row, col, mean);
 }
 
 struct SwiGluParams {

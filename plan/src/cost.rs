@@ -1,7 +1,7 @@
 //! The arithmetic that a kernel does and the bytes that it moves, from which its time can be estimated.
 
 use crate::{
-    Access, AttentionKernel, DType, Kernel, Request, Shape, Sol, SparseTiling, TILE_ROWS, Target, Tensor, Variant,
+    AttentionKernel, Convolve, DType, Kernel, Request, Shape, Sol, SparseTiling, TILE_ROWS, Target, Tensor, Variant,
 };
 use std::fmt;
 
@@ -24,7 +24,9 @@ pub struct Arithmetic {
 pub struct Cost {
     /// `None` for a kernel whose speed is bound by memory.
     pub flops: Option<(Arithmetic, f64)>,
-    /// Each operand is counted once, and twice if it is updated.
+    /// The bf16 matmul within an int8 one.
+    pub lora_flops: Option<(Arithmetic, f64)>,
+    /// Each operand is counted once, and twice if it is updated. Scratch is left out.
     pub bytes: u64,
 }
 
@@ -43,15 +45,22 @@ impl Cost {
     pub fn of(kernel: &Kernel<Tensor>, kept_share: f64) -> Self {
         let mut bytes = 0;
         let kernel = kernel.map(|&Tensor { shape, .. }, access| {
-            bytes += shape.extent_bytes().min(size_bytes(shape)) * if access == Access::Update { 2 } else { 1 };
+            bytes += shape.extent_bytes().min(size_bytes(shape))
+                * (u64::from(access.is_input()) + u64::from(access.is_result()));
             shape
         });
         let of = |operation, operand: Shape, flops| Some((Arithmetic { operation, dtype: operand.dtype }, flops));
         let attention =
             |keys, sizes: [u32; 3], share: f64| of(Operation::Attention, keys, 4.0 * share * product(&sizes));
+        let mut lora_flops = None;
         let flops = match kernel {
+            Kernel::Int8Matmul(k) => {
+                let matmul = |x: Shape| of(Operation::Matmul, x, 2.0 * product(&[x.rows, k.weight.rows, x.cols]));
+                lora_flops = k.lora_inner.and_then(matmul);
+                matmul(k.x)
+            }
             Kernel::Matmul(k) => of(Operation::Matmul, k.x, 2.0 * product(&[k.y.rows, k.y.cols, k.x.cols])),
-            Kernel::Convolve(k) => of(Operation::Convolution, k.x, 2.0 * product(&[k.y.rows, k.y.cols, k.weight.cols])),
+            Kernel::Convolve(k) => of(Operation::Convolution, k.x, convolution_flops(&k)),
             Kernel::Attention(AttentionKernel::Exact(k)) => {
                 let sizes = [k.qkv.rows, k.qkv.rows / k.sequences, k.heads.query * k.heads.size];
                 attention(k.qkv, sizes, if k.causal { 0.5 } else { 1.0 })
@@ -67,14 +76,15 @@ impl Cost {
                 let tiles = k.rows.div_ceil(TILE_ROWS);
                 attention(k.means, [tiles, tiles, k.heads.query * k.heads.size], 1.0)
             }
-            Kernel::QkNormRope(k) if k.source.is_none() && k.bias.is_none() => {
-                // The columns of v are then not touched.
-                bytes -= 2 * size_bytes(Shape { cols: k.heads.key_value * k.heads.size, ..k.qkv });
+            Kernel::QkNormRope(k) if k.qkv.is_finished() => {
+                // The columns of v are then not written, and are read only for the means.
+                let spared = if k.tile_means.is_some() { 1 } else { 2 };
+                bytes -= spared * size_bytes(Shape { cols: k.heads.key_value * k.heads.size, ..k.qkv.values });
                 None
             }
             _ => None,
         };
-        Self { flops, bytes }
+        Self { flops, lora_flops, bytes }
     }
 }
 
@@ -97,6 +107,14 @@ impl fmt::Display for Arithmetic {
         };
         write!(f, "{operation}_{dtype}")
     }
+}
+
+/// The taps that lie before the first frame are skipped.
+fn convolution_flops(&Convolve { x, earlier, weight, y, window, .. }: &Convolve<Shape>) -> f64 {
+    let (pixels, frame_cols) = (window.output_size().iter().product::<u32>(), window.taps.pow(2) * x.cols);
+    let earlier_frames = earlier.map_or(0, |earlier| earlier.rows / (window.height * window.width));
+    let frames_read = |frame| (weight.cols / frame_cols).min(earlier_frames + frame * window.time_stride + 1);
+    2.0 * product(&[(0..y.rows / pixels).map(frames_read).sum(), pixels, y.cols, frame_cols])
 }
 
 fn size_bytes(shape: Shape) -> u64 {

@@ -57,7 +57,7 @@ pub use kernel::*;
 pub use layout::{ALIGNMENT_BYTES, Buffer, Layout, StagePeak};
 pub use liveness::{Demand, poison_dead_memory};
 pub use model::*;
-pub use numerics::{LIGHT_DECODER_TAG, Numerics};
+pub use numerics::Numerics;
 pub use outline::Outline;
 pub use preset::{Preset, SKIPPING_PASSES_MIN};
 pub use program::{Input, Item, Op, Output, Program, Spooled, StageOps};

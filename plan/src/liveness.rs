@@ -51,6 +51,15 @@ impl Demand {
         }
     }
 
+    /// The most that is alive at once, which no placement can beat.
+    pub fn lower_bound_bytes(&self) -> u64 {
+        self.stages.iter().map(|(_, moments)| self.most_alive_bytes(moments)).max().unwrap_or(0)
+    }
+
+    pub(crate) fn most_alive_bytes(&self, moments: &[Vec<usize>]) -> u64 {
+        moments.iter().map(|alive| alive.iter().map(|&buffer| self.capacities_bytes[buffer]).sum()).max().unwrap_or(0)
+    }
+
     fn buffer(&mut self, name: &str) -> usize {
         self.names.iter().position(|known| known == name).unwrap_or_else(|| {
             self.names.push(name.into());

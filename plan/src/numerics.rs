@@ -7,8 +7,6 @@ use crate::{DType, Outline, QuantFormat, Request, Shortcuts, Sol, Stage, Target,
 use std::collections::BTreeSet;
 use std::fmt;
 
-pub const LIGHT_DECODER_TAG: &str = "light decoder";
-
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Numerics(Vec<LossyStep>);
 
@@ -38,6 +36,9 @@ enum Network {
     VideoDecoder,
 }
 
+const DECODER_STEPS: [LossyStep; 2] =
+    [LossyStep::QuantisedMatmuls { stage: Stage::VideoDecode, dtype: DType::I8 }, LossyStep::LightDecoder];
+
 impl Numerics {
     pub fn new(variant: &Variant, target: Target, request: &Request, outline: &Outline) -> Self {
         let mut weights = BTreeSet::from_iter(variant.quantised.iter().map(|(module, stored)| {
@@ -64,6 +65,18 @@ impl Numerics {
         Self(steps)
     }
 
+    /// The steps that are chosen again when saved latents are decoded.
+    pub fn of_decoder(variant: &Variant, outline: &Outline) -> Self {
+        let is_int8 = outline.quantised_matmuls.contains(&(Stage::VideoDecode, DType::I8));
+        let steps = DECODER_STEPS.into_iter().zip([is_int8, variant.has_light_decoder]);
+        Self(steps.filter_map(|(step, is_taken)| is_taken.then_some(step)).collect())
+    }
+
+    /// Whether [`Self::of_decoder`] can have this tag.
+    pub fn is_decoder_tag(tag: &str) -> bool {
+        DECODER_STEPS.iter().any(|step| step.tag() == tag)
+    }
+
     /// A fixed name for each lossy step, for fingerprints and for the MP4's tags. Changing one would orphan the state
     /// that users have saved.
     pub fn tags(&self) -> Vec<String> {
@@ -86,7 +99,7 @@ impl LossyStep {
             Self::SkippedPasses { shortcuts: Shortcuts { exact_passes, full_every }, .. } => {
                 format!("one full pass in {full_every} from pass {}", exact_passes + 1)
             }
-            Self::LightDecoder => LIGHT_DECODER_TAG.into(),
+            Self::LightDecoder => "light decoder".into(),
         }
     }
 }

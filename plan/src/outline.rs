@@ -1,7 +1,7 @@
 //! All that choosing a plan needs to know about a program, without its ops.
 
 use crate::residency::Reuse;
-use crate::{DType, Demand, Kernel, Layout, Op, Program, Stage};
+use crate::{DType, Demand, Int8Matmul, Kernel, Layout, Matmul, Op, Program, Stage};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Outline {
@@ -22,18 +22,21 @@ impl Outline {
         let scale_bytes: u64 = scales.map(|part| part.dtype.bytes_of(part.elements)).sum();
         let mut quantised_matmuls = Vec::new();
         for (stage, op) in program.stages.iter().flat_map(|stage| stage.ops.iter().map(|op| (stage.id, op))) {
-            if let Op::Compute(Kernel::Matmul(k)) = op
-                && k.x.shape.dtype.bits() <= 8
-                && !quantised_matmuls.contains(&(stage, k.x.shape.dtype))
-            {
-                quantised_matmuls.push((stage, k.x.shape.dtype));
+            let dtype = match op {
+                Op::Compute(Kernel::Matmul(Matmul { x, .. }) | Kernel::Int8Matmul(Int8Matmul { x, .. })) => {
+                    x.shape.dtype
+                }
+                _ => continue,
+            };
+            if dtype.bits() <= 8 && !quantised_matmuls.contains(&(stage, dtype)) {
+                quantised_matmuls.push((stage, dtype));
             }
         }
         Self {
             demand: Demand::of(program),
             host_bytes: program.list_bytes + input_bytes + scale_bytes,
             quantised_matmuls,
-            reuse: program.stages.iter().map(|stage| (stage.id, Reuse::of(stage))).collect(),
+            reuse: program.stages.iter().map(|stage| (stage.id, Reuse::of(program, stage))).collect(),
         }
     }
 
@@ -42,7 +45,7 @@ impl Outline {
         let room_bytes = arena_bytes_max.max(layout.arena_bytes());
         let ends_bytes = self.reuse.iter().filter_map(|(stage, reuse)| {
             let peak_bytes = layout.stage(*stage)?.peak_bytes;
-            Some(peak_bytes + reuse.tail_slots(room_bytes - peak_bytes) as u64 * reuse.slot_bytes)
+            Some(peak_bytes + reuse.tail_slots(room_bytes - peak_bytes) as u64 * reuse.layer_bytes)
         });
         ends_bytes.fold(layout.arena_bytes(), u64::max)
     }

@@ -32,8 +32,7 @@ impl<'a> Placer<'a> {
     fn new(demand: &'a Demand, conflicts: Vec<Vec<bool>>) -> Self {
         let is_alive = |buffer, stage: usize| demand.stages[stage].1.iter().any(|moment| moment.contains(&buffer));
         let stages_of = |buffer| (0..demand.stages.len()).filter(|&stage| is_alive(buffer, stage)).collect();
-        let alive_bytes = |moment: &Vec<usize>| moment.iter().map(|&buffer| demand.capacities_bytes[buffer]).sum();
-        let bounds = demand.stages.iter().map(|(_, moments)| moments.iter().map(alive_bytes).max().unwrap_or(0));
+        let bounds = demand.stages.iter().map(|(_, moments)| demand.most_alive_bytes(moments));
         Self {
             demand,
             conflicts,

@@ -17,7 +17,13 @@ impl Preset {
     /// For a GPU that has every kind of tensor core.
     pub fn target(self) -> Target {
         let exact = Target::new(Device::Cuda);
-        let fast = Target { matmuls: MatmulPrecision::Int8, is_attention_8bit: true, sol: Some(Sol::USUAL), ..exact };
+        let fast = Target {
+            matmuls: MatmulPrecision::Int8,
+            is_attention_8bit: true,
+            is_decoder_int8: true,
+            sol: Some(Sol::USUAL),
+            ..exact
+        };
         match self {
             Self::Exact => exact,
             Self::Fast => fast,

@@ -1,5 +1,6 @@
 //! A traced request: stages of ops over values, each of which lives in a named buffer.
 
+use crate::residency::RING_SLOTS;
 use crate::{Access, Group, Kernel, SamplerState, SparseTable, Stage, Tensor};
 
 /// Tables that the host computes before the first op. A number is an index into the conditions of the request.
@@ -67,7 +68,7 @@ pub enum Output {
     Audio,
 }
 
-/// What waits on disk for one take of a batch.
+/// What waits on disk for one take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Spooled {
     pub take: u32,
@@ -129,7 +130,8 @@ pub struct StageOps {
     pub ops: Vec<Op>,
     /// The slots through which weights stream.
     pub ring: Value,
-    pub slot_bytes: u64,
+    /// They differ only where layers stream in halves.
+    pub slots_bytes: [u64; RING_SLOTS],
     /// The small group that stays for the whole stage, and its place.
     pub kept: Option<(u32, Value)>,
 }

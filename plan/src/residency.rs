@@ -3,7 +3,7 @@
 //! This is the only thing that a budget changes. Spare memory above a stage's peak holds layers that are used more
 //! than once; the others take turns in the ring.
 
-use crate::{Bound, Op, StageOps};
+use crate::{Bound, Op, Program, StageOps};
 use std::collections::BTreeMap;
 
 /// One slot is filled while the other is used.
@@ -24,7 +24,7 @@ pub struct StageLoads {
     pub loads: Vec<Load>,
     /// For each `Acquire` op, the load that serves it.
     pub acquires: Vec<usize>,
-    /// Groups that are acquired more than once, and how many of those are read only once.
+    /// Layers that are acquired more than once, and how many of those are read only once.
     pub reused_layers: usize,
     pub resident_layers: usize,
     /// The slots above the stage's peak.
@@ -58,49 +58,60 @@ impl Residency {
     }
 }
 
-/// The groups that a stage acquires more than once. Only those gain from being resident.
+/// The layers that a stage acquires more than once. Only those gain from being resident.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Reuse {
-    groups: Vec<u32>,
-    pub slot_bytes: u64,
+    /// Each layer's one group, or its two halves.
+    layers: Vec<Vec<u32>>,
+    pub layer_bytes: u64,
+    layers_in_ring: usize,
 }
 
 impl Reuse {
-    pub fn of(stage: &StageOps) -> Self {
+    pub fn of(program: &Program, stage: &StageOps) -> Self {
         let mut uses = BTreeMap::new();
         for op in &stage.ops {
             if let Op::Acquire(group) = op {
                 *uses.entry(*group).or_insert(0) += 1;
             }
         }
-        let groups = uses.into_iter().filter(|(_, count)| *count > 1).map(|(group, _)| group).collect();
-        Self { groups, slot_bytes: stage.slot_bytes }
+        let groups = Vec::from_iter(uses.into_iter().filter(|(_, count)| *count > 1).map(|(group, _)| group));
+        let is_halved = groups.iter().any(|&group| program.groups[group as usize].half.is_some());
+        let groups_per_layer = if is_halved { 2 } else { 1 };
+        Self {
+            layers: groups.chunks(groups_per_layer).map(Vec::from).collect(),
+            layer_bytes: stage.slots_bytes[..groups_per_layer].iter().sum(),
+            layers_in_ring: RING_SLOTS / groups_per_layer,
+        }
     }
 
-    /// How many slots to put in the `room_bytes` above the stage's peak. The last two layers need none: once no other
-    /// layer uses the ring, they stay in it.
+    /// How many layers to put in the `room_bytes` above the stage's peak. As many as the ring holds need no place
+    /// there: once no other layer uses the ring, they stay in it.
     pub fn tail_slots(&self, room_bytes: u64) -> usize {
-        self.groups.len().saturating_sub(RING_SLOTS).min((room_bytes / self.slot_bytes.max(1)) as usize)
+        self.layers.len().saturating_sub(self.layers_in_ring).min((room_bytes / self.layer_bytes.max(1)) as usize)
     }
 }
 
 impl StageLoads {
     fn new(bound: &Bound, stage: &StageOps, tail_offset_bytes: u64, room_bytes: u64) -> Self {
-        let reuse = Reuse::of(stage);
-        let (reused, tail_slots) = (&reuse.groups, reuse.tail_slots(room_bytes));
-        // Spread evenly, so that the reader works through the resident layers' time too.
-        let mut homes: BTreeMap<u32, u64> = (0..tail_slots)
-            .map(|slot| (reused[slot * reused.len() / tail_slots], tail_offset_bytes + slot as u64 * stage.slot_bytes))
-            .collect();
-        homes.extend(stage.kept.map(|(group, place)| (group, bound.buffer(place.buffer).offset_bytes)));
+        let reuse = Reuse::of(bound.program(), stage);
+        let (reused, tail_slots) = (&reuse.layers, reuse.tail_slots(room_bytes));
+        let mut homes =
+            BTreeMap::from_iter(stage.kept.map(|(group, place)| (group, bound.buffer(place.buffer).offset_bytes)));
+        for slot in 0..tail_slots {
+            // Spread evenly, so that the reader works through the resident layers' time too.
+            let groups = reused[slot * reused.len() / tail_slots].iter().copied();
+            homes.extend(groups.zip(slot_offsets_bytes(stage, tail_offset_bytes + slot as u64 * reuse.layer_bytes)));
+        }
 
-        let mut plan = Self::schedule(stage, bound.buffer(stage.ring.buffer).offset_bytes, &homes);
-        let is_read_once = |group: &&u32| plan.loads.iter().filter(|load| load.group == **group).count() == 1;
-        plan.resident_layers = reused.iter().filter(is_read_once).count();
-        Self { reused_layers: reused.len(), tail_bytes: tail_slots as u64 * stage.slot_bytes, ..plan }
+        let mut plan = Self::schedule(bound, stage, &homes);
+        let is_read_once = |group: &u32| plan.loads.iter().filter(|load| load.group == *group).count() == 1;
+        plan.resident_layers = reused.iter().filter(|groups| groups.iter().all(is_read_once)).count();
+        Self { reused_layers: reused.len(), tail_bytes: tail_slots as u64 * reuse.layer_bytes, ..plan }
     }
 
-    fn schedule(stage: &StageOps, ring_offset_bytes: u64, homes: &BTreeMap<u32, u64>) -> Self {
+    fn schedule(bound: &Bound, stage: &StageOps, homes: &BTreeMap<u32, u64>) -> Self {
+        let ring_bytes = slot_offsets_bytes(stage, bound.buffer(stage.ring.buffer).offset_bytes);
         let mut plan = Self::default();
         // For each place that has been filled: its load, and the releases up to its latest use.
         let mut places: BTreeMap<u64, (usize, usize)> = BTreeMap::new();
@@ -110,7 +121,7 @@ impl StageLoads {
             let Op::Acquire(group) = *op else { continue };
             let offset_bytes = homes.get(&group).copied().unwrap_or_else(|| {
                 turn += 1;
-                ring_offset_bytes + ((turn - 1) % RING_SLOTS) as u64 * stage.slot_bytes
+                ring_bytes[bound.program().groups[group as usize].half.unwrap_or((turn - 1) % RING_SLOTS)]
             });
             let load = match places.get(&offset_bytes) {
                 Some(&(load, _)) if plan.loads[load].group == group => load,
@@ -124,4 +135,8 @@ impl StageLoads {
         }
         plan
     }
+}
+
+fn slot_offsets_bytes(stage: &StageOps, start_bytes: u64) -> [u64; RING_SLOTS] {
+    [start_bytes, start_bytes + stage.slots_bytes[0]]
 }

@@ -25,12 +25,14 @@ pub enum MatmulPrecision {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Target {
     pub device: Device,
-    /// These two mean nothing on the CPU, which computes in f32.
+    /// These three mean nothing on the CPU, which computes in f32.
     pub matmuls: MatmulPrecision,
     pub is_attention_8bit: bool,
+    /// Without it, the video decoder's matmuls are int8 only if its file is.
+    pub is_decoder_int8: bool,
     /// It is ignored for a DiT that has FastH3's own sparse attention.
     pub sol: Option<Sol>,
-    /// Rows that go through a matmul at once.
+    /// Rows that go through a matmul at once. That of one group of heads is narrower, and takes more in proportion.
     pub chunk_rows: u32,
     /// The video decoder takes as many whole chunks of frames as have this many tiles, and at least one.
     pub batch_tiles: u32,
@@ -44,6 +46,7 @@ impl Target {
             device,
             matmuls: MatmulPrecision::Auto,
             is_attention_8bit: false,
+            is_decoder_int8: false,
             sol: None,
             chunk_rows: 8192,
             batch_tiles: 32,

@@ -5,8 +5,8 @@ use crate::program::Value;
 use crate::residency::RING_SLOTS;
 use crate::weights::{Declared, GroupBuilder};
 use crate::{
-    Base, Component, DType, Elementwise, Input, Item, Kernel, Matmul, Op, Program, Shape, Spooled, Stage, StageOps,
-    Target, Tensor, Variant,
+    Base, Component, DType, Elementwise, Group, Input, Item, Kernel, Matmul, Op, Program, Shape, Spooled, Stage,
+    StageOps, Target, Tensor, Variant,
 };
 use std::cell::Cell;
 use std::ops::Range;
@@ -46,7 +46,8 @@ impl<'a> Tracer<'a> {
             workspace,
             list_bytes: 0,
         };
-        let stage = StageOps { id: Stage::Text, ops: vec![], ring: workspace, slot_bytes: 0, kept: None };
+        let stage =
+            StageOps { id: Stage::Text, ops: vec![], ring: workspace, slots_bytes: [0; RING_SLOTS], kept: None };
         Self { target, variant, take: None, detail, copies: Rc::new(Cell::new(1)), program, stage, names: vec![] }
     }
 
@@ -55,10 +56,10 @@ impl<'a> Tracer<'a> {
     }
 
     pub fn stage<R>(&mut self, id: Stage, body: impl FnOnce(&mut Self) -> R) -> R {
-        (self.stage.id, self.stage.slot_bytes, self.stage.kept) = (id, 0, None);
+        (self.stage.id, self.stage.slots_bytes, self.stage.kept) = (id, [0; RING_SLOTS], None);
         self.names.clear();
         let result = body(self);
-        self.stage.ring = self.place("ring", RING_SLOTS as u64 * self.stage.slot_bytes);
+        self.stage.ring = self.place("ring", self.stage.slots_bytes.iter().sum());
         self.program.stages.push(StageOps { ops: std::mem::take(&mut self.stage.ops), ..self.stage });
         result
     }
@@ -76,10 +77,27 @@ impl<'a> Tracer<'a> {
         Declared { group, tensors }
     }
 
+    /// Declares a layer as two groups. See [`Group::half`].
+    pub fn declare_halves<T>(
+        &mut self,
+        component: Component,
+        prefix: &str,
+        build: impl FnOnce(&mut [GroupBuilder; 2]) -> T,
+    ) -> ([Declared<()>; 2], T) {
+        let groups = [0, 1].map(|half| self.program.groups.len() as u32 + half);
+        let mut builders =
+            groups.map(|group| GroupBuilder::new(group, component, prefix.into(), self.variant, self.target));
+        let tensors = build(&mut builders);
+        self.program.groups.extend((0..).zip(builders).map(|(half, w)| Group { half: Some(half), ..w.finish() }));
+        (groups.map(|group| Declared { group, tensors: () }), tensors)
+    }
+
     /// Runs `body` while `weights` hold a slot.
     pub fn with<T, R>(&mut self, weights: &Declared<T>, body: impl FnOnce(&mut Self, &T) -> R) -> R {
-        let bytes = self.program.groups[weights.group as usize].bytes;
-        self.stage.slot_bytes = self.stage.slot_bytes.max(bytes.next_multiple_of(ALIGNMENT_BYTES));
+        let Group { bytes, half, .. } = self.program.groups[weights.group as usize];
+        for slot_bytes in &mut self.stage.slots_bytes[half.map_or(0..RING_SLOTS, |slot| slot..slot + 1)] {
+            *slot_bytes = bytes.next_multiple_of(ALIGNMENT_BYTES).max(*slot_bytes);
+        }
         self.push(Op::Acquire(weights.group));
         let result = body(self, &weights.tensors);
         self.push(Op::Release(weights.group));

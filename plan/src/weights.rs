@@ -2,6 +2,7 @@
 
 use crate::layout::ALIGNMENT_BYTES;
 use crate::{Base, DType, MatmulPrecision, Shape, Target, Tensor, Variant};
+use std::ops::Range;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Component {
@@ -27,6 +28,8 @@ pub struct Part {
     pub elements: u64,
     /// An index into the run's LoRAs, if it comes from one.
     pub lora: Option<u32>,
+    /// If only some of its rows go to this place: which ones.
+    pub rows: Option<Range<u32>>,
     /// For an embedding table: the index of a prompt. Only the rows of that prompt's tokens are read, in their order.
     pub rows_of_prompt: Option<u32>,
     /// Its rows are quantised as they arrive.
@@ -46,6 +49,9 @@ pub struct Group {
     pub component: Component,
     pub parts: Vec<Part>,
     pub bytes: u64,
+    /// A DiT layer streams as two groups, its attention and its MLP, so that the ring is one layer long and not two.
+    /// This says which half a group is, and so which of the ring's slots it takes.
+    pub half: Option<usize>,
 }
 
 /// A declared group, and the model's view of it.
@@ -73,7 +79,7 @@ impl<'a> GroupBuilder<'a> {
             Component::VideoVae | Component::AudioVae => DType::F32,
             Component::LightDecoder => DType::F16,
         };
-        let group = Group { component, parts: Vec::new(), bytes: 0 };
+        let group = Group { component, parts: Vec::new(), bytes: 0, half: None };
         Self { index, prefix, group, variant, target, published, matmuls: MatmulPrecision::Exact }
     }
 
@@ -126,6 +132,7 @@ impl<'a> GroupBuilder<'a> {
             offset_bytes: place.offset_bytes,
             elements: place.shape.elements(),
             lora: None,
+            rows: None,
             rows_of_prompt: None,
             quantise_on_load: None,
         });

@@ -325,11 +325,8 @@ fn a_bad_envelope_is_explained() {
             .unwrap_err()
             .to_string()
     };
-    let over_budget = problem("3.1GiB", "2.5GiB");
-    assert!(
-        over_budget.starts_with("denoise needs") && over_budget.contains("`arena_max` is 2.50 GiB"),
-        "{over_budget}"
-    );
+    let over_budget = problem("2.3GiB", "2GiB");
+    assert!(over_budget.starts_with("text needs") && over_budget.contains("`arena_max` is 2.00 GiB"), "{over_budget}");
     assert!(problem("version = 1", "version = 2").contains("version = 1"));
     assert!(problem("tokens_max", "token_max").contains("unknown field `token_max`"));
     assert!(problem("short_edge = 480", "").contains("no canvas"));

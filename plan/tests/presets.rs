@@ -50,14 +50,15 @@ fn with_nvfp4_just_the_rows_of_pictures_and_video_are_multiplied_in_4_bits() {
         for request in [request(1, 1), with_clips.clone()] {
             let (ops, mut rows) = (passes_of(&model, &request, Preset::Draft.target()).remove(0), BTreeMap::new());
             for kernel in kernels(&ops) {
-                if let Kernel::Matmul(k) = kernel
-                    && k.x.shape.dtype != DType::F32
+                if let Kernel::Matmul(Matmul { x, .. }) | Kernel::Int8Matmul(Int8Matmul { x, .. }) = kernel
+                    && x.shape.dtype != DType::F32
                 {
-                    *rows.entry(k.x.shape.dtype).or_insert(0) += k.x.shape.rows;
+                    *rows.entry(x.shape.dtype).or_insert(0) += x.shape.rows;
                 }
             }
+            // qkv has a matmul for each of four groups of heads.
             let (of_video, matmuls) =
-                (request.video_rows() + request.conditions.footage_rows(), 4 * model.transformer.num_layers);
+                (request.video_rows() + request.conditions.footage_rows(), (4 + 3) * model.transformer.num_layers);
             assert_eq!(rows, [(usual, matmuls * (request.rows() - of_video)), (DType::F4, matmuls * of_video)].into());
             let converts = kernels(&ops).any(|kernel| matches!(kernel, Kernel::Requantise(_)));
             assert_eq!(converts, usual == DType::I8, "a file in NVFP4 is used as it is");
@@ -93,4 +94,27 @@ fn each_shortcut_has_a_tag_that_never_changes() {
     let matmuls = ["int8 products in denoise", "NVFP4 products in denoise", "8-bit attention"];
     let shortcuts = ["Sol-Attn at tau 1.3 from pass 5", "one full pass in 2 from pass 5", "light decoder"];
     assert_eq!(numerics.tags(), [matmuls, shortcuts].concat());
+}
+
+/// What a pass moves, apart from the operands that its matmuls read.
+fn bytes_beside_matmul_inputs(ops: &[Op]) -> u64 {
+    let of = |kernel: &Kernel<Tensor>| {
+        let size_bytes = |tensor: Tensor| tensor.shape.dtype.bytes_of(tensor.shape.elements());
+        let inputs = match *kernel {
+            Kernel::Matmul(Matmul { x, weight, .. }) => vec![x, weight],
+            Kernel::Int8Matmul(k) => [k.x, k.weight].into_iter().chain(k.lora_inner).chain(k.lora_up).collect(),
+            _ => Vec::new(),
+        };
+        Cost::of(kernel, 1.0).bytes - inputs.into_iter().map(size_bytes).sum::<u64>()
+    };
+    kernels(ops).map(of).sum()
+}
+
+/// With `--nocapture` it prints the figures of docs/speed.md.
+#[test]
+fn a_lora_adds_little_to_what_an_int8_pass_moves() {
+    let [without, with] = [Model::comfy(), Model::comfy().with_turbo_lora()]
+        .map(|model| bytes_beside_matmul_inputs(&passes_of(&model, &request(1, 1), Preset::Exact.target())[0]));
+    println!("{without} bytes without a LoRA, and {with} with one");
+    assert!(with < without * 11 / 10);
 }

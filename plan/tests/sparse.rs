@@ -92,6 +92,6 @@ fn each_group_of_heads_gets_its_own_columns() {
         }
     }
     let firsts = [0, 14, 28, 42];
-    assert_eq!(quantised, firsts.map(|first| [56 + first, 112 + first, first, 56 + first]).repeat(50));
-    assert_eq!(attended, firsts.map(|first| [first, 56 + first, first, 14]).repeat(50));
+    assert_eq!(quantised, firsts.map(|first| [first + 14, first + 28, 0, 14]).repeat(50));
+    assert_eq!(attended, firsts.map(|first| [first, 14, 0, 14]).repeat(50));
 }

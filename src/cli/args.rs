@@ -35,6 +35,8 @@ pub enum Command {
     Decode(Box<DecodeArgs>),
     /// Check this machine and every kernel, and measure the disk and the kernels. Needs no weights
     Doctor(DoctorArgs),
+    /// Time the int8 matmuls of a request again, keep the fastest ways, and print the table. Reads no weight
+    Tune(Box<GenerateArgs>),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
 }

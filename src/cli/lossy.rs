@@ -31,6 +31,9 @@ pub struct LossyArgs {
     /// The video's decoder. `light` finds or fetches TAEH3, and a file gives it [default: full]
     #[arg(long, value_name = "full|light|FILE", value_parser = PathBufValueParser::new().map(decoder))]
     decoder: Option<DecoderChoice>,
+    /// The full video decoder's matmuls on a GPU. `auto` is int8 only for an int8 file [default: auto]
+    #[arg(long, value_enum)]
+    decoder_linear: Option<DecoderLinearChoice>,
 }
 
 #[derive(Clone, Copy, Default, ValueEnum)]
@@ -38,7 +41,8 @@ enum PresetChoice {
     /// Nothing lossy but what the weight files are
     #[default]
     Exact,
-    /// int8 matmuls, 8-bit attention, Sol-Attn, and --full-every 2 if there are at least 16 passes
+    /// int8 matmuls in the DiT and the decoder, 8-bit attention, Sol-Attn, and --full-every 2 if there are at least 16
+    /// passes
     Fast,
     /// `fast`, with NVFP4 matmuls and the light decoder
     Draft,
@@ -51,6 +55,12 @@ enum LinearChoice {
     Int8,
     Fp8,
     Nvfp4,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum DecoderLinearChoice {
+    Auto,
+    Int8,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -78,6 +88,7 @@ impl LossyArgs {
                 LinearChoice::Nvfp4 => MatmulPrecision::Nvfp4,
             }),
             is_attention_8bit: self.attention.map(|choice| choice == AttentionChoice::EightBit),
+            is_decoder_int8: self.decoder_linear.map(|choice| choice == DecoderLinearChoice::Int8),
             uses_sol: self.sparse_attention.map(|choice| choice == SparseChoice::Sol),
             sol_tau: self.sol_tau,
             sol_min_rows: self.sol_min_rows,

@@ -9,6 +9,7 @@ mod messages;
 mod options;
 mod plan;
 mod terminal;
+mod tune;
 
 use crate::error::{Error, Result};
 use args::{Cli, Command};
@@ -27,6 +28,7 @@ pub fn main() -> ExitCode {
         Some(Command::Demo(args)) => commands::demo(args),
         Some(Command::Decode(args)) => commands::decode(&args),
         Some(Command::Doctor(args)) => doctor::doctor(&args),
+        Some(Command::Tune(args)) => tune::tune(&args),
         Some(Command::Completions { shell }) => completions(shell),
     });
     match result {

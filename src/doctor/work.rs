@@ -1,7 +1,7 @@
 //! What a kernel is called in the report, and how much it has to do.
 
 use h3run_plan::{
-    Access, Activations, Arithmetic, AttentionKernel, Cost, DType, Kernel, Op, Shape, StageOps, TILE_ROWS, Tensor,
+    Activations, Arithmetic, AttentionKernel, Cost, DType, Kernel, Op, Shape, StageOps, TILE_ROWS, Tensor,
 };
 use serde::Serialize;
 
@@ -44,9 +44,10 @@ pub fn signature(kernel: &Kernel<Tensor>) -> String {
 impl Work {
     /// `kept_share` is that of [`Cost::of`].
     pub fn of(kernel: &Kernel<Tensor>, kept_share: f64) -> Self {
-        let (Cost { flops, bytes }, mut result) = (Cost::of(kernel, kept_share), Shape::dense(DType::F32, 0, 0));
+        let (Cost { flops, lora_flops, bytes }, mut result) =
+            (Cost::of(kernel, kept_share), Shape::dense(DType::F32, 0, 0));
         let kernel = kernel.map(|&Tensor { shape, .. }, access| {
-            if access != Access::Read && shape.elements() > result.elements() {
+            if access.is_result() && shape.elements() > result.elements() {
                 result = shape;
             }
             shape
@@ -57,7 +58,7 @@ impl Work {
             dtype: format!("{dtype:?}").to_lowercase(),
             shape: vec![rows, cols],
             arithmetic: flops.map(|(kind, _)| kind),
-            flops: flops.map_or(0.0, |(_, flops)| flops),
+            flops: flops.iter().chain(&lora_flops).fold(0.0, |sum, (_, flops)| sum + flops),
             bytes,
         };
         let matmul =
@@ -67,6 +68,7 @@ impl Work {
         let written = |y: Activations<Shape>| y.quantised.or(y.values).unwrap_or(result);
         match kernel {
             Kernel::Matmul(k) => matmul("product", k.x, [k.y.rows, k.y.cols, k.x.cols]),
+            Kernel::Int8Matmul(k) => matmul("product", k.x, [k.y.rows, k.weight.rows, k.x.cols]),
             Kernel::Convolve(k) => matmul("convolve", k.x, [k.y.rows, k.y.cols, k.weight.cols]),
             Kernel::Attention(AttentionKernel::Exact(k)) => {
                 attention("attention", k.qkv, [k.qkv.rows / k.sequences, k.heads.query, k.heads.size, k.sequences])
@@ -92,14 +94,13 @@ impl Work {
                 (_, None) => streaming("quantise", written(k.y)),
             },
             Kernel::Requantise(k) => streaming("requantise", written(k.y)),
-            Kernel::QkNormRope(k) => streaming("qk_norm_rope", k.qkv),
+            Kernel::QkNormRope(k) => streaming("qk_norm_rope", k.qkv.values),
             Kernel::SwiGlu(k) => streaming("swiglu", written(k.y)),
             Kernel::Residual(_) => streaming("residual", result),
             Kernel::Elementwise(_) => streaming("elementwise", result),
             Kernel::Stitch(_) => streaming("stitch", result),
             Kernel::PixelShuffle(_) => streaming("pixel_shuffle", result),
             Kernel::Unfold(_) => streaming("unfold", result),
-            Kernel::UnfoldFrames(_) => streaming("unfold_frames", result),
             Kernel::GroupNorm(_) => streaming("group_norm", result),
             Kernel::Rope(_) => streaming("rope", result),
             Kernel::Snake(_) => streaming("snake", result),

@@ -5,16 +5,19 @@
 mod doctor;
 mod media;
 mod pipeline;
+mod runtime;
 mod weights;
 
 pub use doctor::DoctorEvent;
 pub use media::MediaEvent;
 pub use pipeline::{LastSeen, PipelineEvent, StageProgress};
+pub use runtime::RuntimeEvent;
 pub use weights::{PickReason, RecipeClue, WeightsEvent};
 
 use std::sync::OnceLock;
 
 pub enum Event<'a> {
+    Runtime(RuntimeEvent<'a>),
     Weights(WeightsEvent<'a>),
     Media(MediaEvent<'a>),
     Pipeline(PipelineEvent<'a>),
@@ -45,4 +48,10 @@ macro_rules! into_event {
     )*};
 }
 
-into_event!(Weights(WeightsEvent), Media(MediaEvent), Pipeline(PipelineEvent), Doctor(DoctorEvent));
+into_event!(
+    Runtime(RuntimeEvent),
+    Weights(WeightsEvent),
+    Media(MediaEvent),
+    Pipeline(PipelineEvent),
+    Doctor(DoctorEvent)
+);

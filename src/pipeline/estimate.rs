@@ -24,7 +24,7 @@ fn gb10_flops_per_second(Arithmetic { operation, dtype }: Arithmetic) -> f64 {
         (Operation::Attention, _) => 90.0,
         (Operation::Matmul, DType::F4) => 328.0,
         (Operation::Matmul, DType::F8) => 185.0,
-        (Operation::Matmul, DType::I8) => 143.0,
+        (Operation::Matmul, DType::I8) => 170.0,
         (Operation::Matmul, DType::F16) => 84.0,
         (Operation::Matmul, _) => 99.0,
     }
@@ -88,11 +88,12 @@ impl Rates {
                 pass_began_seconds = estimate.seconds;
             }
             let Op::Compute(kernel) = op else { continue };
-            let Cost { flops, bytes } = Cost::of(kernel, kept_share);
-            let arithmetic_seconds = flops.map_or(0.0, |(kind, flops)| {
+            let Cost { flops, lora_flops, bytes } = Cost::of(kernel, kept_share);
+            let seconds = flops.into_iter().chain(lora_flops).map(|(kind, flops)| {
                 *estimate.flops.entry(kind).or_default() += flops;
                 flops / *rates.entry(kind).or_insert_with(|| self.flops_per_second(kind))
             });
+            let arithmetic_seconds: f64 = seconds.sum();
             estimate.moved_bytes += bytes;
             estimate.seconds += arithmetic_seconds.max(bytes as f64 / bandwidth);
         }

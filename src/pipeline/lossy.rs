@@ -1,4 +1,4 @@
-//! Settles the DiT's arithmetic from the flags, the preset, the GPU and the model.
+//! Settles the arithmetic from the flags, the preset, the GPU and the model.
 //!
 //! What a flag asks for is done or refused. What only a preset asks for is left out where it cannot be done, with a
 //! note.
@@ -11,7 +11,7 @@ use crate::events::{PipelineEvent, emit};
 use crate::runtime::cuda::Gpu;
 use crate::weights::Recipe;
 use h3run_plan::{
-    ARCHITECTURE_8BIT_MIN, Device, MatmulPrecision, Model, NVFP4_ARCHITECTURES, NVFP4_TILE, QUANTISED_COLS_MAX,
+    ARCHITECTURE_8BIT_MIN, Device, MatmulPrecision, Model, NVFP4_ARCHITECTURES, NVFP4_TILE, Preset, QUANTISED_COLS_MAX,
     SKIPPING_PASSES_MIN, Sol, Target,
 };
 
@@ -38,8 +38,12 @@ impl LossyOptions {
         let (usual, sol) = (self.preset.target(), self.sol(model)?);
         let mut matmuls = self.matmuls.unwrap_or(usual.matmuls);
         let mut is_attention_8bit = self.is_attention_8bit.unwrap_or(usual.is_attention_8bit);
+        let is_decoder_int8 = self.is_decoder_int8(model)?;
         if let Machine::Cpu = machine {
-            if is_attention_8bit || !matches!(matmuls, MatmulPrecision::Auto | MatmulPrecision::Exact) {
+            if is_attention_8bit
+                || is_decoder_int8
+                || !matches!(matmuls, MatmulPrecision::Auto | MatmulPrecision::Exact)
+            {
                 emit(PipelineEvent::QuantisingIgnoredOnCpu);
             }
             return Ok(Target { sol, ..Target::new(Device::Cpu) });
@@ -57,7 +61,23 @@ impl LossyOptions {
             emit(PipelineEvent::PresetReduced { left_out: "NVFP4", instead: "int8", reason });
             matmuls = MatmulPrecision::Int8;
         }
-        Ok(Target { matmuls, is_attention_8bit, sol, ..usual })
+        Ok(Target { matmuls, is_attention_8bit, is_decoder_int8, sol, ..usual })
+    }
+
+    /// `--linear bf16` asks for exact matmuls everywhere, so it overrides the preset here too.
+    fn is_decoder_int8(self, model: &Model) -> Result<bool> {
+        if self.is_decoder_int8 == Some(true) && model.variant.has_light_decoder {
+            let error = Error::bad_input("the light decoder has no matmuls").at("--decoder-linear int8");
+            return Err(error.remedy("leave the flag out, or add --decoder full"));
+        }
+        let of_preset = self.preset.target().is_decoder_int8 && self.matmuls != Some(MatmulPrecision::Exact);
+        Ok(self.is_decoder_int8.unwrap_or(of_preset))
+    }
+
+    /// For a run that only decodes. The rest of a preset is about the DiT, and the caller has chosen the decoder.
+    pub(super) fn decoding_target(self, machine: &Machine, model: &Model) -> Result<Target> {
+        let is_decoder_int8 = Some(self.is_decoder_int8(model)? && !model.variant.has_light_decoder);
+        Self { preset: Preset::Exact, is_decoder_int8, ..self }.target(machine, model)
     }
 
     fn sol(self, model: &Model) -> Result<Option<Sol>> {

@@ -4,8 +4,8 @@
 //! Options --resolve--> Pipeline, with a Take for each video --plan--> Planned --run--> files
 //! ```
 //!
-//! `generate`, `demo` and `decode` go all the way, `plan` stops after planning, and `pull` after [`fetch`]. The doctor
-//! runs a [`trial::Trial`].
+//! `generate`, `demo` and `decode` go all the way, `plan` and `tune` stop after planning, and `pull` after [`fetch`].
+//! The doctor runs a [`trial::Trial`].
 
 mod envelope;
 pub mod estimate;
@@ -31,6 +31,7 @@ mod take;
 #[cfg(test)]
 mod tests;
 pub mod trial;
+mod tune;
 
 pub use machine::Machine;
 pub use options::*;

@@ -74,12 +74,13 @@ pub struct RunOptions {
     pub is_fresh: bool,
 }
 
-/// The DiT's arithmetic. The preset gives each part that is left out.
+/// The arithmetic of the DiT and the video decoder. The preset gives each part that is left out.
 #[derive(Clone, Copy)]
 pub struct LossyOptions {
     pub preset: Preset,
     pub matmuls: Option<MatmulPrecision>,
     pub is_attention_8bit: Option<bool>,
+    pub is_decoder_int8: Option<bool>,
     pub uses_sol: Option<bool>,
     pub sol_tau: Option<f32>,
     pub sol_min_rows: Option<u32>,

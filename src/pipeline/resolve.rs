@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::events::{PipelineEvent, emit};
 use crate::runtime::reader::WeightPieces;
 use crate::weights::{Checkpoint, DecoderChoice, Purpose, WeightOptions};
-use h3run_plan::{Device, Group, Preset, Scope, Target, groups_of};
+use h3run_plan::{Device, Group, Numerics, Preset, Scope, Target, groups_of};
 use serde_json::{Map, Value};
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -108,8 +108,6 @@ impl Pipeline {
         if let Some(flag) = options.lossy.sol_flag() {
             return Err(Error::bad_input("decoding does not run the DiT").at(flag).remedy("leave the flag out"));
         }
-        // The rest of a preset is about the DiT, and the caller has already chosen the decoder.
-        let lossy = LossyOptions { preset: Preset::Exact, ..options.lossy };
         let (mut latents, request) = Latents::read(path)?;
         format_of(request.width, request.height).check()?;
         let About { passes_done, passes, .. } = latents.about;
@@ -120,7 +118,7 @@ impl Pipeline {
         check_destinations(&takes, &options, true)?;
         let machine = Machine::find(options.device);
         machine.check_software(options.device)?;
-        lossy.check(&machine)?;
+        LossyOptions { preset: Preset::Exact, ..options.lossy }.check(&machine)?;
 
         let checkpoint = Checkpoint::open_decoders(with_remembered_decoders(weights, &latents.about))?;
         checkpoint.announce();
@@ -129,12 +127,13 @@ impl Pipeline {
             let error = Error::bad_file(path, "its channels are not those of these VAEs");
             return Err(error.remedy("give the checkpoint that sampled it"));
         }
-        latents.about.set_light_decoder(model.variant.has_light_decoder);
-        takes[0].latents = Some(latents.into());
         let machine = machine.or_cpu_for(options.device, decoder_parameters(model));
         machine.check_usable()?;
         let budget = Budget::available(machine.gpu())?.capped(options.memory);
-        let planner = Planner::new(model, lossy.target(&machine, model)?, budget);
+        let planner = Planner::new(model, options.lossy.decoding_target(&machine, model)?, budget);
+        let decoding = planner.needs(&takes[0].request, Scope::Decode);
+        latents.about.set_decoder_tags(Numerics::of_decoder(&model.variant, &decoding.outline).tags());
+        takes[0].latents = Some(latents.into());
         let (weight_tags, decoder_paths, located) = Default::default();
         Ok(Self { takes, checkpoint, machine, planner, options, signals, began, weight_tags, decoder_paths, located })
     }

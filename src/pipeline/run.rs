@@ -184,6 +184,8 @@ impl Pipeline {
         let inputs = &inputs::complete(given, program, &self.checkpoint.config, request, take.seed);
         let state = take.state.as_ref().map(|state| state.path.clone());
         let mut outputs = Outputs::new(destinations, state, latents, &self.planner.model, request, token_ids)?;
+        let own_spool = Spool::if_needed(&destinations.folder()?, program)?;
+        let spool = own_spool.as_ref().or(spool);
         let origin = runner.run(ReadyProgram { program, needs, inputs, weights, spool }, &mut outputs)?;
         Ok((outputs.finish()?.or_else(|| destinations.latents.clone()), origin))
     }

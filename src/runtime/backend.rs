@@ -21,7 +21,8 @@ pub trait Backend: Send {
     /// The size of the thread pool in which the other methods must be called.
     fn threads(&self) -> usize;
 
-    /// Makes the allocations that a program's kernels need, so that running them makes none.
+    /// Makes the allocations that a program's kernels need, so that running them makes none. It may overwrite the
+    /// arena.
     fn prepare(&mut self, program: &Program) -> Result;
 
     /// Queues a kernel, and need not wait for it.

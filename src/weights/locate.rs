@@ -159,6 +159,7 @@ fn check_shape(stored: &StoredTensor, part: &Part, head_rows: u64) -> Result<Vec
     let is_tiled = part.dtype == DType::F8 && part.name.ends_with(".weight_scale");
     let runs = rows
         .runs(total, head_rows)
+        .map(|runs| part.rows.iter().fold(runs, select_rows))
         .filter(|runs| !is_tiled || runs.iter().all(|run| run.end.is_multiple_of(SCALE_TILE_ROWS)));
     runs.filter(|_| shape.into_iter().eq(part.shape.iter().map(|&size| u64::from(size)))).ok_or_else(|| {
         let fused = if matches!(rows, RowSelection::Qkv { parts, .. } if parts.end - parts.start == 1) {
@@ -171,6 +172,18 @@ fn check_shape(stored: &StoredTensor, part: &Part, head_rows: u64) -> Result<Vec
             stored.name, stored.info.shape, part.shape
         ))
     })
+}
+
+/// Keeps only the `wanted` ones of the rows that `runs` list, counted in that order.
+fn select_rows(runs: Vec<Range<u64>>, wanted: &Range<u32>) -> Vec<Range<u64>> {
+    let mut rows_before = 0;
+    let parts = runs.into_iter().map(|run| {
+        let stored_row = |row: u32| (run.start + u64::from(row).saturating_sub(rows_before)).min(run.end);
+        let part = stored_row(wanted.start)..stored_row(wanted.end);
+        rows_before += run.end - run.start;
+        part
+    });
+    parts.filter(|part| !part.is_empty()).collect()
 }
 
 fn check_type(stored: &StoredTensor, part: &Part) -> Result<Conversion> {

@@ -25,6 +25,7 @@ mod released;
 mod resuming;
 mod shortcuts;
 mod tensors;
+mod tuning;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};

@@ -31,8 +31,8 @@ fn fifteen_seconds_is_a_trained_length() {
 
 #[test]
 fn a_plan_that_does_not_fit_exits_with_3() {
-    let fragments = ["denoise stage", "4.00 GiB", "smallest budget", "longest clip"];
-    Sandbox::new().run("plan --device cuda --memory 4GiB").fails(3, &fragments);
+    let fragments = ["denoise stage", "3.00 GiB", "smallest budget", "longest clip"];
+    Sandbox::new().run("plan --device cuda --memory 3GiB").fails(3, &fragments);
 }
 
 #[test]
@@ -56,9 +56,9 @@ fn files_that_a_run_refuses_are_refused_and_nothing_is_written() {
 fn the_readme_picture_is_current() {
     let sandbox = Sandbox::new();
     let drawn =
-        super::Run::of(sandbox.command("plan --memory 6GiB --format svg").env("CUDA_VISIBLE_DEVICES", "")).succeeds();
+        super::Run::of(sandbox.command("plan --memory 4GiB --format svg").env("CUDA_VISIBLE_DEVICES", "")).succeeds();
     let is_current = drawn.stdout == include_str!("../../docs/plan.svg");
-    assert!(is_current, "run `CUDA_VISIBLE_DEVICES= h3run plan --memory 6GiB --format svg > docs/plan.svg`");
+    assert!(is_current, "run `CUDA_VISIBLE_DEVICES= h3run plan --memory 4GiB --format svg > docs/plan.svg`");
 }
 
 #[test]

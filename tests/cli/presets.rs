@@ -18,14 +18,17 @@ fn a_preset_is_its_flags_and_a_flag_overrides_its_part() {
         (run.stderr.lines().find(|line| line.starts_with("Arithmetic")).unwrap().to_string(), run.stdout)
     };
     let fast = "--attention 8bit --sparse-attention sol";
+    let int8 = "--linear int8 --decoder-linear int8";
     for (preset, flags) in [
         ("--preset exact", String::new()),
-        ("--preset fast --passes 16", format!("{fast} --passes 16 --linear int8 --full-every 2")),
-        ("--preset fast --passes 15", format!("{fast} --passes 15 --linear int8")),
+        ("--preset fast --passes 16", format!("{fast} --passes 16 {int8} --full-every 2")),
+        ("--preset fast --passes 15", format!("{fast} --passes 15 {int8}")),
+        ("--preset fast --passes 15 --linear bf16", format!("{fast} --passes 15")),
+        ("--preset fast --passes 15 --decoder-linear auto", format!("{fast} --passes 15 --linear int8")),
         ("--preset draft", format!("{fast} --linear nvfp4 --full-every 2 --decoder light")),
         (
             "--preset draft --linear fp8 --attention bf16 --sparse-attention none --full-every 1 --decoder full",
-            "--linear fp8".into(),
+            "--linear fp8 --decoder-linear int8".into(),
         ),
     ] {
         assert!(of(preset) == of(&flags), "{preset}");
@@ -93,6 +96,30 @@ fn cuda_the_estimate_uses_what_the_doctor_measured() {
     run("doctor --skip context,disk,kernels,pipeline,rows --width 64 --height 32 --num-frames 22 --tokens 3");
     let text = run(plan);
     assert!(text.contains("from the doctor's measurements on this GPU") && text.contains("the disk"), "{text}");
+}
+
+#[test]
+fn the_light_decoder_refuses_int8() {
+    plan(&Sandbox::new(), "--preset draft --decoder-linear int8")
+        .fails(2, &["--decoder-linear int8", "--decoder full"]);
+}
+
+#[test]
+fn cuda_a_float_decoder_runs_in_int8_and_the_tags_follow_the_decoder_that_is_used() {
+    let sandbox = Sandbox::with_base();
+    if !sandbox.has_gpu() {
+        return;
+    }
+    let (request, tag) = ("--model-path base --device cuda --steps 2", "int8 products in video_decode");
+    let exact = sandbox.dump(&format!("{request} --output exact.mp4")).0;
+    let int8 = sandbox.dump(&format!("{request} --decoder-linear int8 --output int8.mp4 --save-latents latents")).0;
+    let [expected, actual] = [&exact, &int8].map(|dump| super::tensor(dump, "video").1);
+    checks::assert_close("video", &actual, &expected, 0.03);
+    assert!(actual != expected && sandbox.holds("int8.mp4", tag) && !sandbox.holds("exact.mp4", tag));
+    for (flags, same_as) in [("", "exact.mp4"), ("--preset fast", "int8.mp4")] {
+        sandbox.run(&format!("decode latents --device cuda {flags} --output later.mp4")).succeeds();
+        assert!(sandbox.read("later.mp4") == sandbox.read(same_as), "{flags}");
+    }
 }
 
 /// 4-bit rounding leaves room only to see gross faults, such as a LoRA that is left out.

@@ -1,20 +1,49 @@
 //! Convolutions over frames, as implicit GEMMs. A frame has a row for each pixel, and a column for each channel.
+//!
+//! A group norm between two convolutions needs no pass over the frames. The first one sums its result as it writes it,
+//! [`GroupNorm`] turns those sums into a scale and a shift, and the second one applies these as it reads.
 
-/// `y = relu(convolution + bias + residual)`, for one output frame. Each of the three last steps is optional.
+/// The height and the width of a patch: the output pixels that one CUDA block computes.
+pub const CONV_PATCH: [u32; 2] = [8, 16];
+
+/// `y = relu(convolution + bias + residual)`. Each of the three last steps is optional.
+///
+/// It is causal in time: output frame n ends its window at input frame `n * time_stride`.
 #[derive(Clone, Debug)]
 pub struct Convolve<T> {
-    /// The latest input frame. Its channels are a multiple of 8.
+    /// Whole frames, whose channels are a multiple of 8.
     pub x: T,
-    /// For a causal convolution in time: the frames before `x`, oldest first.
+    /// The frames before `x`, oldest first. Any others that a window reaches count as zeros.
     pub earlier: Option<T>,
+    /// The result of a [`GroupNorm`]. With it, `x` is read as `silu(x * scale + shift)`. It excludes `earlier`.
+    pub norm: Option<T>,
     /// A row for each output channel, holding `[frame, y, x, channel]`.
     pub weight: T,
     pub bias: Option<T>,
     pub residual: Option<T>,
     /// Its channels are a multiple of 2.
     pub y: T,
+    /// A row for each patch of each frame of `y`: the sum of each channel, and then the sum of its squares.
+    pub moments: Option<T>,
     pub window: ConvWindow,
     pub has_relu: bool,
+    /// Adds to `y` instead of replacing it. There is then no `residual`.
+    pub accumulate: bool,
+}
+
+/// The factors that normalise each group of channels in each frame. All three operands are f32.
+#[derive(Clone, Debug)]
+pub struct GroupNorm<T> {
+    /// As [`Convolve`] writes them.
+    pub moments: T,
+    /// Two rows: the norm's weight and its bias.
+    pub affine: T,
+    /// A row for each frame: the scale of each channel, and then its shift.
+    pub y: T,
+    /// Of one frame.
+    pub pixels: u32,
+    pub groups: u32,
+    pub eps: f32,
 }
 
 /// `kernels/convolution.cu` declares the same struct.
@@ -29,6 +58,7 @@ pub struct ConvWindow {
     /// The window's height, and also its width.
     pub taps: u32,
     pub stride: u32,
+    pub time_stride: u32,
     /// The padding above and to the left. The other two edges get as much as they need.
     pub padding: u32,
     pub padding_mode: PaddingMode,
@@ -46,6 +76,31 @@ impl ConvWindow {
     /// The output's height and width.
     pub fn output_size(self) -> [u32; 2] {
         [self.height, self.width].map(|side| (side << self.upsample_log2) / self.stride)
+    }
+
+    /// The patches down and across one output frame.
+    pub fn patches(self) -> [u32; 2] {
+        [0, 1].map(|axis| self.output_size()[axis].div_ceil(CONV_PATCH[axis]))
+    }
+}
+
+impl<T> Convolve<T> {
+    /// With none of the optional steps.
+    pub fn new(x: T, weight: T, y: T, window: ConvWindow) -> Self {
+        let (has_relu, accumulate) = (false, false);
+        Self {
+            x,
+            earlier: None,
+            norm: None,
+            weight,
+            bias: None,
+            residual: None,
+            y,
+            moments: None,
+            window,
+            has_relu,
+            accumulate,
+        }
     }
 }
 

@@ -1,9 +1,9 @@
 //! A transformer layer's matmuls, and the fused steps between them.
 //!
-//! A quantised matmul needs no extra pass over memory. The step before it quantises as it writes [`Activations`], and
-//! the step after it applies the scales as it reads a [`MatmulOutput`].
+//! The step before a quantised matmul quantises as it writes [`Activations`]. An [`Int8Matmul`] applies its own scales.
+//! For FP8 and NVFP4, the step after the matmul applies them as it reads a [`MatmulOutput`].
 
-use super::Access::{self, Read, Write};
+use super::Access::{self, Read, Scratch, Write};
 use super::Heads;
 
 /// The widest row that can be quantised. A CUDA block must hold the whole row in its registers.
@@ -31,6 +31,26 @@ pub struct Matmul<T> {
     pub accumulate: bool,
 }
 
+/// `y = (x weightᵀ) * x_scales * weight_scales + bias + lora_inner lora_upᵀ`, with exact sums of the int8 operands.
+#[derive(Clone, Copy, Debug)]
+pub struct Int8Matmul<T> {
+    pub x: T,
+    /// One column.
+    pub x_scales: T,
+    pub weight: T,
+    /// One row.
+    pub weight_scales: T,
+    pub bias: Option<T>,
+    /// The LoRA branch's second matmul. Both operands are bf16, and their width is a multiple of 8.
+    pub lora_inner: Option<T>,
+    pub lora_up: Option<T>,
+    pub y: T,
+    /// The result is taken as `[value; gate]`, and `y` is `value * silu(gate)`.
+    pub has_swiglu: bool,
+    /// Room for the i32 sums of some rows, for a GPU on which cuBLASLt and a second kernel beat the fused one.
+    pub sums: T,
+}
+
 /// A matmul's raw result, which its consumer reads as `values * row_scales * col_scales + lora + bias`.
 #[derive(Clone, Copy, Debug)]
 pub struct MatmulOutput<T> {
@@ -39,7 +59,7 @@ pub struct MatmulOutput<T> {
     pub row_scales: Option<T>,
     /// The weight's scales, as one row.
     pub col_scales: Option<T>,
-    /// The result of the LoRA branch of a quantised matmul.
+    /// The result of the LoRA branch of an FP8 or NVFP4 matmul.
     pub lora: Option<T>,
     pub bias: Option<T>,
 }
@@ -95,20 +115,22 @@ pub struct AddNorm<T> {
     pub y: Activations<T>,
 }
 
-/// On rows of `[q; k; v]`: adds the bias, then applies an RMS norm and RoPE to each head of q and k.
+/// On rows of `[q; k; v]`, in place: finishes the matmul, then applies an RMS norm and RoPE to each head of q and k.
 #[derive(Clone, Debug)]
 pub struct QkNormRope<T> {
-    pub qkv: T,
-    /// Where the rows come from. Without it they are changed in place.
-    pub source: Option<MatmulOutput<T>>,
-    pub bias: Option<T>,
+    pub qkv: MatmulOutput<T>,
     /// The norm's weights: one row for q, and one for k.
     pub weights: Option<T>,
     /// A row of `[cos; sin]` for each position, used cyclically if `qkv` has more rows. With n cosines, element i of a
     /// head pairs with element i + n.
     pub rope: Option<T>,
-    /// The row of `rope` that the first row of `qkv` takes.
+    /// For Sol-Attn, which would otherwise read all the rows again: a row for each tile that `qkv` reaches into. Each
+    /// row of the result adds its share to its tile's mean, in order, so the means do not depend on the chunks.
+    pub tile_means: Option<T>,
+    /// Where the first row of `qkv` lies in the sequence, and so in `rope`.
     pub first_position: u32,
+    /// The last tile's length follows from this.
+    pub sequence_rows: u32,
     pub heads: Heads,
     pub eps: f32,
 }
@@ -150,13 +172,27 @@ impl<T> Matmul<T> {
     }
 }
 
+impl<T> Int8Matmul<T> {
+    pub fn map<U>(&self, convert: &mut impl FnMut(&T, Access) -> U) -> Int8Matmul<U> {
+        mapped!(
+            convert, Int8Matmul, self: x: Read, x_scales: Read, weight: Read, weight_scales: Read, y: Write,
+            sums: Scratch; bias?, lora_inner?, lora_up?; has_swiglu
+        )
+    }
+}
+
 impl<T> MatmulOutput<T> {
     pub fn plain(values: T, bias: Option<T>) -> Self {
         Self { values, row_scales: None, col_scales: None, lora: None, bias }
     }
 
-    pub(super) fn map<U>(&self, convert: &mut impl FnMut(&T, Access) -> U) -> MatmulOutput<U> {
-        mapped!(convert, MatmulOutput, self: values: Read; row_scales?, col_scales?, lora?, bias?;)
+    /// Whether `values` is the result already.
+    pub fn is_finished(&self) -> bool {
+        [&self.row_scales, &self.col_scales, &self.lora, &self.bias].iter().all(|step| step.is_none())
+    }
+
+    pub(super) fn map<U>(&self, convert: &mut impl FnMut(&T, Access) -> U, access: Access) -> MatmulOutput<U> {
+        mapped!(convert, MatmulOutput, self: values: access; row_scales?, col_scales?, lora?, bias?;)
     }
 }
 
@@ -175,7 +211,7 @@ impl<T> Activations<T> {
 
 impl<T> Gated<T> {
     pub(super) fn map<U>(&self, convert: &mut impl FnMut(&T, Access) -> U) -> Gated<U> {
-        mapped!(convert, Gated, self: ; gate?; ; matmul: self.matmul.map(convert))
+        mapped!(convert, Gated, self: ; gate?; ; matmul: self.matmul.map(convert, Read))
     }
 }
 

@@ -38,11 +38,24 @@ pub enum Access {
     Write,
     /// Read, then overwritten in place.
     Update,
+    /// The kernel may use it or not, and leaves nothing of use in it.
+    Scratch,
+}
+
+impl Access {
+    pub fn is_input(self) -> bool {
+        matches!(self, Self::Read | Self::Update)
+    }
+
+    pub fn is_result(self) -> bool {
+        matches!(self, Self::Write | Self::Update)
+    }
 }
 
 #[derive(Clone, Debug)]
 pub enum Kernel<T> {
     Matmul(Matmul<T>),
+    Int8Matmul(Int8Matmul<T>),
     Dequantise(Dequantise<T>),
     Requantise(Requantise<T>),
     AddNorm(AddNorm<T>),
@@ -62,7 +75,6 @@ pub enum Kernel<T> {
     Interpolate(Interpolate<T>),
     Transpose(Transpose<T>),
     GroupNorm(GroupNorm<T>),
-    UnfoldFrames(UnfoldFrames<T>),
     Convolve(Convolve<T>),
     PixelShuffle(PixelShuffle<T>),
 }
@@ -225,40 +237,6 @@ pub struct Transpose<T> {
     pub run: u32,
 }
 
-/// `y = silu(norm(x) * weight + bias)`, normalised over each group of channels in each frame.
-#[derive(Clone, Debug)]
-pub struct GroupNorm<T> {
-    pub x: T,
-    /// Two rows: the weight and the bias.
-    pub affine: T,
-    pub y: T,
-    pub frames: u32,
-    pub groups: u32,
-    pub eps: f32,
-}
-
-/// The input's size and the window of a convolution over frames. `kernels/encoders.cu` declares the same struct.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub struct FrameWindow {
-    pub height: u32,
-    pub width: u32,
-    /// The window's height, and also its width.
-    pub taps: u32,
-    pub stride: u32,
-    /// The padding above and to the left. Every edge is padded by reflection.
-    pub padding: u32,
-}
-
-/// im2col for one output frame of a 3D convolution. `y` has a row for each output pixel, which holds that pixel's
-/// window as `[frame, y, x, channel]`.
-#[derive(Clone, Debug)]
-pub struct UnfoldFrames<T> {
-    pub x: T,
-    pub y: T,
-    pub window: FrameWindow,
-}
-
 impl<T> Kernel<T> {
     /// Converts each operand. `convert` is also told how the kernel accesses it.
     pub fn map<U>(&self, mut convert: impl FnMut(&T, Access) -> U) -> Kernel<U> {
@@ -273,6 +251,7 @@ impl<T> Kernel<T> {
                 let scales = k.block_scales.as_ref().map(|both| both.each_ref().map(|scales| convert(scales, Read)));
                 map!(Matmul, k: x: Read, weight: Read, y: access;; factor, accumulate; block_scales: scales)
             }
+            Self::Int8Matmul(k) => Kernel::Int8Matmul(k.map(convert)),
             Self::Dequantise(k) => {
                 map!(Dequantise, k: quantised: Read, y: Write; block_scales?, row_scales?, col_scales?; rotation)
             }
@@ -283,13 +262,13 @@ impl<T> Kernel<T> {
                 let norm = k.norm.as_ref().map(|norm| norm.map(convert));
                 map!(AddNorm, k: x: access; classes?;; branch: branch, norm: norm, y: k.y.map(convert))
             }
-            Self::QkNormRope(k) => {
-                let access = if k.source.is_some() { Write } else { Update };
-                let source = k.source.as_ref().map(|source| source.map(convert));
-                map!(QkNormRope, k: qkv: access; bias?, weights?, rope?; first_position, heads, eps; source: source)
-            }
+            Self::QkNormRope(k) => map!(
+                QkNormRope, k: ; weights?, rope?; first_position, sequence_rows, heads, eps;
+                qkv: k.qkv.map(convert, Update),
+                tile_means: k.tile_means.as_ref().map(|means| convert(means, Update))
+            ),
             Self::Attention(k) => Kernel::Attention(k.map(convert)),
-            Self::SwiGlu(k) => Kernel::SwiGlu(SwiGlu { x: k.x.map(convert), y: k.y.map(convert) }),
+            Self::SwiGlu(k) => Kernel::SwiGlu(SwiGlu { x: k.x.map(convert, Read), y: k.y.map(convert) }),
             Self::Residual(k) => map!(Residual, k: x: Update; classes?;; branch: k.branch.map(convert)),
             Self::Elementwise(k) => {
                 let access = if k.accumulate { Update } else { Write };
@@ -306,11 +285,12 @@ impl<T> Kernel<T> {
             Self::Rope(k) => map!(Rope, k: qkv: Update, rope: Read; bias?;),
             Self::Interpolate(k) => map!(Interpolate, k: table: Read, indices: Read, shares: Read, y: Write;;),
             Self::Transpose(k) => map!(Transpose, k: x: Read, y: Write;; run),
-            Self::GroupNorm(k) => map!(GroupNorm, k: x: Read, affine: Read, y: Write;; frames, groups, eps),
-            Self::UnfoldFrames(k) => map!(UnfoldFrames, k: x: Read, y: Write;; window),
-            Self::Convolve(k) => {
-                map!(Convolve, k: x: Read, weight: Read, y: Write; earlier?, bias?, residual?; window, has_relu)
-            }
+            Self::GroupNorm(k) => map!(GroupNorm, k: moments: Read, affine: Read, y: Write;; pixels, groups, eps),
+            Self::Convolve(k) => map!(
+                Convolve, k: x: Read, weight: Read, y: if k.accumulate { Update } else { Write };
+                earlier?, norm?, bias?, residual?; window, has_relu, accumulate;
+                moments: k.moments.as_ref().map(|moments| convert(moments, Write))
+            ),
             Self::PixelShuffle(k) => map!(PixelShuffle, k: x: Read, y: Write;;),
             Self::Downsample(k) => map!(Downsample, k: x: Read, filter: Read, y: Write;; sequences),
         }

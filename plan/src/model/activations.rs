@@ -14,6 +14,8 @@ pub struct FormNames {
     pub quantised: &'static str,
     pub scales: &'static str,
     pub block_scales: &'static str,
+    /// For weights: the `up` factors of their LoRAs, joined.
+    pub lora_up: &'static str,
 }
 
 /// One set for each [`RowPrecision`], since both can be alive together.
@@ -29,6 +31,7 @@ macro_rules! buffer_names {
             quantised: concat!($stem, $precision, "_quantised"),
             scales: concat!($stem, $precision, "_scales"),
             block_scales: concat!($stem, $precision, "_blocks"),
+            lora_up: concat!($stem, $precision, "_lora_up"),
         }
     };
 }

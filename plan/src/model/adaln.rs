@@ -1,4 +1,6 @@
 //! AdaLN depends on the timestep alone, so its 26 GB of projections are read once, into tables for the whole schedule.
+//!
+//! The blocks' table takes 9 MiB for each pass. So it waits in the spool, and a pass brings in only its own rows.
 
 use super::affine::Affine;
 use super::layer::Modulation;
@@ -62,53 +64,61 @@ impl RowClass {
 }
 
 pub struct AdaLnTables {
-    /// A row for each layer and class. It holds, pass by pass, shift, scale and gate for both branches.
-    blocks: Tensor,
+    /// The take under which the spool has the blocks' table. That is each layer's [`layer_shape`] in turn.
+    take: u32,
+    layers: u32,
+    layer: Shape,
     /// A row for each pass of the video, then of the audio: shift and scale.
     output: Tensor,
-    passes: u32,
     classes: u32,
 }
 
 impl AdaLnTables {
-    pub fn block(&self, layer: u32, pass: u32) -> [Modulation; 2] {
-        let of_pass = self.blocks.row_block(layer, self.classes).col_block(pass, self.blocks.shape.cols / self.passes);
-        of_pass.split_cols().map(|of_branch| {
-            let [shift, scale, gate] = of_branch.split_cols().map(Some);
-            Modulation { shift, scale, gate }
-        })
+    /// The modulation of both branches of each block, in one pass.
+    pub fn load_pass(&self, p: &mut Tracer, pass: u32) -> Vec<[Modulation; 2]> {
+        let table = p.buffer("block_table", self.layer.dtype, self.layers, self.layer.cols);
+        Vec::from_iter((0..self.layers).map(|layer| {
+            let row = table.row(layer);
+            let offset_bytes = u64::from(layer * self.layer.rows + pass) * row.shape.extent_bytes();
+            p.push(Op::Restore(Spooled { take: self.take, item: Item::BlockTable }, offset_bytes, row));
+            row.reshape(self.classes).split_cols().map(|of_branch| {
+                let [shift, scale, gate] = of_branch.split_cols().map(Some);
+                Modulation { shift, scale, gate }
+            })
+        }))
     }
 
     pub fn output(&self, class: RowClass, pass: u32) -> Modulation {
-        let [shift, scale] = self.output.row(class.timeline() * self.passes + pass).split_cols().map(Some);
+        let [shift, scale] = self.output.row(class.timeline() * self.layer.rows + pass).split_cols().map(Some);
         Modulation { shift, scale, gate: None }
     }
 
+    /// For a take that has the spool to itself.
     pub fn compute(p: &mut Tracer, dims: &DitDims, request: &Request) -> Self {
-        let (curves, [blocks, output]) = (time_curves(p, request, dims), shapes(p, dims, request));
-        let (blocks, classes) =
-            (p.buffer("block_table", blocks.dtype, blocks.rows, blocks.cols), RowClass::of(request).len() as u32);
+        let curves = time_curves(p, request, dims);
         for layer in 0..dims.num_layers {
             with_block_projection(p, request.transformer(), dims, layer, |p, weight, bias| {
-                tabulate_block(p, request, blocks.row_block(layer, classes), &curves, weight, bias);
+                let table = tabulate_block(p, dims, request, &curves, weight, bias);
+                save_block(p, 0, layer, table);
             });
         }
-        let output = p.buffer("output_table", output.dtype, output.rows, output.cols);
+        let Shape { dtype, rows, cols, .. } = output_shape(p, dims, request);
+        let output = p.buffer("output_table", dtype, rows, cols);
         with_output_projection(p, request.transformer(), dims, |p, weight, bias| {
             tabulate(p, output, &curves, 0, weight, bias)
         });
-        Self { blocks, output, passes: request.schedule.passes(), classes }
+        Self::new(p, dims, request, 0, output)
     }
 
-    /// Reads the tables that [`tabulate_all`] left in the spool.
+    /// Uses the tables that [`tabulate_all`] left in the spool.
     pub fn restore(p: &mut Tracer, dims: &DitDims, request: &Request, take: u32) -> Self {
-        let [blocks, output] = shapes(p, dims, request);
-        Self {
-            blocks: p.restore("block_table", take, Item::BlockTable, blocks),
-            output: p.restore("output_table", take, Item::OutputTable, output),
-            passes: request.schedule.passes(),
-            classes: RowClass::of(request).len() as u32,
-        }
+        let output = p.restore("output_table", take, Item::OutputTable, output_shape(p, dims, request));
+        Self::new(p, dims, request, take, output)
+    }
+
+    fn new(p: &Tracer, dims: &DitDims, request: &Request, take: u32, output: Tensor) -> Self {
+        let (layer, classes) = (layer_shape(p, dims, request), RowClass::of(request).len() as u32);
+        Self { take, layers: dims.num_layers, layer, output, classes }
     }
 }
 
@@ -135,20 +145,14 @@ pub fn tabulate_all(p: &mut Tracer, dims: &DitDims, takes: &[(u32, &Request)]) {
     for layer in 0..dims.num_layers {
         with_block_projection(p, dit, dims, layer, |p, weight, bias| {
             for_each_take(p, &|p, take, request, curves| {
-                let [all, _] = shapes(p, dims, request);
-                let table = p.buffer("layer_table", all.dtype, all.rows / dims.num_layers, all.cols);
-                tabulate_block(p, request, table, curves, weight, bias);
-                p.push(Op::Save(
-                    Spooled { take, item: Item::BlockTable },
-                    u64::from(layer) * table.shape.extent_bytes(),
-                    table,
-                ));
+                let table = tabulate_block(p, dims, request, curves, weight, bias);
+                save_block(p, take, layer, table);
             });
         });
     }
     with_output_projection(p, dit, dims, |p, weight, bias| {
         for_each_take(p, &|p, take, request, curves| {
-            let [_, shape] = shapes(p, dims, request);
+            let shape = output_shape(p, dims, request);
             let table = p.buffer("output_table", shape.dtype, shape.rows, shape.cols);
             tabulate(p, table, curves, 0, weight, bias);
             p.save(take, Item::OutputTable, table);
@@ -156,11 +160,18 @@ pub fn tabulate_all(p: &mut Tracer, dims: &DitDims, takes: &[(u32, &Request)]) {
     });
 }
 
-/// The shapes of the blocks' table and of the output's table.
-fn shapes(p: &Tracer, dims: &DitDims, request: &Request) -> [Shape; 2] {
-    let (dtype, passes, width) = (p.target.float(Bf16), request.schedule.passes(), dims.hidden_size);
-    let block_rows = dims.num_layers * RowClass::of(request).len() as u32;
-    [Shape::dense(dtype, block_rows, passes * 6 * width), Shape::dense(dtype, 2 * passes, 2 * width)]
+/// One layer's table has a row for each pass. That holds, class by class, shift, scale and gate for both branches.
+fn layer_shape(p: &Tracer, dims: &DitDims, request: &Request) -> Shape {
+    let cols = RowClass::of(request).len() as u32 * 6 * dims.hidden_size;
+    Shape::dense(p.target.float(Bf16), request.schedule.passes(), cols)
+}
+
+fn output_shape(p: &Tracer, dims: &DitDims, request: &Request) -> Shape {
+    Shape::dense(p.target.float(Bf16), 2 * request.schedule.passes(), 2 * dims.hidden_size)
+}
+
+fn save_block(p: &mut Tracer, take: u32, layer: u32, table: Tensor) {
+    p.push(Op::Save(Spooled { take, item: Item::BlockTable }, u64::from(layer) * table.shape.extent_bytes(), table));
 }
 
 fn with_block_projection(
@@ -206,21 +217,24 @@ fn with_projection(
     });
 }
 
-/// Fills one row of `table` for each class. A third of the projection's outputs belongs to each modality, and is
-/// computed only for that modality's timesteps.
+/// One layer's table. A third of the projection's outputs belongs to each modality, and is computed only for that
+/// modality's timesteps.
 fn tabulate_block(
     p: &mut Tracer,
+    dims: &DitDims,
     request: &Request,
-    table: Tensor,
     curves: &[Tensor],
     weight: &PreparedLinear,
     bias: Tensor,
-) {
-    let third = bias.shape.cols / MODALITIES;
+) -> Tensor {
+    let (Shape { dtype, rows, cols, .. }, third) = (layer_shape(p, dims, request), bias.shape.cols / MODALITIES);
+    let table = p.buffer("layer_table", dtype, rows, cols);
     for &class in RowClass::of(request) {
-        let (rows, tag) = (table.row(class as u32).reshape(request.schedule.passes()), class.modality());
-        tabulate(p, rows, curves, class.timeline(), &weight.row_block(tag, third), bias.col_block(tag, third));
+        let outputs = class.modality() * third..(class.modality() + 1) * third;
+        let of_class = table.col_block(class as u32, third);
+        tabulate(p, of_class, curves, class.timeline(), &weight.for_outputs(&outputs), bias.cols(&outputs));
     }
+    table
 }
 
 /// Projects the timesteps of one `timeline`, a row for each pass. It sums in f32, LoRAs included, and rounds once.

@@ -1,17 +1,14 @@
 //! Attention over rows of `[q; k; v]`, by the method that the run asks for.
 
 use crate::DType::{Bf16, F8, F32, I8, I32, U8};
-use crate::tensor::chunks;
 use crate::trace::Tracer;
 use crate::{
-    Attention, ColumnMoments, Device, ForcedTiles, Heads, Input, Pattern, PooledKey, QuantiseTiles, QuantisedAttention,
-    QuantisedTiles, RANKED_TILES, Request, RouteTiles, SelectTiles, Shape, Sol, SparseAttention, SparseTable,
-    SparseTiling, TILE_INFO_COLS, TILE_ROWS, Tensor, TileMeans, kept_bytes,
+    Attention, ColumnMoments, Device, Elementwise, ForcedTiles, Heads, Input, Pattern, PooledKey, QuantiseTiles,
+    QuantisedAttention, QuantisedTiles, RANKED_TILES, Request, RouteTiles, SelectTiles, Shape, Sol, SparseAttention,
+    SparseTable, SparseTiling, TILE_INFO_COLS, TILE_ROWS, Tensor, TileMeans, kept_bytes,
 };
 use std::ops::Range;
 
-/// Only a quarter of the heads are quantised at once. At 768p that is 43 waves of blocks on a GB10, and 16 on an H100.
-const QUANTISED_GROUPS: u32 = 4;
 /// Keys and values are centred before they are quantised. Any centre gives the same attention, so the mean of this many
 /// evenly spaced rows is enough. It is within about 3 % of a standard deviation of the true mean.
 const SAMPLE_ROWS: u32 = 1024;
@@ -62,7 +59,7 @@ pub struct Coarse {
 /// The result of attention.
 #[derive(Clone, Copy)]
 pub struct Attended {
-    /// The heads side by side. They take the place of q in the rows of `[q; k; v]`.
+    /// The heads side by side.
     pub values: Tensor,
     pub coarse: Option<Coarse>,
 }
@@ -104,8 +101,15 @@ impl Method {
         Some(Self::Routed(Routed { rows_of_tile, exact: ForcedTiles::of(request), tau, is_8bit: is_8bit(p) }))
     }
 
-    pub fn attend(self, p: &mut Tracer, qkv: Tensor, heads: Heads) -> Attended {
-        let mut coarse = None;
+    /// For Sol-Attn: zeros, to which [`QkNormRope`](crate::QkNormRope) adds the mean of each tile of `qkv`.
+    pub fn begin_tile_means(self, p: &mut Tracer, qkv: Tensor) -> Option<Tensor> {
+        let Self::Routed(Routed { rows_of_tile, .. }) = self else { return None };
+        let means = p.buffer("tile_means", F32, rows_of_tile.shape.rows, qkv.shape.cols);
+        Some(p.elementwise(Elementwise::zero(means)))
+    }
+
+    /// The result replaces q. FastH3's attention also returns its coarse term.
+    pub fn attend(self, p: &mut Tracer, qkv: Tensor, heads: Heads, tile_means: Option<Tensor>) -> Option<Coarse> {
         match self {
             Self::Exact { causal, sequence_rows } => {
                 p.run(Attention { qkv, heads, sequences: qkv.shape.rows / sequence_rows, causal }.into());
@@ -114,10 +118,10 @@ impl Method {
                 let means = sampled_means(p, qkv);
                 attend_in_8_bits(p, qkv, heads, means, None);
             }
-            Self::Routed(routed) => routed.attend(p, qkv, heads),
-            Self::Sparse(sparse) => coarse = Some(sparse.attend(p, qkv, heads)),
+            Self::Routed(routed) => routed.attend(p, qkv, heads, tile_means.expect("they were begun for Sol-Attn")),
+            Self::Sparse(sparse) => return Some(sparse.attend(p, qkv, heads)),
         }
-        Attended { values: qkv.col_block(0, heads.query * heads.size), coarse }
+        None
     }
 }
 
@@ -149,11 +153,9 @@ impl Sparse {
 }
 
 impl Routed {
-    fn attend(self, p: &mut Tracer, qkv: Tensor, heads: Heads) {
+    fn attend(self, p: &mut Tracer, qkv: Tensor, heads: Heads, means: Tensor) {
         let Self { rows_of_tile, exact, tau, is_8bit } = self;
         let (rows, tiles, width) = (qkv.shape.rows, rows_of_tile.shape.rows, heads.query * heads.size);
-        let means = p.buffer("tile_means", F32, tiles, 3 * width);
-        p.run(TileMeans { x: qkv, rows_of_tile: Some(rows_of_tile), y: means }.into());
         // The first row of these also centres the keys and the values for 8-bit attention.
         let moments = p.buffer("key_value_means", F32, 2, 2 * width);
         p.run(ColumnMoments { x: means.cols(&(width..3 * width)), y: moments }.into());
@@ -191,29 +193,12 @@ fn attend_in_8_bits(p: &mut Tracer, qkv: Tensor, heads: Heads, means: Tensor, pa
     assert_eq!(heads.query, heads.key_value);
     let (rows_of_tile, rows) = (pattern.map(|pattern| pattern.rows_of_tile), qkv.shape.rows);
     let tiles = rows_of_tile.map_or(rows.div_ceil(TILE_ROWS), |table| table.shape.rows);
-
-    for group in chunks(heads.query, heads.query.div_ceil(QUANTISED_GROUPS)) {
-        let of_group = |x: Tensor| {
-            let head_cols = x.shape.cols / heads.query;
-            x.cols(&(group.start * head_cols..group.end * head_cols))
-        };
-        let ([queries, keys, values], [key_means, value_means]) =
-            (qkv.split_cols().map(of_group), means.split_cols().map(of_group));
-        let tile_count = group.len() as u32 * tiles;
-        let quantised = QuantisedTiles {
-            keys: p.buffer("quantised_keys", I8, tile_count, TILE_ROWS * heads.size),
-            values: p.buffer("quantised_values", F8, tile_count, TILE_ROWS * heads.size),
-            tile_info: p.buffer("tile_info", F32, tile_count, TILE_INFO_COLS),
-        };
-        p.run(QuantiseTiles { keys, values, key_means, value_means, rows_of_tile, quantised }.into());
-        let pattern = pattern.map(|pattern| {
-            let pooled = pattern.pooled.map(|all| PooledKey {
-                scores: of_group(all.scores),
-                values: of_group(all.values),
-                key_means,
-            });
-            Pattern { kept: of_group(pattern.kept), pooled, ..pattern }
-        });
-        p.run(QuantisedAttention { queries, quantised, value_means, pattern }.into());
-    }
+    let ([queries, keys, values], [key_means, value_means]) = (qkv.split_cols(), means.split_cols());
+    let quantised = QuantisedTiles {
+        keys: p.buffer("quantised_keys", I8, heads.query * tiles, TILE_ROWS * heads.size),
+        values: p.buffer("quantised_values", F8, heads.query * tiles, TILE_ROWS * heads.size),
+        tile_info: p.buffer("tile_info", F32, heads.query * tiles, TILE_INFO_COLS),
+    };
+    p.run(QuantiseTiles { keys, values, key_means, value_means, rows_of_tile, quantised }.into());
+    p.run(QuantisedAttention { queries, quantised, value_means, pattern }.into());
 }

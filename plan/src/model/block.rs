@@ -7,15 +7,13 @@
 
 use super::activations::{BufferNames, buffer_names};
 use super::attention::Attended;
-use super::layer::{Layer, Mlp, Modulation, PreNorm, SelfAttention};
-use super::linear::{Linear, RowPrecision};
+use super::layer::{Layer, Mlp, Modulation, PreNorm};
+use super::linear::Linear;
 use super::matmul::{PreparedLinear, WEIGHT};
+use super::self_attention::attend;
 use super::stack::{Hidden, Stack, chunks};
 use crate::trace::Tracer;
-use crate::{
-    ActivationFn, Activations, AddNorm, Elementwise, Gated, Kernel, MatmulOutput, QkNormRope, Residual, Rope, SwiGlu,
-    Tensor,
-};
+use crate::{ActivationFn, Activations, AddNorm, Elementwise, Gated, Kernel, Residual, SwiGlu, Tensor};
 
 const OUT_WEIGHT: BufferNames = buffer_names!("out_weight");
 const UP_WEIGHT: BufferNames = buffer_names!("up_weight");
@@ -25,22 +23,28 @@ const INNER: BufferNames = buffer_names!("inner");
 
 /// `stream` arrives with this block's first norm applied, and leaves with the `next` block's applied.
 pub fn block(p: &mut Tracer, stack: &Stack, w: &Layer, stream: &[Hidden], m: [Modulation; 2], next: Option<PreNorm>) {
-    let qkv = project_qkv(p, stack, &w.attn, stream);
-    let attended = stack.attention.attend(p, qkv, stack.heads);
+    attention_half(p, stack, w, stream, m);
+    mlp_half(p, stack, &w.mlp, stream, m[1], next);
+}
+
+/// It ends with the MLP's norm.
+pub fn attention_half(p: &mut Tracer, stack: &Stack, w: &Layer, stream: &[Hidden], m: [Modulation; 2]) {
+    let attended = attend(p, stack, &w.attn, stream);
     let out = w.attn.out.prepare(p, OUT_WEIGHT);
     let coarse_gate = w.attn.coarse_gate.as_ref().map(|gate| gate.prepare(p, WEIGHT));
-    for (rows, hidden) in chunks(p, stream, &out) {
+    for (rows, hidden) in chunks(p, stream, p.target.chunk_rows) {
         let x = merge_heads(p, attended.rows(&rows), coarse_gate.as_ref(), hidden, &w.attn.out);
         let x = out.forward(p, "branch", x);
         stack.add_norm(p, hidden, Gated { matmul: x, gate: m[0].gate }, Some(w.mlp.pre_norm(m[1])));
     }
+}
 
-    let (up, down) = (w.mlp.up.prepare(p, UP_WEIGHT), w.mlp.down.prepare(p, DOWN_WEIGHT));
-    for (_, hidden) in chunks(p, stream, &up) {
-        let x = up.forward(p, "up", hidden.normed);
-        let x = activate(p, &w.mlp, x, hidden.precision);
+pub fn mlp_half(p: &mut Tracer, stack: &Stack, w: &Mlp, stream: &[Hidden], m: Modulation, next: Option<PreNorm>) {
+    let (up, down) = (w.up.prepare(p, UP_WEIGHT), w.down.prepare(p, DOWN_WEIGHT));
+    for (_, hidden) in chunks(p, stream, p.target.chunk_rows) {
+        let x = up_and_activate(p, w, &up, hidden);
         let x = down.forward(p, "branch", x);
-        stack.add_norm(p, hidden, Gated { matmul: x, gate: m[1].gate }, next);
+        stack.add_norm(p, hidden, Gated { matmul: x, gate: m.gate }, next);
     }
 }
 
@@ -50,32 +54,7 @@ pub fn plain_block(p: &mut Tracer, stack: &Stack, w: &Layer, x: Tensor) {
     block(p, stack, w, &[hidden], Default::default(), None);
 }
 
-/// Computes the rows of `[q; k; v]` with one matmul, then normalises and rotates q and k.
-fn project_qkv(p: &mut Tracer, stack: &Stack, w: &SelfAttention, stream: &[Hidden]) -> Tensor {
-    let (Stack { heads, rope, .. }, bias) = (*stack, w.qkv.bias);
-    let linear = w.qkv.prepare(p, WEIGHT);
-    let all = p.buffer("qkv", stack.dtype, stream.iter().map(|segment| segment.x.shape.rows).sum(), w.qkv.outputs);
-    for (rows, hidden) in chunks(p, stream, &linear) {
-        let (qkv, x) = (all.rows(&rows), hidden.normed);
-        // An exact matmul writes straight into place. A quantised one leaves sums, which the next kernel scales.
-        let source = if w.qkv.quantisation_for(hidden.precision).is_none() {
-            linear.multiply(p, qkv, x.values.as_slice());
-            None
-        } else {
-            Some(MatmulOutput { bias: None, ..linear.forward(p, "qkv_sums", x) })
-        };
-        if let Some(eps) = stack.qk_norm_eps {
-            let (weights, first_position) = (w.qk_norm, rows.start);
-            p.run(Kernel::QkNormRope(QkNormRope { qkv, source, bias, weights, rope, first_position, heads, eps }));
-        } else if let Some(rope) = rope {
-            p.run(Kernel::Rope(Rope { qkv, bias, rope: rope.rows(&rows) }));
-        }
-    }
-    all
-}
-
-/// Turns attention's result into the input of `out`: adds FastH3's gated coarse term if the model has one, and
-/// quantises the rows if `out` is a quantised matmul.
+/// Turns attention's result into the input of `out`: adds FastH3's gated coarse term if the model has one.
 fn merge_heads(
     p: &mut Tracer,
     Attended { values: x, coarse }: Attended,
@@ -88,19 +67,16 @@ fn merge_heads(
         matmul: gate.forward(p, "coarse_gate", hidden.normed),
         gate: Some(coarse.values),
     });
-    let form = out.quantisation_for(hidden.precision);
-    if form.is_none() {
-        branch.inspect(|&branch| p.run(Kernel::Residual(Residual { x, branch, classes })));
-        return Activations::plain(x);
-    }
-    let y = Activations::quantised_buffers(p, INNER[hidden.precision as usize], [x.shape.rows, out.inputs], form);
-    p.run(Kernel::AddNorm(AddNorm { branch, classes, ..AddNorm::convert(x, y) }));
-    Activations { values: Some(x), ..y }
+    input_for(p, out, hidden, x, branch, classes)
 }
 
 /// An MLP whose `up` is twice as wide as its `down` takes uses SwiGLU. Any other uses GELU.
-fn activate(p: &mut Tracer, mlp: &Mlp, x: MatmulOutput<Tensor>, precision: RowPrecision) -> Activations<Tensor> {
-    let y = Activations::buffers(p, INNER, x.values.shape.rows, precision, [&mlp.down]);
+fn up_and_activate(p: &mut Tracer, mlp: &Mlp, up: &PreparedLinear, hidden: Hidden) -> Activations<Tensor> {
+    if let Some(x) = up.forward_with_swiglu(p, INNER[hidden.precision as usize].floats, hidden.normed) {
+        return input_for(p, &mlp.down, hidden, x, None, None);
+    }
+    let x = up.forward(p, "up", hidden.normed);
+    let y = Activations::buffers(p, INNER, x.values.shape.rows, hidden.precision, [&mlp.down]);
     p.run(match y.values.filter(|_| mlp.up.outputs == mlp.down.inputs) {
         Some(y) => Kernel::Elementwise(Elementwise {
             bias: x.bias,
@@ -110,4 +86,24 @@ fn activate(p: &mut Tracer, mlp: &Mlp, x: MatmulOutput<Tensor>, precision: RowPr
         None => Kernel::SwiGlu(SwiGlu { x, y }),
     });
     y
+}
+
+/// Adds any `branch` to `x`, and quantises it if `consumer` is a quantised matmul. That takes a kernel of its own,
+/// because a row's scale depends on all of its columns.
+fn input_for(
+    p: &mut Tracer,
+    consumer: &Linear,
+    Hidden { precision, .. }: Hidden,
+    x: Tensor,
+    branch: Option<Gated<Tensor>>,
+    classes: Option<Tensor>,
+) -> Activations<Tensor> {
+    let form = consumer.quantisation_for(precision);
+    if form.is_none() {
+        branch.inspect(|&branch| p.run(Kernel::Residual(Residual { x, branch, classes })));
+        return Activations::plain(x);
+    }
+    let y = Activations::quantised_buffers(p, INNER[precision as usize], [x.shape.rows, consumer.inputs], form);
+    p.run(Kernel::AddNorm(AddNorm { branch, classes, ..AddNorm::convert(x, y) }));
+    Activations { values: Some(x), ..y }
 }

@@ -1,16 +1,13 @@
 //! The video encoder's network, over one tile. Rows are `[frame, y, x]`, and columns are channels.
 //!
-//! Each convolution is im2col and a matmul, one output frame at a time. On a GPU the matmul's operands are f16, for the
-//! tensor cores, and everything else is f32.
+//! Each convolution is one kernel over all the frames, which also does the work of the group norms on either side of
+//! it. On a GPU the frames are f16.
 
 use crate::Component::VideoVae;
 use crate::DType::{self, F16, F32};
 use crate::trace::Tracer;
 use crate::weights::{Declared, GroupBuilder};
-use crate::{
-    Elementwise, FrameWindow, Gated, GroupNorm, Kernel, MatmulOutput, Residual, Tensor, Transpose, UnfoldFrames,
-    VideoDims,
-};
+use crate::{ConvWindow, Convolve, GroupNorm, Kernel, PaddingMode, Tensor, Transpose, VideoDims};
 
 /// Red, green and blue are padded to a whole vector.
 pub const INPUT_CHANNELS: u32 = 8;
@@ -21,6 +18,8 @@ pub struct Volume {
     pub values: Tensor,
     pub height: u32,
     pub width: u32,
+    /// See [`Convolve::moments`].
+    pub moments: Option<Tensor>,
 }
 
 impl Volume {
@@ -39,7 +38,7 @@ struct ConvSpec {
 
 #[derive(Clone, Copy)]
 struct Conv3d {
-    /// `[outputs, frame, y, x, inputs]`, so that unfolding copies whole vectors and a frame's taps lie together.
+    /// `[outputs, frame, y, x, inputs]`, as [`Convolve`] takes it.
     weight: Tensor,
     bias: Tensor,
     taps: u32,
@@ -134,78 +133,70 @@ impl CausalCnn {
 
     /// From pixels to the means and log-variances of latents.
     pub fn apply(&self, p: &mut Tracer, pixels: Volume) -> Tensor {
-        let mut x = self.conv(p, "state", self.first, pixels);
+        // A convolution cannot write over its input, so the residual stream moves between two buffers.
+        let [mut state, mut spare] = ["state", "other_state"];
+        let mut x = self.conv(p, self.first, pixels, None, Destination::New(state));
+        let mut replace = |p: &mut Tracer, index, x| {
+            (state, spare) = (spare, state);
+            self.conv(p, index, x, None, Destination::New(state))
+        };
         for DownBlock { resnets, downsample } in &self.levels {
             for &([first_norm, second_norm], [first, second], shortcut) in resnets {
-                let activated = self.activate(p, x, first_norm);
-                let inner = self.conv(p, "inner", first, activated);
-                let activated = self.activate(p, inner, second_norm);
-                let branch = self.matmul(p, "inner", self.convs[second], activated).values;
-                x = shortcut.map_or(x, |shortcut| self.replace_state(p, shortcut, x));
-                let branch = Gated { matmul: MatmulOutput::plain(branch, Some(self.convs[second].bias)), gate: None };
-                p.run(Kernel::Residual(Residual { x: x.values, branch, classes: None }));
+                let normed = self.group_norm(p, x, first_norm);
+                let skipped = shortcut.map_or(x, |shortcut| replace(p, shortcut, x));
+                let inner = self.conv(p, first, x, Some(normed), Destination::New("inner"));
+                let normed = self.group_norm(p, inner, second_norm);
+                x = self.conv(p, second, inner, Some(normed), Destination::AddedTo(skipped.values));
             }
-            x = downsample.map_or(x, |downsample| self.replace_state(p, downsample, x));
+            x = downsample.map_or(x, |downsample| replace(p, downsample, x));
         }
-        let activated = self.activate(p, x, self.last_norm);
-        let inner = self.conv(p, "inner", self.last[0], activated);
-        self.conv(p, "state", self.last[1], inner).values
+        let normed = self.group_norm(p, x, self.last_norm);
+        let inner = self.conv(p, self.last[0], x, Some(normed), Destination::New("inner"));
+        self.conv(p, self.last[1], inner, None, Destination::Latents).values
     }
 
-    fn activate(&self, p: &mut Tracer, x: Volume, affine: Tensor) -> Volume {
-        let y = p.buffer_like("activated", self.dtype, x.values);
-        p.run(Kernel::GroupNorm(GroupNorm {
-            x: x.values,
-            affine,
-            y,
-            frames: x.frames(),
-            groups: self.groups,
-            eps: self.eps,
-        }));
-        Volume { values: y, ..x }
-    }
-
-    fn conv(&self, p: &mut Tracer, name: &'static str, index: usize, x: Volume) -> Volume {
-        let y = self.matmul(p, name, self.convs[index], x);
-        p.add_bias(y.values, self.convs[index].bias);
+    /// The factors with which the next convolution normalises `x`.
+    fn group_norm(&self, p: &mut Tracer, x: Volume, affine: Tensor) -> Tensor {
+        let moments = x.moments.expect("a norm follows a convolution");
+        let y = p.buffer("norm_factors", F32, x.frames(), moments.shape.cols);
+        let Self { groups, eps, .. } = *self;
+        p.run(Kernel::GroupNorm(GroupNorm { moments, affine, y, pixels: x.height * x.width, groups, eps }));
         y
     }
 
-    /// A convolution whose result replaces its input in the `state` buffer. The matmul cannot write there while it
-    /// reads the input, so it writes to an idle buffer, and the kernel that adds the bias moves the result.
-    fn replace_state(&self, p: &mut Tracer, index: usize, x: Volume) -> Volume {
-        let y = self.matmul(p, "activated", self.convs[index], x);
-        let values = p.buffer_like("state", F32, y.values);
-        p.elementwise(Elementwise { bias: Some(self.convs[index].bias), ..Elementwise::copy(y.values, values) });
-        Volume { values, ..y }
-    }
-
-    /// The convolution without its bias. It is causal, and the taps before the first frame would only multiply zeros,
-    /// so they are left out. A single picture then takes a third of the work.
-    fn matmul(&self, p: &mut Tracer, name: &'static str, conv: Conv3d, x: Volume) -> Volume {
-        let Conv3d { weight, taps, strides: [time_stride, stride], .. } = conv;
-        let (frames, height, width) = (x.frames().div_ceil(time_stride), x.height / stride, x.width / stride);
-        let window = FrameWindow {
+    fn conv(&self, p: &mut Tracer, index: usize, x: Volume, norm: Option<Tensor>, to: Destination) -> Volume {
+        let Conv3d { weight, bias, taps, strides: [time_stride, stride] } = self.convs[index];
+        let window = ConvWindow {
             height: x.height,
             width: x.width,
+            upsample_log2: 0,
             taps,
             stride,
+            time_stride,
             padding: if stride == 1 { taps / 2 } else { 0 },
+            padding_mode: PaddingMode::Reflect,
         };
-        let (frame_rows, frame_cols) = (x.height * x.width, weight.shape.cols / taps);
-        let y = p.buffer(name, F32, frames * height * width, weight.shape.rows);
-        for frame in 0..frames {
-            let end = frame * time_stride + 1;
-            let seen = taps.min(end);
-            let unfolded = p.buffer("unfolded", self.dtype, height * width, seen * frame_cols);
-            let x = x.values.rows(&((end - seen) * frame_rows..end * frame_rows));
-            p.run(Kernel::UnfoldFrames(UnfoldFrames { x, y: unfolded, window }));
-            p.matmul_into(
-                y.row_block(frame, height * width),
-                unfolded,
-                weight.cols(&((taps - seen) * frame_cols..weight.shape.cols)),
-            );
-        }
-        Volume { values: y, height, width }
+        let (frames, [height, width], outputs) =
+            (x.frames().div_ceil(time_stride), window.output_size(), weight.shape.rows);
+        let (y, accumulate) = match to {
+            Destination::New(name) => (p.buffer(name, self.dtype, frames * height * width, outputs), false),
+            Destination::AddedTo(y) => (y, true),
+            Destination::Latents => (p.buffer("encoded", F32, frames * height * width, outputs), false),
+        };
+        // No norm follows a 1x1 convolution.
+        let patches = frames * window.patches().iter().product::<u32>();
+        let moments = (taps > 1).then(|| p.buffer("patch_moments", F32, patches, 2 * outputs));
+        let plain = Convolve::new(x.values, weight, y, window);
+        p.run(Kernel::Convolve(Convolve { norm, bias: Some(bias), moments, accumulate, ..plain }));
+        Volume { values: y, height, width, moments }
     }
+}
+
+/// Where a convolution's result goes.
+enum Destination {
+    /// Into the buffer of this name.
+    New(&'static str),
+    AddedTo(Tensor),
+    /// Into the network's result, which is f32.
+    Latents,
 }

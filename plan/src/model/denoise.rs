@@ -3,7 +3,7 @@
 use super::adaln::RowClass;
 use super::affine::Affine;
 use super::attention::Method;
-use super::block::block;
+use super::block::{attention_half, mlp_half};
 use super::layer::Layer;
 use super::linear::RowPrecision;
 use super::modulation::Prepared;
@@ -47,7 +47,8 @@ struct Dit<'a> {
     encoded: &'a Encoded,
     /// The audio's and then the video's, as in the packed sequence.
     streams: [Stream<'a>; 2],
-    layers: Vec<Declared<Layer>>,
+    /// Each with the groups that its two halves arrive in.
+    layers: Vec<([Declared<()>; 2], Layer)>,
     output_norm: Tensor,
     classes: Tensor,
 }
@@ -83,7 +84,7 @@ pub fn sample(
     let (first_norms, output_norm, streams) = p.keep(ends);
     let layers = Vec::from_iter((0..dims.num_layers).map(|index| {
         let prefix = format!("transformer_blocks.{index}.");
-        p.declare(request.transformer(), prefix, |w| Layer::dit(w, dims, first_norms.row(index)))
+        p.declare_halves(request.transformer(), &prefix, |w| Layer::dit(w, dims, first_norms.row(index)))
     }));
     let dit = Dit { dims, request, prepared, encoded, streams, layers, output_norm, classes };
     let stack = Stack::dit(dims, p.target.float(Bf16), Some(rope), Method::for_dit(p, request));
@@ -133,13 +134,13 @@ impl Dit<'_> {
     }
 
     fn run_blocks(&self, p: &mut Tracer, stack: &Stack, x: Tensor, pass: u32) {
-        let (adaln, segments) = (&self.prepared.tables, self.segments(p));
-        let layers = self.layers.iter().map(|layer| &layer.tensors);
-        let stream = stack.begin_segments(p, x, Some(self.classes), &segments, layers, adaln.block(0, pass)[0]);
-        for (index, layer) in (0..).zip(&self.layers) {
-            let next = self.layers.get(index as usize + 1);
-            let next = next.map(|next| next.tensors.attn.pre_norm(adaln.block(index + 1, pass)[0]));
-            p.with(layer, |p, w| block(p, stack, w, &stream, adaln.block(index, pass), next));
+        let (adaln, segments) = (self.prepared.tables.load_pass(p, pass), self.segments(p));
+        let layers = self.layers.iter().map(|(_, layer)| layer);
+        let stream = stack.begin_segments(p, x, Some(self.classes), &segments, layers, adaln[0][0]);
+        for (index, ([first_half, second_half], w)) in self.layers.iter().enumerate() {
+            let next = self.layers.get(index + 1).map(|(_, next)| next.attn.pre_norm(adaln[index + 1][0]));
+            p.with(first_half, |p, ()| attention_half(p, stack, w, &stream, adaln[index]));
+            p.with(second_half, |p, ()| mlp_half(p, stack, &w.mlp, &stream, adaln[index][1], next));
         }
     }
 

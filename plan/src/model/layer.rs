@@ -2,7 +2,10 @@
 
 use super::linear::Linear;
 use crate::weights::GroupBuilder;
-use crate::{DType, DitDims, Heads, Tensor};
+use crate::{DType, DitDims, Heads, NVFP4_TILE, Tensor};
+
+/// The DiT's heads attend in this many groups. At 768p each is 43 waves of blocks on a GB10, and 16 on an H100.
+const HEAD_GROUPS: u32 = 4;
 
 pub struct Layer {
     pub attn: SelfAttention,
@@ -12,6 +15,9 @@ pub struct Layer {
 pub struct SelfAttention {
     pub norm: NormWeights,
     pub qkv: Linear,
+    /// If the heads attend in groups: how many are in each. The rows of `qkv` are then `[q; k; v]` for each group in
+    /// turn.
+    pub group_heads: Option<u32>,
     /// Two rows: the weights of q's RMS norm, and of k's.
     pub qk_norm: Option<Tensor>,
     /// FastH3's gate on the coarse term of its sparse attention.
@@ -62,7 +68,15 @@ impl NormWeights {
 
 impl SelfAttention {
     pub fn new(norm: NormWeights, qkv: Linear, out: Linear) -> Self {
-        Self { norm, qkv, qk_norm: None, coarse_gate: None, out }
+        Self { norm, qkv, group_heads: None, qk_norm: None, coarse_gate: None, out }
+    }
+
+    fn diffusers(w: &mut GroupBuilder, dtype: DType, norm: Tensor, heads: Heads, group_heads: Option<u32>) -> Self {
+        let (width, inner) = (norm.shape.cols, heads.query * heads.size);
+        let modules = [("attn.to_q", inner), ("attn.to_k", inner), ("attn.to_v", inner)];
+        let qkv = Linear::interleaved(w, dtype, &modules, &[width], group_heads.unwrap_or(heads.query) * heads.size);
+        let out = Linear::new(w, dtype, "attn.to_out.0", &[width, inner]);
+        Self { group_heads, ..Self::new(NormWeights::rms(norm), qkv, out) }
     }
 
     pub fn pre_norm(&self, modulation: Modulation) -> PreNorm<'_> {
@@ -71,6 +85,14 @@ impl SelfAttention {
 }
 
 impl Mlp {
+    fn diffusers(w: &mut GroupBuilder, dtype: DType, norm: Tensor, ffn_width: u32) -> Self {
+        Self {
+            norm: NormWeights::rms(norm),
+            up: Linear::new(w, dtype, "ff.net.0.proj", &[2 * ffn_width, norm.shape.cols]),
+            down: Linear::new(w, dtype, "ff.net.2", &[norm.shape.cols, ffn_width]),
+        }
+    }
+
     pub fn pre_norm(&self, modulation: Modulation) -> PreNorm<'_> {
         PreNorm { weights: self.norm, modulation, consumers: [Some(&self.up), None] }
     }
@@ -85,39 +107,36 @@ impl Layer {
 
     /// A layer whose matrices and norms have diffusers' names.
     pub fn diffusers(w: &mut GroupBuilder, dtype: DType, first_norm: Tensor, heads: Heads, ffn_width: u32) -> Self {
-        let (width, inner) = (first_norm.shape.cols, heads.query * heads.size);
-        let qkv = [("attn.to_q", inner), ("attn.to_k", inner), ("attn.to_v", inner)];
-        Self {
-            attn: SelfAttention::new(
-                NormWeights::rms(first_norm),
-                Linear::stacked(w, dtype, &qkv, &[width]),
-                Linear::new(w, dtype, "attn.to_out.0", &[width, inner]),
-            ),
-            mlp: Mlp {
-                norm: NormWeights::rms(w.vector("norm2.weight", width)),
-                up: Linear::new(w, dtype, "ff.net.0.proj", &[2 * ffn_width, width]),
-                down: Linear::new(w, dtype, "ff.net.2", &[width, ffn_width]),
-            },
-        }
+        let attn = SelfAttention::diffusers(w, dtype, first_norm, heads, None);
+        let norm = w.vector("norm2.weight", first_norm.shape.cols);
+        Self { attn, mlp: Mlp::diffusers(w, dtype, norm, ffn_width) }
     }
 
     pub fn refiner(w: &mut GroupBuilder, dims: &DitDims, first_norm: Tensor) -> Self {
-        let qk_norm = w.vectors(&["attn.norm_q.weight", "attn.norm_k.weight"], dims.attention_head_dim);
         let mut layer = Self::diffusers(w, DType::Bf16, first_norm, dims.heads(), dims.ffn_dim);
-        layer.attn.qk_norm = Some(qk_norm);
+        layer.attn.qk_norm = Some(qk_norm(w, dims));
         layer
     }
 
-    pub fn dit(w: &mut GroupBuilder, dims: &DitDims, first_norm: Tensor) -> Self {
-        w.matmuls = w.target.matmuls;
-        let mut layer = Self::refiner(w, dims, first_norm);
-        if w.variant.sparsity.is_some() {
-            let gate = Linear::new(w, DType::Bf16, "attn.to_gate_compress", &[layer.attn.out.inputs, dims.hidden_size]);
+    /// The MLP's norm is in the first half, whose last kernel applies it.
+    pub fn dit([first, second]: &mut [GroupBuilder; 2], dims: &DitDims, first_norm: Tensor) -> Self {
+        (first.matmuls, second.matmuls) = (first.target.matmuls, second.target.matmuls);
+        // NVFP4's block scales can be divided among groups only in whole tiles.
+        let heads_per_tile = NVFP4_TILE[0].div_ceil(dims.attention_head_dim);
+        let group_heads = dims.num_attention_heads.div_ceil(HEAD_GROUPS).next_multiple_of(heads_per_tile);
+        let mut attn = SelfAttention::diffusers(first, DType::Bf16, first_norm, dims.heads(), Some(group_heads));
+        attn.qk_norm = Some(qk_norm(first, dims));
+        if first.variant.sparsity.is_some() {
+            let gate = Linear::new(first, DType::Bf16, "attn.to_gate_compress", &[attn.out.inputs, dims.hidden_size]);
             // The norm writes only one quantised form. If the gate would need another than qkv's, it stays exact.
-            let is_alike = (gate.quantisation, gate.nvfp4) == (layer.attn.qkv.quantisation, layer.attn.qkv.nvfp4);
-            layer.attn.coarse_gate =
-                Some(if is_alike { gate } else { Linear { quantisation: None, nvfp4: None, ..gate } });
+            let is_alike = (gate.quantisation, gate.nvfp4) == (attn.qkv.quantisation, attn.qkv.nvfp4);
+            attn.coarse_gate = Some(if is_alike { gate } else { Linear { quantisation: None, nvfp4: None, ..gate } });
         }
-        layer
+        let norm = first.vector("norm2.weight", dims.hidden_size);
+        Self { attn, mlp: Mlp::diffusers(second, DType::Bf16, norm, dims.ffn_dim) }
     }
+}
+
+fn qk_norm(w: &mut GroupBuilder, dims: &DitDims) -> Tensor {
+    w.vectors(&["attn.norm_q.weight", "attn.norm_k.weight"], dims.attention_head_dim)
 }

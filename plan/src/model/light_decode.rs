@@ -159,9 +159,18 @@ impl Conv2d {
         adjust: impl FnOnce(Convolve<Tensor>) -> Convolve<Tensor>,
     ) -> Tensor {
         let (Self { weight, bias, taps }, padding_mode) = (self, PaddingMode::Zeros);
-        let window = ConvWindow { height, width, upsample_log2: 0, taps, stride: 1, padding: taps / 2, padding_mode };
+        let window = ConvWindow {
+            height,
+            width,
+            upsample_log2: 0,
+            taps,
+            stride: 1,
+            time_stride: 1,
+            padding: taps / 2,
+            padding_mode,
+        };
         // The size of `y` depends on the options, so `x` holds its place until they are known.
-        let conv = adjust(Convolve { x, earlier: None, weight, bias, residual: None, y: x, window, has_relu: false });
+        let conv = adjust(Convolve { bias, ..Convolve::new(x, weight, x, window) });
         let y = p.buffer(name, x.shape.dtype, conv.window.output_size().iter().product(), weight.shape.rows);
         p.run(Kernel::Convolve(Convolve { y, ..conv }));
         y

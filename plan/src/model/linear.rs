@@ -1,10 +1,11 @@
 //! A linear layer's weights as they lie in their group: floats or quantised, with the factors of any LoRAs beside them.
 
+use super::lora::Loras;
 use crate::DType::{self, F8, F32};
 use crate::weights::GroupBuilder;
 use crate::{
-    Dequantise, Device, FUSED_QKV, MatmulPrecision, NVFP4_BLOCK_COLS, QUANTISED_COLS_MAX, QuantFormat, QuantiseOnLoad,
-    ROTATION_MAX, StoredQuantisation, Tensor,
+    Dequantise, Device, FUSED_QKV, MatmulPrecision, NVFP4_BLOCK_COLS, NVFP4_TILE, Part, QUANTISED_COLS_MAX,
+    QuantFormat, QuantiseOnLoad, ROTATION_MAX, StoredQuantisation, Tensor,
 };
 use std::ops::Range;
 
@@ -12,7 +13,7 @@ pub struct Linear {
     /// There are several where the modules that make up this layer are stored in different formats.
     pub stored: Vec<StoredRows>,
     pub bias: Option<Tensor>,
-    pub loras: Vec<LoraBranch>,
+    pub loras: Loras,
     /// The type of an exact matmul's operands on this device.
     pub dtype: DType,
     pub outputs: u32,
@@ -29,6 +30,13 @@ pub enum RowPrecision {
     /// int8, FP8 or exact: whatever the layer uses without NVFP4.
     AboveFourBit,
     FourBit,
+}
+
+impl RowPrecision {
+    /// Rounds a number of rows up, so that the rows after them can begin a view.
+    pub fn padded(self, rows: u32) -> u32 {
+        if self == Self::FourBit { rows.next_multiple_of(NVFP4_TILE[0]) } else { rows }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,21 +56,28 @@ pub struct StoredRows {
     pub col_scales: Option<Tensor>,
 }
 
-/// `y[outputs] += scale * x downᵀ upᵀ`. A LoRA is never merged into the weights, where rounding would lose it.
+/// Neighbouring rows of one linear module of the checkpoint, and their place among a layer's outputs.
 #[derive(Clone)]
-pub struct LoraBranch {
-    /// `None` where `up` is a whole difference of weights.
-    pub down: Option<Tensor>,
-    pub up: Tensor,
-    pub outputs: Range<u32>,
-    pub scale: f32,
+pub struct ModuleRows<'a> {
+    pub name: &'a str,
+    /// Of the whole module.
+    pub module_rows: u32,
+    rows: Range<u32>,
+    pub first_output: u32,
+    stored: Option<StoredQuantisation>,
 }
 
-/// One linear module of the checkpoint.
-struct StoredModule<'a> {
-    name: &'a str,
-    rows: u32,
-    stored: Option<StoredQuantisation>,
+impl ModuleRows<'_> {
+    pub fn outputs(&self) -> Range<u32> {
+        self.first_output..self.first_output + self.rows.len() as u32
+    }
+
+    /// Has these rows of one of the module's tensors read into `place`. `row_shape` is its shape after the first axis.
+    pub fn fill<'w>(&self, w: &'w mut GroupBuilder, place: Tensor, suffix: &str, row_shape: &[u32]) -> &'w mut Part {
+        let part = w.fill(place, &format!("{}.{suffix}", self.name), &[&[self.module_rows], row_shape].concat());
+        part.rows = Some(self.rows.clone()).filter(|rows| *rows != (0..self.module_rows));
+        part
+    }
 }
 
 impl Linear {
@@ -73,24 +88,47 @@ impl Linear {
 
     /// Stacks modules that read the same input, so that one matmul serves them all. Each is a name and its outputs.
     pub fn stacked(w: &mut GroupBuilder, dtype: DType, modules: &[(&str, u32)], input_shape: &[u32]) -> Self {
-        let stored_as = |name| w.variant.quantised.get(&w.full_name(name)).copied();
-        let modules =
-            Vec::from_iter(modules.iter().map(|&(name, rows)| StoredModule { name, rows, stored: stored_as(name) }));
-        let (outputs, inputs) = (total_rows(&modules), input_shape.iter().product());
+        Self::interleaved(w, dtype, modules, input_shape, u32::MAX)
+    }
+
+    /// The same, but the modules take turns to give `run_rows` of the outputs.
+    pub fn interleaved(
+        w: &mut GroupBuilder,
+        dtype: DType,
+        whole_modules: &[(&str, u32)],
+        input_shape: &[u32],
+        run_rows: u32,
+    ) -> Self {
+        let (mut modules, mut outputs, inputs) = (Vec::new(), 0, input_shape.iter().product());
+        for start in (0..whole_modules[0].1).step_by(run_rows as usize) {
+            for &(name, module_rows) in whole_modules {
+                let (rows, stored) =
+                    (start..module_rows.min(start + run_rows), w.variant.quantised.get(&w.full_name(name)).copied());
+                let piece = ModuleRows { name, module_rows, rows, first_output: outputs, stored };
+                outputs = piece.outputs().end;
+                modules.push(piece);
+            }
+        }
         let quantisation = choose_quantisation(w, &modules, outputs, inputs);
 
         let is_alike =
-            |a: &StoredModule, b: &StoredModule| a.stored == b.stored && !a.stored.is_some_and(|s| s.has_input_scales);
+            |a: &ModuleRows, b: &ModuleRows| a.stored == b.stored && !a.stored.is_some_and(|s| s.has_input_scales);
         let stored = Vec::from_iter(modules.chunk_by(is_alike).map(|run| match run[0].stored {
             Some(stored) => StoredRows::from_quantised(w, stored, run, inputs),
             None => StoredRows::from_floats(w, dtype, run, input_shape, quantisation),
         }));
 
-        let (dtype, mut loras) = (w.target.float(dtype), Vec::new());
+        let (dtype, mut loras) = (w.target.float(dtype), Loras::default());
         if modules.len() > 1 && modules[0].name == "attn.to_q" {
-            LoraBranch::declare(w, dtype, FUSED_QKV, 0..outputs, &mut loras);
+            let within_fused = (0..3).cycle().zip(&modules).map(|(third, piece)| {
+                let rows = third * piece.module_rows + piece.rows.start..third * piece.module_rows + piece.rows.end;
+                ModuleRows { name: FUSED_QKV, module_rows: outputs, rows, ..*piece }
+            });
+            loras.declare(w, dtype, &Vec::from_iter(within_fused));
         }
-        spans(&modules).for_each(|(name, rows)| LoraBranch::declare(w, dtype, name, rows, &mut loras));
+        for (name, _) in whole_modules {
+            loras.declare(w, dtype, &Vec::from_iter(modules.iter().filter(|piece| piece.name == *name).cloned()));
+        }
         // Weights that become NVFP4 keep the rotation that they have, in the file or as int8.
         let is_nvfp4 = w.matmuls == MatmulPrecision::Nvfp4 && w.target.uses_nvfp4();
         let nvfp4 = quantisation
@@ -106,20 +144,17 @@ impl Linear {
     }
 }
 
-fn total_rows(modules: &[StoredModule]) -> u32 {
-    modules.iter().map(|module| module.rows).sum()
+fn total_rows(run: &[ModuleRows]) -> u32 {
+    run.iter().map(|piece| piece.rows.len() as u32).sum()
 }
 
-/// Each module's name, and the rows that it has in the stacked matrix.
-fn spans<'a>(modules: &[StoredModule<'a>]) -> impl Iterator<Item = (&'a str, Range<u32>)> {
-    modules.iter().scan(0, |end, &StoredModule { name, rows, .. }| {
-        *end += rows;
-        Some((name, *end - rows..*end))
-    })
+/// Each piece, and the rows that it has in the matrix of the whole `run`.
+fn spans<'a>(run: &'a [ModuleRows<'a>]) -> impl Iterator<Item = (&'a ModuleRows<'a>, Range<u32>)> {
+    run.iter().map(|piece| (piece, piece.first_output - run[0].first_output..piece.outputs().end - run[0].first_output))
 }
 
-fn choose_quantisation(w: &GroupBuilder, modules: &[StoredModule], outputs: u32, inputs: u32) -> Option<Quantisation> {
-    // cuBLASLt's 8-bit kernels need rows of whole 16-byte vectors.
+fn choose_quantisation(w: &GroupBuilder, modules: &[ModuleRows], outputs: u32, inputs: u32) -> Option<Quantisation> {
+    // The 8-bit kernels need rows of whole 16-byte vectors.
     let suits_kernels = outputs.is_multiple_of(16) && inputs.is_multiple_of(16) && inputs <= QUANTISED_COLS_MAX;
     if w.target.device == Device::Cpu || !suits_kernels {
         return None;
@@ -145,16 +180,15 @@ impl StoredRows {
     fn from_floats(
         w: &mut GroupBuilder,
         dtype: DType,
-        run: &[StoredModule],
+        run: &[ModuleRows],
         input_shape: &[u32],
         quantisation: Option<Quantisation>,
     ) -> Self {
         let (rows, cols, published) = (total_rows(run), input_shape.iter().product(), w.published);
         let values = w.reserve(quantisation.map_or(dtype, |wanted| wanted.format.dtype()), rows, cols);
         let row_scales = quantisation.map(|_| w.reserve(F32, 1, rows));
-        for (name, rows) in spans(run) {
-            let shape = [&[rows.len() as u32], input_shape].concat();
-            let part = w.fill(values.rows(&rows), &format!("{name}.weight"), &shape);
+        for (piece, rows) in spans(run) {
+            let part = piece.fill(w, values.rows(&rows), "weight", input_shape);
             part.published = published;
             part.quantise_on_load = quantisation.zip(row_scales).map(|(Quantisation { rotation, .. }, scales)| {
                 QuantiseOnLoad { cols, rotation, scales_offset_bytes: scales.cols(&rows).offset_bytes }
@@ -164,15 +198,14 @@ impl StoredRows {
     }
 
     /// Weights that the file has quantised, which are read as they are.
-    fn from_quantised(w: &mut GroupBuilder, stored: StoredQuantisation, run: &[StoredModule], inputs: u32) -> Self {
+    fn from_quantised(w: &mut GroupBuilder, stored: StoredQuantisation, run: &[ModuleRows], inputs: u32) -> Self {
         let (rows, is_nvfp4) = (total_rows(run), stored.format == QuantFormat::Nvfp4);
         let values = w.reserve(stored.format.dtype(), rows, inputs);
         let block_scales = is_nvfp4.then(|| w.reserve(F8, rows, inputs / NVFP4_BLOCK_COLS));
         let row_scales = w.reserve(F32, 1, rows);
-        for (name, rows) in spans(run) {
+        for (piece, rows) in spans(run) {
             let mut fill = |place: Tensor, suffix: &str| {
-                let part = w.fill(place, &format!("{name}.{suffix}"), &[place.shape.rows, place.shape.cols]);
-                part.published = place.shape.dtype;
+                piece.fill(w, place, suffix, &[place.shape.cols]).published = place.shape.dtype;
             };
             fill(values.rows(&rows).as_stored(), "weight");
             block_scales.inspect(|scales| fill(scales.rows(&rows), "weight_scale"));
@@ -212,21 +245,5 @@ impl StoredRows {
 impl From<StoredQuantisation> for Quantisation {
     fn from(StoredQuantisation { format, rotation, .. }: StoredQuantisation) -> Self {
         Self { format, rotation }
-    }
-}
-
-impl LoraBranch {
-    /// Adds to `loras` a branch for each of the run's LoRAs that changes `module`.
-    fn declare(w: &mut GroupBuilder, dtype: DType, module: &str, outputs: Range<u32>, loras: &mut Vec<Self>) {
-        for adapter in w.variant.adapters.get(&w.full_name(module)).into_iter().flatten() {
-            let mut factor = |suffix: &str, shape @ [rows, cols]: [u32; 2]| {
-                let place = w.reserve(dtype, rows, cols);
-                w.fill(place, &format!("{module}.{suffix}"), &shape).lora = Some(adapter.lora);
-                place
-            };
-            let down = adapter.rank.map(|rank| factor("down", [rank, adapter.inputs]));
-            let up = factor("up", [outputs.len() as u32, adapter.rank.unwrap_or(adapter.inputs)]);
-            loras.push(Self { down, up, outputs: outputs.clone(), scale: adapter.scale });
-        }
     }
 }

@@ -1,10 +1,12 @@
 //! Multiplying by a [`Linear`], exactly or quantised, whatever form its weights are stored in.
 
 use super::activations::{BufferNames, buffer_names};
-use super::linear::{Linear, LoraBranch, Quantisation, RowPrecision};
+use super::linear::{Linear, Quantisation};
+use super::lora::Loras;
 use crate::DType::{self, F4, I8, I32};
 use crate::trace::Tracer;
-use crate::{Activations, AddNorm, Elementwise, Kernel, Matmul, MatmulOutput, NVFP4_TILE, Requantise, Tensor};
+use crate::{Activations, AddNorm, Int8Matmul, Kernel, Matmul, MatmulOutput, NVFP4_TILE, Requantise, Tensor};
+use std::ops::Range;
 
 pub const WEIGHT: BufferNames = buffer_names!("weight");
 
@@ -14,7 +16,9 @@ pub struct PreparedLinear {
     /// The same weights, for rows of 4 bits.
     nvfp4: Option<WeightOperand>,
     bias: Option<Tensor>,
-    loras: Vec<LoraBranch>,
+    pub loras: Loras,
+    /// For an int8 matmul, which applies the LoRAs itself.
+    lora_up: Option<Tensor>,
     dtype: DType,
 }
 
@@ -36,6 +40,14 @@ impl WeightOperand {
         let values = quantised.expect("the buffers were made for a quantised form");
         Self { values, scales: scales.map(|column| column.reshape(1)), block_scales }
     }
+
+    fn for_outputs(self, outputs: &Range<u32>) -> Self {
+        let block_scales = self.block_scales.map(|all| {
+            assert!(outputs.start.is_multiple_of(NVFP4_TILE[0]), "4-bit rows must start at a whole tile of scales");
+            all.rows(&(outputs.start..outputs.end.next_multiple_of(NVFP4_TILE[0]).min(all.shape.rows)))
+        });
+        Self { values: self.values.rows(outputs), scales: self.scales.map(|all| all.cols(outputs)), block_scales }
+    }
 }
 
 impl Linear {
@@ -44,7 +56,9 @@ impl Linear {
         let weight = self.stored_as(self.quantisation).unwrap_or_else(|| self.convert(p, names));
         let nvfp4 =
             self.nvfp4.map(|form| self.stored_as(Some(form)).unwrap_or_else(|| requantise(p, names, weight, form)));
-        PreparedLinear { weight, nvfp4, bias: self.bias, loras: self.loras.clone(), dtype: self.dtype }
+        let is_int8 = weight.values.shape.dtype == I8;
+        let lora_up = is_int8.then(|| self.loras.joined_up(p, names[0].lora_up, self.outputs)).flatten();
+        PreparedLinear { weight, nvfp4, bias: self.bias, loras: self.loras.clone(), lora_up, dtype: self.dtype }
     }
 
     fn stored_as(&self, form: Option<Quantisation>) -> Option<WeightOperand> {
@@ -85,60 +99,88 @@ fn requantise(p: &mut Tracer, [_, names]: BufferNames, int8: WeightOperand, form
 }
 
 impl PreparedLinear {
-    /// The rows that go through the matmul at once. int8 sums are twice as wide as bf16, so they get half as many.
-    pub fn chunk_rows(&self, p: &Tracer, precision: RowPrecision) -> u32 {
-        match precision {
-            RowPrecision::FourBit => p.target.chunk_rows.next_multiple_of(NVFP4_TILE[0]),
-            RowPrecision::AboveFourBit => {
-                p.target.chunk_rows.div_ceil(if self.weight.values.shape.dtype == I8 { 2 } else { 1 })
-            }
+    /// The layer that computes only these outputs.
+    pub fn for_outputs(&self, outputs: &Range<u32>) -> Self {
+        Self {
+            weight: self.weight.for_outputs(outputs),
+            nvfp4: self.nvfp4.map(|weight| weight.for_outputs(outputs)),
+            bias: self.bias.map(|all| all.cols(outputs)),
+            loras: self.loras.for_outputs(outputs),
+            lora_up: self.lora_up.map(|all| all.rows(outputs)),
+            dtype: self.dtype,
         }
-    }
-
-    /// The layer that computes one block of `count` outputs. It must be exact, and its LoRAs must cover all outputs.
-    pub fn row_block(&self, index: u32, count: u32) -> Self {
-        let cut = |lora: &LoraBranch| LoraBranch { up: lora.up.row_block(index, count), outputs: 0..count, ..*lora };
-        let weight = WeightOperand::exact(self.weight.values.row_block(index, count));
-        Self { weight, loras: self.loras.iter().map(cut).collect(), ..*self }
     }
 
     /// An exact matmul of `inputs[0]`, without the bias. Each LoRA reads the first of `inputs` that has its width.
     pub fn multiply(&self, p: &mut Tracer, y: Tensor, inputs: &[Tensor]) -> Tensor {
-        p.matmul_into(y, inputs[0], self.weight.values);
-        self.add_loras(p, y, inputs, true)
+        let lora_inner = self.loras.project_down(p, &[inputs]);
+        self.forward_into(p, y, Activations::plain(inputs[0]), lora_inner).values
     }
 
-    /// Runs the matmul into a buffer called `name`. The kernel that reads the result applies any scales and bias.
+    /// Runs the matmul into a buffer called `name`. The kernel that reads the result does whatever is left to do.
     pub fn forward(&self, p: &mut Tracer, name: &'static str, x: Activations<Tensor>) -> MatmulOutput<Tensor> {
-        let (rows, outputs) = (x.row_count(), self.weight.values.shape.rows);
+        let lora_inner = self.loras.project_down(p, &[x.values.as_slice()]);
+        let y = p.buffer(name, self.dtype, x.row_count(), self.weight.values.shape.rows);
+        self.forward_into(p, y, x, lora_inner)
+    }
+
+    /// The same into `y`, with the result of [`Loras::project_down`] for these rows.
+    pub fn forward_into(
+        &self,
+        p: &mut Tracer,
+        y: Tensor,
+        x: Activations<Tensor>,
+        lora_inner: Option<Tensor>,
+    ) -> MatmulOutput<Tensor> {
         let is_4_bit = x.quantised.is_some_and(|quantised| quantised.shape.dtype == F4);
         let weight = self.nvfp4.filter(|_| is_4_bit).unwrap_or(self.weight);
         let (Some(quantised), Some(_)) = (x.quantised, weight.scales) else {
-            let y = p.buffer(name, self.dtype, rows, outputs);
-            return MatmulOutput::plain(self.multiply(p, y, x.values.as_slice()), self.bias);
+            p.matmul_into(y, x.values.expect("an exact matmul's input has floats"), weight.values);
+            lora_inner.inspect(|&inner| _ = self.loras.project_up(p, y, inner, true));
+            return MatmulOutput::plain(y, self.bias);
         };
-        let values = p.buffer(name, if quantised.shape.dtype == I8 { I32 } else { self.dtype }, rows, outputs);
+        if quantised.shape.dtype == I8 {
+            return MatmulOutput::plain(self.multiply_int8(p, y, x, lora_inner), None);
+        }
         let block_scales = x.block_scales.zip(weight.block_scales).map(Into::into);
-        p.run(Kernel::Matmul(Matmul { block_scales, ..Matmul::new(quantised, weight.values, values) }));
-        let lora = self.loras.first().map(|first| {
-            let (lora, leaves_gaps) = (p.buffer_like("lora", self.dtype, values), first.outputs != (0..outputs));
-            if leaves_gaps {
-                p.elementwise(Elementwise::zero(lora));
-            }
-            self.add_loras(p, lora, x.values.as_slice(), leaves_gaps)
+        p.run(Kernel::Matmul(Matmul { block_scales, ..Matmul::new(quantised, weight.values, y) }));
+        let lora = lora_inner.map(|inner| {
+            let lora = p.buffer_like("lora", self.dtype, y);
+            self.loras.project_up(p, lora, inner, false)
         });
-        MatmulOutput { values, row_scales: x.scales, col_scales: weight.scales, lora, bias: self.bias }
+        MatmulOutput { values: y, row_scales: x.scales, col_scales: weight.scales, lora, bias: self.bias }
     }
 
-    /// If `y` is not yet written, the first LoRA replaces its contents.
-    fn add_loras(&self, p: &mut Tracer, y: Tensor, inputs: &[Tensor], is_written: bool) -> Tensor {
-        for (index, LoraBranch { down, up, outputs, scale }) in self.loras.iter().enumerate() {
-            let x = inputs.iter().find(|x| x.shape.cols == down.unwrap_or(*up).shape.cols);
-            let x = *x.expect("a LoRA's width was checked when it was read");
-            let inner = down.map_or(x, |down| p.matmul("lora_inner", x, down));
-            let accumulate = is_written || index > 0;
-            p.run(Kernel::Matmul(Matmul { factor: *scale, accumulate, ..Matmul::new(inner, *up, y.cols(outputs)) }));
-        }
+    /// The matmul and then SwiGLU, in one kernel. `None` unless the matmul is in int8, which no GELU layer is.
+    pub fn forward_with_swiglu(&self, p: &mut Tracer, name: &'static str, x: Activations<Tensor>) -> Option<Tensor> {
+        x.quantised.filter(|quantised| quantised.shape.dtype == I8 && self.weight.scales.is_some())?;
+        let lora_inner = self.loras.project_down(p, &[x.values.as_slice()]);
+        let y = p.buffer(name, self.dtype, x.row_count(), self.weight.values.shape.rows / 2);
+        Some(self.multiply_int8(p, y, x, lora_inner))
+    }
+
+    /// A `y` that is half as wide as the layer gets SwiGLU's result.
+    fn multiply_int8(&self, p: &mut Tracer, y: Tensor, x: Activations<Tensor>, lora_inner: Option<Tensor>) -> Tensor {
+        let Self { weight: WeightOperand { values: weight, scales, .. }, bias, lora_up, .. } = *self;
+        let [x, x_scales, weight_scales] =
+            [x.quantised, x.scales, scales].map(|part| part.expect("both operands are quantised"));
+        let has_swiglu = y.shape.cols != weight.shape.rows;
+        // Sums are twice as wide as bf16, so there is room for half a chunk of them. Those of `up` are by far the
+        // largest. Under the same name they would make the buffer that large during attention too, when memory peaks.
+        let name = if has_swiglu { "up_sums" } else { "sums" };
+        let sums = p.buffer(name, I32, y.shape.rows.min(p.target.chunk_rows.div_ceil(2)), weight.shape.rows);
+        p.run(Kernel::Int8Matmul(Int8Matmul {
+            x,
+            x_scales,
+            weight,
+            weight_scales,
+            bias,
+            lora_inner,
+            lora_up,
+            y,
+            has_swiglu,
+            sums,
+        }));
         y
     }
 }

@@ -4,9 +4,8 @@ use super::activations::{BufferNames, buffer_names};
 use super::attention::Method;
 use super::layer::{Layer, Modulation, PreNorm};
 use super::linear::RowPrecision;
-use super::matmul::PreparedLinear;
 use crate::trace::Tracer;
-use crate::{Activations, AddNorm, DType, DitDims, Gated, Heads, Kernel, NVFP4_TILE, Norm, Residual, Tensor};
+use crate::{Activations, AddNorm, DType, DitDims, Gated, Heads, Kernel, Norm, Residual, Tensor};
 use std::ops::Range;
 
 const NORMED: BufferNames = buffer_names!("normed");
@@ -40,17 +39,13 @@ impl Hidden {
     }
 }
 
-/// Cuts a stream's segments into the chunks that `linear` multiplies at once. Each comes with its rows in the stream.
-pub fn chunks(
-    p: &Tracer,
-    stream: &[Hidden],
-    linear: &PreparedLinear,
-) -> impl Iterator<Item = (Range<u32>, Hidden)> + use<> {
+/// Cuts a stream's segments into chunks of about `chunk_rows`. Each comes with its rows in the stream.
+pub fn chunks(p: &Tracer, stream: &[Hidden], chunk_rows: u32) -> impl Iterator<Item = (Range<u32>, Hidden)> + use<> {
     let mut end = 0;
     let segments = Vec::from_iter(stream.iter().map(|&segment| {
         let (start, count) = (end, segment.x.shape.rows);
         end += count;
-        let chunks = p.chunks_of(count, linear.chunk_rows(p, segment.precision));
+        let chunks = p.chunks_of(count, segment.precision.padded(chunk_rows));
         chunks.map(move |rows| (start + rows.start..start + rows.end, segment.rows(&rows)))
     }));
     segments.into_iter().flatten()
@@ -80,10 +75,7 @@ impl Stack {
     ) -> Vec<Hidden> {
         let norms = Vec::from_iter(layers.into_iter().flat_map(|w| [w.attn.pre_norm(m), w.mlp.pre_norm(m)]));
         // The segments of each precision share one set of buffers, where each 4-bit segment starts at a whole tile.
-        let room = |&(count, precision): &(u32, RowPrecision)| match precision {
-            RowPrecision::AboveFourBit => count,
-            RowPrecision::FourBit => count.next_multiple_of(NVFP4_TILE[0]),
-        };
+        let room = |&(count, precision): &(u32, RowPrecision)| precision.padded(count);
         let (mut buffers, mut start) = ([None; 2], 0);
         Vec::from_iter(segments.iter().map(|segment @ &(count, precision)| {
             let (all, used) = buffers[precision as usize].get_or_insert_with(|| {

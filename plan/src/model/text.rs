@@ -131,6 +131,7 @@ fn layer(w: &mut GroupBuilder, dims: &TextDims) -> Layer {
             qkv: Linear::stacked(w, Bf16, &qkv, &[width]),
             out: Linear::new(w, Bf16, "self_attn.o_proj", &[width, q]),
             qk_norm: Some(w.vectors(&["self_attn.q_norm.weight", "self_attn.k_norm.weight"], dims.head_dim)),
+            group_heads: None,
             coarse_gate: None,
         },
         mlp: Mlp {

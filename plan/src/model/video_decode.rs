@@ -180,8 +180,11 @@ impl Ends {
 
 /// A layer with biases, and the learned scale of each branch.
 fn layer(w: &mut GroupBuilder, dims: &VideoDims, dtype: DType, first_norm: Tensor) -> (Layer, [Modulation; 2]) {
-    // The decoder is in int8 only if its file is.
-    w.matmuls = if w.target.matmuls == MatmulPrecision::Exact { MatmulPrecision::Exact } else { MatmulPrecision::Auto };
+    w.matmuls = match w.target.matmuls {
+        _ if w.target.is_decoder_int8 => MatmulPrecision::Int8,
+        MatmulPrecision::Exact => MatmulPrecision::Exact,
+        _ => MatmulPrecision::Auto,
+    };
     let (width, ffn_width) = (dims.width(), dims.width() * dims.decoder_ffn_mult);
     let mut layer = Layer::diffusers(w, dtype, first_norm, dims.heads(), ffn_width);
     let qkv_bias = w.vectors(&["attn.to_q.bias", "attn.to_k.bias", "attn.to_v.bias"], width);

@@ -3,7 +3,7 @@
 
 use super::affine::rescale;
 use super::causal_cnn::{CausalCnn, INPUT_CHANNELS, Volume};
-use crate::DType::{F32, I32, U8};
+use crate::DType::{F16, F32, I32, U8};
 use crate::request::*;
 use crate::tensor::chunks;
 use crate::trace::Tracer;
@@ -109,8 +109,8 @@ fn cut(
         let source = pixels.row_block(frame.min(last), frame_height).rows(&rows).cols(&(3 * cols.start..3 * cols.end));
         p.elementwise(Elementwise::copy(source, raw.row_block(index, height)));
     }
-    let values = p.buffer("input", F32, raw.shape.rows * width, INPUT_CHANNELS);
+    let values = p.buffer("input", p.target.float(F16), raw.shape.rows * width, INPUT_CHANNELS);
     p.elementwise(Elementwise::zero(values));
     rescale(p, values.cols(&(0..3)), raw.reshape(values.shape.rows), levels);
-    Volume { values, height, width }
+    Volume { values, height, width, moments: None }
 }

@@ -126,7 +126,10 @@ impl<'a> ArenaModel<'a> {
             match *op {
                 Op::Acquire(group) => {
                     let is_kept = stage.kept.is_some_and(|(kept, _)| kept == group);
-                    let room_bytes = stage.kept.filter(|_| is_kept).map_or(stage.slot_bytes, |(_, place)| place.bytes);
+                    let [first, second] = stage.slots_bytes;
+                    let slot = self.program.groups[group as usize].half;
+                    let slot_bytes = slot.map_or(first.min(second), |slot| stage.slots_bytes[slot]);
+                    let room_bytes = stage.kept.filter(|_| is_kept).map_or(slot_bytes, |(_, place)| place.bytes);
                     require(
                         self.program.groups[group as usize].bytes <= room_bytes,
                         Culprit::Group(group),
@@ -180,7 +183,7 @@ impl<'a> ArenaModel<'a> {
             let aliased = operands.iter().enumerate().any(|(other, (t, _))| other != index && t.base == tensor.base);
             let rows_are_apart = tensor.shape.rows == 1 || tensor.shape.stride >= tensor.shape.cols;
             require(!aliased && rows_are_apart, Culprit::Buffer(buffer), "is both an output and another operand")?;
-            if access == Access::Write && self.contents[buffer].value != Some(value) {
+            if !access.is_input() && self.contents[buffer].value != Some(value) {
                 self.destroy(buffer)?;
                 self.contents[buffer].value = Some(value);
                 self.contents[buffer].written.clear();
@@ -203,10 +206,12 @@ impl<'a> ArenaModel<'a> {
         let (culprit, contents) = (Culprit::Buffer(place.buffer as usize), &mut self.contents[place.buffer as usize]);
         require(end_bytes <= place.bytes, culprit, "is viewed past its end")?;
         require(contents.value == Some(value), culprit, "is overwritten while it is alive")?;
-        if access != Access::Write {
+        if access.is_input() {
             return require(contents.written.covers(tensor), culprit, "is read before it is written");
         }
-        contents.written.add(tensor);
+        if access.is_result() {
+            contents.written.add(tensor);
+        }
         Ok(())
     }
 }

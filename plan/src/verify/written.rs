@@ -4,7 +4,7 @@
 //! rectangle. Rectangles that share an edge are merged, and one that grows as wide as its rows becomes a run. So the
 //! work does not depend on the number of rows. A read that this cannot show to be covered is refused.
 
-use crate::Tensor;
+use crate::{Shape, Tensor};
 use std::ops::Range;
 
 #[derive(Clone, Default)]
@@ -39,9 +39,19 @@ impl Written {
     }
 
     pub fn covers(&self, tensor: Tensor) -> bool {
-        if self.has_run(span_bytes(tensor)) {
-            return true;
-        }
+        // A view of every nth row is covered if the rows between them are covered too.
+        let with_rows_between = |written: &Rectangle| {
+            let Shape { dtype, rows, stride, .. } = tensor.shape;
+            let step = (dtype.bytes_of(stride.into()) / written.stride_bytes) as u32;
+            let shape = Shape { rows: (rows - 1) * step + 1, stride: stride.checked_div(step)?, ..tensor.shape };
+            (step > 1 && stride.is_multiple_of(step)).then_some(Tensor { shape, ..tensor })
+        };
+        self.has_run(span_bytes(tensor))
+            || self.covers_rectangle(tensor)
+            || self.rectangles.iter().filter_map(with_rows_between).any(|whole| self.covers_rectangle(whole))
+    }
+
+    fn covers_rectangle(&self, tensor: Tensor) -> bool {
         let Some(read) = Rectangle::of(tensor) else { return false };
         let comparable = self.rectangles.iter().filter(|written| written.stride_bytes == read.stride_bytes);
         let rest = comparable
@@ -125,7 +135,7 @@ fn split(whole: &Range<u64>, by: &Range<u64>) -> [Range<u64>; 3] {
 mod tests {
     use super::*;
     use crate::tensor::chunks;
-    use crate::{Base, DType, Shape};
+    use crate::{Base, DType};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
 
@@ -151,6 +161,18 @@ mod tests {
             let expected = rows.clone().all(|row| cols.clone().all(|col| has(row, col)));
             prop_assert_eq!(written.covers(VALUE.rows(&rows).cols(&cols)), expected);
         }
+    }
+
+    #[test]
+    fn every_second_row_is_covered_only_in_the_columns_and_rows_that_were_written() {
+        let mut written = Written::default();
+        written.add(VALUE.rows(&(0..4)).cols(&(0..3)));
+        let every_second = |rows, cols| {
+            let all = VALUE.cols(&cols);
+            Tensor { shape: Shape { rows, stride: 2 * SIDE, ..all.shape }, ..all }
+        };
+        assert!(written.covers(every_second(2, 1..3)));
+        assert!(!written.covers(every_second(2, 1..4)) && !written.covers(every_second(3, 1..3)));
     }
 
     #[test]

@@ -4,6 +4,7 @@ mod doctor;
 mod media;
 mod pipeline;
 mod progress;
+mod runtime;
 mod weights;
 
 pub use pipeline::describe;
@@ -12,6 +13,7 @@ use crate::events::Event;
 
 pub fn tell(event: Event) {
     match event {
+        Event::Runtime(event) => runtime::tell(event),
         Event::Weights(event) => weights::tell(event),
         Event::Media(event) => media::tell(event),
         Event::Pipeline(event) => pipeline::tell(event),

@@ -6,7 +6,7 @@ use crate::error::{Error, Result};
 use crate::runtime::backend::{Backend, View};
 use crate::runtime::cuda::parity::operands::{Data, run_on_cpu};
 use crate::runtime::random::Generator;
-use h3run_plan::{Access, DType, Kernel, Shape};
+use h3run_plan::{DType, Kernel, Shape};
 
 const SEEDED_ROWS: usize = 6;
 /// A matmul's columns are sampled too, because a whole matrix of weights would take 600 MB on the host.
@@ -23,13 +23,13 @@ pub fn expect(
     let (mut outputs, mut failure) = (Vec::new(), None);
     let operands = sampled.map(|sample, access| {
         let mut data = Data::blank(sample.view.shape.dtype, sample.size());
-        if access != Access::Write {
+        if access.is_input() {
             match sample.download(backend) {
                 Ok(values) => data.values = values,
                 Err(error) => failure = Some(error),
             }
         }
-        outputs.extend((access != Access::Read).then(|| sample.clone()));
+        outputs.extend(access.is_result().then(|| sample.clone()));
         data
     });
     failure.map_or(Ok(()), Err)?;
@@ -48,8 +48,9 @@ fn cut_down(kernel: &Kernel<View>, generator: &mut Generator) -> Option<Kernel<S
     // Beside the number of rows, these are the operands that have a row for each class, and so are needed whole.
     let (count, tables): (u32, Vec<&Option<View>>) = match kernel {
         Kernel::Matmul(k) => (k.y.shape.rows, Vec::new()),
+        Kernel::Int8Matmul(k) => (k.y.shape.rows, Vec::new()),
         Kernel::SwiGlu(k) => (k.x.values.shape.rows, Vec::new()),
-        Kernel::QkNormRope(k) => (k.qkv.shape.rows, vec![&k.weights]),
+        Kernel::QkNormRope(k) => (k.qkv.values.shape.rows, vec![&k.weights]),
         Kernel::Residual(k) => (k.x.shape.rows, vec![&k.branch.gate]),
         Kernel::AddNorm(k) => {
             let of_norm = k.norm.iter().flat_map(|norm| [&norm.scale, &norm.shift]);
@@ -67,11 +68,19 @@ fn cut_down(kernel: &Kernel<View>, generator: &mut Generator) -> Option<Kernel<S
             k.weight.rows = choose(k.weight.view.shape.rows, SEEDED_COLS, generator);
             k.y.cols = Some(k.weight.rows.clone());
         }
+        Kernel::Int8Matmul(k) => {
+            let (width, halves) = (k.y.view.shape.cols, 0..1 + u32::from(k.has_swiglu));
+            let cols = choose(width, SEEDED_COLS, generator);
+            let outputs = Vec::from_iter(halves.flat_map(|half| cols.iter().map(move |col| half * width + col)));
+            k.lora_up.iter_mut().chain([&mut k.weight]).for_each(|matrix| matrix.rows = outputs.clone());
+            k.bias.iter_mut().chain([&mut k.weight_scales]).for_each(|row| row.cols = Some(outputs.clone()));
+            (k.y.cols, k.sums.cols) = (Some(cols), Some(outputs));
+        }
         Kernel::QkNormRope(k) => {
             if let Some(rope) = &mut k.rope {
                 rope.rows = rows.iter().map(|row| (k.first_position + row) % rope.view.shape.rows).collect();
             }
-            k.first_position = 0;
+            (k.first_position, k.tile_means) = (0, None);
         }
         _ => {}
     }

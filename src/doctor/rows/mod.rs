@@ -94,15 +94,15 @@ impl Mode {
 
     fn trial<'a>(self, gpu: &'a Gpu, cap: Option<Bytes>, model: &'a Model, request: &'a Request) -> Trial<'a> {
         let Self { matmuls, is_attention_8bit, .. } = self;
-        let target = Target { matmuls, is_attention_8bit, ..Target::new(Device::Cuda) };
-        // The decoder is the same in every mode.
+        // The decoder has two forms, so two modes are enough for it.
+        let is_decoder_int8 = matmuls == MatmulPrecision::Int8 && !is_attention_8bit;
         Trial {
             gpu: Some(gpu),
             cap,
             weights: TrialWeights::Random(model),
             request,
-            target,
-            decodes: matmuls == MatmulPrecision::Exact,
+            target: Target { matmuls, is_attention_8bit, is_decoder_int8, ..Target::new(Device::Cuda) },
+            decodes: is_decoder_int8 || matmuls == MatmulPrecision::Exact,
         }
     }
 }
@@ -162,7 +162,7 @@ impl RowSampler {
 
     fn case_for(&mut self, stage: Stage, kernel: &Kernel<Tensor>) -> &mut Case {
         let Work { name, dtype, shape, .. } = Work::of(kernel, 1.0);
-        let name = if matches!(kernel, Kernel::Matmul(_)) { "matmul" } else { name };
+        let name = if matches!(kernel, Kernel::Matmul(_) | Kernel::Int8Matmul(_)) { "matmul" } else { name };
         let is_same =
             |case: &Case| (case.stage, case.name, &case.dtype, &case.shape[1..]) == (stage, name, &dtype, &shape[1..]);
         let (rows, index) = (shape[0], self.cases.iter().position(is_same).unwrap_or(self.cases.len()));

@@ -6,7 +6,7 @@ use crate::runtime::backend::Stopwatch;
 use crate::runtime::testing::gpu;
 use crate::testing::allocations::share_hot_threads;
 use crate::testing::checks::skip;
-use h3run_plan::{Access, Shape};
+use h3run_plan::Shape;
 use std::ops::Range;
 
 /// 141 rows, which is more than one block of queries, and three tiles of video, of which sparse attention keeps one.
@@ -50,19 +50,17 @@ fn cuda_every_hot_kernel_is_sampled_and_agrees_with_the_cpu() {
     assert_eq!([count("matmul", "f8"), count("attention_8bit", "i8"), count("attention_8bit_sparse", "i8")], [4, 1, 1]);
 }
 
-/// A back end whose kernels write their last row but one again in place of their last, as a wrong bound would.
+/// A back end whose kernels leave stale numbers in their last row, as a wrong bound would.
 struct Faulty<'a>(&'a mut dyn Backend);
 
 impl Backend for Faulty<'_> {
     fn run(&mut self, kernel: &Kernel<View>) -> Result {
         let mut outputs = Vec::new();
-        kernel.map(|view, access| outputs.extend((access != Access::Read).then_some(*view)));
+        kernel.map(|view, access| outputs.extend(access.is_result().then_some(*view)));
         self.0.run(kernel)?;
         for View { offset_bytes, shape: Shape { dtype, rows, cols, stride } } in outputs {
-            let start_bytes = |row: u32| offset_bytes + dtype.bytes_of(u64::from(row * stride));
-            let mut bytes = vec![0; dtype.bytes_of(cols.into()) as usize];
-            self.0.download(start_bytes(rows.saturating_sub(2)), &mut bytes)?;
-            self.0.upload(start_bytes(rows - 1), &bytes)?;
+            let stale = vec![0x3c; dtype.bytes_of(cols.into()) as usize];
+            self.0.upload(offset_bytes + dtype.bytes_of(u64::from((rows - 1) * stride)), &stale)?;
         }
         Ok(())
     }

@@ -63,6 +63,8 @@ fn a_lora_adds_two_thin_matmuls_to_each_matrix_of_a_block() {
     let flops = |model: &Model| pass(model, target).sum_over(Family::Matmul, |step| step.total_flops);
     // The inputs and the outputs of q, k, v and out, and of up and down.
     let sides = 4.0 * (5376.0 + 7168.0) + (5376.0 + 2.0 * 14_336.0) + (14_336.0 + 5376.0);
+    // The int8 kernel takes the LoRAs of q, k and v as one, so each output also meets the zeros for the other two.
+    let sides = sides + 2.0 * 3.0 * 7168.0;
     assert_eq!(
         flops(&with_lora(&Model::official())) - flops(&Model::official()),
         2.0 * 38_222.0 * 50.0 * 128.0 * sides
@@ -93,7 +95,8 @@ fn cuda_a_few_layers_give_the_time_of_every_stage() {
     // At a byte a second, the disk decides.
     assert_eq!(exact.request_seconds, exact.stages.iter().map(|stage| stage.read_seconds).sum());
     let attention = exact.stages[2].steps.iter().find(|step| step.work.name == "attention").unwrap();
-    assert!(attention.calls == model.transformer.num_layers && attention.calls > LAYERS);
+    let h3run_plan::DitDims { num_layers, num_attention_heads, .. } = model.transformer;
+    assert!(attention.calls * attention.work.shape[1] == num_layers * num_attention_heads && num_layers > LAYERS);
     assert!(speed.modes[1].stages[2].steps.iter().any(|step| step.work.name == "product" && step.work.dtype == "i8"));
 
     assert!(speed.problem().is_none() && !speed.is_partial() && !speed.has_wrong_results, "{speed}");

@@ -7,7 +7,7 @@ use crate::pipeline::inputs::LatentLayout;
 use crate::runtime::inputs::Inputs;
 use crate::weights::Header;
 use h3run_plan::{
-    AUDIO_CHANNELS, CHUNK_FRAMES, CHUNK_LATENTS, Input, LATENT_PIXELS, LIGHT_DECODER_TAG, Model, Request, SamplerState,
+    AUDIO_CHANNELS, CHUNK_FRAMES, CHUNK_LATENTS, Input, LATENT_PIXELS, Model, Numerics, Request, SamplerState,
     Schedule, TAIL_FRAMES, TAIL_LATENTS,
 };
 use ring::digest::{Context, SHA256};
@@ -39,13 +39,14 @@ pub struct About {
 }
 
 impl About {
-    /// Makes the tags name the decoder that is used now, which need not be the one that sampling was given.
-    pub fn set_light_decoder(&mut self, is_light: bool) {
+    /// Makes the tags describe the decoder that is used now, which need not be the one that sampling was given.
+    pub fn set_decoder_tags(&mut self, tags: Vec<String>) {
         let mut settings: Map<String, Value> = serde_json::from_str(&self.settings).unwrap_or_default();
-        let mut lossy = settings.remove("lossy").and_then(|tags| tags.as_array().cloned()).unwrap_or_default();
-        if lossy.contains(&LIGHT_DECODER_TAG.into()) != is_light {
-            lossy.retain(|tag| tag != LIGHT_DECODER_TAG);
-            lossy.extend(is_light.then_some(LIGHT_DECODER_TAG.into()));
+        let mut lossy: Vec<String> =
+            settings.remove("lossy").and_then(|all| serde_json::from_value(all).ok()).unwrap_or_default();
+        if !lossy.iter().filter(|tag| Numerics::is_decoder_tag(tag)).eq(&tags) {
+            lossy.retain(|tag| !Numerics::is_decoder_tag(tag));
+            lossy.extend(tags);
             settings.extend((!lossy.is_empty()).then(|| ("lossy".into(), lossy.into())));
             // A dump brings no settings, and so no version either.
             settings.entry("version").or_insert(1.into());

@@ -37,24 +37,30 @@ const fn is_within(Baked { layout, .. }: &Baked, budget_bytes: u64) -> bool {
     true
 }
 
-/// No stage takes more than a few percent above the most that is alive in it at once.
+/// The arena, and each stage that may keep layers resident, takes only a few percent more than is alive in it at once.
+/// What another stage wastes below the arena's end is of no use to anything.
 const fn is_near_lower_bound(Baked { layout, weights, preset, .. }: &Baked) -> bool {
+    let percent_max = match (weights, preset) {
+        // These plans serve two programs, with int8 and with exact matmuls, from one set of places.
+        (BakedFor::Comfy, Preset::Exact) => 105,
+        // NVFP4 and the light decoder have many buffers of odd sizes, which do not fill each other's gaps.
+        (_, Preset::Draft) => 104,
+        _ => 102,
+    };
     let Borrowed(mut stages) = layout.stages else { return false };
+    let (mut arena_bytes, mut arena_bound_bytes) = (0, 0);
     while let [StagePeak { id, peak_bytes, lower_bound_bytes }, rest @ ..] = stages {
-        let percent_max = match (weights, id) {
-            // These plans serve two programs, with int8 and with exact matmuls, from one set of places.
-            (BakedFor::Comfy, _) => 104,
-            // A convolution's input, its im2col matrix and its output need three places, though only two are alive at
-            // once.
-            (_, VideoEncode) => 103,
-            // The light decoder's frames come in four sizes, and the small ones do not fill the large ones' gaps.
-            (_, VideoDecode) if matches!(preset, Preset::Draft) => 104,
-            _ => 102,
-        };
-        if *peak_bytes < *lower_bound_bytes || *peak_bytes > *lower_bound_bytes * percent_max / 100 {
+        let is_wasteful = *peak_bytes > *lower_bound_bytes * percent_max / 100;
+        if *peak_bytes < *lower_bound_bytes || is_wasteful && matches!(id, Denoise | VideoDecode) {
             return false;
         }
+        (arena_bytes, arena_bound_bytes) = (max(arena_bytes, *peak_bytes), max(arena_bound_bytes, *lower_bound_bytes));
         stages = rest;
     }
-    true
+    arena_bytes <= arena_bound_bytes * percent_max / 100
+}
+
+/// `Ord::max` cannot be called in a constant.
+const fn max(a: u64, b: u64) -> u64 {
+    if a > b { a } else { b }
 }

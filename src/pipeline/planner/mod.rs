@@ -28,6 +28,10 @@ const PROCESS_BYTES: u64 = 160 << 20;
 /// The context, the kernels and cuBLASLt. It has not been measured on a GPU.
 pub const CUDA_BYTES: u64 = 512 << 20;
 
+/// A baked plan is used only if its arena is at most this much above the least that the request could have. Beyond
+/// that, the memory is worth more than the time that placing takes.
+const BAKED_EXCESS_BYTES_MAX: u64 = 768 << 20;
+
 /// Where a layout comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Origin {
@@ -166,17 +170,20 @@ impl Planner {
         Ok(Plan { layout: layout.clone(), origin, forecast: Forecast { arena_bytes, ..needs.overhead } })
     }
 
-    /// The user's envelope; or a baked layout that serves and is within the budget; or a layout of its own.
+    /// The user's envelope; or a baked layout that serves, wastes little and is within the budget; or a layout of its
+    /// own.
     fn choose_layout<'a>(&'a self, needs: &'a Needs, budget: &Budget) -> Result<(&'a Layout, Origin)> {
         let demand = &needs.outline.demand;
         if let Some((path, layout)) = self.envelope_for(needs) {
             demand.fits(layout).map_err(|misfit| refusal::outside_envelope(path, &needs.request, &misfit))?;
             return Ok((layout, Origin::Envelope(path.clone())));
         }
+        let arena_bytes_max = demand.lower_bound_bytes() + BAKED_EXCESS_BYTES_MAX;
         let mut affordable = Vec::from_iter(BAKED.iter().filter(|baked| {
             self.is_full_size
                 && baked.device == self.target.device
                 && needs.forecast_on(&baked.layout).total_bytes() <= budget.bytes
+                && baked.layout.arena_bytes() <= arena_bytes_max
         }));
         // Any that fits would do. One that was baked for these weights and options has a name that will not puzzle the
         // user.

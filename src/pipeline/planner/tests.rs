@@ -92,19 +92,29 @@ fn every_canvas_of_an_envelope_fits_at_the_least_and_the_greatest_length() {
 
 #[test]
 fn the_usual_requests_fit_their_budgets_from_baked_plans() {
-    for (canvas, frames, budget_gib, name) in [
-        ([832, 480], 39, 4, "480p-5s"),
-        ([832, 480], 124, 4, "480p-5s"),
-        ([1344, 768], 124, 6, "768p-5s"),
-        ([1856, 576], 124, 6, "768p-5s"),
-        ([1344, 768], 362, 12, "768p-15s"),
-    ] {
+    for (canvas, frames, budget_gib, name) in
+        [([832, 480], 39, 4, "480p-5s"), ([832, 480], 124, 4, "480p-5s"), ([1344, 768], 362, 7, "768p-15s")]
+    {
         let chosen = |plan: Plan| (plan.origin, plan.forecast.total_bytes() <= budget_gib * GIB);
         assert_eq!(
             plan(&request(canvas, frames, 2048, 49), budget_gib * GIB, chosen).unwrap(),
             (Origin::Baked(name), true)
         );
     }
+}
+
+#[test]
+fn five_seconds_at_768p_fit_4_gib_in_every_ratio_from_a_baked_plan() {
+    for canvas in default_canvases(768) {
+        let origin = plan(&request(canvas, 124, 2048, 49), 4 * GIB, |plan| plan.origin);
+        assert!(matches!(origin, Ok(Origin::Baked(_))), "{canvas:?}");
+    }
+}
+
+#[test]
+fn a_baked_plan_is_not_used_for_a_request_that_needs_far_less() {
+    let origin = |frames| plan(&request([1344, 768], frames, 512, 49), 100 * GIB, |plan| plan.origin).unwrap();
+    assert_eq!((origin(158), origin(345)), (Origin::Request, Origin::Baked("768p-15s")));
 }
 
 #[test]
@@ -129,7 +139,7 @@ fn each_preset_has_a_baked_plan_for_each_usual_set_of_weights() {
 fn spare_memory_holds_layers_and_is_no_new_plan() {
     let request = request([1344, 768], 124, 512, 4);
     let program = planner(0).trace(&request, Scope::WHOLE);
-    let summaries = [6, 12, 24, 100].map(|budget_gib| {
+    let summaries = [4, 12, 24, 100].map(|budget_gib| {
         plan(&request, budget_gib * GIB, |plan| {
             assert_eq!(plan.origin, Origin::Baked("768p-5s"));
             assert!(plan.forecast.total_bytes() <= budget_gib * GIB);
@@ -145,7 +155,7 @@ fn spare_memory_holds_layers_and_is_no_new_plan() {
 
 #[test]
 fn a_request_that_no_baked_plan_serves_or_fits_is_planned_at_start() {
-    for (canvas, frames, budget_gib) in [([1920, 1088], 362, 100), ([256, 256], 22, 3)] {
+    for (canvas, frames, budget_gib) in [([1920, 1088], 362, 100), ([1344, 768], 141, 4)] {
         assert_eq!(
             plan(&request(canvas, frames, 8, 2), budget_gib * GIB, |plan| plan.origin).unwrap(),
             Origin::Request
@@ -191,7 +201,7 @@ fn a_plan_that_the_verifier_rejects_is_reported_as_a_bug() {
 fn keyframes_and_references_fit_their_budgets() {
     let plain = request([1344, 768], 124, 2048, 49);
     let keyframes = with(plain.clone(), KEYFRAMES.map(|role| input(role, [1344, 768], 1, 0)));
-    assert_eq!(plan(&keyframes, 7 * GIB, |plan| plan.origin).unwrap(), Origin::Baked("768p-5s-keyframes"));
+    assert_eq!(plan(&keyframes, 4 * GIB, |plan| plan.origin).unwrap(), Origin::Baked("768p-5s-keyframes"));
     let references = [input(Role::Reference, [3648, 2048], 1, 0), input(Role::Reference, [1344, 768], 124, 207)];
-    assert!(plan(&with(plain, references), 14 * GIB, |plan| plan.forecast.total_bytes()).unwrap() <= 14 * GIB);
+    assert!(plan(&with(plain, references), 8 * GIB, |plan| plan.forecast.total_bytes()).unwrap() <= 8 * GIB);
 }

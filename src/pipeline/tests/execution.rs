@@ -161,7 +161,10 @@ fn resident(bound: &Bound) -> Residency {
 }
 
 fn one_resident_layer(bound: &Bound) -> Residency {
-    Residency::new(bound, bound.stage(DENOISE).peak_bytes + bound.program().stages[DENOISE].slot_bytes)
+    Residency::new(
+        bound,
+        bound.stage(DENOISE).peak_bytes + bound.program().stages[DENOISE].slots_bytes.iter().sum::<u64>(),
+    )
 }
 
 fn memory_changes_no_byte(fixture: &Fixture) {

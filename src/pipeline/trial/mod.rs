@@ -1,4 +1,4 @@
-//! A run that writes no files, for the doctor's checks. It is planned and verified as any other is.
+//! A run that makes no video, for the doctor's checks. It is planned and verified as any other is.
 
 mod random;
 
@@ -9,7 +9,7 @@ use super::memory::Budget;
 use super::planner::Planner;
 use crate::error::{Error, Result};
 use crate::runtime::cuda::Gpu;
-use crate::runtime::executor::{Execution, Executor, Unobserved};
+use crate::runtime::executor::{Execution, Executor, Spool, Unobserved};
 use crate::runtime::reader::{Files, Io};
 use crate::weights::{Checkpoint, Config, Statistics};
 use h3run_plan::{Bytes, Component, Model, Request, Residency, Schedule, Scope, Target};
@@ -50,13 +50,15 @@ impl Trial<'_> {
                 checkpoint.locate(&program.groups, &[token_ids], &stop)?
             }
         };
+        // A trial has a pass or two, so its spool is small enough for a folder that may be in memory.
+        let spool = Spool::if_needed(&std::env::temp_dir(), &program)?;
         let execution = Execution {
             bound: &bound,
             residency: &residency,
             inputs: &inputs::complete(random::pixels_and_sounds(&program), &program, &config, request, 0),
             weights: &weights,
             source: &Files::open(&weights.files, Io::Direct)?,
-            spool: None,
+            spool: spool.as_ref(),
             observer: &Unobserved,
             stop: &stop,
         };

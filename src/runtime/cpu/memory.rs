@@ -149,6 +149,13 @@ impl<'a> Matrix<'a> {
         unsafe { slice::from_raw_parts(self.row_start(row), self.stored(self.cols)) }
     }
 
+    /// All of an f32 input, with the gaps between its rows, and the number of elements from one row to the next.
+    pub fn with_gaps(&self) -> (&[f32], usize) {
+        assert!(!self.writable);
+        // SAFETY: `row_start` checked the type, and `lend` keeps outputs off all of an input's span.
+        (unsafe { slice::from_raw_parts(self.row_start(0), (self.rows - 1) * self.stride + self.cols) }, self.stride)
+    }
+
     pub fn row_mut<T: Pod>(&mut self, row: usize) -> &mut [T] {
         assert!(self.writable);
         // SAFETY: `row_start` checked the row and the type, and no other matrix has these elements.

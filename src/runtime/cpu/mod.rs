@@ -71,6 +71,7 @@ impl Backend for Cpu {
         match kernel {
             Kernel::Matmul(k) if k.x.dtype().bits() <= 8 => quantise::matmul(k),
             Kernel::Matmul(k) => matmul::matmul(k, &workspace),
+            Kernel::Int8Matmul(k) => quantise::int8_matmul(k),
             Kernel::Dequantise(k) => quantise::dequantise(k),
             Kernel::Requantise(k) => quantise::requantise(k, &workspace),
             Kernel::AddNorm(k) => transformer::add_norm(k, &workspace),
@@ -88,8 +89,7 @@ impl Backend for Cpu {
             Kernel::Rope(k) => encoders::rope(k),
             Kernel::Interpolate(k) => encoders::interpolate(k),
             Kernel::Transpose(k) => encoders::transpose(k),
-            Kernel::GroupNorm(k) => encoders::group_norm(k),
-            Kernel::UnfoldFrames(k) => encoders::unfold_frames(k),
+            Kernel::GroupNorm(k) => convolution::group_norm(k),
             Kernel::Convolve(k) => convolution::convolve(k, &workspace),
             Kernel::PixelShuffle(k) => convolution::pixel_shuffle(k),
             Kernel::Downsample(k) => audio::downsample(k),

@@ -2,10 +2,11 @@
 //!
 //! A run on the CPU only dequantises its weights, and then stays in f32. The rest is here to check the GPU.
 
+use super::math::silu;
 use super::memory::{Matrix, Workspace};
 use super::rows::{combine, load_floats};
 use crate::runtime::quantise::{decode, from_e2m1, from_e4m3, nvfp4_row_scale, quantise, rotate, to_nvfp4};
-use h3run_plan::{Activations, DType, Dequantise, Matmul, MatmulOutput, NVFP4_BLOCK_COLS, Requantise};
+use h3run_plan::{Activations, DType, Dequantise, Int8Matmul, Matmul, MatmulOutput, NVFP4_BLOCK_COLS, Requantise};
 
 const BLOCK_COLS: usize = NVFP4_BLOCK_COLS as usize;
 
@@ -58,21 +59,44 @@ pub fn matmul(Matmul { x, weight, block_scales, y, .. }: Matmul<Matrix>) {
     let sum = |row: usize, col: usize| -> f64 {
         (0..x.cols()).map(|depth| value_at(&x, of_x, row, depth) * value_at(&weight, of_weight, col, depth)).sum()
     };
-    if y.dtype() == DType::I32 {
-        y.for_each_row(|row, y: &mut [i32]| y.iter_mut().enumerate().for_each(|(col, y)| *y = sum(row, col) as i32));
-    } else {
-        y.for_each_row(|row, y: &mut [f32]| y.iter_mut().enumerate().for_each(|(col, y)| *y = sum(row, col) as f32));
-    }
+    y.for_each_row(|row, y: &mut [f32]| y.iter_mut().enumerate().for_each(|(col, y)| *y = sum(row, col) as f32));
 }
 
-/// Fills `y` from one row of a matmul's output, starting at column `first`. Applies the scales, LoRA branch and bias.
+/// The reference for `kernels/matmul_int8.cu`.
+pub fn int8_matmul(kernel: Int8Matmul<Matrix>) {
+    let Int8Matmul { x, x_scales, weight, weight_scales, bias, lora_inner, lora_up, y, has_swiglu, .. } = kernel;
+    let output = |row: usize, col: usize| {
+        let pairs = x.row_of::<i8>(row).iter().zip(weight.row_of::<i8>(col));
+        let sum: i32 = pairs.map(|(&x, &weight)| i32::from(x) * i32::from(weight)).sum();
+        let lora = lora_inner.as_ref().zip(lora_up.as_ref()).map_or(0.0, |(inner, up)| {
+            inner.row(row).iter().zip(up.row(col)).map(|(inner, up)| inner * up).sum::<f32>()
+        });
+        sum as f32 * x_scales.row(row)[0] * weight_scales.row(0)[col]
+            + bias.as_ref().map_or(0.0, |bias| bias.row(0)[col])
+            + lora
+    };
+    let cols = y.cols();
+    y.for_each_row(|row, y: &mut [f32]| {
+        for (col, y) in y.iter_mut().enumerate() {
+            *y = output(row, col) * if has_swiglu { silu(output(row, cols + col)) } else { 1.0 };
+        }
+    });
+}
+
+/// Fills `y` from one row of a matmul's output, starting at column `first`.
 pub fn load_matmul_output(matmul: &MatmulOutput<Matrix>, row: usize, first: usize, y: &mut [f32]) {
-    let MatmulOutput { values, row_scales, col_scales, lora, bias } = matmul;
-    if values.dtype() == DType::I32 {
-        y.iter_mut().zip(&values.row_of::<i32>(row)[first..]).for_each(|(y, &sum)| *y = sum as f32);
-    } else {
-        y.copy_from_slice(&values.row(row)[first..first + y.len()]);
-    }
+    y.copy_from_slice(&matmul.values.row(row)[first..first + y.len()]);
+    let MatmulOutput { row_scales, col_scales, lora, bias, .. } = matmul;
+    finish_matmul_output([row_scales, col_scales, lora, bias], row, first, y);
+}
+
+/// Applies the scales, the LoRA branch and the bias to values that are in `y` already.
+pub fn finish_matmul_output(
+    [row_scales, col_scales, lora, bias]: [&Option<Matrix>; 4],
+    row: usize,
+    first: usize,
+    y: &mut [f32],
+) {
     if let Some((of_rows, of_cols)) = row_scales.as_ref().zip(col_scales.as_ref()) {
         y.iter_mut().zip(&of_cols.row(0)[first..]).for_each(|(y, scale)| *y *= of_rows.row(row)[0] * scale);
     }

@@ -2,9 +2,9 @@
 
 use super::math::{mean_of, silu};
 use super::memory::{Matrix, Workspace};
-use super::quantise::{load_matmul_output, store_activations};
+use super::quantise::{finish_matmul_output, load_matmul_output, store_activations};
 use super::rows::combine;
-use h3run_plan::{AddNorm, Gated, Norm, QkNormRope, Residual, SwiGlu};
+use h3run_plan::{AddNorm, Gated, MatmulOutput, Norm, QkNormRope, Residual, SwiGlu, TILE_ROWS};
 
 /// A matmul's output is read this many columns at a time, into a buffer on the stack.
 const RUN: usize = 512;
@@ -25,12 +25,10 @@ pub fn add_norm(AddNorm { mut x, branch, norm, classes, y }: AddNorm<Matrix>, wo
 }
 
 pub fn qk_norm_rope(kernel: QkNormRope<Matrix>) {
-    let QkNormRope { qkv, source, bias, weights, rope, first_position, heads, eps } = kernel;
-    qkv.for_each_row(|row, qkv: &mut [f32]| {
-        if let Some(source) = &source {
-            load_matmul_output(source, row, 0, qkv);
-        }
-        combine(qkv, &bias, 0, |x, bias| x + bias);
+    let QkNormRope { qkv, weights, rope, tile_means, first_position, sequence_rows, heads, eps } = kernel;
+    let MatmulOutput { values: mut qkv, row_scales, col_scales, lora, bias } = qkv;
+    qkv.reborrow().for_each_row(|row, qkv: &mut [f32]| {
+        finish_matmul_output([&row_scales, &col_scales, &lora, &bias], row, 0, qkv);
         for (index, head) in (0..heads.query + heads.key_value).zip(qkv.chunks_mut(heads.size as usize)) {
             let inverse = (mean_of(head, |x| x * x) + eps).sqrt().recip();
             head.iter_mut().for_each(|x| *x *= inverse);
@@ -38,6 +36,17 @@ pub fn qk_norm_rope(kernel: QkNormRope<Matrix>) {
             if let Some(rope) = &rope {
                 apply_rope(head, rope.row((first_position as usize + row) % rope.rows()));
             }
+        }
+    });
+    let Some(tile_means) = tile_means else { return };
+    tile_means.for_each_row(|tile, means: &mut [f32]| {
+        let first = (first_position / TILE_ROWS + tile as u32) * TILE_ROWS;
+        let share = (TILE_ROWS.min(sequence_rows - first) as f32).recip();
+        for position in first.max(first_position)..(first + TILE_ROWS).min(first_position + qkv.rows() as u32) {
+            means
+                .iter_mut()
+                .zip(qkv.row((position - first_position) as usize))
+                .for_each(|(mean, x)| *mean += x * share);
         }
     });
 }

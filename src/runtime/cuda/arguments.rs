@@ -3,8 +3,8 @@
 use super::driver::DeviceSpan;
 use super::layout::{cuda_structs, cuda_types};
 use h3run_plan::{
-    ActivationFn, Activations, ConvWindow, FrameWindow, MatmulOutput, PaddingMode, Pattern, PooledKey, QuantisedTiles,
-    Shape, StitchGeometry, Window,
+    ActivationFn, Activations, ConvWindow, MatmulOutput, PaddingMode, Pattern, PooledKey, QuantisedTiles, Shape,
+    StitchGeometry, Window,
 };
 
 /// A tensor in device memory.
@@ -18,6 +18,12 @@ impl Operand {
     pub fn new(span: DeviceSpan, shape: Shape) -> Self {
         assert!(shape.extent_bytes() <= span.bytes);
         Self { address: span.address, shape }
+    }
+
+    pub fn rows(self, first: u32, count: u32) -> Self {
+        assert!(first + count <= self.shape.rows);
+        let skipped_bytes = self.shape.dtype.bytes_of(u64::from(first) * u64::from(self.shape.stride));
+        Self { address: self.address + skipped_bytes, shape: Shape { rows: count, ..self.shape } }
     }
 }
 
@@ -55,8 +61,7 @@ cuda_structs! {
 
     extern {
         Window { taps, first, step, upsample, stride },
-        FrameWindow { height, width, taps, stride, padding },
-        ConvWindow { height, width, upsample_log2, taps, stride, padding, padding_mode },
+        ConvWindow { height, width, upsample_log2, taps, stride, time_stride, padding, padding_mode },
         StitchGeometry {
             first_frame, height, tiles_across, rows_per_tile, patches_down, patches_across, patch_pixels, patch_frames,
             pixel_mean, pixel_std,

@@ -1,9 +1,12 @@
 //! Matmuls through cuBLASLt, with their descriptors made beforehand and their workspace in the arena.
 //!
 //! One algorithm serves every row count of a matmul, and it never uses split-K. So a row's result does not depend on
-//! which chunk the row is in. Candidates are not timed, since that would let rounding differ between runs.
+//! which chunk the row is in. Floats always get the heuristic's first choice, since choosing by timing would let
+//! rounding differ between runs. Integer sums are exact, so an int8 matmul may ask for a later candidate.
 
+use super::arguments::Operand;
 use super::driver::DeviceSpan;
+use super::int8_method::LIBRARY_CANDIDATES;
 use super::loader::{self, Loaded, Version, functions};
 use crate::error::{Error, Result};
 use cudarc::cublaslt::sys::{
@@ -81,23 +84,27 @@ fn check(status: Status) -> Result {
     }
 }
 
-/// An operand's address and shape. To prepare a matmul, any offset with the same alignment can replace the address.
-pub type Placed = (u64, Shape);
-
 /// What cuBLASLt is told about a matmul. Both arrays are in the order weight, `x`, `y`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Problem {
     shapes: [Shape; 3],
     alignments_bytes: [u32; 3],
+    /// Which of the heuristic's algorithms is wanted.
+    candidate: usize,
 }
 
 impl Problem {
-    fn of(Matmul { x, weight, y, .. }: &Matmul<Placed>) -> Self {
+    fn of(Matmul { x, weight, y, .. }: &Matmul<Operand>, candidate: usize) -> Self {
+        assert!(candidate == 0 || x.shape.dtype == DType::I8, "only exact sums may use another algorithm");
         // This is the alignment that every row has, so it is the same wherever a chunk of rows begins.
-        let alignment_bytes = |&(address, shape): &Placed| {
+        let alignment_bytes = |&Operand { address, shape }: &Operand| {
             1 << (address | shape.dtype.bytes_of(shape.stride.into()) | ALIGNMENT_BYTES_MAX).trailing_zeros()
         };
-        Self { shapes: [weight.1, x.1, y.1], alignments_bytes: [weight, x, y].map(alignment_bytes) }
+        Self {
+            shapes: [weight.shape, x.shape, y.shape],
+            alignments_bytes: [weight, x, y].map(alignment_bytes),
+            candidate,
+        }
     }
 
     fn with_rows(self, rows: u32) -> Self {
@@ -156,19 +163,26 @@ impl Blas {
         Ok(Self { api, prepared: HashMap::new(), handle, workspace })
     }
 
-    pub fn prepare(&mut self, matmul: &Matmul<Placed>) -> Result {
-        let problem = Problem::of(matmul);
+    /// Any offset with the same alignment can stand in for an operand's address.
+    pub fn prepare(&mut self, matmul: &Matmul<Operand>, candidate: usize) -> Result {
+        let problem = Problem::of(matmul, candidate);
         if !self.prepared.contains_key(&problem) {
             let descriptors = self.describe(problem)?;
-            let usual = self.first_choice(problem.with_rows(HEURISTIC_ROWS)).ok();
+            let usual =
+                self.candidates(problem.with_rows(HEURISTIC_ROWS)).ok().and_then(|all| all.get(candidate).copied());
             // Should cuBLASLt refuse the usual algorithm at this row count, another one is better than no video.
             let algorithm = match usual.filter(|algorithm| self.supports(&descriptors, algorithm)) {
                 Some(algorithm) => algorithm,
-                None => self.first_choice(problem)?,
+                None => self.candidates(problem)?[0],
             };
             self.prepared.insert(problem, (descriptors, algorithm));
         }
         Ok(())
+    }
+
+    /// How many algorithms the heuristic offers.
+    pub fn candidate_count(&self, matmul: &Matmul<Operand>) -> usize {
+        self.candidates(Problem::of(matmul, 0).with_rows(HEURISTIC_ROWS)).map_or(0, |all| all.len())
     }
 
     fn describe(&self, Problem { shapes: [weight, x, y], .. }: Problem) -> Result<Descriptors> {
@@ -216,8 +230,8 @@ impl Blas {
         })
     }
 
-    /// The heuristic's first choice among the algorithms without split-K.
-    fn first_choice(&self, problem: Problem) -> Result<Algorithm> {
+    /// The heuristic's choices among the algorithms without split-K, best first. There is at least one.
+    fn candidates(&self, problem: Problem) -> Result<Vec<Algorithm>> {
         use PreferenceAttribute::*;
         let (api, Descriptors { operation, weight, x, y }) = (&self.api, self.describe(problem)?);
         let [weight_alignment, x_alignment, y_alignment] = problem.alignments_bytes;
@@ -230,8 +244,8 @@ impl Blas {
             (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, bytemuck::bytes_of(&y_alignment)),
             (CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, bytemuck::bytes_of(&no_split)),
         ];
-        let (mut found, mut count) = (empty_heuristic(), 0);
-        // SAFETY: the objects are live, each attribute has its documented type, and there is room for one result.
+        let (mut found, mut count) = ([empty_heuristic(); LIBRARY_CANDIDATES], 0);
+        // SAFETY: the objects are live, each attribute has its documented type, and there is room for the results.
         let status = unsafe {
             let create = |raw: &mut _| (api.cublasLtMatmulPreferenceCreate)(raw);
             let preference = Owned::new(create, api.cublasLtMatmulPreferenceDestroy)?;
@@ -248,15 +262,17 @@ impl Blas {
                 y.raw,
                 y.raw,
                 preference.raw,
-                1,
-                &mut found,
+                found.len() as c_int,
+                found.as_mut_ptr(),
                 &mut count,
             )
         };
-        if count == 0 {
+        let usable = found[..count as usize].iter().filter(|found| check(found.state).is_ok());
+        let algorithms = Vec::from_iter(usable.map(|found| found.algo));
+        if algorithms.is_empty() {
             return Err(Error::failed(format!("cuBLASLt has no kernel for {problem:?}: {status:?}")));
         }
-        check(status).and(check(found.state)).map(|()| found.algo)
+        check(status).map(|()| algorithms)
     }
 
     fn supports(&self, Descriptors { operation, weight, x, y }: &Descriptors, algorithm: &Algorithm) -> bool {
@@ -267,16 +283,16 @@ impl Blas {
         check(status).and(check(found.state)).is_ok() && found.workspaceSize as u64 <= self.workspace.bytes
     }
 
-    pub fn multiply(&self, stream: &CudaStream, matmul: &Matmul<Placed>) -> Result {
+    pub fn multiply(&self, stream: &CudaStream, matmul: &Matmul<Operand>, candidate: usize) -> Result {
         let unprepared = || Error::failed(format!("no matmul was prepared for {matmul:?}"));
         let (Descriptors { operation, weight, x, y }, algorithm) =
-            self.prepared.get(&Problem::of(matmul)).ok_or_else(unprepared)?;
-        let address = |operand: Placed| operand.0 as Pointer;
+            self.prepared.get(&Problem::of(matmul, candidate)).ok_or_else(unprepared)?;
+        let address = |operand: Operand| operand.address as Pointer;
         // Alpha and beta have the accumulator's type, which is i32 for int8 and otherwise f32.
         let [alpha, beta] = [matmul.factor, matmul.accumulate.into()]
-            .map(|factor: f32| if matmul.x.1.dtype == DType::I8 { factor as u32 } else { factor.to_bits() });
+            .map(|factor: f32| if matmul.x.shape.dtype == DType::I8 { factor as u32 } else { factor.to_bits() });
         if let Some(block_scales) = matmul.block_scales {
-            self.set_block_scales(operation, block_scales.map(|(address, _)| address))?;
+            self.set_block_scales(operation, block_scales.map(|scales| scales.address))?;
         }
         stream.context().bind_to_thread()?;
         // SAFETY: the descriptors are live and describe these operands, which are device memory. With a beta of zero
@@ -365,10 +381,11 @@ mod tests {
         let mut blas = Blas::new(DeviceSpan { address: 0, bytes: 32 << 20 }).unwrap();
         blas.api.cublasLtMatrixLayoutCreate = spy_on_layout;
         blas.api.cublasLtMatmulPreferenceSetAttribute = spy_on_preference;
+        let whole = |rows, cols| Operand { address: 0, shape: Shape::dense(DType::Bf16, rows, cols) };
         // Rows of 80 bytes give chunks whose first addresses are aligned differently.
         for (first_row, rows) in [(0, 8192), (8192, 5454), (3, 1), (8, 130)] {
-            let chunk = |cols| (2 * first_row * u64::from(cols), Shape::dense(DType::Bf16, rows, cols));
-            blas.prepare(&Matmul::new(chunk(14_336), (0, Shape::dense(DType::Bf16, 40, 14_336)), chunk(40))).unwrap();
+            let chunk = |cols| whole(16_384, cols).rows(first_row, rows);
+            blas.prepare(&Matmul::new(chunk(14_336), whole(40, 14_336), chunk(40)), 0).unwrap();
         }
         assert_eq!(SEEN.take().1, [(4096, 0); 4]);
         let algorithms = Vec::from_iter(blas.prepared.values().map(|(_, algorithm)| algorithm.data));

@@ -1,6 +1,7 @@
 //! Compiles the embedded kernels with NVRTC for the GPU at hand, and keeps the result in the user's cache.
 
 use super::driver::{Gpu, Module};
+use super::int8_method::{FINISH, FUSED};
 use super::nvrtc::{self, Image};
 use super::{arguments, layout, params};
 use crate::error::Result;
@@ -31,6 +32,7 @@ const KERNELS: &str = sources!(
     "attention_sol.cu",
     "attention_sparse.cu",
     "attention_8bit.cu",
+    "matmul_int8.cu",
     "convolution.cu"
 );
 
@@ -40,22 +42,31 @@ pub fn source() -> String {
     format!("{KERNELS}{}", layout::assertions(&layouts))
 }
 
+/// A driver refuses PTX from a compiler newer than itself, but runs that compiler's machine code.
+fn image_kind(gpu: &Gpu) -> Result<Image> {
+    Ok(if nvrtc::version()? > gpu.driver_version { Image::Cubin } else { Image::Ptx })
+}
+
+/// A hash of all that the compiled kernels depend on.
+pub fn key(gpu: &Gpu) -> Result<String> {
+    let inputs = format!("{:?} {:?} {} {}", nvrtc::version()?, image_kind(gpu)?, gpu.architecture, source());
+    Ok(hex::encode(&digest(&SHA256, inputs.as_bytes()).as_ref()[..12]))
+}
+
 pub fn load_kernels(gpu: &Gpu, context: &Arc<CudaContext>) -> Result<Module> {
-    let (version, source) = (nvrtc::version()?, source());
-    // A driver refuses PTX from a compiler newer than itself, but runs that compiler's machine code.
-    let kind = if version > gpu.driver_version { Image::Cubin } else { Image::Ptx };
-    let key = digest(&SHA256, format!("{version:?} {kind:?} {} {source}", gpu.architecture).as_bytes());
-    let path = cache::path(&format!("kernels-{}", hex::encode(&key.as_ref()[..12])));
+    let path = cache::path(&format!("kernels-{}", key(gpu)?));
     let image = match path.as_deref().and_then(read_cached) {
         Some(image) => image,
         None => {
-            let (image, _log) = nvrtc::compile(&source, gpu.architecture, kind)?;
+            let (image, _log) = nvrtc::compile(&source(), gpu.architecture, image_kind(gpu)?)?;
             // If the cache cannot be written, the next run simply compiles again.
             _ = path.map(|path| write_cached(&path, &image));
             image
         }
     };
-    Ok(Module::load(context, &image, &params::kernel_names())?)
+    let mut module = Module::load(context, &image, &params::kernel_names())?;
+    FUSED.iter().chain([&FINISH]).try_for_each(|tile| module.give_shared_memory(tile.kernel, tile.shared_bytes))?;
+    Ok(module)
 }
 
 /// A cached file holds the image's hash, followed by the image.

@@ -1,20 +1,29 @@
 //! Chooses the kernel and the grid for each op, and fills in the kernel's parameters.
 
 use super::arguments::Operand;
-use super::attention;
 use super::launcher::{Launcher, VECTOR};
 use super::params::*;
+use super::{attention, int8};
 use crate::error::Result;
-use h3run_plan::{AddNorm, Convolve, Kernel, MatmulOutput, QkNormRope, Shape};
+use h3run_plan::{AddNorm, Convolve, GroupNorm, Kernel, QkNormRope, Shape};
 
-const GROUP_NORM_THREADS: u32 = 512;
-// These two must match `kernels/convolution.cu`.
+const GROUP_NORM_THREADS: u32 = 256;
+// This must match `kernels/convolution.cu`.
 const CONVOLUTION_THREADS: u32 = 128;
-const CONVOLUTION_PIXELS: u32 = 128;
+
+/// Makes the allocations that launching this kernel needs, so that the launch itself makes none.
+pub fn prepare(launcher: &mut Launcher, kernel: &Kernel<Operand>) -> Result {
+    match kernel {
+        Kernel::Matmul(k) => launcher.blas.prepare(k, 0),
+        Kernel::Int8Matmul(k) => int8::prepare(launcher, k),
+        _ => Ok(()),
+    }
+}
 
 pub fn launch(launcher: &Launcher, kernel: &Kernel<Operand>) -> Result {
     match kernel {
-        Kernel::Matmul(k) => launcher.matmul(k),
+        Kernel::Matmul(k) => launcher.matmul(k, 0),
+        Kernel::Int8Matmul(k) => int8::launch(launcher, k),
         Kernel::Attention(k) => attention::launch(launcher, k),
         Kernel::AddNorm(k) => add_norm(launcher, k),
         Kernel::QkNormRope(k) => qk_norm_rope(launcher, k),
@@ -132,12 +141,10 @@ pub fn launch(launcher: &Launcher, kernel: &Kernel<Operand>) -> Result {
             launcher.by_cell("transpose_rows", k.y, 1, &params)
         }
         Kernel::GroupNorm(k) => {
-            let params = GroupNormSiluParams { x: k.x.into(), affine: k.affine.into(), y: k.y.into(), eps: k.eps };
-            launcher.on_grid("group_norm_silu", [k.groups, k.frames, 1], GROUP_NORM_THREADS, &params)
-        }
-        Kernel::UnfoldFrames(k) => {
-            let params = UnfoldFramesParams { x: k.x.into(), y: k.y.into(), window: k.window };
-            launcher.by_cell("unfold_frames", k.y, VECTOR, &params)
+            let GroupNorm { moments, affine, y, pixels, groups, eps } = *k;
+            let params =
+                GroupNormParams { moments: moments.into(), affine: affine.into(), y: y.into(), pixels, groups, eps };
+            launcher.on_grid("group_norm", [y.shape.rows, 1, 1], GROUP_NORM_THREADS, &params)
         }
     }
 }
@@ -151,14 +158,17 @@ fn convolve(launcher: &Launcher, k: &Convolve<Operand>) -> Result {
     let params = ConvolveParams {
         x: k.x.into(),
         earlier: k.earlier.into(),
+        norm: k.norm.into(),
         weight: k.weight.into(),
         bias: k.bias.into(),
-        residual: k.residual.into(),
+        residual: k.accumulate.then_some(k.y).or(k.residual).into(),
         y: k.y.into(),
+        moments: k.moments.into(),
         window: k.window,
         has_relu: k.has_relu.into(),
     };
-    let grid = [k.y.shape.rows.div_ceil(CONVOLUTION_PIXELS), k.y.shape.cols.div_ceil(outputs), 1];
+    let frames = k.y.shape.rows / k.window.output_size().iter().product::<u32>();
+    let grid = [frames * k.window.patches().iter().product::<u32>(), k.y.shape.cols.div_ceil(outputs), 1];
     launcher.on_grid(name, grid, CONVOLUTION_THREADS, &params)
 }
 
@@ -181,21 +191,23 @@ fn add_norm(launcher: &Launcher, &AddNorm { x, branch, norm, classes, y }: &AddN
 fn qk_norm_rope(launcher: &Launcher, k: &QkNormRope<Operand>) -> Result {
     let query_cols = k.heads.query * k.heads.size;
     let query_key_cols = query_cols + k.heads.key_value * k.heads.size;
-    // The columns of v need threads only if they get a bias, or must be copied from the source.
-    let cols = if k.bias.is_some() || k.source.is_some() { k.qkv.shape.cols } else { query_key_cols };
+    let stored_cols = if k.qkv.is_finished() { query_key_cols } else { k.qkv.values.shape.cols };
+    // The columns of v need threads only if they change or have means.
+    let covered =
+        k.tile_means.unwrap_or(Operand { shape: Shape { cols: stored_cols, ..k.qkv.values.shape }, ..k.qkv.values });
     let params = QkNormRopeParams {
         qkv: k.qkv.into(),
-        source: k.source.unwrap_or(MatmulOutput::plain(k.qkv, None)).into(),
-        bias: k.bias.into(),
         weights: k.weights.into(),
         rope: k.rope.into(),
+        tile_means: k.tile_means.into(),
         first_position: k.first_position,
-        cols,
+        sequence_rows: k.sequence_rows,
+        cols: covered.shape.cols,
+        stored_cols,
         query_cols,
         query_key_cols,
         head_size: k.heads.size,
         eps: k.eps,
     };
-    let touched = Operand { shape: Shape { cols, ..k.qkv.shape }, ..k.qkv };
-    launcher.by_cell("qk_norm_rope", touched, VECTOR, &params)
+    launcher.by_cell("qk_norm_rope", covered, VECTOR, &params)
 }

@@ -1,13 +1,17 @@
 //! Queues kernels and matmuls on one stream, and works out the grids that most kernels use.
 
 use super::arguments::Operand;
-use super::blas::{Blas, Placed};
+use super::blas::Blas;
 use super::driver::{DeviceSpan, Module};
 use super::grid::LAUNCH_FLOPS_MAX;
+use super::int8_method::{Int8Shape, Method};
 use super::layout::Params;
 use crate::error::{Error, Result};
+use crate::runtime::backend::Stopwatch;
 use cudarc::driver::CudaStream;
-use h3run_plan::{Kernel, Matmul, Op, Program};
+use cudarc::driver::sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC;
+use h3run_plan::Matmul;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 // These must match `kernels/common.cuh` and `kernels/quantise.cu`.
@@ -20,39 +24,37 @@ const CELL_THREADS: u32 = 256;
 
 pub struct Launcher {
     module: Module,
-    blas: Blas,
-    stream: Arc<CudaStream>,
+    pub blas: Blas,
+    pub stream: Arc<CudaStream>,
+    pub int8_methods: BTreeMap<Int8Shape, Method>,
     /// Attention is cut into launches of at most this much arithmetic. Only tests change it.
     pub launch_flops_max: u64,
 }
 
 impl Launcher {
     pub fn new(module: Module, stream: Arc<CudaStream>, workspace: DeviceSpan) -> Result<Self> {
-        Ok(Self { module, blas: Blas::new(workspace)?, stream, launch_flops_max: LAUNCH_FLOPS_MAX })
-    }
-
-    /// Makes the allocations that launching this kernel needs, so that the launch itself makes none.
-    pub fn prepare(&mut self, kernel: &Kernel<Placed>) -> Result {
-        if let Kernel::Matmul(matmul) = kernel { self.blas.prepare(matmul) } else { Ok(()) }
-    }
-
-    /// Chooses an algorithm for each of the program's matmuls.
-    pub fn prepare_program(&mut self, program: &Program) -> Result {
-        for op in program.ops() {
-            if let Op::Compute(kernel @ Kernel::Matmul(_)) = op {
-                // Every buffer and weight slot has the same alignment, so a tensor's offset within its own decides how
-                // the tensor is aligned.
-                self.prepare(&kernel.map(|tensor, _| (tensor.offset_bytes, tensor.shape)))?;
-            }
-        }
-        Ok(())
+        Ok(Self {
+            module,
+            blas: Blas::new(workspace)?,
+            stream,
+            int8_methods: BTreeMap::new(),
+            launch_flops_max: LAUNCH_FLOPS_MAX,
+        })
     }
 
     /// The matmul must have been prepared.
-    pub fn matmul(&self, &Matmul { x, weight, block_scales, y, factor, accumulate }: &Matmul<Operand>) -> Result {
-        let placed = |operand: Operand| (operand.address, operand.shape);
-        let ([x, weight, y], block_scales) = ([x, weight, y].map(placed), block_scales.map(|both| both.map(placed)));
-        self.blas.multiply(&self.stream, &Matmul { x, weight, block_scales, y, factor, accumulate })
+    pub fn matmul(&self, matmul: &Matmul<Operand>, candidate: usize) -> Result {
+        self.blas.multiply(&self.stream, matmul, candidate)
+    }
+
+    /// Does not wait for the work that `queue` queues.
+    pub fn timed(&self, queue: impl FnOnce() -> Result) -> Result<Stopwatch> {
+        let event = || self.stream.context().new_event(Some(CU_EVENT_BLOCKING_SYNC));
+        let (start, end) = (event()?, event()?);
+        start.record(&self.stream)?;
+        queue()?;
+        end.record(&self.stream)?;
+        Ok(Box::new(move || Ok(f64::from(start.elapsed_ms(&end)?) / 1e3)))
     }
 
     /// Launches `grid` blocks of `threads` threads.

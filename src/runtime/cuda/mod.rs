@@ -10,6 +10,8 @@ mod dispatch;
 #[allow(unsafe_code)]
 mod driver;
 mod grid;
+mod int8;
+mod int8_method;
 mod launcher;
 mod layout;
 pub mod libraries;
@@ -21,8 +23,11 @@ mod params;
 pub mod parity;
 #[cfg(test)]
 mod tests;
+mod tuning;
 
 pub use driver::{Gpu, NoGpu};
+pub use int8_method::Method;
+pub use tuning::{Outcome, Timed, Workload};
 
 use crate::error::Result;
 use crate::runtime::backend::{Backend, Opened, Stopwatch, Uploader, View};
@@ -31,10 +36,11 @@ use arguments::Operand;
 use cudarc::driver::sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC;
 use cudarc::driver::{CudaEvent, CudaStream};
 use driver::{DeviceMemory, DeviceSpan, PinnedMemory};
-use h3run_plan::{DType, Elementwise, Kernel, Matmul, Program, Shape};
+use h3run_plan::{DType, Elementwise, Kernel, Matmul, Op, Program, Shape};
 use launcher::Launcher;
 use std::ops::Range;
 use std::sync::Arc;
+use tuning::{Bench, Choices};
 
 struct Cuda {
     launcher: Launcher,
@@ -42,6 +48,8 @@ struct Cuda {
     /// The latest fence, and the one before.
     fences: [CudaEvent; 2],
     arena: Arc<DeviceMemory>,
+    workspace_end_bytes: u64,
+    choices: Choices,
 }
 
 struct CudaUploader {
@@ -57,38 +65,58 @@ pub fn check_libraries() -> Result {
 
 /// Compiles the kernels, and makes every allocation.
 pub fn open(gpu: &Gpu, arena_bytes: u64, workspace_bytes: Range<u64>) -> Result<Opened> {
-    let context = gpu.context()?;
-    // The compiler's memory is given back before the arena is taken.
-    let module = compile::load_kernels(gpu, &context)?;
-    let arena = Arc::new(DeviceMemory::new(&context, arena_bytes)?);
+    let (cuda, context) = (Cuda::new(gpu, arena_bytes, workspace_bytes)?, gpu.context()?);
     let mut uploaders: Vec<Box<dyn Uploader>> = Vec::new();
     for _ in 0..reader::THREADS {
         let staging = PinnedMemory::new(&context, reader::THREAD_STAGING_BYTES)?;
-        uploaders.push(Box::new(CudaUploader { stream: context.new_stream()?, staging, arena: arena.clone() }));
+        uploaders.push(Box::new(CudaUploader { stream: context.new_stream()?, staging, arena: cuda.arena.clone() }));
     }
-
-    let stream = context.new_stream()?;
-    let launcher = Launcher::new(module, stream.clone(), arena.span(workspace_bytes.clone()))?;
-    let fence = || context.new_event(Some(CU_EVENT_BLOCKING_SYNC));
-    let mut cuda = Cuda { launcher, stream, fences: [fence()?, fence()?], arena };
-    cuda.warm_up(workspace_bytes.end)?;
     Ok(Opened { backend: Box::new(cuda), uploaders })
 }
 
+/// Tunes these matmuls whether or not they have been tuned before, in an arena that holds only them and the workspace.
+pub fn tune_again(gpu: &Gpu, workload: &Workload, workspace_bytes: u64) -> Result<Vec<Timed>> {
+    Cuda::new(gpu, workspace_bytes + workload.bytes(), 0..workspace_bytes)?.tune(workload)
+}
+
 impl Cuda {
+    fn new(gpu: &Gpu, arena_bytes: u64, workspace_bytes: Range<u64>) -> Result<Self> {
+        let context = gpu.context()?;
+        // The compiler's memory is given back before the arena is taken.
+        let module = compile::load_kernels(gpu, &context)?;
+        let (arena, stream) = (Arc::new(DeviceMemory::new(&context, arena_bytes)?), context.new_stream()?);
+        let launcher = Launcher::new(module, stream.clone(), arena.span(workspace_bytes.clone()))?;
+        let fence = || context.new_event(Some(CU_EVENT_BLOCKING_SYNC));
+        let (choices, workspace_end_bytes) = (Choices::load(gpu)?, workspace_bytes.end);
+        let mut cuda = Self { launcher, stream, fences: [fence()?, fence()?], arena, choices, workspace_end_bytes };
+        cuda.warm_up(workspace_end_bytes)?;
+        Ok(cuda)
+    }
+
+    /// It overwrites the arena.
+    fn tune(&mut self, workload: &Workload) -> Result<Vec<Timed>> {
+        let bench = Bench { launcher: &mut self.launcher, arena: &self.arena, first_byte: self.workspace_end_bytes };
+        workload.tune(bench, &mut self.choices)
+    }
+
     /// cudarc allocates when it first calls each driver function. This makes those first calls before the hot path
     /// does, on bytes that are not yet in use. It also finds a broken installation before any long work.
     fn warm_up(&mut self, offset_bytes: u64) -> Result {
         let view =
             |index: u64| View { offset_bytes: offset_bytes + 256 * index, shape: Shape::dense(DType::F32, 8, 8) };
         let matmul = Kernel::Matmul(Matmul::new(view(0), view(1), view(2)));
-        self.launcher.prepare(&matmul.map(|view, _| (view.offset_bytes, view.shape)))?;
+        let operands = self.operands(&matmul);
+        dispatch::prepare(&mut self.launcher, &operands)?;
         self.poison(offset_bytes..offset_bytes + 256)?;
         self.upload(offset_bytes, &[0; 256])?;
         self.run(&Kernel::Elementwise(Elementwise::zero(view(1))))?;
         self.run(&matmul)?;
         self.fence()?;
         self.download(offset_bytes, &mut [0; 256])
+    }
+
+    fn operands(&self, kernel: &Kernel<View>) -> Kernel<Operand> {
+        kernel.map(|view, _| Operand::new(self.span(view.offset_bytes, view.shape.extent_bytes() as usize), view.shape))
     }
 
     fn span(&self, offset_bytes: u64, bytes: usize) -> DeviceSpan {
@@ -102,22 +130,29 @@ impl Backend for Cuda {
     }
 
     fn prepare(&mut self, program: &Program) -> Result {
-        self.launcher.prepare_program(program)
+        let mut workload = Workload::default();
+        workload.add(program);
+        let untimed = workload.without(&self.choices);
+        if !untimed.is_empty() {
+            self.tune(&untimed)?;
+        }
+        self.launcher.int8_methods = self.choices.methods();
+        for op in program.ops() {
+            let Op::Compute(kernel) = op else { continue };
+            // Every buffer and weight slot has the same alignment, so a tensor's offset within its own decides how the
+            // tensor is aligned.
+            let kernel = kernel.map(|tensor, _| Operand { address: tensor.offset_bytes, shape: tensor.shape });
+            dispatch::prepare(&mut self.launcher, &kernel)?;
+        }
+        Ok(())
     }
 
     fn run(&mut self, kernel: &Kernel<View>) -> Result {
-        let operand =
-            |view: &View, _| Operand::new(self.span(view.offset_bytes, view.shape.extent_bytes() as usize), view.shape);
-        dispatch::launch(&self.launcher, &kernel.map(operand))
+        dispatch::launch(&self.launcher, &self.operands(kernel))
     }
 
     fn run_timed(&mut self, kernel: &Kernel<View>) -> Result<Stopwatch> {
-        let event = || self.stream.context().new_event(Some(CU_EVENT_BLOCKING_SYNC));
-        let (start, end) = (event()?, event()?);
-        start.record(&self.stream)?;
-        self.run(kernel)?;
-        end.record(&self.stream)?;
-        Ok(Box::new(move || Ok(f64::from(start.elapsed_ms(&end)?) / 1e3)))
+        self.launcher.timed(|| dispatch::launch(&self.launcher, &self.operands(kernel)))
     }
 
     fn upload(&mut self, offset_bytes: u64, bytes: &[u8]) -> Result {

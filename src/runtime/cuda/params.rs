@@ -4,7 +4,7 @@
 
 use super::arguments::{ActivationsArg, MatmulOutputArg, MatrixArg, PatternArg, QuantisedTilesArg};
 use super::layout::cuda_structs;
-use h3run_plan::{ActivationFn, ConvWindow, FrameWindow, StitchGeometry, Window};
+use h3run_plan::{ActivationFn, ConvWindow, StitchGeometry, Window};
 
 cuda_structs! {
     // kernels/quantise.cu
@@ -20,8 +20,8 @@ cuda_structs! {
         classes: MatrixArg, y: ActivationsArg, centred: u32, eps: f32,
     }
     struct QkNormRopeParams for qk_norm_rope {
-        qkv: MatrixArg, source: MatmulOutputArg, bias: MatrixArg, weights: MatrixArg, rope: MatrixArg,
-        first_position: u32, cols: u32, query_cols: u32, query_key_cols: u32, head_size: u32, eps: f32,
+        qkv: MatmulOutputArg, weights: MatrixArg, rope: MatrixArg, tile_means: MatrixArg, first_position: u32,
+        sequence_rows: u32, cols: u32, stored_cols: u32, query_cols: u32, query_key_cols: u32, head_size: u32, eps: f32,
     }
     struct SwiGluParams for swiglu { x: MatmulOutputArg, y: ActivationsArg }
     struct GatedResidualParams for gated_residual {
@@ -53,8 +53,6 @@ cuda_structs! {
     struct InterpolateParams for interpolate { table: MatrixArg, indices: MatrixArg, shares: MatrixArg, y: MatrixArg }
     struct TransposeRowsParams for transpose_rows { x: MatrixArg, y: MatrixArg, run: u32 }
     struct SnakeParams for snake { x: MatrixArg, alpha: MatrixArg, y: MatrixArg }
-    struct GroupNormSiluParams for group_norm_silu { x: MatrixArg, affine: MatrixArg, y: MatrixArg, eps: f32 }
-    struct UnfoldFramesParams for unfold_frames { x: MatrixArg, y: MatrixArg, window: FrameWindow }
 
     // kernels/attention.cu
     struct AttentionParams
@@ -95,10 +93,19 @@ cuda_structs! {
         first_block: [u32; 3],
     }
 
+    // kernels/matmul_int8.cu
+    struct Int8MatmulParams for matmul_int8_128x128, matmul_int8_128x256, matmul_int8_256x128, finish_int8 {
+        x: MatrixArg, x_scales: MatrixArg, weight: MatrixArg, weight_scales: MatrixArg, bias: MatrixArg,
+        lora_inner: MatrixArg, lora_up: MatrixArg, y: MatrixArg, sums: MatrixArg, has_swiglu: u32, stripe_tiles: u32,
+    }
+
     // kernels/convolution.cu
     struct ConvolveParams for convolve_16, convolve_64, convolve_128 {
-        x: MatrixArg, earlier: MatrixArg, weight: MatrixArg, bias: MatrixArg, residual: MatrixArg, y: MatrixArg,
-        window: ConvWindow, has_relu: u32,
+        x: MatrixArg, earlier: MatrixArg, norm: MatrixArg, weight: MatrixArg, bias: MatrixArg, residual: MatrixArg,
+        y: MatrixArg, moments: MatrixArg, window: ConvWindow, has_relu: u32,
+    }
+    struct GroupNormParams for group_norm {
+        moments: MatrixArg, affine: MatrixArg, y: MatrixArg, pixels: u32, groups: u32, eps: f32,
     }
     struct PixelShuffleParams for pixel_shuffle { x: MatrixArg, y: MatrixArg }
 }

@@ -1,7 +1,7 @@
 //! The hot path, which runs a program's ops in order. Nothing here allocates, except to report a failure.
 
 use super::outbox::Outbox;
-use super::{Execution, Probe, StageTiming, Timings};
+use super::{Execution, Probe, Spool, StageTiming, Timings};
 use crate::error::{Error, Result};
 use crate::runtime::backend::{Backend, View};
 use crate::runtime::reader::Reader;
@@ -98,6 +98,7 @@ impl<'a> Interpreter<'a> {
                 Op::EndPass => {
                     self.timings.pass_seconds.push(pass_began.elapsed().as_secs_f64());
                     pass_began = Instant::now();
+                    self.execution.spool.map_or(Ok(()), Spool::leave_page_cache)?;
                 }
                 Op::Poison(buffer) => {
                     let buffer = self.execution.bound.buffer(buffer);
@@ -107,6 +108,7 @@ impl<'a> Interpreter<'a> {
         }
         // The next stage's weights overwrite this stage's bytes, and their uploads do not wait for the queue.
         self.backend.drain()?;
+        self.execution.spool.map_or(Ok(()), Spool::leave_page_cache)?;
         self.timings.stages.push(StageTiming {
             name: stage.id,
             seconds: began.elapsed().as_secs_f64(),

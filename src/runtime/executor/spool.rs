@@ -1,8 +1,9 @@
-//! A temporary file that holds the tensors of a batch's takes between stages. It is laid out before the first op.
+//! A temporary file that holds AdaLN's table, and the tensors of a batch's takes between stages. It is laid out before
+//! the first op.
 
 use crate::error::{Error, Result};
 use h3run_plan::{Bytes, Op, Program, Spooled};
-use rustix::fs::{FallocateFlags, fallocate};
+use rustix::fs::{Advice, FallocateFlags, fadvise, fallocate};
 use rustix::io::Errno;
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -43,6 +44,11 @@ impl Spool {
         Ok(Self { file, folder: folder.into(), offsets_bytes })
     }
 
+    /// `None` for a program that has no use for one.
+    pub fn if_needed(folder: &Path, program: &Program) -> Result<Option<Self>> {
+        program.ops().any(|op| matches!(op, Op::Save(..))).then(|| Self::new(folder, program)).transpose()
+    }
+
     pub fn write(&self, item: Spooled, offset_bytes: u64, bytes: &[u8]) -> Result {
         self.checked(self.file.write_all_at(bytes, self.offsets_bytes[&item] + offset_bytes))
     }
@@ -51,12 +57,20 @@ impl Spool {
         self.checked(self.file.read_exact_at(bytes, self.offsets_bytes[&item] + offset_bytes))
     }
 
+    /// On a Spark the page cache takes memory that no forecast counts. Only pages that have been written out can leave.
+    pub fn leave_page_cache(&self) -> Result {
+        self.checked(self.file.sync_data())?;
+        // This is only advice, so a refusal does no harm to the run.
+        _ = fadvise(&self.file, 0, None, Advice::DontNeed);
+        Ok(())
+    }
+
     fn checked(&self, result: io::Result<()>) -> Result {
         result.map_err(|error| failure(&self.folder, error))
     }
 }
 
 fn failure(folder: &Path, cause: impl std::fmt::Display) -> Error {
-    let error = Error::failed(format!("the takes cannot wait there ({cause})")).at(folder.display());
+    let error = Error::failed(format!("a temporary file cannot be kept there ({cause})")).at(folder.display());
     error.remedy("free some space or choose another --output")
 }

@@ -2,6 +2,7 @@
 
 use crate::error::{Error, Result};
 use crate::runtime::cuda::layout::Params;
+use cudarc::driver::sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
 use cudarc::driver::{CudaContext, CudaStream, DriverError, result, sys};
 use std::ffi::CString;
 use std::sync::Arc;
@@ -9,7 +10,14 @@ use std::sync::Arc;
 pub struct Module {
     context: Arc<CudaContext>,
     handle: sys::CUmodule,
-    functions: Vec<(&'static str, sys::CUfunction)>,
+    functions: Vec<Function>,
+}
+
+#[derive(Clone, Copy)]
+struct Function {
+    name: &'static str,
+    handle: sys::CUfunction,
+    dynamic_shared_bytes: u32,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -25,9 +33,23 @@ impl Module {
         for &name in names {
             let symbol = CString::new(name).expect("a kernel's name is an identifier");
             // SAFETY: the module is loaded.
-            module.functions.push((name, unsafe { result::module::get_function(handle, symbol) }?));
+            let handle = unsafe { result::module::get_function(handle, symbol) }?;
+            module.functions.push(Function { name, handle, dynamic_shared_bytes: 0 });
         }
         Ok(module)
+    }
+
+    /// Every launch of the kernel then has this much dynamic shared memory, which may be more than the usual 48 KiB.
+    pub fn give_shared_memory(&mut self, name: &str, bytes: u32) -> Result {
+        let (index, limit) = (self.index_of(name)?, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+        self.functions[index].dynamic_shared_bytes = bytes;
+        // SAFETY: the function belongs to this module, which is loaded.
+        Ok(unsafe { result::function::set_function_attribute(self.functions[index].handle, limit, bytes as i32) }?)
+    }
+
+    fn index_of(&self, name: &str) -> Result<usize> {
+        let index = self.functions.iter().position(|function| function.name == name);
+        index.ok_or_else(|| Error::failed(format!("no CUDA kernel is named {name:?}")))
     }
 
     /// Refuses a kernel that does not take a `P`.
@@ -39,9 +61,7 @@ impl Module {
         threads: u32,
         params: &P,
     ) -> Result {
-        let Some(&(_, function)) = self.functions.iter().find(|(known, _)| *known == name) else {
-            return Err(Error::failed(format!("no CUDA kernel is named {name:?}")));
-        };
+        let Function { handle, dynamic_shared_bytes, .. } = self.functions[self.index_of(name)?];
         if !P::KERNELS.contains(&name) {
             return Err(Error::failed(format!("the CUDA kernel {name:?} does not take {}", P::NAME)));
         }
@@ -50,7 +70,14 @@ impl Module {
         // SAFETY: the kernel's only parameter has the layout of `P`, or the module would not have compiled. The driver
         // copies it during the call, and the kernel touches only device memory.
         Ok(unsafe {
-            result::launch_kernel(function, grid.into(), (threads, 1, 1), 0, stream.cu_stream(), &mut addresses)
+            result::launch_kernel(
+                handle,
+                grid.into(),
+                (threads, 1, 1),
+                dynamic_shared_bytes,
+                stream.cu_stream(),
+                &mut addresses,
+            )
         }?)
     }
 }

@@ -1,38 +1,66 @@
-//! Cases for the implicit-GEMM convolution, and for the pixel shuffle.
+//! Cases for the implicit-GEMM convolution and its group norm, and for the pixel shuffle.
 
-use super::{Data, Parity};
+use super::operands::run_on_cpu;
+use super::{Data, Parity, limit_for};
 use crate::error::Result;
 use h3run_plan::DType::{F16, F32, U8};
 use h3run_plan::PaddingMode::{Reflect, Zeros};
 use h3run_plan::*;
 
+fn window([height, width]: [u32; 2], taps: u32, [time_stride, stride]: [u32; 2]) -> ConvWindow {
+    let padding = if stride == 1 { taps / 2 } else { 0 };
+    ConvWindow { height, width, upsample_log2: 0, taps, stride, time_stride, padding, padding_mode: Reflect }
+}
+
+/// As in the light decoder: one frame, with the frames before it apart.
 pub fn convolve(t: &mut Parity) -> Result {
-    let window = |[height, width]: [u32; 2], taps, upsample_log2, stride, padding_mode| {
-        let padding = if stride == 1 { taps / 2 } else { 0 };
-        ConvWindow { height, width, upsample_log2, taps, stride, padding, padding_mode }
-    };
-    for (window, [frames, inputs, outputs], output, has_extras) in [
-        // As in the light decoder.
-        (window([2, 2], 3, 0, 1, Zeros), [1, 24, 256], F16, false),
-        (window([9, 15], 3, 0, 1, Zeros), [2, 64, 64], F16, true),
-        (window([5, 7], 3, 1, 1, Zeros), [1, 40, 12], F16, true),
-        (window([3, 5], 1, 0, 1, Zeros), [1, 8, 130], F16, false),
-        // As in a causal encoder.
-        (window([6, 5], 3, 0, 1, Reflect), [3, 8, 48], F32, true),
-        (window([8, 6], 3, 0, 2, Reflect), [2, 16, 72], F32, false),
+    for (size, taps, upsample_log2, [frames, inputs, outputs], has_extras) in [
+        ([2, 2], 3, 0, [1, 24, 256], false),
+        ([9, 17], 3, 0, [2, 64, 64], true),
+        ([5, 9], 3, 1, [1, 40, 12], true),
+        ([3, 5], 1, 0, [1, 8, 130], false),
     ] {
+        let window = ConvWindow { upsample_log2, padding_mode: Zeros, ..window(size, taps, [1, 1]) };
         let (pixels, size) = (window.height * window.width, [window.output_size().iter().product(), outputs]);
+        let x = t.random(F16, [pixels, inputs]).strided(2 * inputs);
+        let weight = t.random(F16, [outputs, frames * taps.pow(2) * inputs]);
         let kernel = Convolve {
-            x: t.random(F16, [pixels, inputs]).strided(2 * inputs),
             earlier: (frames > 1).then(|| t.random(F16, [(frames - 1) * pixels, inputs])),
-            weight: t.random(F16, [outputs, frames * window.taps.pow(2) * inputs]),
             bias: has_extras.then(|| t.random(F32, [1, outputs])),
-            residual: has_extras.then(|| t.random(output, size)),
-            y: Data::blank(output, size),
-            window,
+            residual: has_extras.then(|| t.random(F16, size)),
             has_relu: has_extras,
+            ..Convolve::new(x, weight, Data::blank(F16, size), window)
         };
         t.check(Kernel::Convolve(kernel))?;
+    }
+    Ok(())
+}
+
+/// As in the video encoder: all the frames at once, with a group norm on either side.
+pub fn causal(t: &mut Parity) -> Result {
+    for (window, [frames, inputs, outputs], output, is_branch) in [
+        (window([10, 19], 3, [1, 1]), [4u32, 40, 48], F16, true),
+        (window([2, 2], 3, [1, 1]), [1, 8, 136], F16, true),
+        (window([18, 34], 3, [2, 2]), [5, 16, 72], F16, false),
+        (window([4, 2], 1, [1, 1]), [2, 48, 16], F32, false),
+    ] {
+        let (pixels, output_frames) = (window.output_size().iter().product(), frames.div_ceil(window.time_stride));
+        let patches = output_frames * window.patches().iter().product::<u32>();
+        let x = t.random(F16, [frames * window.height * window.width, inputs]);
+        let weight = t.random(F16, [outputs, window.taps.pow(3) * inputs]);
+        let y = t.random(output, [output_frames * pixels, outputs]);
+        let kernel = Kernel::Convolve(Convolve {
+            norm: is_branch.then(|| t.random(F32, [frames, 2 * inputs])),
+            bias: Some(t.random(F32, [1, outputs])),
+            moments: Some(Data::blank(F32, [patches, 2 * outputs])),
+            accumulate: is_branch,
+            ..Convolve::new(x, weight, y, window)
+        });
+        let moments = Data { values: run_on_cpu(&kernel, 2)?.remove(1), ..Data::blank(F32, [patches, 2 * outputs]) };
+        // The GPU rounds the normalised input to f16.
+        t.check_within(kernel, |dtype| if is_branch { 1.0 / 1024.0 } else { limit_for(dtype) })?;
+        let (affine, y) = (t.random(F32, [2, outputs]), Data::blank(F32, [output_frames, 2 * outputs]));
+        t.check(Kernel::GroupNorm(GroupNorm { moments, affine, y, pixels, groups: 4, eps: 1e-6 }))?;
     }
     Ok(())
 }

@@ -94,22 +94,5 @@ pub fn encoder_kernels(t: &mut Parity) -> Result {
         t.check(Kernel::Transpose(Transpose { x, y: Data::blank(F16, [5, 27 * padded]), run: 27 }))?;
     }
     let (x, alpha) = (t.random(F32, [77, 3]), t.random(F32, [1, 3]));
-    t.check(Kernel::Snake(Snake { x, alpha, y: Data::blank(F32, [77, 3]) }))?;
-    for (pixels, frames, groups) in [(4, 1, 8), (301, 3, 4)] {
-        let (x, affine, y) =
-            (t.random(F32, [pixels * frames, 24]), t.random(F32, [2, 24]), Data::blank(F16, [pixels * frames, 24]));
-        t.check(Kernel::GroupNorm(GroupNorm { x, affine, y, frames, groups, eps: 1e-6 }))?;
-    }
-    for (input, frames, [height, width], [taps, stride, padding]) in
-        [(F16, 3, [2, 6], [3, 1, 1]), (F32, 2, [6, 10], [3, 2, 0]), (F32, 1, [4, 2], [1, 1, 0])]
-    {
-        let x = t.random(input, [frames * height * width, 24]);
-        let y = Data::blank(F16, [height * width / (stride * stride), frames * taps * taps * 24]);
-        t.check(Kernel::UnfoldFrames(UnfoldFrames {
-            x,
-            y,
-            window: FrameWindow { height, width, taps, stride, padding },
-        }))?;
-    }
-    Ok(())
+    t.check(Kernel::Snake(Snake { x, alpha, y: Data::blank(F32, [77, 3]) }))
 }

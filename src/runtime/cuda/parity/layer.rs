@@ -10,10 +10,10 @@ impl Parity {
         Data::random(&mut self.generator, dtype, size, 127.0)
     }
 
-    /// The output of an int8 matmul, with scales, a LoRA branch and a bias.
+    /// The output of an FP8 matmul, with scales, a LoRA branch and a bias.
     pub(super) fn scaled_sums(&mut self, size @ [rows, cols]: [u32; 2]) -> MatmulOutput<Data> {
         MatmulOutput {
-            values: Data::random(&mut self.generator, DType::I32, size, 1e5),
+            values: Data::random(&mut self.generator, Bf16, size, 1e5),
             row_scales: Some(Data::random(&mut self.generator, F32, [rows, 1], 1e-5)),
             col_scales: Some(self.random(F32, [1, cols])),
             lora: Some(self.random(Bf16, size)),
@@ -45,11 +45,12 @@ pub fn matmul(t: &mut Parity) -> Result {
 }
 
 pub fn linear_in_8_bits(t: &mut Parity) -> Result {
-    for (input, output) in [(I8, DType::I32)].into_iter().chain(t.has_fp8.then_some((F8, Bf16))) {
-        let (x, weight) = (t.quantised(input, [37, 80]), t.quantised(input, [48, 80]));
-        t.check(Kernel::Matmul(Matmul::new(x, weight, Data::blank(output, [37, 48]))))?;
+    super::int8::every_method(t)?;
+    if !t.has_fp8 {
+        return Ok(());
     }
-    Ok(())
+    let (x, weight) = (t.quantised(F8, [37, 80]), t.quantised(F8, [48, 80]));
+    t.check(Kernel::Matmul(Matmul::new(x, weight, Data::blank(Bf16, [37, 48]))))
 }
 
 pub fn dequantise(t: &mut Parity) -> Result {
@@ -107,26 +108,35 @@ pub fn add_norm_and_quantise(t: &mut Parity) -> Result {
 }
 
 pub fn qk_norm_rope(t: &mut Parity) -> Result {
-    for (dtype, [query, key_value, size], pairs, biased, is_8_bit) in [
-        (Bf16, [3, 3, 128], Some(48), false, false),
-        (Bf16, [4, 1, 128], Some(64), false, true),
-        (Bf16, [2, 1, 64], None, false, false),
-        (F16, [3, 3, 64], Some(24), true, false),
+    for (dtype, [query, key_value, size], pairs, biased, is_scaled, has_means) in [
+        (Bf16, [3, 3, 128], Some(48), false, false, false),
+        (Bf16, [4, 1, 128], Some(64), false, true, false),
+        (Bf16, [2, 1, 64], None, false, false, false),
+        (F16, [3, 3, 64], Some(24), true, false, false),
+        (Bf16, [1, 1, 128], Some(48), false, false, true),
+        (Bf16, [1, 1, 64], Some(24), false, true, true),
     ] {
-        let (cols, heads) = ((query + 2 * key_value) * size, Heads { query, key_value, size });
-        let (qkv, rope) = (t.random(dtype, [21, cols]), pairs.map(|pairs| t.random(F32, [7, 2 * pairs])));
-        let (bias, weights) = (biased.then(|| t.random(F32, [1, cols])), (!biased).then(|| t.random(F32, [2, size])));
-        let source = is_8_bit.then(|| t.scaled_sums([21, cols]));
-        t.check(Kernel::QkNormRope(QkNormRope {
+        // With means, the rows begin within one tile, cover the next, and end the sequence within a third.
+        let (rows, cols) = (if has_means { 121 } else { 21 }, (query + 2 * key_value) * size);
+        let qkv = if is_scaled {
+            t.scaled_sums([rows, cols])
+        } else {
+            MatmulOutput::plain(
+                t.random(dtype, [rows, cols]).strided(2 * cols),
+                biased.then(|| t.random(F32, [1, cols])),
+            )
+        };
+        let kernel = QkNormRope {
             qkv,
-            source,
-            bias,
-            weights,
-            rope,
-            first_position: 12,
-            heads,
+            weights: (!biased).then(|| t.random(F32, [2, size])),
+            rope: pairs.map(|pairs| t.random(F32, [7, 2 * pairs])),
+            tile_means: has_means.then(|| t.random(F32, [3, cols])),
+            first_position: 76,
+            sequence_rows: 76 + rows,
+            heads: Heads { query, key_value, size },
             eps: 1e-5,
-        }))?;
+        };
+        t.check(Kernel::QkNormRope(kernel))?;
     }
     Ok(())
 }

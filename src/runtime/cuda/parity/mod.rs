@@ -5,6 +5,7 @@
 pub(super) mod attention;
 mod convolution;
 mod ends;
+mod int8;
 mod layer;
 pub(super) mod nvfp4;
 pub mod operands;
@@ -19,7 +20,7 @@ use crate::error::{Error, Result};
 use crate::runtime::random::Generator;
 use cudarc::driver::CudaStream;
 use h3run_plan::DType::{self, Bf16, F4, F8, F16, I8, U8};
-use h3run_plan::{ARCHITECTURE_8BIT_MIN, Access, Kernel, NVFP4_ARCHITECTURES, Shape};
+use h3run_plan::{ARCHITECTURE_8BIT_MIN, Kernel, NVFP4_ARCHITECTURES, Shape};
 use operands::{Data, decode, encode, run_on_cpu};
 use std::sync::Arc;
 
@@ -53,6 +54,7 @@ pub const CASES: &[(&str, Case)] = &[
     ("NVFP4 matmuls", nvfp4::matmul),
     ("convolutions", convolution::convolve),
     ("the pixel shuffle", convolution::pixel_shuffle),
+    ("causal convolutions and group norms", convolution::causal),
 ];
 
 /// Runs kernels on the GPU, over seeded operands.
@@ -106,11 +108,11 @@ impl Parity {
             let (memory, shape, _) = &tensors[index];
             Operand::new(memory.span(0..shape.extent_bytes()), *shape)
         });
-        self.launcher.prepare(&placed.map(|operand, _| (operand.address, operand.shape)))?;
+        dispatch::prepare(&mut self.launcher, &placed)?;
         dispatch::launch(&self.launcher, &placed)?;
         self.launched.push(placed);
 
-        let outputs = tensors.iter().filter(|(_, _, access)| *access != Access::Read);
+        let outputs = tensors.iter().filter(|(_, _, access)| access.is_result());
         outputs.map(|(memory, shape, _)| Ok((*shape, self.download(memory, *shape)?))).collect()
     }
 
@@ -131,19 +133,27 @@ impl Parity {
         Ok(decode(shape.dtype, &bytes))
     }
 
-    /// Compares the GPU with the CPU row by row, so that one wrong row of many cannot hide. The limit allows for two
-    /// roundings to the output's type. For a quantised output, it allows a few values to round the other way.
     pub(super) fn check(&mut self, kernel: Kernel<Data>) -> Result {
+        self.check_within(kernel, limit_for)
+    }
+
+    /// Compares the GPU with the CPU row by row, so that one wrong row of many cannot hide.
+    fn check_within(&mut self, kernel: Kernel<Data>, limit_for: impl Fn(DType) -> f64) -> Result {
         for ((shape, actual), expected) in self.run_on_gpu(&kernel)?.into_iter().zip(run_on_cpu(&kernel, 2)?) {
-            let limit = match shape.dtype {
-                F4 => 1.0 / 32.0,
-                Bf16 | I8 | F8 => 1.0 / 256.0,
-                F16 | U8 => 1.0 / 2048.0,
-                _ => 1e-5,
-            };
-            compare(shape, &actual, &expected, (shape.cols as usize).max(64), limit)?;
+            compare(shape, &actual, &expected, (shape.cols as usize).max(64), limit_for(shape.dtype))?;
         }
         Ok(())
+    }
+}
+
+/// It allows for two roundings to the output's type. For a quantised output, it allows a few values to round the other
+/// way.
+fn limit_for(dtype: DType) -> f64 {
+    match dtype {
+        F4 => 1.0 / 32.0,
+        Bf16 | I8 | F8 => 1.0 / 256.0,
+        F16 | U8 => 1.0 / 2048.0,
+        _ => 1e-5,
     }
 }
 

@@ -5,7 +5,7 @@ use crate::runtime::backend::View;
 use crate::runtime::quantise;
 use crate::runtime::random::Generator;
 use crate::runtime::reader::Conversion;
-use h3run_plan::{Access, DType, Kernel, Shape};
+use h3run_plan::{DType, Kernel, Shape};
 
 /// A tensor on the host. Whatever its type, its values are held as f32, already rounded to that type.
 #[derive(Clone, Debug)]
@@ -80,7 +80,7 @@ pub fn run_on_cpu(kernel: &Kernel<Data>, threads: usize) -> Result<Vec<Vec<f32>>
         let view = View { offset_bytes: end_bytes, shape: Shape::dense(dtype, data.shape.rows, data.shape.cols) };
         end_bytes += view.shape.extent_bytes().next_multiple_of(256);
         uploads.push((view.offset_bytes, encode(dtype, &data.values)));
-        outputs.extend((access != Access::Read).then_some(view));
+        outputs.extend(access.is_result().then_some(view));
         view
     });
 

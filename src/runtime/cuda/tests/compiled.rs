@@ -17,6 +17,8 @@ const HOT: &[&str] = &[
     "attention_8bit",
     "quantise_tiles",
     "tile_means",
+    "matmul_int8",
+    "finish_int8",
 ];
 
 /// The bytes that a thread moves, for each instruction of a kernel that reads global memory.

@@ -6,6 +6,7 @@ mod nvfp4;
 
 use super::dispatch::launch;
 use super::driver::{DeviceSpan, Module};
+use super::int8_method::{FINISH, FUSED, Int8Shape};
 use super::launcher::Launcher;
 use super::params::{GatherParams, kernel_names};
 use super::parity::{CASES, Parity};
@@ -35,7 +36,9 @@ fn cuda_every_kernel_has_a_case_and_agrees_with_its_reference() {
     let (module, workspace) = (Module::load(&context, EMPTY_PTX, &[]).unwrap(), DeviceSpan { address: 0, bytes: 0 });
     let empty = Launcher::new(module, context.new_stream().unwrap(), workspace).unwrap();
     let refusals = Vec::from_iter(t.launched.iter().map(|kernel| launch(&empty, kernel).unwrap_err().to_string()));
-    for name in kernel_names().into_iter().map(|name| format!("{name:?}")) {
+    // The case for int8 goes through every method by itself.
+    let tiles = Vec::from_iter(FUSED.iter().chain([&FINISH]).map(|tile| tile.kernel));
+    for name in kernel_names().into_iter().filter(|name| !tiles.contains(name)).map(|name| format!("{name:?}")) {
         assert!(refusals.iter().any(|refusal| refusal.ends_with(&name)), "no case launches {name}");
     }
 }
@@ -54,9 +57,9 @@ fn cuda_offsets_do_not_wrap_at_32_bits() {
     let Some(mut t) = parity() else { return };
     let (far, near) = (t.random(Bf16, [10, 192]).strided(1 << 29), t.random(Bf16, [10, 192]));
     t.check(Kernel::QkNormRope(QkNormRope {
-        qkv: far.clone(),
-        source: None,
-        bias: None,
+        qkv: MatmulOutput::plain(far.clone(), None),
+        tile_means: None,
+        sequence_rows: 10,
         weights: None,
         rope: None,
         first_position: 0,
@@ -72,5 +75,15 @@ fn cuda_offsets_do_not_wrap_at_32_bits() {
     let branch = Gated { matmul: MatmulOutput::plain(near.clone(), None), gate: None };
     t.check(Kernel::Residual(Residual { x: far.clone(), branch, classes: None })).unwrap();
     t.check(Kernel::Elementwise(Elementwise::copy(near.clone(), far.clone()))).unwrap();
+    let matmul = t.int8_matmul(10, Int8Shape { outputs: 192, inputs: 16, lora_rank: 0, has_swiglu: false }, Bf16);
+    t.check(Kernel::Int8Matmul(Int8Matmul { y: far.clone(), ..matmul })).unwrap();
     t.check(Kernel::AddNorm(AddNorm::convert(far, Activations::plain(near)))).unwrap();
+}
+
+/// The weights make two stripes, of which the second is narrower.
+#[test]
+fn cuda_int8_tiles_are_each_computed_once_when_the_weights_take_several_stripes() {
+    let Some(mut t) = parity() else { return };
+    let matmul = t.int8_matmul(129, Int8Shape { outputs: 784, inputs: 16_384, lora_rank: 0, has_swiglu: false }, Bf16);
+    t.check(Kernel::Int8Matmul(matmul)).unwrap();
 }

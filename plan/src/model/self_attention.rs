@@ -1,0 +1,90 @@
+//! From a block's normalised rows to the result of its attention, one group of heads at a time.
+//!
+//! Attention writes its result over q. So each group's `[q; k; v]` starts right after the results so far, over the keys
+//! and values of the group before, and the whole of `[q; k; v]` never exists:
+//!
+//! ```text
+//! first group    q k v
+//! second group   r q k v
+//! last group     r r r q k v
+//! ```
+
+use super::attention::{Attended, Coarse};
+use super::layer::SelfAttention;
+use super::matmul::WEIGHT;
+use super::stack::{Hidden, Stack, chunks};
+use crate::trace::Tracer;
+use crate::{Elementwise, Heads, Kernel, MatmulOutput, QkNormRope, Rope, TILE_ROWS, Tensor, tensor};
+use std::ops::Range;
+
+/// The heads that attend at once.
+struct HeadGroup {
+    heads: Heads,
+    /// Their rows of the qkv matrix.
+    outputs: Range<u32>,
+    /// Their columns of the result.
+    result_cols: Range<u32>,
+}
+
+impl HeadGroup {
+    fn all(heads: Heads, w: &SelfAttention) -> Vec<Self> {
+        Vec::from_iter(tensor::chunks(heads.query, w.group_heads.unwrap_or(heads.query)).map(|group| {
+            let (query, output_of) = (group.len() as u32, |head| w.qkv.outputs * head / heads.query);
+            Self {
+                heads: Heads { query, key_value: heads.key_value * query / heads.query, ..heads },
+                outputs: output_of(group.start)..output_of(group.end),
+                result_cols: group.start * heads.size..group.end * heads.size,
+            }
+        }))
+    }
+
+    fn qkv_cols(&self) -> Range<u32> {
+        self.result_cols.start..self.result_cols.start + self.outputs.len() as u32
+    }
+}
+
+pub fn attend(p: &mut Tracer, stack: &Stack, w: &SelfAttention, stream: &[Hidden]) -> Attended {
+    let (groups, width) = (HeadGroup::all(stack.heads, w), stack.heads.query * stack.heads.size);
+    let linear = w.qkv.prepare(p, WEIGHT);
+    let lora_inner =
+        linear.loras.project_down(p, &Vec::from_iter(stream.iter().map(|segment| segment.normed.values.as_slice())));
+    let rows = stream.iter().map(|segment| segment.x.shape.rows).sum();
+    let all = p.buffer("qkv", stack.dtype, rows, groups.iter().map(|group| group.qkv_cols().end).fold(0, u32::max));
+    // A group's matmul has only its share of the outputs, so it takes that many times more rows.
+    let (chunk_rows, mut coarse) = (p.target.chunk_rows * groups.len() as u32, None);
+
+    for group in &groups {
+        let (qkv, linear) = (all.cols(&group.qkv_cols()), linear.for_outputs(&group.outputs));
+        let tile_means = stack.attention.begin_tile_means(p, qkv);
+        for (chunk, hidden) in chunks(p, stream, chunk_rows) {
+            let x = linear.forward_into(p, qkv.rows(&chunk), hidden.normed, lora_inner.map(|all| all.rows(&chunk)));
+            let tile_means = tile_means.map(|all| all.rows(&(chunk.start / TILE_ROWS..chunk.end.div_ceil(TILE_ROWS))));
+            if let Some(eps) = stack.qk_norm_eps {
+                let (weights, rope, heads) = (w.qk_norm, stack.rope, group.heads);
+                let (first_position, sequence_rows) = (chunk.start, rows);
+                p.run(Kernel::QkNormRope(QkNormRope {
+                    qkv: x,
+                    weights,
+                    rope,
+                    tile_means,
+                    first_position,
+                    sequence_rows,
+                    heads,
+                    eps,
+                }));
+            } else if let Some(rope) = stack.rope {
+                let MatmulOutput { values: qkv, bias, .. } = x;
+                p.run(Kernel::Rope(Rope { qkv, bias, rope: rope.rows(&chunk) }));
+            }
+        }
+        if let Some(own) = stack.attention.attend(p, qkv, group.heads, tile_means) {
+            let whole = coarse.get_or_insert_with(|| Coarse { values: whole_coarse(p, own.values, width), ..own });
+            p.elementwise(Elementwise::copy(own.values, whole.values.cols(&group.result_cols)));
+        }
+    }
+    Attended { values: all.cols(&(0..width)), coarse }
+}
+
+fn whole_coarse(p: &mut Tracer, of_group: Tensor, width: u32) -> Tensor {
+    p.buffer("coarse_result", of_group.shape.dtype, of_group.shape.rows, width)
+}

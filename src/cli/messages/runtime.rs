@@ -1,0 +1,17 @@
+//! The words for events from preparing a GPU for a program.
+
+use crate::cli::terminal::say;
+use crate::events::RuntimeEvent;
+
+pub fn tell(event: RuntimeEvent) {
+    say(match event {
+        RuntimeEvent::Tuning { shapes } => format!("Tuning int8 matmuls for this GPU ({shapes} to do)"),
+        RuntimeEvent::MethodDiffers { method, shape } => format!(
+            "warning: for the matmul {shape}, the method {method} gives other bytes than the first one, and is not \
+             used; run `h3run doctor`, and report this as a bug"
+        ),
+        RuntimeEvent::TuningNotSaved { error } => {
+            format!("note: h3run's cache folder cannot be written ({error}), so the next run tunes again")
+        }
+    });
+}

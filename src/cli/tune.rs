@@ -1,0 +1,29 @@
+//! `h3run tune`: times the request's int8 matmuls again, and prints the table.
+
+use super::args::GenerateArgs;
+use super::options::options;
+use super::terminal::print;
+use crate::error::Result;
+use crate::pipeline::{Pipeline, Signals};
+use crate::runtime::cuda::{Method, Outcome, Timed};
+use crate::weights::Purpose;
+
+pub fn tune(args: &GenerateArgs) -> Result {
+    let all = Pipeline::resolve(options(args)?, Purpose::Plan, Signals::handle()?)?.tune()?;
+    if all.is_empty() {
+        return print("This request has no int8 matmuls, so there is nothing to tune.");
+    }
+    let methods = String::from_iter(Method::all().map(|method| format!("{:>12}", method.to_string())));
+    print(format_args!("{:<30}{:>6}{methods}  chosen", "TOPS for outputs x inputs", "rows"))?;
+    all.iter().try_for_each(|timed| print(row(timed)))
+}
+
+fn row(timed @ Timed { shape, rows, outcomes }: &Timed) -> String {
+    let operations = 2.0 * f64::from(*rows) * f64::from(shape.outputs) * f64::from(shape.inputs);
+    let cells = String::from_iter(outcomes.iter().map(|(_, outcome)| match outcome {
+        Outcome::Seconds(seconds) => format!("{:>12.1}", operations / seconds / 1e12),
+        Outcome::OtherBytes => format!("{:>12}", "differs"),
+        Outcome::NotOffered => format!("{:>12}", "-"),
+    }));
+    format!("{:<30}{rows:>6}{cells}  {}", shape.to_string(), timed.fastest())
+}
