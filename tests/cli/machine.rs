@@ -169,6 +169,21 @@ fn cuda_an_arena_that_cannot_be_allocated_shrinks_down_to_the_smallest_plan() {
 }
 
 #[test]
+fn cuda_a_run_allocates_its_forecast_and_all_before_its_first_launch() {
+    if !has_simulator() {
+        return;
+    }
+    let (sandbox, words) = (Sandbox::new(), format!("{TINY_ON_CUDA} --linear int8 --report report.json"));
+    sandbox.simulated(&words, &[("CUDASIM_REPORT", "counts.json")]).succeeds();
+    let [report, counts] =
+        ["report.json", "counts.json"].map(|file| serde_json::from_slice::<Value>(&sandbox.read(file)).unwrap());
+    for (kind, part) in [("device", "arena_bytes"), ("pinned", "staging_bytes")] {
+        let counted = &counts["allocations"][kind];
+        assert!(counted["bytes"] == report[part] && counted["after_first_launch"] == 0, "{counted} {report}");
+    }
+}
+
+#[test]
 fn cuda_an_old_driver_is_refused_and_an_old_cublaslt_is_warned_of() {
     if !has_simulator() {
         return;

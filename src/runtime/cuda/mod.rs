@@ -65,12 +65,13 @@ pub fn check_libraries() -> Result {
 
 /// Compiles the kernels, and makes every allocation.
 pub fn open(gpu: &Gpu, arena_bytes: u64, workspace_bytes: Range<u64>) -> Result<Opened> {
-    let (cuda, context) = (Cuda::new(gpu, arena_bytes, workspace_bytes)?, gpu.context()?);
+    let (mut cuda, context) = (Cuda::new(gpu, arena_bytes, workspace_bytes)?, gpu.context()?);
     let mut uploaders: Vec<Box<dyn Uploader>> = Vec::new();
     for _ in 0..reader::THREADS {
         let staging = PinnedMemory::new(&context, reader::THREAD_STAGING_BYTES)?;
         uploaders.push(Box::new(CudaUploader { stream: context.new_stream()?, staging, arena: cuda.arena.clone() }));
     }
+    cuda.warm_up(cuda.workspace_end_bytes)?;
     Ok(Opened { backend: Box::new(cuda), uploaders })
 }
 
@@ -88,9 +89,7 @@ impl Cuda {
         let launcher = Launcher::new(module, stream.clone(), arena.span(workspace_bytes.clone()))?;
         let fence = || context.new_event(Some(CU_EVENT_BLOCKING_SYNC));
         let (choices, workspace_end_bytes) = (Choices::load(gpu)?, workspace_bytes.end);
-        let mut cuda = Self { launcher, stream, fences: [fence()?, fence()?], arena, choices, workspace_end_bytes };
-        cuda.warm_up(workspace_end_bytes)?;
-        Ok(cuda)
+        Ok(Self { launcher, stream, fences: [fence()?, fence()?], arena, choices, workspace_end_bytes })
     }
 
     /// It overwrites the arena.
