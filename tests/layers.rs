@@ -1,5 +1,8 @@
 //! The modules of `src/` import in one direction, and only `cli` prints.
 
+#[path = "common/paths.rs"]
+mod paths;
+
 use std::path::{Path, PathBuf};
 
 /// A module may use only those in later rows. Unit tests may also use `testing`.
@@ -9,7 +12,7 @@ const WAYS_TO_PRINT: [&str; 6] = ["print!", "println!", "dbg!", "io::stdout", "i
 
 /// Each Rust file of a layer, by its path within `src/`, with its text but for the comments.
 fn sources() -> Vec<(PathBuf, String)> {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
+    let root = paths::in_checkout("src");
     let (mut paths, mut sources) = (vec![root.clone()], Vec::new());
     while let Some(path) = paths.pop() {
         if path.is_dir() {
