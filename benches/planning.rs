@@ -65,7 +65,7 @@ fn commands(_: &mut Criterion) {
     let longest = "--num-frames 3609 --memory 24GiB";
     for (name, flags, usual_flags, status, ratio_max) in [
         ("a batch of 1,000 lines", "--batch all.jsonl", "--batch one.jsonl", 0, BATCH_RATIO_MAX),
-        ("refusing 3,609 frames", longest, "--memory 4GiB", DOES_NOT_FIT, REFUSAL_RATIO_MAX),
+        ("refusing 3,609 frames", longest, "--memory 2GiB", DOES_NOT_FIT, REFUSAL_RATIO_MAX),
     ] {
         let [seconds, usual_seconds] = [flags, usual_flags].map(|flags| median_seconds(folder.path(), flags, status));
         let ratio = seconds / usual_seconds;
