@@ -1,6 +1,8 @@
 // Sol-Attn's routing: which tiles attend exactly to which, and one pooled key for all the rest. The sparse kernels do
 // the attention itself. The CPU references are in src/runtime/cpu/attention/sol.rs.
 
+#include "attention_tiles.cuh"
+
 struct ColumnMomentsParams {
     Matrix x, y;
 };
@@ -47,7 +49,7 @@ struct Router {
     float thresholds[RANKED_TILES], peaks[RANKED_TILES], totals[RANKED_TILES], shrinks[RANKED_TILES];
 
     __device__ void begin(const RouteTilesParams& p, u32 head, u32 first_query) {
-        const float scale_log2 = flash::LOG2_E / sqrtf((float)p.size);
+        const float scale_log2 = LOG2_E / sqrtf((float)p.size);
         if (threadIdx.x < p.size) UNROLLED(j, RANKED_TILES) {
             const float mean = *p.means.at<float>(min(first_query + j, p.means.rows - 1), head * p.size + threadIdx.x);
             queries[threadIdx.x / VECTOR][j].e[threadIdx.x % VECTOR] = mean * scale_log2;
@@ -60,7 +62,7 @@ struct Router {
                 variance = fmaf(query * query, *p.key_moments.at<float>(1, head * p.size + channel), variance);
             }
             thresholds[threadIdx.x] = p.tau * sqrtf(variance);
-            peaks[threadIdx.x] = flash::minus_infinity();
+            peaks[threadIdx.x] = minus_infinity();
             totals[threadIdx.x] = 0;
         }
         __syncthreads();
@@ -90,7 +92,7 @@ struct Router {
             if (threadIdx.x % WARP == 0 && tile < tiles && query < tiles) {
                 *(u32*)p.kept.at<unsigned char>(query, head * (p.kept.cols / p.heads) + tile / 8) = word;
             }
-            weights[j][threadIdx.x] = is_kept || tile >= tiles ? flash::minus_infinity() : scores[j];
+            weights[j][threadIdx.x] = is_kept || tile >= tiles ? minus_infinity() : scores[j];
         }
         __syncthreads();
     }
@@ -104,15 +106,15 @@ struct Router {
             UNROLLED(n, THREADS / WARP) peak = fmaxf(peak, weights[j][n * WARP + lane]);
             for (u32 step = 1; step < WARP; step *= 2) peak = fmaxf(peak, __shfl_xor_sync(ALL_LANES, peak, step));
             // Until some tile is skipped there is no peak, and infinity less infinity would be NaN.
-            const float base = peak == flash::minus_infinity() ? 0 : peak;
+            const float base = peak == minus_infinity() ? 0 : peak;
             UNROLLED(n, THREADS / WARP) {
                 const u32 place = n * WARP + lane, first_row = min((first_key + place) * ROWS, rows);
-                weights[j][place] = flash::power_of_two(weights[j][place] - base) * min(ROWS, rows - first_row);
+                weights[j][place] = power_of_two(weights[j][place] - base) * min(ROWS, rows - first_row);
                 total += weights[j][place];
             }
             total = sum_over_lanes(total, WARP);
             if (lane == 0) {
-                shrinks[j] = flash::power_of_two(old_peak - base);
+                shrinks[j] = power_of_two(old_peak - base);
                 totals[j] = totals[j] * shrinks[j] + total;
                 peaks[j] = peak;
             }

@@ -3,6 +3,8 @@
 // A block takes one tile of queries of one head, 16 to a warp, and visits only the tiles of keys that its pattern
 // keeps. A tile's rows are gathered as they are copied to shared memory, so the sequence is never reordered.
 
+#include "attention_tiles.cuh"
+
 namespace sparse {
 
 using flash::THREADS;
@@ -34,7 +36,7 @@ template <u32 HEAD> struct Share {
     __device__ void fetch(flash::Tile<ROWS, HEAD>& tile, const unsigned short* head, u32 stride) const {
         UNROLLED(i, COUNT) {
             const unsigned short* source = head + (u64)(u32)max(rows[i], 0) * stride + vector() * VECTOR;
-            flash::start_copy(tile.address(place(i), vector()), source, rows[i] != NO_ROW);
+            start_copy(tile.address(place(i), vector()), source, rows[i] != NO_ROW);
         }
     }
 };
@@ -69,7 +71,7 @@ template <u32 HEAD> __device__ inline void attend(Matrix qkv, const Pattern& pat
     tiled::SparseWalk walk(pattern, first_block);
     unsigned short* q = qkv.at<unsigned short>(0, walk.head * HEAD);
     const unsigned short *k = q + qkv.cols / 3, *v = k + qkv.cols / 3;
-    const float scale_log2 = flash::LOG2_E / sqrtf((float)HEAD);
+    const float scale_log2 = LOG2_E / sqrtf((float)HEAD);
 
     flash::Warp<BF16, HEAD, ROWS, ROWS> warp(tiled::warp_in_turn());
     Share<HEAD> share(pattern.rows_of_tile, walk.query_tile);
@@ -81,11 +83,11 @@ template <u32 HEAD> __device__ inline void attend(Matrix qkv, const Pattern& pat
     for (bool has_next = true; has_next;) {
         const u32 next = walk.next(), key_count = share.tile_rows();
         has_next = next != NO_TILE;
-        flash::await_fetch();
+        await_fetch();
         share.fetch(values, v, qkv.stride);
         if (has_next) share = Share<HEAD>(pattern.rows_of_tile, next);
         if (has_queries) warp.score(queries, keys);
-        flash::await_fetch();
+        await_fetch();
         if (has_next) share.fetch(keys, k, qkv.stride);
         if (!has_queries) continue;
         if (key_count < ROWS) warp.mask(0, 0, key_count, false);

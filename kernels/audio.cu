@@ -1,6 +1,8 @@
 // The audio VAE's steps around its matmuls: weight norm, im2col, and anti-aliased Snake. The CPU references are in
 // src/runtime/cpu/audio.rs.
 
+#include "common.cuh"
+
 // plan/src/kernel/mod.rs describes the fields.
 struct Window {
     u32 taps;

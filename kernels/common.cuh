@@ -1,7 +1,9 @@
 // Types and helpers that all kernels share. Nothing here needs a CUDA header, so users need to install only NVRTC.
 //
 // Every kernel takes one struct of parameters, by value. src/runtime/cuda/params.rs declares the same struct for the
-// host, and the assertions that src/runtime/cuda/layout.rs appends to this source keep the two alike.
+// host, and the assertions that src/runtime/cuda/layout.rs appends to each source keep the two alike.
+
+#pragma once
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -134,3 +136,13 @@ __device__ inline Cell thread_cell(u32 cols) {
 }
 
 __device__ inline float silu(float x) { return __fdividef(x, 1 + __expf(-x)); }
+
+constexpr float LOG2_E = 1.44269504f;
+
+__device__ inline float power_of_two(float exponent) {
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+    return power;
+}
+
+__device__ inline float minus_infinity() { return __uint_as_float(0xff800000u); }

@@ -1,8 +1,10 @@
 // The small steps outside the blocks' fused kernels: scaling, activation functions, gathering and LoKr's mixing. A
 // thread takes one element of `y`. The CPU references are in src/runtime/cpu/elementwise.rs.
 
+#include "common.cuh"
+
 // The numbers must match plan/src/kernel/mod.rs.
-enum ActivationFn : u32 { IDENTITY, SILU, CLAMP, GELU, GELU_TANH, DEVIATION, ROUND_TO_F16, SOFT_CLAMP };
+enum ActivationFn : u32 { IDENTITY, SILU, CLAMP, GELU, GELU_TANH, DEVIATION, ROUND_TO_F16, SOFT_CLAMP, RECIPROCAL };
 
 // This uses comparisons, because fminf and fmaxf would hide a NaN.
 __device__ inline float clamp(float v, float low, float high) { return v < low ? low : v > high ? high : v; }
@@ -16,6 +18,7 @@ __device__ inline float activate(ActivationFn activation, float v) {
         case DEVIATION: return expf(0.5f * clamp(v, -30, 20));
         case ROUND_TO_F16: return to_float<F16>(pack<F16>(v, 0));
         case SOFT_CLAMP: return 3 * tanhf(v / 3);
+        case RECIPROCAL: return 1 / (fabsf(v) < 0x1p-60f ? 0x1p-60f : v);
         default: return v;
     }
 }

@@ -1,5 +1,7 @@
 // The steps that only the encoders of pictures, clips and sounds need. The CPU references are in
-// src/runtime/cpu/encoders.rs.
+// src/runtime/cpu/encoders.rs, and that of the group norm in convolution.rs.
+
+#include "common.cuh"
 
 struct RopeWholeHeadsParams {
     Matrix qkv, bias, rope;
@@ -53,4 +55,35 @@ extern "C" __global__ void snake(const SnakeParams p) {
     if (cell.row >= p.y.rows) return;
     const float v = load(p.x, cell.row, cell.col), frequency = load(p.alpha, 0, cell.col), wave = sinf(frequency * v);
     store(p.y, cell.row, cell.col, v + wave * wave / (frequency + 1e-9f));
+}
+
+struct GroupNormParams {
+    Matrix moments, affine, y;
+    u32 pixels, groups;
+    float eps;
+};
+
+// A block takes one frame. Its threads first average neighbouring columns of the moments into `y`, and then each
+// replaces the averages of one group by that group's factors. Sums over many patches are in f64.
+extern "C" __global__ void group_norm(const GroupNormParams p) {
+    const u32 frame = blockIdx.x, patches = p.moments.rows / gridDim.x, channels = p.affine.cols;
+    float *scales = p.y.at<float>(frame, 0), *shifts = scales + channels;
+    for (u32 col = threadIdx.x; col < p.y.cols; col += blockDim.x) {
+        double sum = 0;
+        for (u32 patch = 0; patch < patches; patch++) sum += *p.moments.at<float>(frame * patches + patch, col);
+        *p.y.at<float>(frame, col) = sum / p.pixels;
+    }
+    __syncthreads();
+    const u32 size = channels / p.groups;
+    for (u32 first = threadIdx.x * size; first < channels; first += blockDim.x * size) {
+        double sum = 0, squares = 0;
+        for (u32 col = first; col < first + size; col++) sum += scales[col], squares += shifts[col];
+        const float mean = sum / size, variance = (squares - sum * sum / size) / size;
+        // Rounding can leave a flat frame with a variance below zero. A NaN must stay one.
+        const float inverse = rsqrtf((variance < 0 ? 0 : variance) + p.eps);
+        for (u32 col = first; col < first + size; col++) {
+            scales[col] = inverse * *p.affine.at<float>(0, col);
+            shifts[col] = *p.affine.at<float>(1, col) - mean * scales[col];
+        }
+    }
 }

@@ -1,16 +1,10 @@
 // An int8 matmul on tensor cores, which also applies the scales, the bias, the LoRA branch and SwiGLU. So its i32 sums
 // never reach memory. The CPU reference is in src/runtime/cpu/quantise.rs.
 //
-// Every kernel here must give the same bytes, because timing chooses among them. The integer sums are exact, and all of
-// them share the code for the floats, in which each rounding is written out.
+// Every kernel here must give the same bytes, because timing chooses among them.
 
-// plan/src/kernel/layer.rs describes the fields. Only `finish_int8` reads `sums`.
-struct Int8MatmulParams {
-    Matrix x, x_scales, weight, weight_scales, bias, lora_inner, lora_up, y, sums;
-    u32 has_swiglu;
-    // The blocks go down all the rows of this many columns of tiles, whose weights stay in the L2 cache meanwhile.
-    u32 stripe_tiles;
-};
+#include "matmul_int8.cuh"
+#include "mma.cuh"
 
 namespace gemm {
 
@@ -47,10 +41,9 @@ template <u32 ROWS, u32 COLS, u32 DEPTH_BYTES, u32 STAGES> struct Block {
     u32 first_row, first_col;
 
     __device__ Block(const Int8MatmulParams& p) : p(p) {
-        const u32 down = (p.y.rows - 1) / ROWS + 1, across = gridDim.x / down;
-        const u32 left = blockIdx.x / (down * p.stripe_tiles) * p.stripe_tiles, index = blockIdx.x - left * down;
-        const u32 width = min(p.stripe_tiles, across - left);
-        first_row = index / width * ROWS, first_col = (left + index % width) * COLS;
+        const u32 down = (p.y.rows - 1) / ROWS + 1;
+        const Cell tile = tile_in_stripes(blockIdx.x, down, gridDim.x / down, p.stripe_tiles);
+        first_row = tile.row * ROWS, first_col = tile.col * COLS;
     }
 
     // The column of `y` for place `within` of one half of the warp whose columns start at `col`.
@@ -89,13 +82,13 @@ template <u32 ROWS, u32 COLS, u32 DEPTH_BYTES, u32 STAGES> struct Block {
         if (step * (DEPTH_BYTES / sizeof(T)) < x.cols) {
             UNROLLED(i, ROWS / AT_ONCE) {
                 const u32 row = i * AT_ONCE + threadIdx.x / VECTORS;
-                flash::start_copy(address(stage, row, vector), x.at<T>(min(first_row + row, x.rows - 1), col), exists);
+                start_copy(address(stage, row, vector), x.at<T>(min(first_row + row, x.rows - 1), col), exists);
             }
             UNROLLED(i, COLS / AT_ONCE) {
                 const u32 row = i * AT_ONCE + threadIdx.x / VECTORS;
                 const u32 within = row % 8 / 2 * VECTOR + row / 8 % HALF_MMAS * 2 + row % 2;
                 const u32 source = output(row / WARP_SIDE * WARP_SIDE, row / HALF_COLS % HALVES, within);
-                flash::start_copy(address(stage, ROWS + row, vector), weight.at<T>(source, col), exists);
+                start_copy(address(stage, ROWS + row, vector), weight.at<T>(source, col), exists);
             }
         }
         asm volatile("cp.async.commit_group;" ::: "memory");
@@ -104,8 +97,8 @@ template <u32 ROWS, u32 COLS, u32 DEPTH_BYTES, u32 STAGES> struct Block {
     __device__ void load(Fragments& f, u32 stage, u32 slice) const {
         const u32 of_x = address(stage, warp_row + lane % 16, 2 * slice + lane / 16);
         const u32 of_weight = address(stage, ROWS + warp_col + lane / 16 * 8 + lane % 8, 2 * slice + lane / 8 % 2);
-        UNROLLED(i, BANDS) flash::load_fragments(f.x[i], of_x + i * 16 * DEPTH_BYTES);
-        UNROLLED(i, MMAS / 2) flash::load_fragments(f.weight[i], of_weight + i * 16 * DEPTH_BYTES);
+        UNROLLED(i, BANDS) load_fragments(f.x[i], of_x + i * 16 * DEPTH_BYTES);
+        UNROLLED(i, MMAS / 2) load_fragments(f.weight[i], of_weight + i * 16 * DEPTH_BYTES);
     }
 
     // Calls `multiply(fragments, first column)` for each slice in order. Each slice is loaded into registers during the
@@ -137,7 +130,7 @@ template <u32 ROWS, u32 COLS, u32 DEPTH_BYTES, u32 STAGES> struct Block {
     __device__ void multiply(Sums<u32>& sums) const {
         for_each_slice<char>(p.x, p.weight, [&](const Fragments& f, u32) {
             UNROLLED(band, BANDS) UNROLLED(n, MMAS) {
-                flash8::multiply_int8(sums[band][n], f.x[band], f.of_weight(n, 0), f.of_weight(n, 1));
+                multiply_int8(sums[band][n], f.x[band], f.of_weight(n, 0), f.of_weight(n, 1));
             }
         });
     }
@@ -163,8 +156,8 @@ template <u32 ROWS, u32 COLS, u32 DEPTH_BYTES, u32 STAGES> struct Block {
             UNROLLED(band, BANDS) UNROLLED(lower, 2) {
                 const float of_row = *p.x_scales.at<float>(min(lane_row(band, lower), p.y.rows - 1), 0);
                 EACH(i) {
-                    const float sum = (int)element(sums, band, lower, half, i);
-                    element(y, band, lower, half, i) = fmaf(__fmul_rn(sum, of_row), scales.e[i], bias.e[i]);
+                    const u32 sum = element(sums, band, lower, half, i);
+                    element(y, band, lower, half, i) = scale_sum(sum, of_row, scales.e[i], bias.e[i]);
                 }
             }
         }
@@ -175,7 +168,7 @@ template <u32 ROWS, u32 COLS, u32 DEPTH_BYTES, u32 STAGES> struct Block {
         __syncthreads();
         for_each_slice<unsigned short>(p.lora_inner, p.lora_up, [&](const Fragments& f, u32 col) {
             if (col < p.lora_inner.cols) UNROLLED(band, BANDS) UNROLLED(n, MMAS) {
-                flash::mma<BF16>(y[band][n], f.x[band], f.of_weight(n, 0), f.of_weight(n, 1));
+                mma<BF16>(y[band][n], f.x[band], f.of_weight(n, 0), f.of_weight(n, 1));
             }
         });
     }
@@ -184,7 +177,7 @@ template <u32 ROWS, u32 COLS, u32 DEPTH_BYTES, u32 STAGES> struct Block {
         UNROLLED(band, BANDS) UNROLLED(lower, 2) {
             Vector halves[HALVES];
             UNROLLED(half, HALVES) EACH(i) halves[half].e[i] = element(y, band, lower, half, i);
-            if (p.has_swiglu) EACH(i) halves[0].e[i] = __fmul_rn(halves[0].e[i], silu(halves[1].e[i]));
+            if (p.has_swiglu) EACH(i) halves[0].e[i] = apply_gate(halves[0].e[i], halves[1].e[i]);
             UNROLLED(half, HALVES) {
                 const u32 row = lane_row(band, lower), col = y_col(warp_col, half, lane % 4 * VECTOR);
                 if (row >= p.y.rows || col >= p.y.cols || (half > 0 && p.has_swiglu)) continue;

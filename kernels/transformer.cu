@@ -1,6 +1,8 @@
 // The fused steps between a transformer layer's matmuls: residual adds, norms, RoPE and SwiGLU. The CPU references are
 // in src/runtime/cpu/transformer.rs.
 
+#include "quantise.cuh"
+
 // Which row of the AdaLN gate, scale and shift a row of the sequence uses.
 __device__ inline u32 class_of(const Matrix& classes, u32 row) { return classes.data ? *classes.at<u32>(row, 0) : 0; }
 

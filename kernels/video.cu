@@ -1,4 +1,7 @@
-// Blends the video decoder's overlapping tiles into frames. The CPU reference is in src/runtime/cpu/video.rs.
+// The last steps of the decoders: blending overlapping tiles into frames, and the light decoder's pixel shuffle. The CPU
+// references are in src/runtime/cpu/video.rs and convolution.rs.
+
+#include "common.cuh"
 
 // plan/src/kernel/mod.rs declares the same struct.
 struct StitchGeometry {
@@ -59,5 +62,20 @@ extern "C" __global__ void stitch(const StitchParams p) {
         } else {
             store(p.y, cell.row, col, v);
         }
+    }
+}
+
+struct PixelShuffleParams {
+    Matrix x, y;
+};
+
+// A thread takes one pixel of `y`.
+extern "C" __global__ void pixel_shuffle(const PixelShuffleParams p) {
+    const Cell cell = thread_cell(p.y.cols / 3);
+    if (cell.row >= p.y.rows) return;
+    const u32 source = cell.row / 2 * (p.y.cols / 6) + cell.col / 2, corner = cell.row % 2 * 2 + cell.col % 2;
+    UNROLLED(colour, 3) {
+        const float level = __saturatef(load(p.x, source, 4 * colour + corner));
+        *p.y.at<unsigned char>(cell.row, 3 * cell.col + colour) = __float2uint_rn(level * 255);
     }
 }

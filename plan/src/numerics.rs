@@ -3,7 +3,10 @@
 //! One value gives both what the user is told and what goes into the fingerprint of saved state, so the two cannot
 //! disagree. Its `Display` may be reworded freely. Its [tags](Numerics::tags) are part of released formats.
 
-use crate::{DType, Outline, QuantFormat, Request, Shortcuts, Sol, Stage, Target, TimeCurve, Variant};
+use crate::{
+    DType, Device, MatmulPrecision, Modality, Outline, QuantFormat, Request, Shortcuts, Sol, Stage, Target, TimeCurve,
+    Variant,
+};
 use std::collections::BTreeSet;
 use std::fmt;
 
@@ -20,6 +23,7 @@ enum LossyStep {
     SolAttention { tau: f32, exact_passes: u32 },
     SkippedPasses { shortcuts: Shortcuts, skipped: u32, passes: u32 },
     LightDecoder,
+    SourceInF16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -39,14 +43,27 @@ enum Network {
 const DECODER_STEPS: [LossyStep; 2] =
     [LossyStep::QuantisedMatmuls { stage: Stage::VideoDecode, dtype: DType::I8 }, LossyStep::LightDecoder];
 
+/// The type in which an encoder works on what an edit starts from. `encoding` is the request of
+/// [`Scope::Encode`](crate::Scope::Encode).
+///
+/// Kept rows go into the result as they are, and f16 would leave an error of about 1e-3 in them. But f32 takes about
+/// four times as long. So it is only for rows that are kept in a run whose latents are otherwise exact.
+pub(crate) fn source_dtype(variant: &Variant, target: Target, encoding: &Request, modality: Modality) -> DType {
+    let has_lossy_weights = variant.time_curve != TimeCurve::Embedded
+        || variant.sparsity.is_some()
+        || variant.quantised.keys().any(|module| Network::of(module) != Network::VideoDecoder);
+    let has_lossy_flags = !matches!(target.matmuls, MatmulPrecision::Auto | MatmulPrecision::Exact)
+        || target.is_attention_8bit
+        || target.sol.is_some()
+        || encoding.schedule.skips_passes();
+    let is_exact = encoding.conditions.keeps_rows[modality as usize] && !has_lossy_weights && !has_lossy_flags;
+    if is_exact || target.device == Device::Cpu { DType::F32 } else { DType::F16 }
+}
+
 impl Numerics {
     pub fn new(variant: &Variant, target: Target, request: &Request, outline: &Outline) -> Self {
         let mut weights = BTreeSet::from_iter(variant.quantised.iter().map(|(module, stored)| {
-            let network = match module.split('.').next() {
-                Some("model") => Network::TextEncoder,
-                Some("decoder") => Network::VideoDecoder,
-                _ => Network::Dit,
-            };
+            let network = Network::of(module);
             let is_rotated = stored.format == QuantFormat::Int8 && stored.rotation > 1;
             QuantisedNetwork { format: stored.format, is_rotated, network }
         }));
@@ -65,6 +82,16 @@ impl Numerics {
         Self(steps)
     }
 
+    /// For an edit, adds what the encoders do to its source. `encoding` is as for [`source_dtype`].
+    pub fn add_encoding(&mut self, variant: &Variant, target: Target, encoding: &Request) {
+        let rows = [encoding.conditions.footage_rows(), encoding.conditions.sound_rows()];
+        let is_in_f16 =
+            |modality| rows[modality as usize] > 0 && source_dtype(variant, target, encoding, modality) == DType::F16;
+        if Modality::BOTH.into_iter().any(is_in_f16) {
+            self.0.push(LossyStep::SourceInF16);
+        }
+    }
+
     /// The steps that are chosen again when saved latents are decoded.
     pub fn of_decoder(variant: &Variant, outline: &Outline) -> Self {
         let is_int8 = outline.quantised_matmuls.contains(&(Stage::VideoDecode, DType::I8));
@@ -77,10 +104,15 @@ impl Numerics {
         DECODER_STEPS.iter().any(|step| step.tag() == tag)
     }
 
-    /// A fixed name for each lossy step, for fingerprints and for the MP4's tags. Changing one would orphan the state
+    /// A fixed name for each lossy step, for the MP4's tags and for fingerprints. Changing one would orphan the state
     /// that users have saved.
     pub fn tags(&self) -> Vec<String> {
         self.0.iter().map(LossyStep::tag).collect()
+    }
+
+    /// The tags that go into a fingerprint. How a source is encoded follows from the rest of the fingerprint.
+    pub fn fingerprint_tags(&self) -> Vec<String> {
+        self.0.iter().filter(|step| **step != LossyStep::SourceInF16).map(LossyStep::tag).collect()
     }
 }
 
@@ -100,6 +132,17 @@ impl LossyStep {
                 format!("one full pass in {full_every} from pass {}", exact_passes + 1)
             }
             Self::LightDecoder => "light decoder".into(),
+            Self::SourceInF16 => "the source encoded in f16".into(),
+        }
+    }
+}
+
+impl Network {
+    fn of(module: &str) -> Self {
+        match module.split('.').next() {
+            Some("model") => Self::TextEncoder,
+            Some("decoder") => Self::VideoDecoder,
+            _ => Self::Dit,
         }
     }
 }

@@ -123,6 +123,10 @@ pub enum Op {
     Acquire(u32),
     /// Lets the reader reuse a group's slot.
     Release(u32),
+    /// The ops up to `EndConversion` only fill the [converted](Group::converted) bytes of the acquired group. They are
+    /// skipped if the group has stayed in place since they last ran.
+    BeginConversion,
+    EndConversion,
     EndPass(u32),
     /// A point of progress in a stage whose weights do not stream.
     EndTile,
@@ -139,6 +143,7 @@ impl Op {
             Self::Exchange(transfers) => transfers.iter().for_each(|Transfer { direction, tensor, .. }| {
                 visit(tensor, if *direction == Direction::Send { Access::Read } else { Access::Write });
             }),
+            Self::BeginConversion | Self::EndConversion => {}
             Self::Acquire(_) | Self::Release(_) | Self::EndPass(_) | Self::EndTile | Self::Poison(_) => {}
         }
     }

@@ -93,6 +93,24 @@ impl Reuse {
 }
 
 impl StageLoads {
+    /// The stage's ops, without the conversions whose results are still in place. It allocates nothing.
+    pub fn ops_to_run<'a>(&'a self, stage: &'a StageOps) -> impl Iterator<Item = &'a Op> {
+        let (mut acquires, mut loads_seen, mut is_new, mut is_skipping) = (self.acquires.iter(), 0, false, false);
+        stage.ops.iter().filter(move |op| {
+            match op {
+                Op::Acquire(_) => {
+                    // Loads are listed in the order of their first use.
+                    is_new = acquires.next() == Some(&loads_seen);
+                    loads_seen += usize::from(is_new);
+                }
+                Op::BeginConversion => is_skipping = !is_new,
+                Op::EndConversion => is_skipping = false,
+                _ => {}
+            }
+            !is_skipping
+        })
+    }
+
     fn new(bound: &Bound, stage: &StageOps, tail_offset_bytes: u64, room_bytes: u64) -> Self {
         let reuse = Reuse::of(bound.program(), stage);
         let (reused, tail_slots) = (&reuse.layers, reuse.tail_slots(room_bytes));

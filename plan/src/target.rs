@@ -65,14 +65,6 @@ impl Target {
         if self.device == Device::Cuda { on_cuda } else { DType::F32 }
     }
 
-    /// The type in which the encoders work on what an edit starts from. Kept rows go into the result as they are, and
-    /// f16 would leave an error of about 1e-3 in them. But f32 takes about four times as long, and whoever asks for
-    /// quantised matmuls has accepted far more error than that.
-    pub(crate) fn source_dtype(self) -> DType {
-        let is_exact = matches!(self.matmuls, MatmulPrecision::Auto | MatmulPrecision::Exact);
-        if is_exact { DType::F32 } else { self.float(DType::F16) }
-    }
-
     pub const fn workspace_bytes(self) -> u64 {
         match self.device {
             // What NVIDIA recommends for cuBLASLt on Hopper and later.

@@ -117,6 +117,14 @@ impl<'a> Tracer<'a> {
         result
     }
 
+    /// Records ops that a resident layer runs only once. See [`Op::BeginConversion`].
+    pub fn once_per_load<R>(&mut self, convert: impl FnOnce(&mut Self) -> R) -> R {
+        self.push(Op::BeginConversion);
+        let result = convert(self);
+        self.push(Op::EndConversion);
+        result
+    }
+
     /// Gives `weights` a place of their own until the stage ends. A stage has one such group.
     pub fn keep<T>(&mut self, weights: Declared<T>) -> T {
         let place = self.place("kept_weights", self.program.groups[weights.group as usize].bytes);

@@ -50,6 +50,8 @@ pub struct Adapter {
     pub inputs: u32,
     /// The strength, times alpha over the rank.
     pub scale: f32,
+    /// For [`FUSED_QKV`]: q, k and v each use only their own third of the rank.
+    pub is_block_diagonal: bool,
 }
 
 /// One LoKr file's change to one matrix: `scale * kron(w1, w2)`.
@@ -138,7 +140,7 @@ impl Model {
     }
 
     /// With a LoRA of the size of lightx2v's Turbo LoRAs, in ComfyUI's form: rank 128 on every matrix of the blocks and
-    /// of the refiner, and three times that on the fused qkv.
+    /// of the refiner, and three of those side by side on the fused qkv.
     pub fn with_turbo_lora(mut self) -> Self {
         let (dit, rank) = (&self.transformer, 128);
         let modules = [
@@ -150,7 +152,8 @@ impl Model {
         let stacks = [("transformer_blocks", dit.num_layers), ("token_refiner.refiner_blocks", dit.num_refiner_layers)];
         for (stack, layers) in stacks {
             for (layer, (module, rank, inputs)) in (0..layers).flat_map(|layer| modules.map(|module| (layer, module))) {
-                let adapter = Adapter { lora: 0, rank: Some(rank), inputs, scale: 1.0 };
+                let adapter =
+                    Adapter { lora: 0, rank: Some(rank), inputs, scale: 1.0, is_block_diagonal: module == FUSED_QKV };
                 self.variant.adapters.insert(format!("{stack}.{layer}.{module}"), vec![adapter]);
             }
         }

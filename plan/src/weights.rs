@@ -34,6 +34,8 @@ pub struct Part {
     pub rows_of_prompt: Option<u32>,
     /// Its rows are quantised as they arrive.
     pub quantise_on_load: Option<QuantiseOnLoad>,
+    /// It arrives as bf16 and is quantised later, so the file may have it in any type of floats.
+    pub is_quantised_on_device: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +54,14 @@ pub struct Group {
     /// A DiT layer streams as two groups, its attention and its MLP, so that the ring is one layer long and not two.
     /// This says which half a group is, and so which of the ring's slots it takes.
     pub half: Option<usize>,
+    /// The ranges of its bytes that are not read from a file, but computed from those that are.
+    pub converted: Vec<Range<u64>>,
+}
+
+impl Group {
+    pub fn loaded_bytes(&self) -> u64 {
+        self.bytes - self.converted.iter().map(|range| range.end - range.start).sum::<u64>()
+    }
 }
 
 /// A declared group, and the model's view of it.
@@ -79,7 +89,7 @@ impl<'a> GroupBuilder<'a> {
             Component::VideoVae | Component::AudioVae => DType::F32,
             Component::LightDecoder => DType::F16,
         };
-        let group = Group { component, parts: Vec::new(), bytes: 0, half: None };
+        let group = Group { component, parts: Vec::new(), bytes: 0, half: None, converted: Vec::new() };
         Self { index, prefix, group, variant, target, published, matmuls: MatmulPrecision::Exact }
     }
 
@@ -120,6 +130,13 @@ impl<'a> GroupBuilder<'a> {
         Tensor { base: Base::Group(self.index), offset_bytes, shape }
     }
 
+    /// Room for a matrix that the device computes from the group's other tensors, once for each load.
+    pub fn reserve_converted(&mut self, dtype: DType, rows: u32, cols: u32) -> Tensor {
+        let tensor = self.reserve(dtype, rows, cols);
+        self.group.converted.push(tensor.offset_bytes..self.group.bytes);
+        tensor
+    }
+
     /// Records that the checkpoint's tensor `name`, of the given `shape`, is to be read into `place`.
     pub fn fill(&mut self, place: Tensor, name: &str, shape: &[u32]) -> &mut Part {
         assert!(place.shape.is_dense());
@@ -135,6 +152,7 @@ impl<'a> GroupBuilder<'a> {
             rows: None,
             rows_of_prompt: None,
             quantise_on_load: None,
+            is_quantised_on_device: false,
         });
         &mut self.group.parts[index]
     }

@@ -118,3 +118,73 @@ fn a_lora_adds_little_to_what_an_int8_pass_moves() {
     println!("{without} bytes without a LoRA, and {with} with one");
     assert!(with < without * 11 / 10);
 }
+
+fn draft_with_a_lora() -> (Program, Layout) {
+    let scope = Scope::Sample { first_pass: 0, decodes: false, shared: None };
+    let program = trace_part(&Model::comfy().with_turbo_lora(), &request(3, 1), Preset::Draft.target(), scope);
+    let layout = Demand::of(&program).place();
+    (program, layout)
+}
+
+#[test]
+fn a_layer_is_converted_to_nvfp4_once_for_each_time_that_it_is_read() {
+    let (program, layout) = draft_with_a_lora();
+    let (bound, stage) = (bind(&program, &layout).unwrap(), program.stages.last().unwrap());
+    for (arena_bytes_max, resident_layers) in [(0, 0..=0), (12 << 30, 10..=20), (1 << 40, 50..=50)] {
+        let loads = Residency::new(&bound, arena_bytes_max).stages.pop().unwrap();
+        let conversions = loads.ops_to_run(stage).filter(|op| matches!(op, Op::Compute(Kernel::Requantise(_)))).count();
+        assert!(resident_layers.contains(&loads.resident_layers), "{}", loads.resident_layers);
+        assert_eq!(conversions, 4 * (loads.resident_layers + 3 * (50 - loads.resident_layers)));
+    }
+}
+
+#[test]
+fn the_verifier_refuses_a_conversion_that_could_not_be_skipped() {
+    let (program, layout) = draft_with_a_lora();
+    let ops = &program.stages.last().unwrap().ops;
+    let begin = ops.iter().position(|op| matches!(op, Op::BeginConversion)).unwrap();
+    let end = ops.iter().position(|op| matches!(op, Op::EndConversion)).unwrap();
+    let first_norm = ops[..begin].iter().rposition(|op| matches!(op, Op::Compute(Kernel::AddNorm(_)))).unwrap();
+    let problem_after = |change: &dyn Fn(&mut Vec<Op>)| {
+        let mut changed = program.clone();
+        change(&mut changed.stages.last_mut().unwrap().ops);
+        bind(&changed, &layout).unwrap_err().to_string()
+    };
+    assert!(problem_after(&|ops| _ = ops.remove(begin)).ends_with("is written to"));
+    assert!(problem_after(&|ops| _ = ops.drain(begin..=end)).ends_with("is read before it is converted"));
+    let with_activations = problem_after(&|ops| ops.insert(begin + 1, ops[first_norm].clone()));
+    assert!(with_activations.ends_with("is converted from more than weights"), "{with_activations}");
+    let in_two = problem_after(&|ops| _ = ops.splice(end - 1..end - 1, [Op::EndConversion, Op::BeginConversion]));
+    assert!(in_two.ends_with("is overwritten while it is alive"), "{in_two}");
+}
+
+#[test]
+fn a_source_is_encoded_in_f32_only_for_the_kept_rows_of_an_exact_run() {
+    let source =
+        Condition { role: Role::Source, footage: Some(Footage { size: [64, 64], frames: 22 }), sound_latents: 0 };
+    let (exact, mut with_int8_decoder) = (Preset::Exact.target(), Model::comfy());
+    with_int8_decoder.variant = Variant { quantised: with_int8_decoder.variant.quantised, ..Variant::default() };
+    with_int8_decoder.variant.quantised.retain(|name, _| name.starts_with("decoder."));
+    for (model, target, keeps_rows, full_every, expected) in [
+        (Model::official(), exact, [true, false], 1, DType::F32),
+        (with_int8_decoder, exact, [true, false], 1, DType::F32),
+        (Model::comfy(), Target::new(Device::Cpu), [false; 2], 1, DType::F32),
+        (Model::official(), exact, [false, true], 1, DType::F16),
+        (Model::official(), exact, [true; 2], 2, DType::F16),
+        (Model::official(), Target { is_attention_8bit: true, ..exact }, [true; 2], 1, DType::F16),
+        (Model::comfy(), exact, [true; 2], 1, DType::F16),
+    ] {
+        let conditions = Conditions { items: vec![source], keeps_rows, ..Conditions::default() };
+        let encoding =
+            Request { conditions, schedule: request(20, full_every).schedule, ..Request::of_size([64, 64], 22) };
+        let ops = trace_part(&model, &encoding, target, Scope::Encode).stages.remove(0).ops;
+        let dtype = kernels(&ops)
+            .find_map(|kernel| if let Kernel::Convolve(k) = kernel { Some(k.x.shape.dtype) } else { None });
+        assert_eq!(dtype, Some(expected));
+
+        let mut numerics = Numerics::default();
+        numerics.add_encoding(&model.variant, target, &encoding);
+        assert_eq!(numerics.to_string() == "lossy, with the source encoded in f16", expected == DType::F16);
+        assert!(numerics.fingerprint_tags().is_empty(), "state that was saved without this tag must still be found");
+    }
+}

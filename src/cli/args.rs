@@ -6,7 +6,7 @@ use super::values::{
     Seed, aspect, edit_strength, guide, lora_strength, png_path, seconds, seed, seeds, share, shift, span, timestep,
     whole,
 };
-use crate::doctor::Check;
+use crate::doctor::{Check, KernelChoice};
 use crate::media::mp4::Quality;
 use crate::media::{Fit, ReferenceKind};
 use crate::pipeline::{DeviceChoice, IoChoice};
@@ -425,6 +425,9 @@ pub struct DoctorArgs {
     /// Fails if there is no usable GPU, instead of skipping what needs one
     #[arg(long)]
     pub require_gpu: bool,
+    /// The tensor-core kernels to check and time
+    #[arg(long, value_enum, default_value_t = KernelChoice::Auto)]
+    pub kernels: KernelChoice,
     /// Caps the budget, as in a run
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<Bytes>,

@@ -9,7 +9,7 @@ use super::ranks::RankArgs;
 use super::settings::{Settings, set_style};
 use super::terminal::{print, say, say_event, say_in_detail};
 use crate::error::{Error, Result};
-use crate::pipeline::{self, Pipeline, Planned, Report, Signals, remembers_model};
+use crate::pipeline::{self, Pipeline, Planned, Report, Signals, WallTime, remembers_model};
 use crate::weights::{DecoderChoice, Purpose, tiny};
 use h3run_plan::Forecast;
 use serde_json::json;
@@ -88,11 +88,22 @@ fn say_forecast(pipeline: &Pipeline, forecast: Forecast) {
 /// The videos matter more than the lines about them, so a failure to print is returned only after the last.
 fn run(pipeline: Pipeline, planned: Planned) -> Result {
     let mut printed = Ok(());
-    let took = pipeline.run(planned, &mut |path| {
+    let time = pipeline.run(planned, &mut |path| {
         say_event("output", json!({ "path": path.to_string_lossy() }), None);
         printed = printed.clone().and(print(format_args!("Output written to: {}", path.display())));
     })?;
-    printed.and(print(format_args!("Generation time: {:.2}s", took.as_secs_f64())))
+    printed.and(print(format_args!("Generation time: {:.2}s", time.seconds)))?;
+    say_time(&time);
+    Ok(())
+}
+
+/// The parts go to the standard error, so that the line before them stays easy for a script to read.
+fn say_time(time: &WallTime) {
+    let stages = time.stage_seconds.iter().map(|&(stage, seconds)| (stage.name(), seconds));
+    let parts = [("start-up", time.start_up_seconds)].into_iter().chain(stages);
+    let parts = parts.chain([("output", time.output_seconds), ("other", time.other_seconds)]);
+    let parts = Vec::from_iter(parts.map(|(name, seconds)| format!("{name} {seconds:.2}")));
+    say(format_args!("Time: {:.2} s = {}", time.seconds, parts.join(" + ")));
 }
 
 pub fn pull(refresh: bool, typed: Flags) -> Result {

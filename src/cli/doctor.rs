@@ -15,6 +15,7 @@ pub fn doctor(args: &DoctorArgs) -> Result {
         model_path,
         skip,
         requires_gpu,
+        kernels: args.kernels,
         memory,
         read,
         request: request(args)?,

@@ -6,7 +6,7 @@ use super::settings::Settings;
 use super::terminal::print;
 use crate::error::Result;
 use crate::pipeline::{Pipeline, Signals};
-use crate::runtime::cuda::{Method, Outcome, Timed};
+use crate::runtime::cuda::{Outcome, Timed};
 use crate::weights::Purpose;
 
 pub fn tune(typed: Flags) -> Result {
@@ -15,7 +15,7 @@ pub fn tune(typed: Flags) -> Result {
     if all.is_empty() {
         return print("This request has no int8 matmuls, so there is nothing to tune.");
     }
-    let methods = String::from_iter(Method::all().map(|method| format!("{:>12}", method.to_string())));
+    let methods = String::from_iter(all[0].outcomes.iter().map(|(method, _)| format!("{:>12}", method.to_string())));
     print(format_args!("{:<30}{:>6}{methods}  chosen", "TOPS for outputs x inputs", "rows"))?;
     all.iter().try_for_each(|timed| print(row(timed)))
 }

@@ -1,6 +1,6 @@
 //! The memory that CUDA itself takes, against what every forecast allows for it.
 
-use super::{Findings, Outcome, lack_of_memory};
+use super::{Findings, Outcome, all_kernels, lack_of_memory};
 use crate::error::Result;
 use crate::pipeline::memory::system::HostMemory;
 use crate::pipeline::planner::CUDA_BYTES;
@@ -24,9 +24,10 @@ pub fn measure(gpu: &Gpu, cap: Option<Bytes>) -> Result<Outcome<Context>> {
     if let Some(reason) = lack_of_memory(gpu, cap)? {
         return Ok(Outcome::Skipped(reason));
     }
+    let images = all_kernels(gpu)?;
     let used_before_bytes = (!gpu.is_unified).then(|| used_bytes(gpu)).transpose()?;
     let free_bytes = || if gpu.is_unified { Ok(HostMemory::read()?.available_bytes) } else { gpu.free_bytes() };
-    let measured_bytes = overhead_bytes(gpu, free_bytes)?;
+    let measured_bytes = overhead_bytes(gpu, &images, free_bytes)?;
     Ok(Outcome::Found(Context { measured_bytes, allowance_bytes: CUDA_BYTES, used_before_bytes }))
 }
 

@@ -1,6 +1,6 @@
 //! Every CUDA kernel against its reference on the CPU.
 
-use super::{DISTRUST, Findings, Outcome, lack_of_memory};
+use super::{DISTRUST, Findings, Outcome, all_kernels, lack_of_memory};
 use crate::error::{Error, Result};
 use crate::runtime::cuda::Gpu;
 use crate::runtime::cuda::parity::{CASES, Parity};
@@ -24,7 +24,7 @@ pub fn check(gpu: &Gpu, cap: Option<Bytes>) -> Result<Outcome<Kernels>> {
     if let Some(reason) = lack_of_memory(gpu, cap)? {
         return Ok(Outcome::Skipped(reason));
     }
-    let mut parity = Parity::new(gpu)?;
+    let mut parity = Parity::new(gpu, &all_kernels(gpu)?)?;
     let cases =
         CASES.iter().map(|&(name, case)| Case { name, problem: case(&mut parity).err().map(|e| e.to_string()) });
     Ok(Outcome::Found(Kernels { cases: cases.collect(), launches: parity.launches() }))

@@ -19,7 +19,7 @@ pub use report::{Section, Status, names_with, verdict};
 use crate::error::Result;
 use crate::pipeline::memory::Budget;
 use crate::pipeline::ranks::RankOptions;
-use crate::runtime::cuda::{self, Gpu};
+use crate::runtime::cuda::{self, Compilation, Families, Gpu, Images};
 use clap::ValueEnum;
 use h3run_plan::{Bytes, Model, Request};
 use report::{Findings, Outcome, Sections};
@@ -36,6 +36,7 @@ pub struct DoctorOptions {
     pub model_path: Option<PathBuf>,
     pub skip: Vec<Check>,
     pub requires_gpu: bool,
+    pub kernels: KernelChoice,
     pub memory: Option<Bytes>,
     /// How much to read from the disk.
     pub read: Bytes,
@@ -57,12 +58,27 @@ pub enum Check {
     Speed,
 }
 
+/// Which of the tensor-core kernels are checked and timed.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum KernelChoice {
+    /// Those that a run on this GPU uses
+    Auto,
+    /// Those that a Spark uses, also on Hopper
+    MmaSync,
+}
+
 /// Calls `on_added` after each check.
 pub fn run(options: &DoctorOptions, on_added: &mut dyn FnMut(&Section) -> Result) -> Result<Vec<Section>> {
     let (request, cap) = (&options.request, options.memory);
     let listing = options.model_path.as_deref().map(files::list).transpose()?;
     let meeting = options.ranks.meeting()?;
-    let (model, found) = (Model::official(), Gpu::find(options.ranks.local_rank()));
+    let (model, mut found) = (Model::official(), Gpu::find(options.ranks.local_rank()));
+    let mut has_own_kernels = true;
+    if let Ok(gpu) = &mut found
+        && options.kernels == KernelChoice::MmaSync
+    {
+        (has_own_kernels, gpu.uses_wgmma) = (!gpu.uses_wgmma, false);
+    }
     let mut report = Sections { all: Vec::new(), on_added };
     let gpu = found.as_ref().map_err(|_| "there is no usable GPU");
 
@@ -104,7 +120,7 @@ pub fn run(options: &DoctorOptions, on_added: &mut dyn FnMut(&Section) -> Result
     let measure = |gpu| {
         let mut speed = speed::measure(gpu, cap, &model, request, disk_bytes_per_second)?;
         speed.has_wrong_results |= has_wrong_results;
-        if !speed.has_wrong_results {
+        if !speed.has_wrong_results && has_own_kernels {
             // If the cache cannot be written, `plan` says that it uses GB10's rates.
             _ = speed.rates(disk_bytes_per_second).save_for(gpu);
         }
@@ -118,6 +134,11 @@ pub fn run(options: &DoctorOptions, on_added: &mut dyn FnMut(&Section) -> Result
 fn lack_of_memory(gpu: &Gpu, cap: Option<Bytes>) -> Result<Option<String>> {
     let budget = Budget::available(Some(gpu))?.capped(cap);
     Ok((budget.bytes < SMALL_CHECK_BYTES.0).then(|| format!("it needs {SMALL_CHECK_BYTES}, and there is {budget}")))
+}
+
+/// Compiles every kernel that the GPU has, within the memory of a small check.
+fn all_kernels(gpu: &Gpu) -> Result<Images> {
+    Compilation::start(gpu, Families::all(gpu), SMALL_CHECK_BYTES.0 / 2)?.finish()
 }
 
 impl DoctorOptions {

@@ -5,7 +5,7 @@
 
 use crate::runtime::cache;
 use crate::runtime::cuda::Gpu;
-use h3run_plan::{Arithmetic, Cost, DType, Op, Operation, StageOps, Traffic, Transfer};
+use h3run_plan::{Arithmetic, Cost, DType, Op, Operation, Traffic, Transfer};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::io;
@@ -90,9 +90,9 @@ impl Rates {
     }
 
     /// `kept_share` is that of [`Cost::of`].
-    pub fn estimate(&self, stage: &StageOps, read_bytes: u64, kept_share: f64) -> StageEstimate {
+    pub fn estimate<'a>(&self, ops: impl Iterator<Item = &'a Op>, read_bytes: u64, kept_share: f64) -> StageEstimate {
         let (mut estimate, mut pass_began_seconds, mut pass_began_bytes) = (StageEstimate::default(), 0.0, 0);
-        for op in &stage.ops {
+        for op in ops {
             if let Op::Exchange(transfers) = op {
                 estimate.traffic.add(Traffic::of(transfers), 1);
                 estimate.seconds += exchange_seconds(transfers);
@@ -135,4 +135,51 @@ impl Rates {
 
 fn path_for(gpu: &Gpu) -> Option<PathBuf> {
     cache::path(&format!("rates-{}.json", gpu.uuid))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use h3run_plan::*;
+
+    /// The last of two passes at 768p, with every layer streaming or every layer resident.
+    fn pass_seconds(model: &Model, target: Target, arena_bytes_max: u64) -> f64 {
+        let request = Request {
+            schedule: Schedule::even(2, [12.0, 3.0]).unwrap(),
+            tokens: 512,
+            ..Request::of_size([1344, 768], 124)
+        };
+        let program =
+            trace_part(model, &request, target, Scope::Sample { first_pass: 0, decodes: false, shared: None });
+        let residency = Residency::new(&bind(&program, &Demand::of(&program).place()).unwrap(), arena_bytes_max);
+        let ops = residency.stages.last().unwrap().ops_to_run(program.stages.last().unwrap());
+        Rates::default().estimate(ops, 0, kept_share(&model.variant, target, &request)).pass_seconds[1]
+    }
+
+    /// With `--nocapture` it prints the ratios of docs/speed.md.
+    #[test]
+    fn a_turbo_lora_adds_little_to_a_pass() {
+        let stored_as = |format| {
+            let mut model = Model::comfy();
+            let of_dit = model.variant.quantised.iter_mut().filter(|(name, _)| name.starts_with("transformer_blocks."));
+            of_dit.for_each(|(_, stored)| *stored = StoredQuantisation::of(format, 1));
+            model
+        };
+        let (fast, draft) = (Preset::Fast.target(), Preset::Draft.target());
+        let fp8 = Target { matmuls: MatmulPrecision::Fp8, ..fast };
+        for (name, model, target, arena_bytes_max, ratio_max) in [
+            ("int8 files, fast", Model::comfy(), fast, 0, 1.08),
+            ("int8 files, draft, streaming", Model::comfy(), draft, 0, 1.08),
+            ("int8 files, draft, resident", Model::comfy(), draft, 1 << 40, 1.02),
+            ("bf16 files, exact", Model::official(), Preset::Exact.target(), 0, 1.08),
+            ("bf16 files, FP8", Model::official(), fp8, 0, 1.08),
+            ("FP8 files, FP8", stored_as(QuantFormat::Fp8), fp8, 0, 1.11),
+            ("NVFP4 files, draft", stored_as(QuantFormat::Nvfp4), draft, 0, 1.15),
+        ] {
+            let [without, with] =
+                [model.clone(), model.with_turbo_lora()].map(|model| pass_seconds(&model, target, arena_bytes_max));
+            println!("{name}: {without:.2} s, and {:.3} times that with a LoRA", with / without);
+            assert!(with / without <= ratio_max, "{name}: {without} s and {with} s");
+        }
+    }
 }

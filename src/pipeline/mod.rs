@@ -45,6 +45,7 @@ mod time_left;
 mod timeline;
 pub mod trial;
 mod tune;
+mod wall_time;
 
 pub use listing::list_takes;
 pub use machine::Machine;
@@ -59,3 +60,4 @@ pub use shot::Shot;
 pub use signals::Signals;
 pub use tags::WeightRecords;
 pub use take::Take;
+pub use wall_time::WallTime;

@@ -1,8 +1,9 @@
 //! Step two: finds one arena for all the programs of a command, or refuses the command. No weight is fetched for it.
 
 use super::estimate::Rates;
+use super::memory::system::HostMemory;
 use super::memory::{Budget, Claim};
-use super::planner::{Needs, Plan, Planner};
+use super::planner::{CUDA_BYTES, Needs, Plan, Planner};
 use super::preview;
 use super::problems::Problems;
 use super::resolve::{Pipeline, one_of_each_kind};
@@ -11,6 +12,7 @@ use super::shot::Shot;
 use super::take::Take;
 use super::time_left::PlannedSeconds;
 use crate::error::{Error, Result};
+use crate::runtime::cuda::{Compilation, Families, Gpu};
 use h3run_plan::{Forecast, Numerics, Program, Ranks, Request, Scope, kept_share, sketch};
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::rc::Rc;
@@ -22,6 +24,8 @@ pub struct Planned {
     /// Those of every program.
     pub(super) needs: Vec<Rc<Needs>>,
     pub(super) claim: Option<Claim>,
+    /// On a GPU, it starts with the claim, and goes on while weights are fetched and inputs are read.
+    pub(super) compilation: Option<Compilation>,
 }
 
 impl Pipeline {
@@ -49,7 +53,7 @@ impl Pipeline {
                 Err(_) => (_, self.options.shows_previews) = (needs.pop(), false),
             }
         }
-        Ok(Planned { forecast, shared, needs, claim: None })
+        Ok(Planned { forecast, shared, needs, claim: None, compilation: None })
     }
 
     /// Plans again if there are now fewer than `count` takes, or if any has been begun. The claim on memory stays.
@@ -57,9 +61,9 @@ impl Pipeline {
         if self.takes.len() == count && self.shots().all(|shot| shot.first_pass == 0) {
             return Ok(planned);
         }
-        let claim = planned.claim.take();
+        let (claim, compilation) = (planned.claim.take(), planned.compilation.take());
         drop(planned);
-        Ok(Planned { claim, ..self.plan()? })
+        Ok(Planned { claim, compilation, ..self.plan()? })
     }
 
     /// Those of a take's programs that this rank runs.
@@ -155,7 +159,25 @@ impl Pipeline {
             self.dits.iter_mut().for_each(|dit| dit.planner.budget = budget.clone());
             planned = self.plan()?;
         }
-        Ok(Planned { claim: Some(claim), ..planned })
+        let compilation = self.machine.gpu().map(|gpu| self.start_compiling(gpu, &planned)).transpose()?;
+        Ok(Planned { claim: Some(claim), compilation, ..planned })
+    }
+
+    /// The compilers use the memory that the arena and the context will take afterwards.
+    fn start_compiling(&self, gpu: &Gpu, planned: &Planned) -> Result<Compilation> {
+        let mut families = Families::for_gpu(gpu);
+        for traced in &planned.shared.programs {
+            families.add(&traced.program);
+        }
+        for needs in &planned.needs {
+            if let Some(scope) = needs.scope {
+                let planner = self.planner_of(needs);
+                families.add(&sketch(&planner.model, &needs.request, planner.target, scope).0);
+            }
+        }
+        // On a GPU with memory of its own, the arena says nothing about the host's.
+        let host_bytes = HostMemory::for_this_process()?.available_bytes / 2;
+        Compilation::start(gpu, families, (planned.forecast.arena_bytes + CUDA_BYTES).min(host_bytes))
     }
 
     pub fn needs(&self, request: &Request, scope: Scope) -> Rc<Needs> {
@@ -175,7 +197,11 @@ impl Pipeline {
     pub fn numerics(&self, shot: &Shot) -> Numerics {
         let planner = self.dit(&shot.request).planner.alone();
         let needs = planner.needs(&shot.worst_case(), Scope::WHOLE);
-        Numerics::new(&planner.model.variant, planner.target, &shot.request, &needs.outline)
+        let mut numerics = Numerics::new(&planner.model.variant, planner.target, &shot.request, &needs.outline);
+        if let Some(encoding) = shot.encoding() {
+            numerics.add_encoding(&planner.model.variant, planner.target, &encoding);
+        }
+        numerics
     }
 
     /// The least arena within which all of these would run.

@@ -1,6 +1,7 @@
 //! Follows the executor through a program. The executor only stores numbers here, and other threads report them.
 
 use super::time_left::{PlannedSeconds, TimeLeft};
+use super::wall_time::WallClock;
 use crate::events::{PipelineEvent, StageProgress, emit};
 use crate::runtime::executor::Observer;
 use crate::runtime::sync::OnExit;
@@ -43,6 +44,16 @@ impl Progress {
             time_left.record(&self.planned, id, share, elapsed.as_secs_f64());
         }
         time_left
+    }
+
+    /// Tells `clock` when the program began and ended, as far as it has.
+    pub fn note_on(&self, clock: &mut WallClock) {
+        if let Some(&first_op) = self.stages.first().and_then(|stage| stage.began.get()) {
+            clock.program_began(first_op);
+        }
+        if let Some(&last_op) = self.stages.last().and_then(|stage| stage.ended.get()) {
+            clock.program_ended(last_op);
+        }
     }
 
     fn now(&self, stage: &StageCounter) -> StageProgress {

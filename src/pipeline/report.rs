@@ -3,6 +3,7 @@
 use super::memory::system::{HostMemory, resident_peak_bytes};
 use super::output::OutputName;
 use super::planner::Origin;
+use super::wall_time::WallTime;
 use crate::error::{Error, Result};
 use crate::runtime::cuda::Gpu;
 use crate::runtime::executor::Timings;
@@ -55,7 +56,8 @@ pub struct Report {
     peak_bytes: u64,
     resident_peak_bytes: u64,
     available_fall_bytes: u64,
-    seconds: f64,
+    #[serde(flatten)]
+    time: WallTime,
     resumed_at_pass: u32,
     #[serde(flatten)]
     timings: Timings,
@@ -68,7 +70,7 @@ impl Report {
         gpu: Option<&Gpu>,
         meter: &PeakMeter,
         timings: Timings,
-        took: Duration,
+        time: WallTime,
         resumed_at_pass: u32,
     ) -> Self {
         let (resident_peak_bytes, arena_bytes) = (resident_peak_bytes().unwrap_or(0), forecast.arena_bytes);
@@ -89,7 +91,7 @@ impl Report {
             peak_bytes,
             resident_peak_bytes,
             available_fall_bytes: meter.available_fall_bytes,
-            seconds: took.as_secs_f64(),
+            time,
             resumed_at_pass,
             timings,
         }
@@ -109,7 +111,9 @@ impl Report {
             read_text(path, 64 << 20).is_ok_and(|text| text.starts_with('{') && text.contains("\"planned_bytes\""))
         };
         if let Some(path) = path.filter(|path| !path.exists() || (path.is_file() && is_report(path))) {
-            let report = Self { version: 1, planned_at: "start", seconds: took.as_secs_f64(), ..Self::default() };
+            let time =
+                WallTime { seconds: took.as_secs_f64(), start_up_seconds: took.as_secs_f64(), ..WallTime::default() };
+            let report = Self { version: 1, planned_at: "start", time, ..Self::default() };
             _ = report.after(&Err(error.clone())).write(path);
         }
     }

@@ -8,18 +8,18 @@ use super::resolve::Pipeline;
 use super::resume::{self, Journal, Manifest, SHOTS_FOLDER, State};
 use super::runner::Runner;
 use super::take::Take;
+use super::wall_time::WallTime;
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{PipelineEvent, emit};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 impl Pipeline {
-    /// Calls `on_written` with each take's file as soon as it is in place. Returns the time since resolving began.
-    pub fn run(mut self, planned: Planned, on_written: &mut dyn FnMut(&Path)) -> Result<Duration> {
+    /// Calls `on_written` with each take's file as soon as it is in place. Returns the time since the command began.
+    pub fn run(mut self, planned: Planned, on_written: &mut dyn FnMut(&Path)) -> Result<WallTime> {
         let (report, began) = (self.options.report.clone(), self.began);
         if !self.ranks().is_leader() {
-            return self.follow(planned).map(|()| began.elapsed());
+            return self.follow(planned);
         }
         let refused = |error: &Error| Report::write_refusal(report.as_deref(), error, began.elapsed());
         let first_numerics = self.shots().next().map(|shot| self.numerics(shot));
@@ -34,9 +34,9 @@ impl Pipeline {
                 emit(PipelineEvent::ShotsKept { folder: &take.destinations.folder()?.join(SHOTS_FOLDER) });
             }
         }
-        let (took, resumed_at_pass) = (began.elapsed(), self.takes.first().map_or(0, Take::passes_done));
-        let written = report.map(|path| runner.into_report(took, resumed_at_pass).after(&result).write(&path));
-        result.and(written.transpose()).map(|_| took)
+        let (time, measured) = runner.finish(self.takes.first().map_or(0, Take::passes_done));
+        let written = report.map(|path| measured.after(&result).write(&path));
+        result.and(written.transpose()).map(|_| time)
     }
 
     /// Leaves only the takes that have yet to be made, and plans for those. Also returns all the takes, and any other
@@ -97,6 +97,7 @@ impl Pipeline {
             runner.begin_take(number - 1);
             match self.manifest(take, count).and_then(|manifest| runner.make(take, manifest.as_ref())) {
                 Ok(paths) => {
+                    runner.clock.take_finished();
                     take.remove_passing_state();
                     paths.iter().for_each(|path| on_written(path));
                 }

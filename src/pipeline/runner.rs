@@ -16,8 +16,10 @@ use super::resume::Journal;
 use super::shared::SharedPrograms;
 use super::shot::Shot;
 use super::time_left::{PlannedSeconds, TimeLeft};
+use super::wall_time::{WallClock, WallTime};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{PipelineEvent, StageProgress, emit};
+use crate::runtime::cuda::{Compilation, Images};
 use crate::runtime::executor::{Execution, Executor, Sink, Spool, Timings};
 use crate::runtime::inputs::Inputs;
 use crate::runtime::link::Link;
@@ -26,7 +28,6 @@ use h3run_plan::{Forecast, Model, Numerics, Program, Request, Scope};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
-use std::time::Duration;
 
 /// When an allocation is retried, fewer spare bytes than this are not worth another attempt of their own.
 const RETRY_SPARE_BYTES_MIN: u64 = 256 << 20;
@@ -54,6 +55,8 @@ pub struct Runner<'a> {
     team: Option<Team>,
     is_last_take: bool,
     claim: Option<Claim>,
+    compilation: Option<Compilation>,
+    pub clock: WallClock,
     meter: PeakMeter,
     timings: Timings,
     /// Of the first shot's plan.
@@ -80,7 +83,7 @@ impl<'a> Runner<'a> {
         numerics: Option<Numerics>,
         team: Option<Team>,
     ) -> Result<Self> {
-        let Planned { forecast, needs, claim, shared, .. } = planned;
+        let Planned { forecast, needs, claim, shared, compilation } = planned;
         Ok(Self {
             pipeline,
             spool: Spool::new(&folder)?,
@@ -93,6 +96,8 @@ impl<'a> Runner<'a> {
             team,
             is_last_take: false,
             claim,
+            compilation,
+            clock: WallClock::new(pipeline.began),
             meter: PeakMeter::start()?,
             timings: Timings::default(),
             origin: None,
@@ -222,7 +227,9 @@ impl<'a> Runner<'a> {
             meter.sample(gpu);
             allocation.journal.note(now.stage.name(), || now.to_string().trim().into());
         };
-        match progress.report_during(record, || allocation.executor.run(&execution, sink)) {
+        let result = progress.report_during(record, || allocation.executor.run(&execution, sink));
+        progress.note_on(&mut self.clock);
+        match result {
             Ok(timings) => self.timings.add(timings),
             Err(error)
                 if error.kind() == ErrorKind::Interrupted || self.team.iter().any(|team| team.link.is_stuck()) =>
@@ -237,14 +244,21 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
-    pub fn into_report(self, took: Duration, resumed_at_pass: u32) -> Report {
+    /// Frees the arena, and then reads the clock.
+    pub fn finish(mut self, resumed_at_pass: u32) -> (WallTime, Report) {
+        drop(self.allocation.take());
         let (gpu, origin) = (self.pipeline.machine.gpu(), self.origin.as_ref().unwrap_or(&Origin::Request));
-        Report::new(self.forecast, origin, gpu, &self.meter, self.timings, took, resumed_at_pass)
+        let time = self.clock.read(&self.timings);
+        (time.clone(), Report::new(self.forecast, origin, gpu, &self.meter, self.timings, time, resumed_at_pass))
     }
 
     /// If the planned arena cannot be had, this settles for one with fewer resident layers.
     fn allocate(&mut self, origin: &Origin) -> Result<Allocation> {
         let (gpu, stop) = (self.pipeline.machine.gpu(), self.pipeline.signals.stop.clone());
+        let images = match self.compilation.take() {
+            Some(compilation) => compilation.finish()?,
+            None => Images::default(),
+        };
         self.renew_claim()?;
         let journal = Journal::begin(&self.journal_folder, format!("{} ({origin})", self.forecast));
         self.meter = PeakMeter::start()?;
@@ -253,7 +267,7 @@ impl<'a> Runner<'a> {
         let watchdog = Watchdog::start(Budget::shortage_check(gpu), stop, last_words)?;
         loop {
             let asked_bytes = self.forecast.arena_bytes;
-            match Executor::open(gpu, asked_bytes) {
+            match Executor::open(gpu, &images, asked_bytes) {
                 Ok(executor) => return Ok(Allocation { executor, watchdog, journal }),
                 Err(error) if error.kind() == ErrorKind::DoesNotFit && asked_bytes > self.smallest_arena_bytes() => {
                     let smallest_bytes = self.smallest_arena_bytes();

@@ -118,7 +118,7 @@ impl Shot {
         groups
     }
 
-    fn encoding(&self) -> Option<Request> {
+    pub fn encoding(&self) -> Option<Request> {
         self.edit.as_ref()?.encoding(&self.request)
     }
 

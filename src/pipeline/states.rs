@@ -51,7 +51,7 @@ impl Pipeline {
 
     /// A film's shots outlive its decoding, so they do not depend on the decoder.
     fn lossy_tags(&self, take: &Take, shot: &Shot) -> Vec<String> {
-        let tags = self.numerics(shot).tags().into_iter();
+        let tags = self.numerics(shot).fingerprint_tags().into_iter();
         let decodes_source = shot.edit.as_ref().is_some_and(|edit| edit.programs(&shot.request).len() > 1);
         tags.filter(|tag| !take.is_film || decodes_source || !Numerics::is_decoder_tag(tag)).collect()
     }

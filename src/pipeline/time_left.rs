@@ -27,7 +27,10 @@ impl PlannedSeconds {
                     _ => {}
                 }
             }
-            (stage.id, rates.read_seconds(groups.iter().map(|&group| program.groups[group].bytes).sum()).max(seconds))
+            (
+                stage.id,
+                rates.read_seconds(groups.iter().map(|&group| program.groups[group].loaded_bytes()).sum()).max(seconds),
+            )
         });
         Self(stages.collect())
     }

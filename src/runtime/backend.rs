@@ -1,6 +1,6 @@
 //! What the executor and the reader need of a device.
 //!
-//! Nothing but `prepare` and `run_timed` may allocate, except to report a failure.
+//! Nothing but `tune`, `prepare` and `run_timed` may allocate, except to report a failure.
 
 use crate::error::Result;
 use h3run_plan::{Kernel, Program, Shape};
@@ -21,8 +21,13 @@ pub trait Backend: Send {
     /// The size of the thread pool in which the other methods must be called.
     fn threads(&self) -> usize;
 
-    /// Makes the allocations that a program's kernels need, so that running them makes none. It may overwrite the
-    /// arena.
+    /// Chooses among ways to compute a program's kernels that give the same bytes. It may overwrite the arena.
+    fn tune(&mut self, _: &Program) -> Result {
+        Ok(())
+    }
+
+    /// Makes the allocations that a tuned program's kernels need, so that running them makes none. It leaves the arena
+    /// alone, where the first weights are arriving meanwhile.
     fn prepare(&mut self, program: &Program) -> Result;
 
     /// Where the arena lies on a GPU, so that a link can send from it and receive into it.

@@ -236,7 +236,7 @@ fn check_type(stored: &StoredTensor, part: &Part) -> Result<Conversion> {
     let only_type = match to {
         _ if from == Some(to) && part.quantise_on_load.is_none() => return Ok(Conversion { from: to, to }),
         DType::F32 | DType::F16 => None,
-        _ if part.quantise_on_load.is_some() || part.lora.is_some() => None,
+        _ if part.quantise_on_load.is_some() || part.is_quantised_on_device || part.lora.is_some() => None,
         DType::Bf16 => Some("BF16"),
         DType::I8 => Some("I8"),
         DType::F8 => Some("F8_E4M3"),

@@ -1,6 +1,7 @@
 //! Checks a LoRA against the DiT, and records its branches in the model. A file is refused unless every tensor in it
 //! can be used.
 
+use super::block_diagonal::is_block_diagonal;
 use super::catalog::Catalog;
 use super::files::{file_name, weight_files};
 use super::lora_names::{qkv_layout, translate_all};
@@ -92,7 +93,10 @@ impl LoraFile {
             if role == "weight" {
                 model.variant.quantised.remove(&module);
             } else {
-                model.variant.adapters.entry(module).or_default().push(Adapter { lora: index, rank, inputs, scale });
+                let is_fused = rank.is_some() && module.ends_with(FUSED_QKV);
+                let is_block_diagonal = is_fused && is_block_diagonal(&self.catalog.find(name)?)?;
+                let adapter = Adapter { lora: index, rank, inputs, scale, is_block_diagonal };
+                model.variant.adapters.entry(module).or_default().push(adapter);
             }
         }
         let (name, tensors) = (file_name(&self.catalog.path()), self.catalog.header(0)?.names().len());

@@ -5,6 +5,7 @@
 //! LoRAs (`lora`). Once a program has been traced, [`Checkpoint::locate`] (in `locate`) checks every tensor that it
 //! needs. Files come from a local folder or from the Hugging Face Hub (`store`, `hub`).
 
+mod block_diagonal;
 mod by_name;
 mod catalog;
 mod checkpoint;

@@ -21,6 +21,7 @@ mod layouts;
 mod light_decoder;
 mod like;
 mod lokr;
+mod lora_formats;
 mod lora_scales;
 mod loras;
 mod machine;
@@ -39,6 +40,7 @@ mod resuming;
 mod shortcuts;
 mod tensors;
 mod tuning;
+mod wall_time;
 mod watching;
 
 use std::path::{Path, PathBuf};

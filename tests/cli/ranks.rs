@@ -4,7 +4,7 @@ use super::checks::has_ffmpeg;
 use super::layouts::write_comfy;
 use super::machine::has_simulator;
 use super::tensors::{self, Dice, Tensor};
-use super::{Run, Sandbox, lokr, loras, paths, with_defaults};
+use super::{Run, Sandbox, lokr, paths, with_defaults};
 use safetensors::Dtype;
 use serde_json::Value;
 use std::net::TcpListener;
@@ -85,7 +85,7 @@ fn cuda_two_ranks_equal_one_with_presets_and_loras() {
     let Some(sandbox) = simulated(Sandbox::with_base) else { return };
     write_comfy(&sandbox);
     h3run::for_benchmarks::write_light_decoder(&sandbox.path("comfy")).unwrap();
-    tensors::write(&sandbox.path("lora.safetensors"), &loras::comfy_lora(), &[]);
+    tensors::write(&sandbox.path("lora.safetensors"), &super::lora_formats::block_diagonal_factors(), &[]);
     tensors::write(&sandbox.path("lokr.safetensors"), &lokr::of_all_blocks(), &[]);
     let comfy = "--model-path comfy --tokenizer base";
     let shortcuts = "--sol-min-rows 0 --passes 4 --exact-passes 1 --full-every 2";

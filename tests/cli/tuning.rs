@@ -31,6 +31,9 @@ fn cuda_tuning_happens_once_and_no_choice_changes_a_byte() {
     };
     let (first, has_tuned) = generate();
     assert!(has_tuned);
+    // No convolution, and no sparse or 8-bit attention.
+    let families = sandbox.list("cache/h3run").iter().filter(|name| name.starts_with("kernels-")).count();
+    assert!((6..=10).contains(&families), "{families}");
 
     let mut file: Value = serde_json::from_slice(&std::fs::read(choices_file(&sandbox)).unwrap()).unwrap();
     for method in ["256x128", "cuBLASLt 3"] {

@@ -132,7 +132,7 @@ pub struct SparseAttention<T> {
 /// head, ordered by head. A tile that is not full is padded with zeros.
 #[derive(Clone, Copy, Debug)]
 pub struct QuantisedTiles<T> {
-    /// Rotated and in int8, as `[key, channel]`.
+    /// Rotated and in int8, as `[key, channel]`. Each run of 16 keys is interleaved, as the MMAs need them.
     pub keys: T,
     /// In e4m3 and transposed, as `[channel, key]`.
     pub values: T,

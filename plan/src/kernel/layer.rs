@@ -59,7 +59,7 @@ pub struct MatmulOutput<T> {
     pub row_scales: Option<T>,
     /// The weight's scales, as one row.
     pub col_scales: Option<T>,
-    /// The result of the LoRA branch of an FP8 or NVFP4 matmul.
+    /// What LoKrs and whole differences of weights add to an FP8 or NVFP4 matmul, with any LoRAs beside them.
     pub lora: Option<T>,
     pub bias: Option<T>,
 }
@@ -157,18 +157,28 @@ pub struct Dequantise<T> {
     pub rotation: u32,
 }
 
-/// Quantises 8-bit weights again, into the form that `y` has: `y = quantised * row_scales`.
+/// Quantises weights into the form that `y` has: `y = weight * row_scales + delta`, with the sum in f32.
 #[derive(Clone, Debug)]
 pub struct Requantise<T> {
-    pub quantised: T,
+    /// In floats or in 8 bits.
+    pub weight: T,
     /// One row, with an entry for each row of `y`.
-    pub row_scales: T,
+    pub row_scales: Option<T>,
+    /// What LoRAs add to the weights.
+    pub delta: Option<T>,
     pub y: Activations<T>,
 }
 
 impl<T> Matmul<T> {
     pub fn new(x: T, weight: T, y: T) -> Self {
         Self { x, weight, block_scales: None, y, factor: 1.0, accumulate: false }
+    }
+}
+
+impl<T> Dequantise<T> {
+    /// With no scales and no rotation. `x` may be floats.
+    pub fn copy(x: T, y: T) -> Self {
+        Self { quantised: x, block_scales: None, row_scales: None, col_scales: None, y, rotation: 1 }
     }
 }
 

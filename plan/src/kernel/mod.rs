@@ -95,6 +95,8 @@ pub enum ActivationFn {
     RoundToF16 = 6,
     /// `3 tanh(x / 3)`.
     SoftClamp = 7,
+    /// `1 / x`, where an `x` nearer to zero than 2^-60 counts as 2^-60.
+    Reciprocal = 8,
 }
 
 /// `y = factor * activation(x * scale + bias)`. `x` is u8 or floats of any width, and counts as zero if absent.
@@ -265,7 +267,7 @@ impl<T> Kernel<T> {
             Self::Dequantise(k) => {
                 map!(Dequantise, k: quantised: Read, y: Write; block_scales?, row_scales?, col_scales?; rotation)
             }
-            Self::Requantise(k) => map!(Requantise, k: quantised: Read, row_scales: Read;;; y: k.y.map(convert)),
+            Self::Requantise(k) => map!(Requantise, k: weight: Read; row_scales?, delta?;; y: k.y.map(convert)),
             Self::AddNorm(k) => {
                 let access = if k.branch.is_some() { Update } else { Read };
                 let branch = k.branch.as_ref().map(|branch| branch.map(convert));

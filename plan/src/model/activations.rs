@@ -14,8 +14,6 @@ pub struct FormNames {
     pub quantised: &'static str,
     pub scales: &'static str,
     pub block_scales: &'static str,
-    /// For weights: the `up` factors of their LoRAs, joined.
-    pub lora_up: &'static str,
 }
 
 /// One set for each [`RowPrecision`], since both can be alive together.
@@ -23,23 +21,25 @@ pub type BufferNames = [FormNames; 2];
 
 macro_rules! buffer_names {
     ($stem:literal) => {
-        [buffer_names!($stem, ""), buffer_names!($stem, "_nvfp4")]
+        [$crate::model::activations::form_names!($stem), $crate::model::activations::form_names!($stem, "_nvfp4")]
     };
-    ($stem:literal, $precision:literal) => {
+}
+
+macro_rules! form_names {
+    ($($stem:literal),+) => {
         $crate::model::activations::FormNames {
-            floats: concat!($stem, $precision),
-            quantised: concat!($stem, $precision, "_quantised"),
-            scales: concat!($stem, $precision, "_scales"),
-            block_scales: concat!($stem, $precision, "_blocks"),
-            lora_up: concat!($stem, $precision, "_lora_up"),
+            floats: concat!($($stem),+),
+            quantised: concat!($($stem,)+ "_quantised"),
+            scales: concat!($($stem,)+ "_scales"),
+            block_scales: concat!($($stem,)+ "_blocks"),
         }
     };
 }
-pub(super) use buffer_names;
+pub(super) use {buffer_names, form_names};
 
-/// A LoRA branch reads the input as floats, before any rotation, even beside a quantised matmul.
+/// A LoKr or a whole difference of weights reads the input as floats, before any rotation, even beside a quantised matmul.
 fn reads_floats(consumer: &Linear, precision: RowPrecision) -> bool {
-    consumer.quantisation_for(precision).is_none() || !consumer.loras.is_empty()
+    consumer.quantisation_for(precision).is_none() || !consumer.loras.are_low_rank()
 }
 
 impl Activations<Tensor> {

@@ -5,7 +5,8 @@
 use super::affine::Affine;
 use super::layer::Modulation;
 use super::linear::Linear;
-use super::matmul::{PreparedLinear, WEIGHT};
+use super::matmul::PreparedLinear;
+use super::prepare::WEIGHT;
 use crate::ActivationFn::Silu;
 use crate::DType::{Bf16, F16, F32, I32};
 use crate::trace::Tracer;

@@ -9,15 +9,16 @@ use super::activations::{BufferNames, buffer_names};
 use super::attention::Attended;
 use super::layer::{Layer, Mlp, Modulation, PreNorm};
 use super::linear::Linear;
-use super::matmul::{PreparedLinear, WEIGHT};
+use super::matmul::PreparedLinear;
+use super::prepare::{WEIGHT, WeightNames, weight_names};
 use super::self_attention::attend;
 use super::stack::{Hidden, Stack, chunks};
 use crate::trace::Tracer;
 use crate::{ActivationFn, Activations, AddNorm, Elementwise, Gated, Kernel, Residual, SwiGlu, Tensor};
 
-const OUT_WEIGHT: BufferNames = buffer_names!("out_weight");
-const UP_WEIGHT: BufferNames = buffer_names!("up_weight");
-const DOWN_WEIGHT: BufferNames = buffer_names!("down_weight");
+const OUT_WEIGHT: WeightNames = weight_names!("out_weight");
+const UP_WEIGHT: WeightNames = weight_names!("up_weight");
+const DOWN_WEIGHT: WeightNames = weight_names!("down_weight");
 /// The input of `out` and of `down`.
 const INNER: BufferNames = buffer_names!("inner");
 

@@ -1,11 +1,11 @@
 //! A linear layer's weights as they lie in their group: floats or quantised, with the factors of any LoRAs beside them.
 
 use super::lora::Loras;
-use crate::DType::{self, F8, F32};
+use crate::DType::{self, F4, F8, F32};
 use crate::weights::GroupBuilder;
 use crate::{
-    Dequantise, Device, FUSED_QKV, MatmulPrecision, NVFP4_BLOCK_COLS, NVFP4_TILE, Part, QUANTISED_COLS_MAX,
-    QuantFormat, QuantiseOnLoad, ROTATION_MAX, StoredQuantisation, Tensor,
+    Activations, Dequantise, Device, FUSED_QKV, MatmulPrecision, NVFP4_BLOCK_COLS, NVFP4_TILE, Part,
+    QUANTISED_COLS_MAX, QuantFormat, QuantiseOnLoad, ROTATION_MAX, StoredQuantisation, Tensor,
 };
 use std::ops::Range;
 
@@ -22,6 +22,8 @@ pub struct Linear {
     pub quantisation: Option<Quantisation>,
     /// The form of both operands for rows of [`RowPrecision::FourBit`]. Without it, those rows are like the others.
     pub nvfp4: Option<Quantisation>,
+    /// Room for the weights in that form, unless they are stored so. It is in their group, and so stays as long as they do.
+    pub converted: Option<Activations<Tensor>>,
 }
 
 /// With NVFP4 matmuls, only some of the sequence's rows are multiplied in 4 bits.
@@ -111,36 +113,66 @@ impl Linear {
         }
         let quantisation = choose_quantisation(w, &modules, outputs, inputs);
 
-        let is_alike =
-            |a: &ModuleRows, b: &ModuleRows| a.stored == b.stored && !a.stored.is_some_and(|s| s.has_input_scales);
-        let stored = Vec::from_iter(modules.chunk_by(is_alike).map(|run| match run[0].stored {
-            Some(stored) => StoredRows::from_quantised(w, stored, run, inputs),
-            None => StoredRows::from_floats(w, dtype, run, input_shape, quantisation),
-        }));
-
-        let (dtype, mut loras) = (w.target.float(dtype), Loras::default());
+        let (computed_dtype, mut loras) = (w.target.float(dtype), Loras::default());
         if modules.len() > 1 && modules[0].name == "attn.to_q" {
             let within_fused = (0..3).cycle().zip(&modules).map(|(third, piece)| {
                 let rows = third * piece.module_rows + piece.rows.start..third * piece.module_rows + piece.rows.end;
                 ModuleRows { name: FUSED_QKV, module_rows: outputs, rows, ..*piece }
             });
-            loras.declare(w, dtype, &Vec::from_iter(within_fused));
+            loras.declare(w, computed_dtype, &Vec::from_iter(within_fused));
         }
         for (name, _) in whole_modules {
-            loras.declare(w, dtype, &Vec::from_iter(modules.iter().filter(|piece| piece.name == *name).cloned()));
+            loras.declare(
+                w,
+                computed_dtype,
+                &Vec::from_iter(modules.iter().filter(|piece| piece.name == *name).cloned()),
+            );
         }
+
+        // FP8 has no kernel that adds a LoRA branch for free. So its rounding is left to the device, which merges first.
+        let merges = quantisation.is_some_and(|form| form.format == QuantFormat::Fp8)
+            && !loras.is_empty()
+            && loras.are_low_rank();
+        let on_load = if merges { None } else { quantisation };
+        let is_alike =
+            |a: &ModuleRows, b: &ModuleRows| a.stored == b.stored && !a.stored.is_some_and(|s| s.has_input_scales);
+        let stored = Vec::from_iter(modules.chunk_by(is_alike).map(|run| match run[0].stored {
+            Some(stored) => StoredRows::from_quantised(w, stored, run, inputs),
+            None => StoredRows::from_floats(w, dtype, run, input_shape, on_load, merges),
+        }));
+
         // Weights that become NVFP4 keep the rotation that they have, in the file or as int8.
         let is_nvfp4 = w.matmuls == MatmulPrecision::Nvfp4 && w.target.uses_nvfp4();
         let nvfp4 = quantisation
             .or(stored[0].quantisation)
             .filter(|_| is_nvfp4)
             .map(|form| Quantisation { format: QuantFormat::Nvfp4, ..form });
-        Self { stored, bias: None, loras, dtype, outputs, inputs, quantisation, nvfp4 }
+        let converted = (nvfp4.is_some() && !is_stored_as(&stored, nvfp4)).then(|| reserve_nvfp4(w, outputs, inputs));
+        Self { stored, bias: None, loras, dtype: computed_dtype, outputs, inputs, quantisation, nvfp4, converted }
+    }
+
+    /// Whether a matmul of this form can read the weights as they arrive.
+    pub fn is_stored_as(&self, form: Option<Quantisation>) -> bool {
+        is_stored_as(&self.stored, form)
     }
 
     /// The form of both operands for rows of this precision. `None` means that the matmul is exact.
     pub fn quantisation_for(&self, precision: RowPrecision) -> Option<Quantisation> {
         self.nvfp4.filter(|_| precision == RowPrecision::FourBit).or(self.quantisation)
+    }
+}
+
+fn is_stored_as(stored: &[StoredRows], form: Option<Quantisation>) -> bool {
+    matches!(stored, [only] if only.quantisation == form && only.col_scales.is_none())
+}
+
+fn reserve_nvfp4(w: &mut GroupBuilder, rows: u32, cols: u32) -> Activations<Tensor> {
+    Activations {
+        values: None,
+        quantised: Some(w.reserve_converted(F4, rows, cols)),
+        scales: Some(w.reserve_converted(F32, rows, 1)),
+        block_scales: Some(w.reserve_converted(F8, rows.next_multiple_of(NVFP4_TILE[0]), cols / NVFP4_BLOCK_COLS)),
+        rotation: 1,
     }
 }
 
@@ -175,7 +207,7 @@ fn choose_quantisation(w: &GroupBuilder, modules: &[ModuleRows], outputs: u32, i
 }
 
 impl StoredRows {
-    /// Weights that the file has as floats. For a quantised matmul the reader quantises them as they arrive, so that
+    /// Weights that the file has as floats. With a `quantisation`, the reader quantises them as they arrive, so that
     /// they take less room.
     fn from_floats(
         w: &mut GroupBuilder,
@@ -183,6 +215,7 @@ impl StoredRows {
         run: &[ModuleRows],
         input_shape: &[u32],
         quantisation: Option<Quantisation>,
+        is_quantised_on_device: bool,
     ) -> Self {
         let (rows, cols, published) = (total_rows(run), input_shape.iter().product(), w.published);
         let values = w.reserve(quantisation.map_or(dtype, |wanted| wanted.format.dtype()), rows, cols);
@@ -190,6 +223,7 @@ impl StoredRows {
         for (piece, rows) in spans(run) {
             let part = piece.fill(w, values.rows(&rows), "weight", input_shape);
             part.published = published;
+            part.is_quantised_on_device = is_quantised_on_device;
             part.quantise_on_load = quantisation.zip(row_scales).map(|(Quantisation { rotation, .. }, scales)| {
                 QuantiseOnLoad { cols, rotation, scales_offset_bytes: scales.cols(&rows).offset_bytes }
             });

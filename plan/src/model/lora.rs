@@ -1,5 +1,5 @@
-//! The LoRAs of one linear layer: `y += scale * x downᵀ upᵀ` for each. A LoRA is never merged into the weights, where
-//! rounding would lose it.
+//! The LoRAs of one linear layer: `y += scale * x downᵀ upᵀ` for each. This file has their factors, and the branch that
+//! runs beside an exact matmul. `prepare.rs` has what is done for a quantised one.
 //!
 //! The results of all their `down` matmuls lie side by side in one matrix, the *inner* one. LoKrs have no part
 //! in that, and are added one by one.
@@ -9,10 +9,11 @@ use super::lokr::LokrBranch;
 use crate::trace::Tracer;
 use crate::weights::GroupBuilder;
 use crate::{DType, Elementwise, Kernel, Matmul, Tensor};
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 /// Each LoRA's columns of the inner matrix start at a multiple of this, since kernels read whole vectors.
-const RANK_STEP: u32 = 8;
+const RANK_STEP: u32 = 16;
 
 #[derive(Clone, Default)]
 pub struct Loras {
@@ -24,11 +25,22 @@ pub struct Loras {
 struct LoraBranch {
     /// `None` where `up` is a whole difference of weights.
     down: Option<Tensor>,
+    /// Its rows are in the order of the layer's outputs.
+    up: Tensor,
     inputs: u32,
     scale: f32,
     inner_cols: Range<u32>,
-    /// Each run of the layer's outputs that it changes, with the rows of `up` for that run.
-    ups: Vec<(Range<u32>, Tensor)>,
+    runs: Vec<UpRun>,
+}
+
+/// A run of the layer's outputs that one LoRA changes.
+#[derive(Clone)]
+struct UpRun {
+    outputs: Range<u32>,
+    /// The columns of the inner matrix that these outputs depend on.
+    inner_cols: Range<u32>,
+    /// The part of `up` that lies between the two.
+    up: Tensor,
 }
 
 impl Loras {
@@ -38,6 +50,16 @@ impl Loras {
 
     pub fn has_lokr(&self) -> bool {
         !self.lokrs.is_empty()
+    }
+
+    /// Whether they have an inner matrix.
+    pub fn has_branches(&self) -> bool {
+        !self.branches.is_empty()
+    }
+
+    /// Whether each is a pair of factors. Only those can do without the input as floats.
+    pub fn are_low_rank(&self) -> bool {
+        !self.has_lokr() && self.branches.iter().all(|lora| lora.down.is_some())
     }
 
     /// Adds each of the run's LoRAs that changes one module. `pieces` are all of that module's rows, in the order of
@@ -51,115 +73,139 @@ impl Loras {
                 w.fill(place, &format!("{module}.down"), &[rank, inputs]).lora = Some(adapter.lora);
                 place
             });
-            let (all, mut ups, mut end) = (w.reserve(dtype, module_rows, rank), Vec::new(), 0);
-            for run in pieces.chunk_by(|a, b| a.outputs().end == b.first_output) {
+            let (up, first_col) = (w.reserve(dtype, module_rows, rank), self.inner_width());
+            // The block of the diagonal that a piece lies in. An ordinary `up` is one block.
+            let blocks = if adapter.is_block_diagonal && rank.is_multiple_of(3 * RANK_STEP) { 3 } else { 1 };
+            let block_of = |piece: &ModuleRows| piece.rows.start / (module_rows / blocks);
+
+            let (mut runs, mut end) = (Vec::new(), 0);
+            for run in pieces.chunk_by(|a, b| a.outputs().end == b.first_output && block_of(a) == block_of(b)) {
                 let start = end;
                 for piece in run {
-                    let place = all.rows(&(end..end + piece.outputs().len() as u32));
+                    let place = up.rows(&(end..end + piece.outputs().len() as u32));
                     piece.fill(w, place, "up", &[rank]).lora = Some(adapter.lora);
                     end += place.shape.rows;
                 }
-                ups.push((run[0].first_output..run[0].first_output + end - start, all.rows(&(start..end))));
+                let cols = block_of(&run[0]) * rank / blocks..(block_of(&run[0]) + 1) * rank / blocks;
+                runs.push(UpRun {
+                    outputs: run[0].first_output..run[0].first_output + end - start,
+                    inner_cols: first_col + cols.start..first_col + cols.end,
+                    up: up.rows(&(start..end)).cols(&cols),
+                });
             }
-            let inner_cols = self.inner_width()..self.inner_width() + rank;
-            self.branches.push(LoraBranch { down, inputs, scale: adapter.scale, inner_cols, ups });
+            let inner_cols = first_col..first_col + rank;
+            self.branches.push(LoraBranch { down, up, inputs, scale: adapter.scale, inner_cols, runs });
         }
         for lokr in w.variant.lokrs.get(&w.full_name(module)).into_iter().flatten() {
             self.lokrs.push(LokrBranch::declare(w, dtype, lokr, pieces));
         }
     }
 
-    fn inner_width(&self) -> u32 {
+    pub fn inner_width(&self) -> u32 {
         self.branches.last().map_or(0, |last| last.inner_cols.end.next_multiple_of(RANK_STEP))
+    }
+
+    /// Whether some columns of the inner matrix belong to no LoRA.
+    fn has_gaps(&self) -> bool {
+        self.branches.iter().any(|lora| !lora.inner_cols.end.is_multiple_of(RANK_STEP))
     }
 
     /// The same for the layer that computes only these outputs. The inner matrix stays as it is.
     pub fn for_outputs(&self, wanted: &Range<u32>) -> Self {
-        let cut = |(outputs, up): &(Range<u32>, Tensor)| {
-            let (start, end) = (outputs.start.max(wanted.start), outputs.end.min(wanted.end));
+        let cut = |run: &UpRun| {
+            let (start, end) = (run.outputs.start.max(wanted.start), run.outputs.end.min(wanted.end));
             let from = |first: u32| start - first..end - first;
-            (start < end).then(|| (from(wanted.start), up.rows(&from(outputs.start))))
+            (start < end).then(|| UpRun {
+                outputs: from(wanted.start),
+                inner_cols: run.inner_cols.clone(),
+                up: run.up.rows(&from(run.outputs.start)),
+            })
         };
         let branches = self
             .branches
             .iter()
-            .map(|lora| LoraBranch { ups: lora.ups.iter().filter_map(cut).collect(), ..lora.clone() });
+            .map(|lora| LoraBranch { runs: lora.runs.iter().filter_map(cut).collect(), ..lora.clone() });
         Self { branches: branches.collect(), lokrs: self.lokrs.iter().map(|lokr| lokr.for_outputs(wanted)).collect() }
     }
 
-    /// The inner matrix, or `None` without a LoRA. `segments` are the input's runs of rows. Each may come in several
-    /// widths, of which a LoRA reads the first that it fits.
-    pub fn project_down(&self, p: &mut Tracer, segments: &[&[Tensor]]) -> Option<Tensor> {
-        self.branches.first()?;
-        let rows = segments.iter().map(|inputs| inputs[0].shape.rows).sum();
-        let inner = self.inner_buffer(p, segments[0][0].shape.dtype, rows)?;
-        self.project_down_into(p, inner, segments);
-        Some(inner)
-    }
-
-    /// Room for the inner matrix, or `None` without a LoRA.
-    pub fn inner_buffer(&self, p: &mut Tracer, dtype: DType, rows: u32) -> Option<Tensor> {
-        self.branches.first().map(|_| p.buffer("lora_inner", dtype, rows, self.inner_width()))
-    }
-
-    pub fn project_down_into(&self, p: &mut Tracer, inner: Tensor, segments: &[&[Tensor]]) {
-        let mut start = 0;
-        if self.branches.iter().any(|lora| !lora.inner_cols.end.is_multiple_of(RANK_STEP)) {
+    /// Fills the inner matrix. The input may come in several widths, of which a LoRA reads the first that it fits.
+    pub fn project_down(&self, p: &mut Tracer, inner: Tensor, inputs: &[Tensor]) {
+        if self.has_gaps() {
             p.elementwise(Elementwise::zero(inner));
         }
-        for inputs in segments {
-            let rows = start..start + inputs[0].shape.rows;
-            for &LoraBranch { down, inputs: width, scale: factor, ref inner_cols, .. } in &self.branches {
-                let x = *inputs
-                    .iter()
-                    .find(|x| x.shape.cols == width)
-                    .expect("a LoRA's width was checked when it was read");
-                let y = inner.rows(&rows).cols(inner_cols);
-                p.run(match down {
-                    Some(down) => Kernel::Matmul(Matmul { factor, ..Matmul::new(x, down, y) }),
-                    None => Kernel::Elementwise(Elementwise { factor, ..Elementwise::copy(x, y) }),
-                });
-            }
-            start = rows.end;
+        for &LoraBranch { down, inputs: width, scale: factor, ref inner_cols, .. } in &self.branches {
+            let x =
+                *inputs.iter().find(|x| x.shape.cols == width).expect("a LoRA's width was checked when it was read");
+            let y = inner.cols(inner_cols);
+            p.run(match down {
+                Some(down) => Kernel::Matmul(Matmul { factor, ..Matmul::new(x, down, y) }),
+                None => Kernel::Elementwise(Elementwise { factor, ..Elementwise::copy(x, y) }),
+            });
         }
     }
 
-    /// Adds the LoRAs' results to `y`. If `y` is not yet written, they replace its contents.
-    pub fn project_up(&self, p: &mut Tracer, y: Tensor, inner: Tensor, is_written: bool) -> Tensor {
-        let mut accumulate = is_written;
-        for (inner_cols, outputs, up) in self.runs() {
-            if !accumulate && outputs.len() as u32 != y.shape.cols {
-                p.elementwise(Elementwise::zero(y));
-                accumulate = true;
-            }
-            p.run(Kernel::Matmul(Matmul { accumulate, ..Matmul::new(inner.cols(inner_cols), up, y.cols(outputs)) }));
-            accumulate = true;
+    /// Adds the LoRAs' results to `y`.
+    pub fn project_up(&self, p: &mut Tracer, y: Tensor, inner: Tensor) {
+        for UpRun { outputs, inner_cols, up } in self.runs() {
+            let matmul = Matmul::new(inner.cols(inner_cols), *up, y.cols(outputs));
+            p.run(Kernel::Matmul(Matmul { accumulate: true, ..matmul }));
         }
-        y
     }
 
-    /// Adds the LoKrs' results to `y`, which must be written. Each reads the first of `inputs` that has its width.
-    pub fn add_lokrs(&self, p: &mut Tracer, y: Tensor, inputs: &[Tensor]) -> Tensor {
-        self.lokrs.iter().for_each(|lokr| lokr.add_to(p, y, inputs));
-        y
+    /// Adds the LoKrs' results to `y`. Each reads the first of `inputs` that has its width.
+    pub fn add_lokrs(&self, p: &mut Tracer, y: Tensor, inputs: &[Tensor]) {
+        for lokr in &self.lokrs {
+            lokr.add_to(p, y, inputs);
+        }
+    }
+
+    /// Every `down` times its scale in one f32 matrix, with a row for each inner column. They must be of low rank.
+    pub fn joined_down(&self, p: &mut Tracer) -> Tensor {
+        let joined = p.buffer("lora_down", DType::F32, self.inner_width(), self.branches[0].inputs);
+        if self.has_gaps() {
+            p.elementwise(Elementwise::zero(joined));
+        }
+        for lora in &self.branches {
+            let copy = Elementwise::copy(lora.down.expect("the LoRAs are of low rank"), joined.rows(&lora.inner_cols));
+            p.elementwise(Elementwise { factor: lora.scale, ..copy });
+        }
+        joined
     }
 
     /// Every `up` in one matrix of `outputs` rows, so that one matmul of the inner matrix serves all the LoRAs.
-    pub fn joined_up(&self, p: &mut Tracer, name: &'static str, outputs: u32) -> Option<Tensor> {
-        let (.., first) = self.runs().next()?;
+    pub fn joined_up(&self, p: &mut Tracer, name: &'static str, outputs: u32) -> Tensor {
+        let first = self.branches[0].up;
         if [first.shape.rows, first.shape.cols] == [outputs, self.inner_width()] {
-            return Some(first);
+            return first;
         }
         let joined = p.buffer(name, first.shape.dtype, outputs, self.inner_width());
         p.elementwise(Elementwise::zero(joined));
-        for (inner_cols, outputs, up) in self.runs() {
-            p.elementwise(Elementwise::copy(up, joined.rows(outputs).cols(inner_cols)));
+        for UpRun { outputs, inner_cols, up } in self.runs() {
+            p.elementwise(Elementwise::copy(*up, joined.rows(outputs).cols(inner_cols)));
         }
-        Some(joined)
+        joined
     }
 
-    /// For each run of outputs of each LoRA: its columns of the inner matrix, those outputs, and their rows of `up`.
-    fn runs(&self) -> impl Iterator<Item = (&Range<u32>, &Range<u32>, Tensor)> {
-        self.branches.iter().flat_map(|lora| lora.ups.iter().map(|(outputs, up)| (&lora.inner_cols, outputs, *up)))
+    /// Cuts the rows of [`Self::joined_up`] into runs, each with the columns outside which it holds only zeros. So the
+    /// outputs of q do not multiply the inner columns of k and v.
+    pub fn up_blocks(&self, outputs: u32) -> Vec<[Range<u32>; 2]> {
+        let ends =
+            BTreeSet::from_iter(self.runs().flat_map(|run| [run.outputs.start, run.outputs.end]).chain([0, outputs]));
+        let mut blocks: Vec<[Range<u32>; 2]> = Vec::new();
+        for (&start, &end) in ends.iter().zip(ends.iter().skip(1)) {
+            let own = || self.runs().filter(|run| run.outputs.contains(&start)).map(|run| &run.inner_cols);
+            // Outputs that no LoRA changes get the fewest columns that a matmul can have.
+            let first_col = own().map(|cols| cols.start).min().unwrap_or(0);
+            let cols = first_col..own().map(|cols| cols.end).max().unwrap_or(1).next_multiple_of(RANK_STEP);
+            match blocks.last_mut() {
+                Some([rows, last_cols]) if *last_cols == cols => rows.end = end,
+                _ => blocks.push([start..end, cols]),
+            }
+        }
+        blocks
+    }
+
+    fn runs(&self) -> impl Iterator<Item = &UpRun> {
+        self.branches.iter().flat_map(|lora| &lora.runs)
     }
 }

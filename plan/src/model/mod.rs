@@ -17,6 +17,7 @@ mod lokr;
 mod lora;
 mod matmul;
 mod modulation;
+mod prepare;
 mod self_attention;
 mod shared_attention;
 mod shares;
@@ -30,6 +31,7 @@ pub use adaln::RowClass;
 pub use light_decode::LIGHT_DECODER_CHANNELS;
 pub use video_decode::{PIXEL_MEAN, PIXEL_STD};
 
+use crate::numerics::source_dtype;
 use crate::trace::{Detail, Tracer};
 use crate::{
     AUDIO_CHANNELS, Component, DType, Group, Input, Modality, Model, Op, Outline, Output, Program, Ranks, Request,
@@ -179,14 +181,15 @@ fn decode_frames(p: &mut Tracer, model: &Model, request: &Request, latents: Opti
     }
 }
 
-fn encode_sources(p: &mut Tracer, model: &Model, Request { conditions, .. }: &Request) {
-    let dtype = p.target.source_dtype();
+fn encode_sources(p: &mut Tracer, model: &Model, request @ Request { conditions, .. }: &Request) {
+    let [video_dtype, audio_dtype] =
+        Modality::BOTH.map(|modality| source_dtype(p.variant, p.target, request, modality));
     if conditions.footage_rows() > 0 {
-        p.stage(Stage::VideoEncode, |p| video_encode::encode_sources(p, &model.vae, conditions, dtype));
+        p.stage(Stage::VideoEncode, |p| video_encode::encode_sources(p, &model.vae, conditions, video_dtype));
     }
     if conditions.sound_rows() > 0 {
         p.stage(Stage::AudioEncode, |p| {
-            let rows = audio_encode::encode(p, &model.audio_vae, conditions, dtype);
+            let rows = audio_encode::encode(p, &model.audio_vae, conditions, audio_dtype);
             p.push(Op::Download(Output::Encoded(Modality::Audio), rows));
         });
     }

@@ -11,7 +11,8 @@
 
 use super::attention::{Attended, Coarse};
 use super::layer::{SelfAttention, usual_group_heads};
-use super::matmul::{PreparedLinear, WEIGHT};
+use super::matmul::PreparedLinear;
+use super::prepare::WEIGHT;
 use super::stack::{Hidden, Normed, Rows, Stack, chunks};
 use crate::trace::Tracer;
 use crate::{Elementwise, Heads, Kernel, MatmulOutput, QkNormRope, Rope, TILE_ROWS, Tensor, tensor};
@@ -46,9 +47,11 @@ impl HeadGroup {
 pub fn attend(p: &mut Tracer, stack: &Stack, w: &SelfAttention, stream: &[Hidden]) -> Attended {
     let (groups, width) = (HeadGroup::all(stack.heads, w), stack.heads.query * stack.heads.size);
     let linear = w.qkv.prepare(p, WEIGHT);
-    let lora_inner =
-        linear.loras.project_down(p, &Vec::from_iter(stream.iter().map(|segment| segment.normed.values.as_slice())));
     let rows = stream.iter().map(|segment| segment.x.shape.rows).sum();
+    let lora_inner = linear.lora_inner_buffer(p, rows);
+    if let Some(inner) = lora_inner {
+        project_down(p, &linear, inner, stream);
+    }
     let all = p.buffer("qkv", stack.dtype, rows, groups.iter().map(|group| group.qkv_cols().end).fold(0, u32::max));
     let (sequence, mut coarse) = (Vec::from_iter(stream.iter().map(Hidden::as_normed)), None);
     for group in &groups {
@@ -59,6 +62,16 @@ pub fn attend(p: &mut Tracer, stack: &Stack, w: &SelfAttention, stream: &[Hidden
         }
     }
     Attended { values: all.cols(&(0..width)), coarse }
+}
+
+/// Fills the LoRAs' inner matrix for the rows of `stream`. All groups of heads share it.
+pub fn project_down(p: &mut Tracer, linear: &PreparedLinear, inner: Tensor, stream: &[Hidden]) {
+    let mut start = 0;
+    for segment in stream {
+        let rows = start..start + segment.x.shape.rows;
+        linear.project_down(p, inner.rows(&rows), segment.normed);
+        start = rows.end;
+    }
 }
 
 /// Projects `sequence` into `qkv`, and leaves the group's result over q. `linear` is the whole of `w.qkv`.

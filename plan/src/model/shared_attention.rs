@@ -10,8 +10,9 @@
 
 use super::attention::{Attended, Coarse};
 use super::layer::SelfAttention;
-use super::matmul::WEIGHT;
-use super::self_attention::{HeadGroup, attend_group, whole_coarse};
+use super::matmul::PreparedLinear;
+use super::prepare::WEIGHT;
+use super::self_attention::{HeadGroup, attend_group, project_down, whole_coarse};
 use super::shares::Shares;
 use super::stack::{Hidden, Normed, Stack};
 use crate::trace::Tracer;
@@ -29,12 +30,11 @@ pub fn attend(
 ) -> Attended {
     let (ranks, own, width) = (p.target.ranks, shares.own(), stack.heads.query * stack.heads.size);
     let linear = w.qkv.prepare(p, WEIGHT);
-    let lora_inner = linear.loras.inner_buffer(p, stack.dtype, shares.rows());
+    let lora_inner = linear.lora_inner_buffer(p, shares.rows());
     if let Some(inner) = lora_inner {
-        let inputs = Vec::from_iter(stream.iter().map(|segment| segment.normed.values.as_slice()));
-        linear.loras.project_down_into(p, inner.rows(&own), &inputs);
+        project_down(p, &linear, inner.rows(&own), stream);
     }
-    share_input(p, w, shares, sequence, lora_inner);
+    share_input(p, w, &linear, shares, sequence, lora_inner);
 
     let (groups, mut coarse) = (HeadGroup::all(stack.heads, w), None);
     let (values, groups_per_rank) =
@@ -56,7 +56,14 @@ pub fn attend(
 }
 
 /// Sends only the forms that the qkv matmul reads. A LoRA's share is its narrow inner matrix, and not the floats.
-fn share_input(p: &mut Tracer, w: &SelfAttention, shares: &Shares, sequence: &[Normed], lora_inner: Option<Tensor>) {
+fn share_input(
+    p: &mut Tracer,
+    w: &SelfAttention,
+    linear: &PreparedLinear,
+    shares: &Shares,
+    sequence: &[Normed],
+    lora_inner: Option<Tensor>,
+) {
     let (mut transfers, mut start) = (Vec::new(), 0);
     for &Normed { forms, precision } in sequence {
         let (rows, forms) = (start..start + forms.row_count(), forms.only_for(precision, [&w.qkv].into_iter()));
@@ -65,9 +72,13 @@ fn share_input(p: &mut Tracer, w: &SelfAttention, shares: &Shares, sequence: &[N
             let floats = part.values.filter(|_| part.quantised.is_none() || w.qkv.loras.has_lokr());
             [floats, part.quantised, part.scales, part.block_scales].into_iter().flatten().collect()
         }));
+        if let Some(inner) = lora_inner
+            && linear.has_lora_branch(forms)
+        {
+            transfers.extend(shares.within(&rows).to_everyone(|part| vec![inner.rows(&rows).rows(part)]));
+        }
         start = rows.end;
     }
-    transfers.extend(lora_inner.iter().flat_map(|inner| shares.to_everyone(|rows| vec![inner.rows(rows)])));
     p.exchange(transfers);
 }
 

@@ -102,6 +102,8 @@ struct Contents {
     written: Written,
     /// Shares addresses with the ring, the workspace or the resident layers of this stage.
     forbidden: bool,
+    /// It was computed from nothing but the weights of the group that holds a slot.
+    is_from_weights: bool,
 }
 
 struct ArenaModel<'a> {
@@ -112,6 +114,10 @@ struct ArenaModel<'a> {
     contents: Vec<Contents>,
     /// The kept group, and the group that holds a slot.
     acquired: [Option<u32>; 2],
+    /// Which of the converted bytes of the group that holds a slot have been written.
+    converted: Written,
+    /// During a conversion: the buffers that it has written.
+    conversion: Option<Vec<usize>>,
 }
 
 impl<'a> ArenaModel<'a> {
@@ -119,7 +125,16 @@ impl<'a> ArenaModel<'a> {
         let share = |a: &Buffer, b: &Buffer| a.offset_bytes < b.end_bytes() && b.offset_bytes < a.end_bytes();
         let overlaps =
             buffers.iter().map(|a| (0..buffers.len()).filter(|&b| share(a, &buffers[b])).collect()).collect();
-        Self { program, buffers, overlaps, contents: vec![Contents::default(); buffers.len()], acquired: [None; 2] }
+        let contents = vec![Contents::default(); buffers.len()];
+        Self {
+            program,
+            buffers,
+            overlaps,
+            contents,
+            acquired: [None; 2],
+            converted: Written::default(),
+            conversion: None,
+        }
     }
 
     fn play(&mut self, stage: &StageOps, peak_bytes: u64) -> Checked {
@@ -143,6 +158,16 @@ impl<'a> ArenaModel<'a> {
                 }
                 Op::Release(group) => {
                     require(self.acquired[1].take() == Some(group), Culprit::Group(group), "is released unacquired")?;
+                    require(self.conversion.is_none(), Culprit::Group(group), "is released during its conversion")?;
+                    self.converted.clear();
+                    self.contents.iter_mut().for_each(|contents| contents.is_from_weights = false);
+                }
+                Op::BeginConversion => self.conversion = Some(Vec::new()),
+                // A conversion may be skipped, so nothing may rely on what it leaves outside its group.
+                Op::EndConversion => {
+                    for buffer in self.conversion.take().unwrap_or_default() {
+                        self.contents[buffer].value = None;
+                    }
                 }
                 Op::Poison(buffer) => self.destroy(buffer as usize)?,
                 _ => {}
@@ -150,6 +175,29 @@ impl<'a> ArenaModel<'a> {
             operands.clear();
             op.for_each_operand(|tensor, access| operands.push((*tensor, access)));
             self.execute(&operands, matches!(op, Op::Exchange(_)))?;
+            self.follow_weights(&operands, matches!(op, Op::Compute(_)))?;
+        }
+        Ok(())
+    }
+
+    /// Notes which results depend on the weights alone. Those of a conversion must, since later passes reuse them.
+    fn follow_weights(&mut self, operands: &[(Tensor, Access)], is_kernel: bool) -> Checked {
+        let is_from_weights = is_kernel
+            && operands.iter().filter(|(_, access)| access.is_input()).all(|(tensor, _)| {
+                match self.culprit(tensor.base) {
+                    Culprit::Buffer(buffer) => self.contents[buffer].is_from_weights,
+                    Culprit::Group(group) => self.acquired[1] == Some(group),
+                }
+            });
+        for (tensor, _) in operands.iter().filter(|(_, access)| access.is_result()) {
+            let culprit = self.culprit(tensor.base);
+            require(is_from_weights || self.conversion.is_none(), culprit, "is converted from more than weights")?;
+            if let Culprit::Buffer(buffer) = culprit {
+                self.contents[buffer].is_from_weights &= is_from_weights;
+                if let Some(written) = &mut self.conversion {
+                    written.push(buffer);
+                }
+            }
         }
         Ok(())
     }
@@ -190,7 +238,12 @@ impl<'a> ArenaModel<'a> {
         {
             let (value, buffer) = match tensor.base {
                 Base::Value(value) => (value, self.program.values[value as usize].buffer as usize),
-                Base::Group(group) => return Err((Culprit::Group(group), "is written to")),
+                Base::Group(group) => {
+                    let is_allowed =
+                        self.conversion.is_some() && access == Access::Write && self.is_converted(tensor, group);
+                    require(is_allowed, Culprit::Group(group), "is written to")?;
+                    continue;
+                }
             };
             let aliased = operands.iter().enumerate().any(|(other, (t, _))| other != index && meet(t, &tensor));
             let rows_are_apart = tensor.shape.rows == 1 || tensor.shape.stride >= tensor.shape.cols;
@@ -199,9 +252,17 @@ impl<'a> ArenaModel<'a> {
                 self.destroy(buffer)?;
                 self.contents[buffer].value = Some(value);
                 self.contents[buffer].written.clear();
+                self.contents[buffer].is_from_weights = true;
             }
         }
         operands.iter().try_for_each(|&(tensor, access)| self.touch(tensor, access))
+    }
+
+    /// Whether a view of a group lies in bytes that no file fills.
+    fn is_converted(&self, tensor: Tensor, group: u32) -> bool {
+        let end_bytes = tensor.offset_bytes + tensor.shape.extent_bytes();
+        let mut ranges = self.program.groups[group as usize].converted.iter();
+        ranges.any(|range| range.start <= tensor.offset_bytes && end_bytes <= range.end)
     }
 
     fn culprit(&self, base: Base) -> Culprit {
@@ -218,7 +279,12 @@ impl<'a> ArenaModel<'a> {
             Base::Group(group) => {
                 let culprit = Culprit::Group(group);
                 require(end_bytes <= self.program.groups[group as usize].bytes, culprit, "is viewed past its end")?;
-                return require(self.acquired.contains(&Some(group)), culprit, "is used while not acquired");
+                require(self.acquired.contains(&Some(group)), culprit, "is used while not acquired")?;
+                if access.is_result() {
+                    self.converted.add(tensor);
+                }
+                let is_there = !self.is_converted(tensor, group) || self.converted.covers(tensor);
+                return require(is_there, culprit, "is read before it is converted");
             }
         };
         let place = self.program.values[value as usize];

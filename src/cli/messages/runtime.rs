@@ -10,6 +10,11 @@ pub fn tell(event: RuntimeEvent) {
             "warning: for the matmul {shape}, the method {method} gives other bytes than the first one, and is not \
              used; run `h3run doctor`, and report this as a bug"
         ),
+        RuntimeEvent::OtherAlgorithm { weight, rows } => format!(
+            "warning: cuBLASLt refuses its usual algorithm for {rows} rows of the matmul {}x{}, so h3run takes \
+             another. The video is as good, but its bytes may differ with another --num-gpus",
+            weight.rows, weight.cols
+        ),
         RuntimeEvent::WaitingForRanks { ranks, gpu, address, patience } => format!(
             "Rank {} of {}, on GPU {gpu}: waiting up to {} s for {} at {address}",
             ranks.rank,

@@ -42,7 +42,7 @@ impl<'a> Work<'a> {
         for (index, (ops, loads)) in program.stages.iter().zip(&residency.stages).enumerate() {
             let stage = StageSummary::new(&bound, loads, &demand, index, &group_bytes);
             let StageEstimate { flops, moved_bytes, seconds, pass_seconds, traffic, pass_sent_bytes } =
-                rates.estimate(ops, stage.read_bytes, share);
+                rates.estimate(loads.ops_to_run(ops), stage.read_bytes, share);
             let mut stage = StageSummary {
                 flops: flops.iter().map(|(kind, flops)| (kind.to_string(), flops.round() * f64::from(count))).collect(),
                 read_bytes: stage.read_bytes * u64::from(count),

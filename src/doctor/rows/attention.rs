@@ -4,6 +4,7 @@
 //! 8-bit attention is compared with this too. The limit is then loose, but it also covers the kernel that quantises.
 
 use super::sample::{Expected, Sample, choose, download, limit_for};
+use super::sol::PooledKeys;
 use crate::error::Result;
 use crate::runtime::backend::{Backend, View};
 use crate::runtime::random::Generator;
@@ -39,6 +40,7 @@ struct Sparsity {
     /// For each query and then each head, the bytes that have a bit for each tile of keys.
     kept: Vec<f32>,
     head_bytes: usize,
+    pooled: Option<PooledKeys>,
 }
 
 impl Attended {
@@ -81,7 +83,7 @@ impl Attended {
         pool: &rayon::ThreadPool,
     ) -> Result<Expected> {
         let (Shape { rows, cols, .. }, size) = (self.queries.shape, self.head_cols);
-        let sample = Sample { view: self.queries, rows: choose(rows, SEEDED_ROWS, generator), cols: None };
+        let sample = Sample::of(self.queries, choose(rows, SEEDED_ROWS, generator));
         let (queries, heads) = (sample.download(backend)?, cols as usize / size);
         let sparsity =
             self.pattern.map(|pattern| Sparsity::download(backend, pattern, rows, &sample.rows)).transpose()?;
@@ -102,6 +104,12 @@ impl Attended {
             };
             pool.install(|| softmaxes.par_iter_mut().zip(queries.par_chunks(size)).enumerate().for_each(attend));
         }
+        if let Some(pooled) = sparsity.and_then(|sparsity| sparsity.pooled) {
+            for (index, (softmax, query)) in softmaxes.iter_mut().zip(queries.chunks(size)).enumerate() {
+                let (score, value) = pooled.key_for(index, query);
+                softmax.add(score, value);
+            }
+        }
         let values = softmaxes.iter().flat_map(|softmax| softmax.sums.iter().map(|sum| sum / softmax.total as f32));
         Ok(Expected { sample, values: values.collect(), run_cols: size, limit: self.limit })
     }
@@ -114,7 +122,10 @@ impl Softmax {
         for (query, key) in query.as_chunks::<8>().0.iter().zip(key.as_chunks::<8>().0) {
             lanes = std::array::from_fn(|lane| lanes[lane] + query[lane] * key[lane]);
         }
-        let score = lanes.iter().sum::<f32>() / (query.len() as f32).sqrt();
+        self.add(lanes.iter().sum::<f32>() / (query.len() as f32).sqrt(), value);
+    }
+
+    fn add(&mut self, score: f32, value: &[f32]) {
         if score > self.peak {
             let shrink = (self.peak - score).exp();
             self.sums.iter_mut().for_each(|sum| *sum *= shrink);
@@ -135,9 +146,10 @@ impl Sparsity {
                 tile_of_row[row as usize] = place / TILE_ROWS;
             }
         }
-        let query_tiles = query_rows.iter().map(|&row| tile_of_row[row as usize]).collect();
-        let kept = Sample { view: pattern.kept, rows: query_tiles, cols: None }.download(backend)?;
-        Ok(Self { tile_of_row, kept, head_bytes: kept_bytes(tiles) as usize })
+        let query_tiles = Vec::from_iter(query_rows.iter().map(|&row| tile_of_row[row as usize]));
+        let pooled = pattern.pooled.map(|pooled| PooledKeys::download(backend, pooled, &query_tiles)).transpose()?;
+        let kept = Sample::of(pattern.kept, query_tiles).download(backend)?;
+        Ok(Self { tile_of_row, kept, head_bytes: kept_bytes(tiles) as usize, pooled })
     }
 
     /// `index` counts through the heads of each sampled query in turn.

@@ -5,8 +5,10 @@
 //! The GPU then computes everything, and the CPU computes only those rows.
 
 mod attention;
+mod block_scales;
 mod by_row;
 mod sample;
+mod sol;
 #[cfg(test)]
 mod tests;
 
@@ -22,8 +24,8 @@ use crate::runtime::executor::{Probe, Sink};
 use crate::runtime::random::Generator;
 use attention::Attended;
 use h3run_plan::{
-    ARCHITECTURE_8BIT_MIN, AttentionKernel, Bytes, Device, Kernel, MatmulPrecision, Model, Output, Program, Request,
-    Stage, StageOps, Target, Tensor,
+    ARCHITECTURE_8BIT_MIN, AttentionKernel, Bytes, Device, Kernel, MatmulPrecision, Model, NVFP4_ARCHITECTURES, Output,
+    Program, Request, Sol, Stage, StageOps, Target, Tensor,
 };
 use sample::Expected;
 use serde::Serialize;
@@ -37,15 +39,24 @@ const CALLS_MAX: usize = 4;
 struct Mode {
     matmuls: MatmulPrecision,
     is_attention_8bit: bool,
-    is_sparse: bool,
+    pattern: Pattern,
 }
 
-/// Between them, these have each kind of matmul and each kind of attention. The last two need FP8 tensor cores.
-const MODES: [Mode; 4] = [
-    Mode { matmuls: MatmulPrecision::Exact, is_attention_8bit: false, is_sparse: false },
-    Mode { matmuls: MatmulPrecision::Int8, is_attention_8bit: false, is_sparse: true },
-    Mode { matmuls: MatmulPrecision::Fp8, is_attention_8bit: true, is_sparse: false },
-    Mode { matmuls: MatmulPrecision::Int8, is_attention_8bit: true, is_sparse: true },
+#[derive(Clone, Copy, PartialEq)]
+enum Pattern {
+    Dense,
+    FastH3,
+    Sol,
+}
+
+/// Between them, these have each kind of matmul and each kind of attention.
+const MODES: [Mode; 6] = [
+    Mode { matmuls: MatmulPrecision::Exact, is_attention_8bit: false, pattern: Pattern::Dense },
+    Mode { matmuls: MatmulPrecision::Int8, is_attention_8bit: false, pattern: Pattern::FastH3 },
+    Mode { matmuls: MatmulPrecision::Fp8, is_attention_8bit: true, pattern: Pattern::Dense },
+    Mode { matmuls: MatmulPrecision::Int8, is_attention_8bit: true, pattern: Pattern::FastH3 },
+    Mode { matmuls: MatmulPrecision::Int8, is_attention_8bit: false, pattern: Pattern::Sol },
+    Mode { matmuls: MatmulPrecision::Nvfp4, is_attention_8bit: true, pattern: Pattern::Sol },
 ];
 
 #[derive(Serialize)]
@@ -74,7 +85,10 @@ struct Case {
 pub fn check(gpu: &Gpu, cap: Option<Bytes>, model: &Model, request: &Request) -> Result<Rows> {
     let (has_fp8, mut sampler) = (gpu.architecture >= ARCHITECTURE_8BIT_MIN, RowSampler::new()?);
     emit(DoctorEvent::CheckingRows { rows: request.rows() });
-    for mode in MODES.into_iter().filter(|mode| has_fp8 || !mode.is_attention_8bit) {
+    for mut mode in MODES.into_iter().filter(|mode| has_fp8 || !mode.is_attention_8bit) {
+        if mode.matmuls == MatmulPrecision::Nvfp4 && !NVFP4_ARCHITECTURES.contains(&gpu.architecture) {
+            mode.matmuls = MatmulPrecision::Int8;
+        }
         let (model, request) = (mode.one_layer_of(model), with_one_pass(request)?);
         mode.trial(gpu, cap, &model, &request).prepare(|execution, executor| {
             sampler.count_calls(execution.bound.program());
@@ -88,20 +102,21 @@ impl Mode {
     fn one_layer_of(self, model: &Model) -> Model {
         let mut model = with_small_text_encoder(model);
         (model.transformer.num_layers, model.vae.decoder_num_layers) = (1, 1);
-        model.variant.sparsity = self.is_sparse.then_some(FASTH3_SPARSITY);
+        model.variant.sparsity = (self.pattern == Pattern::FastH3).then_some(FASTH3_SPARSITY);
         model
     }
 
     fn trial<'a>(self, gpu: &'a Gpu, cap: Option<Bytes>, model: &'a Model, request: &'a Request) -> Trial<'a> {
-        let Self { matmuls, is_attention_8bit, .. } = self;
+        let Self { matmuls, is_attention_8bit, pattern } = self;
+        let sol = (pattern == Pattern::Sol).then_some(Sol { min_rows: 0, ..Sol::USUAL });
         // The decoder has two forms, so two modes are enough for it.
-        let is_decoder_int8 = matmuls == MatmulPrecision::Int8 && !is_attention_8bit;
+        let is_decoder_int8 = pattern == Pattern::FastH3 && !is_attention_8bit;
         Trial {
             gpu: Some(gpu),
             cap,
             weights: TrialWeights::Random(model),
             request,
-            target: Target { matmuls, is_attention_8bit, is_decoder_int8, ..Target::new(Device::Cuda) },
+            target: Target { matmuls, is_attention_8bit, is_decoder_int8, sol, ..Target::new(Device::Cuda) },
             decodes: is_decoder_int8 || matmuls == MatmulPrecision::Exact,
         }
     }
@@ -128,6 +143,8 @@ struct RowSampler {
     calls: HashMap<(Stage, String), (usize, usize)>,
     /// The keys and the values that were quantised last, to which the next 8-bit attention attends.
     quantised: Option<[View; 2]>,
+    /// The `[q; k; v]` that was summed last into the means of Sol-Attn's tiles.
+    summed: Option<View>,
     cases: Vec<Case>,
 }
 
@@ -135,7 +152,14 @@ impl RowSampler {
     fn new() -> Result<Self> {
         let pool = rayon::ThreadPoolBuilder::new().build();
         let pool = pool.map_err(Error::no_thread)?;
-        Ok(Self { generator: Generator::new(2), pool, calls: HashMap::new(), quantised: None, cases: Vec::new() })
+        Ok(Self {
+            generator: Generator::new(2),
+            pool,
+            calls: HashMap::new(),
+            quantised: None,
+            summed: None,
+            cases: Vec::new(),
+        })
     }
 
     fn count_calls(&mut self, program: &Program) {
@@ -154,15 +178,26 @@ impl RowSampler {
 
     /// What the sampled rows of each result must hold after the kernel. It is empty for a kernel that is not hot.
     fn expect(&mut self, kernel: &Kernel<View>, backend: &mut dyn Backend) -> Result<Vec<Expected>> {
-        match Attended::of(kernel, self.quantised) {
-            Some(attended) => Ok(vec![attended.expect(backend, &mut self.generator, &self.pool)?]),
-            None => by_row::expect(kernel, backend, &mut self.generator, self.pool.current_num_threads()),
+        if let Some(attended) = Attended::of(kernel, self.quantised) {
+            return Ok(vec![attended.expect(backend, &mut self.generator, &self.pool)?]);
         }
+        let mut results = by_row::expect(kernel, backend, &mut self.generator, self.pool.current_num_threads())?;
+        if let (Kernel::Attention(AttentionKernel::RouteTiles(k)), Some(qkv)) = (kernel, self.summed) {
+            results.push(sol::expect_means(backend, qkv, k.means, &mut self.generator)?);
+        }
+        Ok(results)
     }
 
     fn case_for(&mut self, stage: Stage, kernel: &Kernel<Tensor>) -> &mut Case {
         let Work { name, dtype, shape, .. } = Work::of(kernel, 1.0);
-        let name = if matches!(kernel, Kernel::Matmul(_) | Kernel::Int8Matmul(_)) { "matmul" } else { name };
+        let name = match kernel {
+            Kernel::Matmul(_) | Kernel::Int8Matmul(_) => "matmul",
+            Kernel::Attention(AttentionKernel::Sparse(k)) if k.pattern.pooled.is_some() => "attention_sol",
+            Kernel::Attention(AttentionKernel::Quantised(k)) if k.pattern.is_some_and(|own| own.pooled.is_some()) => {
+                "attention_8bit_sol"
+            }
+            _ => name,
+        };
         let is_same =
             |case: &Case| (case.stage, case.name, &case.dtype, &case.shape[1..]) == (stage, name, &dtype, &shape[1..]);
         let (rows, index) = (shape[0], self.cases.iter().position(is_same).unwrap_or(self.cases.len()));
@@ -192,8 +227,10 @@ impl Probe for RowSampler {
         placed: &Kernel<View>,
         backend: &mut dyn Backend,
     ) -> Result {
-        if let Kernel::Attention(AttentionKernel::QuantiseTiles(k)) = placed {
-            self.quantised = Some([k.keys, k.values]);
+        match placed {
+            Kernel::Attention(AttentionKernel::QuantiseTiles(k)) => self.quantised = Some([k.keys, k.values]),
+            Kernel::QkNormRope(k) if k.tile_means.is_some() => self.summed = Some(sol::whole_qkv(k)),
+            _ => {}
         }
         let results = if self.is_due(stage, traced) { self.expect(placed, backend)? } else { Vec::new() };
         backend.run(placed)?;

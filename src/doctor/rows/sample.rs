@@ -1,11 +1,12 @@
 //! Which rows are looked at, how they are fetched from the arena, and how they are compared.
 
+use super::block_scales;
 use crate::error::Result;
 use crate::runtime::backend::{Backend, View};
 use crate::runtime::cuda::parity::operands::decode;
 use crate::runtime::cuda::parity::relative_error;
 use crate::runtime::random::Generator;
-use h3run_plan::DType;
+use h3run_plan::{DType, NVFP4_TILE};
 use std::collections::BTreeSet;
 use std::ops::Range;
 
@@ -41,9 +42,16 @@ pub struct Sample {
     pub view: View,
     pub rows: Vec<u32>,
     pub cols: Option<Vec<u32>>,
+    /// The operand is NVFP4's block scales. They are downloaded as plain rows.
+    pub is_tiled: bool,
 }
 
 impl Sample {
+    /// With all their columns.
+    pub fn of(view: View, rows: Vec<u32>) -> Self {
+        Self { view, rows, cols: None, is_tiled: false }
+    }
+
     pub fn size(&self) -> [u32; 2] {
         [self.rows.len() as u32, self.cols.as_ref().map_or(self.view.shape.cols, |cols| cols.len() as u32)]
     }
@@ -51,13 +59,22 @@ impl Sample {
     pub fn download(&self, backend: &mut dyn Backend) -> Result<Vec<f32>> {
         let mut values = Vec::new();
         for &row in &self.rows {
-            let whole = download(backend, self.view, row..row + 1)?;
+            let whole = self.download_row(backend, row)?;
             match &self.cols {
                 Some(cols) => values.extend(cols.iter().map(|&col| whole[col as usize])),
                 None => values.extend(whole),
             }
         }
         Ok(values)
+    }
+
+    fn download_row(&self, backend: &mut dyn Backend, row: u32) -> Result<Vec<f32>> {
+        if !self.is_tiled {
+            return download(backend, self.view, row..row + 1);
+        }
+        let first = row - row % NVFP4_TILE[0];
+        let tile = download(backend, self.view, first..first + NVFP4_TILE[0])?;
+        Ok(block_scales::row_of(&tile, (row - first) as usize, self.view.shape.cols as usize).collect())
     }
 }
 
@@ -74,13 +91,14 @@ pub struct Expected {
 /// The limit for a result of this type. It allows for several roundings, and a wrong index gives an error near 1.
 pub fn limit_for(dtype: DType) -> f64 {
     match dtype {
-        DType::I32 | DType::U8 | DType::F4 => 0.0,
+        DType::I32 | DType::U8 => 0.0,
         DType::F32 => 1e-4,
         DType::F16 => 1.0 / 512.0,
         DType::Bf16 => 1.0 / 128.0,
         // The GPU rounds to bf16 before it quantises, which moves some values to the neighbouring level.
         DType::I8 => 1.0 / 32.0,
         DType::F8 => 1.0 / 16.0,
+        DType::F4 => 1.0 / 4.0,
     }
 }
 
@@ -92,7 +110,8 @@ impl Expected {
         for (index, (actual, expected)) in
             actual.chunks(self.run_cols).zip(self.values.chunks(self.run_cols)).enumerate()
         {
-            let error = relative_error(actual, expected);
+            // Sol-Attn gives some tiles a score of minus infinity, which cannot be subtracted from itself.
+            let error = if actual == expected { 0.0 } else { relative_error(actual, expected) };
             share_of_limit = share_of_limit.max(error / limit);
             if problem.is_none() && !(0.0..=limit).contains(&error) {
                 let row = self.sample.rows[index * self.run_cols / self.sample.size()[1] as usize];

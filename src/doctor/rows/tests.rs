@@ -38,7 +38,7 @@ fn cuda_every_hot_kernel_is_sampled_and_agrees_with_the_cpu() {
         rows.cases.iter().filter(|case| (case.stage, case.name, &*case.dtype) == (Stage::Denoise, name, dtype)).count()
     };
     assert!(count("matmul", "bf16") == 4 && count("matmul", "i8") >= 4);
-    for name in ["add_norm", "qk_norm_rope", "swiglu", "residual", "attention", "attention_sparse"] {
+    for name in ["add_norm", "qk_norm_rope", "swiglu", "residual", "attention", "attention_sparse", "attention_sol"] {
         assert!(count(name, "bf16") > 0, "{name}");
     }
     assert!(
@@ -48,6 +48,12 @@ fn cuda_every_hot_kernel_is_sampled_and_agrees_with_the_cpu() {
         return skip("fp8", "this GPU has no FP8, so some kernels have not run");
     }
     assert_eq!([count("matmul", "f8"), count("attention_8bit", "i8"), count("attention_8bit_sparse", "i8")], [4, 1, 1]);
+    assert_eq!([count("route_tiles", "f32"), count("attention_8bit_sol", "i8")], [1, 1]);
+    if !NVFP4_ARCHITECTURES.contains(&gpu.architecture) {
+        return skip("nvfp4", "this GPU has no NVFP4, so some kernels have not run");
+    }
+    assert_eq!(count("matmul", "f4"), 4);
+    assert!(["requantise", "add_norm", "swiglu"].iter().all(|name| count(name, "f4") > 0), "{rows}");
 }
 
 /// A back end whose kernels leave stale numbers in their last row, as a wrong bound would.
@@ -91,8 +97,8 @@ impl Backend for Faulty<'_> {
     }
 }
 
-/// Plants the fault in the int8 kernels of one name.
-struct Planted(&'static str, RowSampler);
+/// Plants the fault in the kernels of one name and type.
+struct Planted([&'static str; 2], RowSampler);
 
 impl Probe for Planted {
     fn run(
@@ -103,7 +109,7 @@ impl Probe for Planted {
         backend: &mut dyn Backend,
     ) -> Result {
         let work = Work::of(traced, 1.0);
-        if work.name == self.0 && work.dtype == "i8" {
+        if [work.name, &work.dtype] == self.0 {
             self.1.run(stage, traced, placed, &mut Faulty(backend))
         } else {
             self.1.run(stage, traced, placed, backend)
@@ -115,19 +121,29 @@ impl Probe for Planted {
 fn cuda_a_fault_in_the_last_row_is_caught_and_only_its_kernel_is_blamed() {
     let Some(gpu) = gpu() else { return };
     let (_threads, request) = (share_hot_threads(), small_request());
-    for (mode, planted, blamed) in [(MODES[1], "product", "matmul"), (MODES[2], "attention_8bit", "attention_8bit")] {
-        if mode.is_attention_8bit && gpu.architecture < ARCHITECTURE_8BIT_MIN {
-            return skip("fp8", "this GPU has no 8-bit attention");
+    for (mode, planted, blamed, dtype) in [
+        (MODES[1], "product", "matmul", "i8"),
+        (MODES[4], "route_tiles", "route_tiles", "f32"),
+        (MODES[2], "attention_8bit", "attention_8bit", "i8"),
+        (MODES[5], "product", "matmul", "f4"),
+    ] {
+        let lacks_nvfp4 = dtype == "f4" && !NVFP4_ARCHITECTURES.contains(&gpu.architecture);
+        if lacks_nvfp4 || (mode.is_attention_8bit && gpu.architecture < ARCHITECTURE_8BIT_MIN) {
+            return skip("fp8", "this GPU lacks FP8 or NVFP4");
         }
-        let (model, mut probe) = (mode.one_layer_of(&narrow_model()), Planted(planted, RowSampler::new().unwrap()));
+        let (model, mut probe) =
+            (mode.one_layer_of(&narrow_model()), Planted([planted, dtype], RowSampler::new().unwrap()));
         let run = mode.trial(&gpu, None, &model, &request).prepare(|execution, executor| {
             probe.1.count_calls(execution.bound.program());
             executor.run_probed(execution, &mut Discard, Some(&mut probe))
         });
         run.unwrap();
         let rows = Rows { rows: request.rows(), cases: probe.1.cases };
-        let is_planted = |case: &Case| case.name == blamed && case.dtype == "i8";
+        let is_planted = |case: &Case| case.name == blamed && case.dtype == dtype;
         assert!(rows.cases.iter().all(|case| case.problem.is_some() == is_planted(case)), "{rows}");
-        assert!(rows.to_string().contains("in row 140 of 141, the GPU differs from the CPU"), "{rows}");
+        assert!(
+            dtype != "i8" || rows.to_string().contains("in row 140 of 141, the GPU differs from the CPU"),
+            "{rows}"
+        );
     }
 }

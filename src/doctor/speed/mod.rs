@@ -35,6 +35,8 @@ pub struct Speed {
     frames: u32,
     rows: u32,
     passes: u32,
+    /// `wgmma` or `mma-sync`.
+    kernels: &'static str,
     /// A comparison with the CPU failed, or a timed result was not finite. A wrong kernel may also be too fast.
     pub has_wrong_results: bool,
     /// The first result that had a NaN or an infinity.
@@ -156,6 +158,7 @@ pub fn measure(
         frames,
         rows,
         passes,
+        kernels: if gpu.uses_wgmma { "wgmma" } else { "mma-sync" },
         has_wrong_results,
         non_finite,
         modes,
@@ -183,7 +186,7 @@ fn with_lora(model: &Model) -> Model {
     for (name, shape) in model.dit_shapes() {
         let is_in_block = name.starts_with("transformer_blocks.") && !name.contains("adaln");
         if let (true, Some(module), &[_, inputs]) = (is_in_block, name.strip_suffix(".weight"), &shape[..]) {
-            let adapter = Adapter { lora: 0, rank: Some(LORA_RANK), inputs, scale: 0.5 };
+            let adapter = Adapter { lora: 0, rank: Some(LORA_RANK), inputs, scale: 0.5, is_block_diagonal: false };
             adapted.variant.adapters.insert(module.into(), vec![adapter]);
         }
     }

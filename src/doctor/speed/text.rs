@@ -15,6 +15,7 @@ impl fmt::Display for Speed {
         }
         self.non_finite.iter().try_for_each(|problem| writeln!(f, "{problem}"))?;
         writeln!(f, "{width}x{height}, {frames} frames, {rows} rows. A few layers ran, on random weights.")?;
+        writeln!(f, "The tensor-core kernels are those on {}.", self.kernels)?;
         for (index, mode) in modes.iter().enumerate() {
             for stage in &mode.stages {
                 match stage.name {

@@ -168,8 +168,10 @@ impl Edit {
     /// The request of its `Scope::Encode` program, if it needs one.
     pub fn encoding(&self, request: &Request) -> Option<Request> {
         let items = Vec::from_iter(self.to_encode(request).into_iter().map(|(_, condition)| condition));
-        let conditions = (!items.is_empty()).then(|| Conditions { items, ..Conditions::default() })?;
-        Some(Request { conditions, ..Request::of_size(request.canvas(), request.frames) })
+        // The kept rows and the schedule decide how exactly it is encoded.
+        let (keeps_rows, schedule) = (self.keeps_rows(request), request.schedule.clone());
+        let conditions = (!items.is_empty()).then(|| Conditions { items, keeps_rows, ..Conditions::default() })?;
+        Some(Request { conditions, schedule, ..Request::of_size(request.canvas(), request.frames) })
     }
 
     /// The programs that run before the shot's own.

@@ -65,8 +65,8 @@ pub struct Needs {
     /// A forecast with no arena.
     overhead: Forecast,
     pub request: Request,
-    /// False for a batch's shared program and for one that only encodes or decodes, whose buffers have no places in an envelope.
-    is_sampling_take: bool,
+    /// `None` for a batch's shared program.
+    pub scope: Option<Scope>,
     /// Placing is the slowest step, and a baked plan often makes it unnecessary.
     own_layout: OnceCell<Layout>,
     /// Only a run asks for these.
@@ -171,19 +171,19 @@ impl Planner {
         if let Scope::Sample { shared: Some(shared), .. } = &mut scope {
             *shared = Default::default();
         }
-        let (mut known, is_sampling) = (self.known.borrow_mut(), matches!(scope, Scope::Sample { .. }));
+        let mut known = self.known.borrow_mut();
         let needs = known.entry((request.shape(), request.tokens, scope)).or_insert_with(|| {
-            self.needs_of(outline(&self.model, request, self.target, scope), request, is_sampling).into()
+            self.needs_of(outline(&self.model, request, self.target, scope), request, Some(scope)).into()
         });
         needs.clone()
     }
 
     /// For a batch's shared program. `request` is the first of those that it serves.
     pub fn needs_of_program(&self, program: &Program, request: &Request) -> Needs {
-        self.needs_of(Outline::of(program), request, false)
+        self.needs_of(Outline::of(program), request, None)
     }
 
-    fn needs_of(&self, outline: Outline, request: &Request, is_sampling_take: bool) -> Needs {
+    fn needs_of(&self, outline: Outline, request: &Request, scope: Option<Scope>) -> Needs {
         let device_bytes = if self.target.device == Device::Cuda { CUDA_BYTES } else { 0 };
         let device_bytes = device_bytes + if self.target.ranks.count > 1 { NCCL_BYTES } else { 0 };
         let output_bytes = executor::OUTBOX_BYTES + output::host_bytes(&self.model, request);
@@ -196,7 +196,7 @@ impl Planner {
             outline,
             overhead,
             request: request.clone(),
-            is_sampling_take,
+            scope,
             own_layout: OnceCell::new(),
             seconds: OnceCell::new(),
         }
@@ -247,8 +247,9 @@ impl Planner {
             .map_or_else(|| (needs.own_layout(), Origin::Request), |baked| (&baked.layout, Origin::Baked(baked.name))))
     }
 
+    /// An envelope has no places for the buffers of a batch's shared program, or of one that only encodes or decodes.
     fn envelope_for(&self, needs: &Needs) -> Option<&(PathBuf, Layout)> {
-        self.envelope.as_ref().filter(|_| needs.is_sampling_take)
+        if let Some(Scope::Sample { .. }) = needs.scope { self.envelope.as_ref() } else { None }
     }
 
     /// One forecast for programs that run one after another in the same arena. Each comes with its own DiT's planner.

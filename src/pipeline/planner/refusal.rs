@@ -20,7 +20,7 @@ impl Planner {
         let Request { width, height, .. } = needs.request;
         if self.envelope_for(needs).is_some() {
             message += " Without --plan, the request may need less.";
-        } else if needs.is_sampling_take {
+        } else if matches!(needs.scope, Some(Scope::Sample { .. })) {
             message += &match self.longest_clip(&needs.request, budget) {
                 Some(frames) => format!(" The longest clip that fits at {width}x{height} is --num-frames {frames}."),
                 None => format!(" No clip fits at {width}x{height}, however short."),

@@ -10,6 +10,7 @@ use crate::pipeline::resume::Journal;
 use crate::pipeline::runner::Runner;
 use crate::pipeline::shot::Shot;
 use crate::pipeline::take::Take;
+use crate::pipeline::wall_time::WallTime;
 use crate::runtime::cache;
 use crate::runtime::executor::Sink;
 use crate::runtime::inputs::Inputs;
@@ -19,7 +20,7 @@ use h3run_plan::{Output, Scope};
 const FOLDER: &str = "follower";
 
 impl Pipeline {
-    pub(in crate::pipeline) fn follow(mut self, mut planned: Planned) -> Result {
+    pub(in crate::pipeline) fn follow(mut self, mut planned: Planned) -> Result<WallTime> {
         let folder = cache::path(FOLDER).filter(|folder| std::fs::create_dir_all(folder).is_ok());
         let folder = folder.ok_or_else(|| {
             Error::failed("h3run's cache folder cannot be written").remedy("set XDG_CACHE_HOME to a folder that can")
@@ -44,7 +45,8 @@ impl Pipeline {
                 Err(error) => return Err(error),
             };
         }
-        runner.part()
+        runner.part()?;
+        Ok(runner.finish(0).0)
     }
 }
 

@@ -139,7 +139,7 @@ impl Fixture {
             observer,
             stop: &AtomicBool::new(false),
         };
-        Executor::open(self.gpu.as_ref(), execution.residency.arena_bytes)?.run(&execution, sink)
+        Executor::open(self.gpu.as_ref(), &Default::default(), execution.residency.arena_bytes)?.run(&execution, sink)
     }
 
     /// The results, and the bytes that each stage read.

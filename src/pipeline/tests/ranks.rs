@@ -110,7 +110,8 @@ fn cuda_an_exchange_through_nccl_allocates_nothing() {
     let (addresses, timeout) = (vec![([127, 0, 0, 1], 0).into()], Duration::from_secs(60));
     let meeting = Meeting { ranks: Ranks::ONE, addresses, timeout };
     let link = NcclLink::join(&gpu, &meeting, Default::default(), timeout, Default::default()).unwrap();
-    let (mut opened, _threads) = (cuda::open(&gpu, 2 << 20, 0..1 << 20).unwrap(), own_hot_threads());
+    let (mut opened, _threads) =
+        (cuda::open(&gpu, &Default::default(), 2 << 20, 0..1 << 20).unwrap(), own_hot_threads());
     let [from, to] = [0, 256].map(|offset_bytes| View { offset_bytes, shape: Shape::dense(DType::U8, 1, 4) });
     let (backend, mut received) = (opened.backend.as_mut(), [0; 4]);
     backend.upload(from.offset_bytes, &[1, 2, 3, 4]).unwrap();

@@ -6,9 +6,9 @@ pub use random::with_small_text_encoder;
 
 use super::inputs::{self, Noise};
 use super::memory::Budget;
-use super::planner::Planner;
+use super::planner::{CUDA_BYTES, Planner};
 use crate::error::{Error, Result};
-use crate::runtime::cuda::Gpu;
+use crate::runtime::cuda::{Compilation, Families, Gpu, Images};
 use crate::runtime::executor::{Execution, Executor, Spool, Unobserved};
 use crate::runtime::reader::{Files, Io};
 use crate::weights::{Checkpoint, Config, Statistics};
@@ -67,7 +67,13 @@ impl Trial<'_> {
             stop: &stop,
         };
         Budget::confirm_available(gpu, residency.arena_bytes)?;
-        body(&execution, &mut Executor::open(gpu, residency.arena_bytes)?)
+        let mut images = Images::default();
+        if let Some(gpu) = gpu {
+            let mut families = Families::for_gpu(gpu);
+            families.add(&program);
+            images = Compilation::start(gpu, families, CUDA_BYTES)?.finish()?;
+        }
+        body(&execution, &mut Executor::open(gpu, &images, residency.arena_bytes)?)
     }
 }
 

@@ -29,6 +29,7 @@ fn activate(activation: ActivationFn, x: f32) -> f32 {
         ActivationFn::GeluTanh => x / (1.0 + exp(-SQRT_2 * FRAC_2_SQRT_PI * (x + 0.044_715 * x * x * x))),
         ActivationFn::Deviation => exp(0.5 * x.clamp(-30.0, 20.0)),
         ActivationFn::RoundToF16 => half::f16::from_f32(x).to_f32(),
+        ActivationFn::Reciprocal => 1.0 / if x.abs() < (-60f32).exp2() { (-60f32).exp2() } else { x },
         ActivationFn::SoftClamp => 3.0 * libm::tanhf(x / 3.0),
     }
 }

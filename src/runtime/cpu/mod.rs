@@ -7,6 +7,8 @@ mod audio;
 mod convolution;
 mod elementwise;
 mod encoders;
+#[cfg(test)]
+mod lora_error;
 mod math;
 mod matmul;
 #[allow(unsafe_code)]

@@ -12,15 +12,7 @@ const BLOCK_COLS: usize = NVFP4_BLOCK_COLS as usize;
 
 pub fn dequantise(Dequantise { quantised, block_scales, row_scales, col_scales, y, rotation }: Dequantise<Matrix>) {
     y.for_each_row(|row, y: &mut [f32]| {
-        match quantised.dtype() {
-            DType::F4 => y.as_chunks_mut().0.iter_mut().zip(quantised.row_of::<u8>(row)).for_each(|(pair, byte)| {
-                *pair = [byte >> 4, byte & 0xf].map(from_e2m1);
-            }),
-            dtype @ (DType::I8 | DType::F8) => {
-                y.iter_mut().zip(quantised.row_of(row)).for_each(|(y, &byte)| *y = decode(dtype, byte));
-            }
-            _ => load_floats(y, &quantised, row, &(0..quantised.cols())),
-        }
+        load_row(y, &quantised, row);
         let row_scale = row_scales.as_ref().map_or(1.0, |scales| scales.row(0)[row]);
         for (block, y) in y.chunks_mut(BLOCK_COLS).enumerate() {
             let scale = row_scale * block_scales.as_ref().map_or(1.0, |scales| tiled_scale(scales, row, block));
@@ -29,6 +21,19 @@ pub fn dequantise(Dequantise { quantised, block_scales, row_scales, col_scales, 
         rotate(y, rotation);
         combine(y, &col_scales, 0, |y, scale| y * scale);
     });
+}
+
+/// One row of a matrix of any type, without its scales.
+fn load_row(y: &mut [f32], matrix: &Matrix, row: usize) {
+    match matrix.dtype() {
+        DType::F4 => y.as_chunks_mut().0.iter_mut().zip(matrix.row_of::<u8>(row)).for_each(|(pair, byte)| {
+            *pair = [byte >> 4, byte & 0xf].map(from_e2m1);
+        }),
+        dtype @ (DType::I8 | DType::F8) => {
+            y.iter_mut().zip(matrix.row_of(row)).for_each(|(y, &byte)| *y = decode(dtype, byte));
+        }
+        _ => load_floats(y, matrix, row, &(0..matrix.cols())),
+    }
 }
 
 /// NVFP4's block scales have the shape of a plain matrix, but are stored in swizzled tiles of 128 rows by 4 blocks.
@@ -54,12 +59,16 @@ fn value_at(operand: &Matrix, block_scales: Option<&Matrix>, row: usize, col: us
 }
 
 /// Sums in f64.
-pub fn matmul(Matmul { x, weight, block_scales, y, .. }: Matmul<Matrix>) {
+pub fn matmul(Matmul { x, weight, block_scales, y, accumulate, .. }: Matmul<Matrix>) {
     let [of_x, of_weight] = [0, 1].map(|index| block_scales.as_ref().map(|both| &both[index]));
     let sum = |row: usize, col: usize| -> f64 {
         (0..x.cols()).map(|depth| value_at(&x, of_x, row, depth) * value_at(&weight, of_weight, col, depth)).sum()
     };
-    y.for_each_row(|row, y: &mut [f32]| y.iter_mut().enumerate().for_each(|(col, y)| *y = sum(row, col) as f32));
+    y.for_each_row(|row, y: &mut [f32]| {
+        for (col, y) in y.iter_mut().enumerate() {
+            *y = sum(row, col) as f32 + if accumulate { *y } else { 0.0 };
+        }
+    });
 }
 
 /// The reference for `kernels/matmul_int8.cu`.
@@ -139,10 +148,12 @@ fn store_nvfp4(values: &[f32], quantised: &mut [u8], block_scales: &mut Matrix, 
     row_scale
 }
 
-pub fn requantise(Requantise { quantised, row_scales, y }: Requantise<Matrix>, workspace: &Workspace) {
+pub fn requantise(Requantise { weight, row_scales, delta, y }: Requantise<Matrix>, workspace: &Workspace) {
     store_activations(y, workspace, |row, y| {
-        let (dtype, scale) = (quantised.dtype(), row_scales.row(0)[row]);
-        y.iter_mut().zip(quantised.row_of(row)).for_each(|(y, &byte)| *y = decode(dtype, byte) * scale);
+        load_row(y, &weight, row);
+        let scale = row_scales.as_ref().map_or(1.0, |scales| scales.row(0)[row]);
+        y.iter_mut().for_each(|y| *y *= scale);
+        combine(y, &delta, row, |y, term| y + term);
     });
 }
 

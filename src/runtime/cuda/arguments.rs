@@ -1,6 +1,6 @@
 //! Operands in the form that kernels take them. An absent operand is all zeros.
 
-use super::driver::DeviceSpan;
+use super::driver::{DeviceSpan, TensorMap};
 use super::layout::{cuda_structs, cuda_types};
 use h3run_plan::{
     ActivationFn, Activations, ConvWindow, MatmulOutput, PaddingMode, Pattern, PooledKey, QuantisedTiles, Shape,
@@ -36,7 +36,7 @@ pub struct DevicePointer(u64);
 #[repr(transparent)]
 pub struct DTypeTag(u32);
 
-cuda_types!(DevicePointer => "void*", DTypeTag => "DType");
+cuda_types!(DevicePointer => "void*", DTypeTag => "DType", TensorMap => "TensorMap");
 cuda_types!(ActivationFn => "ActivationFn", PaddingMode => "PaddingMode");
 
 cuda_structs! {
@@ -55,6 +55,7 @@ cuda_structs! {
     #[derive(Default)]
     struct PooledKeyArg as "PooledKey" { scores: MatrixArg, values: MatrixArg, key_means: MatrixArg }
 
+    #[derive(Default)]
     struct PatternArg as "Pattern" { rows_of_tile: MatrixArg, kept: MatrixArg, dense_tiles: u32, pooled: PooledKeyArg }
 
     struct QuantisedTilesArg as "QuantisedTiles" { keys: MatrixArg, values: MatrixArg, tile_info: MatrixArg }

@@ -1,9 +1,10 @@
 //! Chooses the kernel and the grid for each attention op, and fills in the kernel's parameters.
 
 use super::arguments::Operand;
-use super::grid::{Slice, slices};
+use super::family::suits_wgmma;
+use super::grid::{attention_block_flops, slices};
+use super::hopper;
 use super::launcher::{Launcher, VECTOR, WARP_THREADS};
-use super::layout::Params;
 use super::params::*;
 use crate::error::{Error, Result};
 use h3run_plan::{
@@ -11,7 +12,7 @@ use h3run_plan::{
     SparseAttention, TILE_ROWS,
 };
 
-// These must match `kernels/attention.cu` and `kernels/attention_tiles.cu`.
+// These must match `kernels/attention.cuh` and `kernels/attention_tiles.cuh`.
 const THREADS: u32 = 128;
 const QUERIES: u32 = 128;
 const SELECT_THREADS: u32 = 256;
@@ -22,6 +23,9 @@ const TENSOR_CORE_ADVANTAGE: u64 = 10;
 
 pub fn launch(launcher: &Launcher, kernel: &AttentionKernel<Operand>) -> Result {
     match kernel {
+        AttentionKernel::Exact(k) if launcher.uses_wgmma && suits_wgmma(k, k.qkv.shape) => {
+            hopper::attention(launcher, k)
+        }
         AttentionKernel::Exact(k) => exact(launcher, k),
         AttentionKernel::TileMeans(k) => {
             let params = TileMeansParams { x: k.x.into(), rows_of_tile: k.rows_of_tile.into(), y: k.y.into() };
@@ -35,6 +39,7 @@ pub fn launch(launcher: &Launcher, kernel: &AttentionKernel<Operand>) -> Result 
         AttentionKernel::RouteTiles(k) => route(launcher, k),
         AttentionKernel::Sparse(k) => sparse(launcher, k),
         AttentionKernel::QuantiseTiles(k) => quantise(launcher, k),
+        AttentionKernel::Quantised(k) if launcher.uses_wgmma => hopper::attention_8bit(launcher, k),
         AttentionKernel::Quantised(k) => quantised(launcher, k),
     }
 }
@@ -50,24 +55,6 @@ fn for_head_size([of_64, of_128]: [&str; 2], x: Operand, size: u32) -> Result<&s
         (DType::Bf16, 128) => Ok(of_128),
         (dtype, size) => Err(no_kernel(dtype, size)),
     }
-}
-
-/// Launches a flash attention kernel one slice of its grid at a time, so that no launch runs for too long.
-/// `params` gives the kernel's parameters for the slice that starts at a block.
-fn in_slices<P: Params>(
-    launcher: &Launcher,
-    name: &str,
-    grid: [u32; 3],
-    block_flops: u64,
-    params: impl Fn([u32; 3]) -> P,
-) -> Result {
-    slices(grid, launcher.launch_flops_max / block_flops)
-        .try_for_each(|Slice { first_block, blocks }| launcher.on_grid(name, blocks, THREADS, &params(first_block)))
-}
-
-/// The arithmetic of one block that attends to every key. A causal or a sparse block does less.
-fn block_flops(queries: u32, keys: u32, head_size: u32) -> u64 {
-    4 * u64::from(queries) * u64::from(keys) * u64::from(head_size)
 }
 
 fn exact(launcher: &Launcher, &Attention { qkv, heads, sequences, causal }: &Attention<Operand>) -> Result {
@@ -89,14 +76,14 @@ fn exact(launcher: &Launcher, &Attention { qkv, heads, sequences, causal }: &Att
     let grid = [length.div_ceil(QUERIES), query_heads, sequences];
     let params =
         |first_block| AttentionParams { qkv: qkv.into(), query_heads, key_value_heads, length, causal, first_block };
-    in_slices(launcher, name, grid, block_flops(QUERIES, length, size), params)
+    launcher.in_slices(name, grid, THREADS, attention_block_flops(QUERIES, length, size), params)
 }
 
 /// The grid is as large as the scratch in `ranks` allows, so a long run is sliced by work items and not by blocks.
 fn select(launcher: &Launcher, k: &SelectTiles<Operand>) -> Result {
     let ranks = k.ranks.ok_or_else(|| Error::failed("selecting tiles on a GPU needs room for their ranks"))?;
     let (tiles, Heads { query: heads, size, .. }) = (k.means.shape.rows, k.heads);
-    let item_flops = block_flops(RANKED_TILES, tiles, size) * TENSOR_CORE_ADVANTAGE;
+    let item_flops = attention_block_flops(RANKED_TILES, tiles, size) * TENSOR_CORE_ADVANTAGE;
     slices([heads * tiles.div_ceil(RANKED_TILES), 1, 1], launcher.launch_flops_max / item_flops).try_for_each(|items| {
         let params = SelectTilesParams {
             means: k.means.into(),
@@ -129,16 +116,16 @@ fn route(launcher: &Launcher, k: &RouteTiles<Operand>) -> Result {
         tau: k.tau,
         first_block,
     };
-    let flops = block_flops(RANKED_TILES, tiles, size) * TENSOR_CORE_ADVANTAGE;
-    in_slices(launcher, "route_tiles", [tiles.div_ceil(RANKED_TILES), heads, 1], flops, params)
+    let flops = attention_block_flops(RANKED_TILES, tiles, size) * TENSOR_CORE_ADVANTAGE;
+    launcher.in_slices("route_tiles", [tiles.div_ceil(RANKED_TILES), heads, 1], THREADS, flops, params)
 }
 
 fn sparse(launcher: &Launcher, &SparseAttention { qkv, pattern, heads }: &SparseAttention<Operand>) -> Result {
     let name = for_head_size(["attention_sparse_64", "attention_sparse_128"], qkv, heads.size)?;
     let tiles = pattern.kept.shape.rows;
-    let flops = block_flops(TILE_ROWS, tiles * TILE_ROWS, heads.size);
+    let flops = attention_block_flops(TILE_ROWS, tiles * TILE_ROWS, heads.size);
     let params = |first_block| SparseAttentionParams { qkv: qkv.into(), pattern: pattern.into(), first_block };
-    in_slices(launcher, name, [tiles * heads.query, 1, 1], flops, params)
+    launcher.in_slices(name, [tiles * heads.query, 1, 1], THREADS, flops, params)
 }
 
 fn quantise(launcher: &Launcher, k: &QuantiseTiles<Operand>) -> Result {
@@ -164,12 +151,12 @@ fn quantised(launcher: &Launcher, k: &QuantisedAttention<Operand>) -> Result {
         let name = for_head_size(["attention_8bit_sparse_64", "attention_8bit_sparse_128"], k.queries, size)?;
         let grid = [k.quantised.keys.shape.rows, 1, 1];
         let params = |first_block| SparseAttention8BitParams { queries, quantised, value_means, pattern, first_block };
-        return in_slices(launcher, name, grid, block_flops(TILE_ROWS, keys, size), params);
+        return launcher.in_slices(name, grid, THREADS, attention_block_flops(TILE_ROWS, keys, size), params);
     }
     let name = for_head_size(["attention_8bit_64", "attention_8bit_128"], k.queries, size)?;
     let grid = [k.queries.shape.rows.div_ceil(QUERIES), heads, 1];
     let params = |first_block| Attention8BitParams { queries, quantised, value_means, first_block };
-    in_slices(launcher, name, grid, block_flops(QUERIES, keys, size), params)
+    launcher.in_slices(name, grid, THREADS, attention_block_flops(QUERIES, keys, size), params)
 }
 
 #[cfg(test)]
@@ -182,7 +169,7 @@ mod tests {
         const FLOPS_PER_SECOND: f64 = 75e12;
         const RESIDENT_BLOCKS: u32 = 2 * 48;
         for rows in [38_222, 109_000, 220_000, h3run_plan::ROWS_MAX] {
-            let flops = block_flops(QUERIES, rows, 128);
+            let flops = attention_block_flops(QUERIES, rows, 128);
             let all = Vec::from_iter(slices([rows.div_ceil(QUERIES), 56, 1], LAUNCH_FLOPS_MAX / flops));
             let blocks = all.iter().map(|slice| slice.blocks.iter().product::<u32>());
             let waves = blocks.clone().max().unwrap().div_ceil(RESIDENT_BLOCKS);

@@ -10,6 +10,7 @@ use super::driver::DeviceSpan;
 use super::int8_method::LIBRARY_CANDIDATES;
 use super::loader::{self, Loaded, Version, functions};
 use crate::error::{Error, Result};
+use crate::events::{RuntimeEvent, emit};
 use cudarc::cublaslt::sys::{
     cublasComputeType_t as ComputeType, cublasLtHandle_t as Handle, cublasLtMatmulAlgo_t as Algorithm,
     cublasLtMatmulDesc_t as Operation, cublasLtMatmulDescAttributes_t as OperationAttribute,
@@ -20,7 +21,7 @@ use cudarc::cublaslt::sys::{
 };
 use cudarc::driver::CudaStream;
 use h3run_plan::{DType, Matmul, Shape};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{c_int, c_void};
 use std::ptr::{from_ref, null_mut};
 use std::sync::OnceLock;
@@ -151,6 +152,8 @@ struct Descriptors {
 pub struct Blas {
     api: CublasLt,
     prepared: HashMap<Problem, (Descriptors, Algorithm)>,
+    /// The weights of the float matmuls that have not had their usual algorithm.
+    substituted: HashSet<Shape>,
     handle: Owned<Handle>,
     workspace: DeviceSpan,
 }
@@ -163,7 +166,7 @@ impl Blas {
         let api = library()?.functions;
         // SAFETY: the pointer is to a live handle.
         let handle = Owned::new(|handle| unsafe { (api.cublasLtCreate)(handle) }, api.cublasLtDestroy)?;
-        Ok(Self { api, prepared: HashMap::new(), handle, workspace })
+        Ok(Self { api, prepared: HashMap::new(), substituted: HashSet::new(), handle, workspace })
     }
 
     /// Any offset with the same alignment can stand in for an operand's address.
@@ -172,14 +175,23 @@ impl Blas {
         if !self.prepared.contains_key(&problem) {
             let descriptors = self.describe(problem)?;
             let usual = self.candidates(problem.usual()).ok().and_then(|all| all.get(candidate).copied());
-            // Should cuBLASLt refuse the usual algorithm at this row count, another one is better than no video.
             let algorithm = match usual.filter(|algorithm| self.supports(&descriptors, algorithm)) {
                 Some(algorithm) => algorithm,
-                None => self.candidates(problem)?[0],
+                None => self.substitute(problem)?,
             };
             self.prepared.insert(problem, (descriptors, algorithm));
         }
         Ok(())
+    }
+
+    /// For a matmul whose usual algorithm cuBLASLt refuses at this row count. Another one is better than no video, but it
+    /// may round floats differently, and ranks cut the rows differently. So the user is told, once for each weight.
+    fn substitute(&mut self, problem: Problem) -> Result<Algorithm> {
+        let ([weight, x, _], algorithm) = (problem.shapes, self.candidates(problem)?[0]);
+        if weight.dtype != DType::I8 && self.substituted.insert(weight) {
+            emit(RuntimeEvent::OtherAlgorithm { weight, rows: x.rows });
+        }
+        Ok(algorithm)
     }
 
     /// How many algorithms the heuristic offers.
@@ -392,5 +404,32 @@ mod tests {
         assert_eq!(SEEN.take().1, [(4096, 0); 4]);
         let algorithms = Vec::from_iter(blas.prepared.values().map(|(_, algorithm)| algorithm.data));
         assert_eq!(algorithms, [algorithms[0]; 4]);
+        assert!(blas.substituted.is_empty());
+    }
+
+    unsafe extern "C" fn refuse(
+        _: Handle,
+        _: Operation,
+        _: Layout,
+        _: Layout,
+        _: Layout,
+        _: Layout,
+        _: *const Algorithm,
+        _: *mut Heuristic,
+    ) -> Status {
+        Status::CUBLAS_STATUS_NOT_SUPPORTED
+    }
+
+    #[test]
+    fn cuda_a_refused_algorithm_is_reported_only_where_sums_are_rounded() {
+        let Some(gpu) = gpu() else { return };
+        let _context = gpu.context().unwrap();
+        let mut blas = Blas::new(DeviceSpan { address: 0, bytes: 32 << 20 }).unwrap();
+        blas.api.cublasLtMatmulAlgoCheck = refuse;
+        let dense = |dtype, rows, cols| Operand { address: 0, shape: Shape::dense(dtype, rows, cols) };
+        for (operands, sums) in [(DType::I8, DType::I32), (DType::Bf16, DType::Bf16)] {
+            blas.prepare(&Matmul::new(dense(operands, 7, 64), dense(operands, 32, 64), dense(sums, 7, 32)), 0).unwrap();
+        }
+        assert_eq!(blas.substituted, [Shape::dense(DType::Bf16, 32, 64)].into());
     }
 }

@@ -8,7 +8,7 @@ use crate::error::Result;
 use h3run_plan::{AddNorm, Convolve, DType, GroupNorm, Kernel, QkNormRope, Shape};
 
 const GROUP_NORM_THREADS: u32 = 256;
-// This must match `kernels/convolution.cu`.
+// This must match `kernels/convolution.cuh`.
 const CONVOLUTION_THREADS: u32 = 128;
 
 /// Makes the allocations that launching this kernel needs, so that the launch itself makes none.
@@ -53,9 +53,13 @@ pub fn launch(launcher: &Launcher, kernel: &Kernel<Operand>) -> Result {
             launcher.by_cell("dequantise", k.y, VECTOR, &params)
         }
         Kernel::Requantise(k) => {
-            let params =
-                RequantiseParams { quantised: k.quantised.into(), row_scales: k.row_scales.into(), y: k.y.into() };
-            launcher.by_row("requantise", [k.quantised.shape.rows, k.quantised.shape.cols], &params)
+            let params = RequantiseParams {
+                weight: k.weight.into(),
+                row_scales: k.row_scales.into(),
+                delta: k.delta.into(),
+                y: k.y.into(),
+            };
+            launcher.by_row("requantise", [k.weight.shape.rows, k.weight.shape.cols], &params)
         }
         Kernel::Convolve(k) => convolve(launcher, k),
         Kernel::PixelShuffle(k) => {

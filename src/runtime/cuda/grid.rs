@@ -6,6 +6,11 @@
 /// half a second at little over half that rate.
 pub const LAUNCH_FLOPS_MAX: u64 = 24_000_000_000_000;
 
+/// The arithmetic of one block of attention that attends to every key. A causal or a sparse block does less.
+pub fn attention_block_flops(queries: u32, keys: u32, head_size: u32) -> u64 {
+    4 * u64::from(queries) * u64::from(keys) * u64::from(head_size)
+}
+
 /// The part of a kernel's grid that one launch covers. The kernel adds `first_block` to its `blockIdx`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Slice {

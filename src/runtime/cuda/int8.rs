@@ -1,6 +1,8 @@
 //! Launches an int8 matmul, by the method that was chosen for its shape.
 
 use super::arguments::Operand;
+use super::hopper;
+use super::hopper_shapes::MATMUL_COLS;
 use super::int8_method::{FINISH, Int8Shape, Method, Tile};
 use super::launcher::{Launcher, WARP_THREADS};
 use super::params::Int8MatmulParams;
@@ -25,6 +27,7 @@ pub fn prepare(launcher: &mut Launcher, k: &Int8Matmul<Operand>) -> Result {
 pub fn launch(launcher: &Launcher, k: &Int8Matmul<Operand>) -> Result {
     match method_for(launcher, k) {
         Method::Fused(tile) => launch_tiles(launcher, k, tile),
+        Method::Wgmma => hopper::int8_matmul(launcher, k, params(k, MATMUL_COLS)),
         Method::Library { candidate } => slabs(k).try_for_each(|slab| {
             launcher.matmul(&sums_of(&slab), candidate)?;
             launch_tiles(launcher, &slab, FINISH)
@@ -50,8 +53,15 @@ fn slabs(k: &Int8Matmul<Operand>) -> impl Iterator<Item = Int8Matmul<Operand>> {
 
 fn launch_tiles(launcher: &Launcher, k: &Int8Matmul<Operand>, tile: Tile) -> Result {
     let (down, across) = (k.y.shape.rows.div_ceil(tile.rows), k.weight.shape.rows.div_ceil(tile.cols));
-    let stripes = across.div_ceil((STRIPE_BYTES_MAX / (tile.cols * k.weight.shape.cols)).max(1));
-    let params = Int8MatmulParams {
+    let warps = tile.rows / WARP_SIDE * (tile.cols / WARP_SIDE);
+    launcher.on_grid(tile.kernel, [down * across, 1, 1], warps * WARP_THREADS, &params(k, tile.cols))
+}
+
+/// For a kernel whose tiles have `tile_cols` of the weight's rows.
+fn params(k: &Int8Matmul<Operand>, tile_cols: u32) -> Int8MatmulParams {
+    let across = k.weight.shape.rows.div_ceil(tile_cols);
+    let stripes = across.div_ceil((STRIPE_BYTES_MAX / (tile_cols * k.weight.shape.cols)).max(1));
+    Int8MatmulParams {
         x: k.x.into(),
         x_scales: k.x_scales.into(),
         weight: k.weight.into(),
@@ -63,7 +73,5 @@ fn launch_tiles(launcher: &Launcher, k: &Int8Matmul<Operand>, tile: Tile) -> Res
         sums: k.sums.into(),
         has_swiglu: k.has_swiglu.into(),
         stripe_tiles: across.div_ceil(stripes),
-    };
-    let warps = tile.rows / WARP_SIDE * (tile.cols / WARP_SIDE);
-    launcher.on_grid(tile.kernel, [down * across, 1, 1], warps * WARP_THREADS, &params)
+    }
 }

@@ -29,6 +29,8 @@ pub const LIBRARY_CANDIDATES: usize = 4;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
     Fused(Tile),
+    /// The fused kernel of `kernels/hopper_matmul_int8.cu`.
+    Wgmma,
     /// One of cuBLASLt's algorithms, counted from 0 in the heuristic's order, followed by [`FINISH`].
     Library {
         candidate: usize,
@@ -39,9 +41,10 @@ impl Method {
     /// For a shape that has not been timed.
     pub const USUAL: Self = Self::Fused(FUSED[0]);
 
-    /// cuBLASLt's first choice comes first.
-    pub fn all() -> impl Iterator<Item = Self> {
-        (0..LIBRARY_CANDIDATES).map(|candidate| Self::Library { candidate }).chain(FUSED.map(Self::Fused))
+    /// Those that a GPU has. cuBLASLt's first choice comes first.
+    pub fn all(uses_wgmma: bool) -> impl Iterator<Item = Self> {
+        let of_library = (0..LIBRARY_CANDIDATES).map(|candidate| Self::Library { candidate });
+        of_library.chain(FUSED.map(Self::Fused)).chain(uses_wgmma.then_some(Self::Wgmma))
     }
 }
 
@@ -50,6 +53,7 @@ impl fmt::Display for Method {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Fused(Tile { rows, cols, .. }) => write!(f, "{rows}x{cols}"),
+            Self::Wgmma => write!(f, "wgmma"),
             Self::Library { candidate } => write!(f, "cuBLASLt {}", candidate + 1),
         }
     }

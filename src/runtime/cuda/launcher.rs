@@ -2,9 +2,10 @@
 
 use super::arguments::Operand;
 use super::blas::Blas;
-use super::driver::{DeviceSpan, Module};
-use super::grid::LAUNCH_FLOPS_MAX;
+use super::driver::{DeviceSpan, Gpu};
+use super::grid::{LAUNCH_FLOPS_MAX, Slice, slices};
 use super::int8_method::{Int8Shape, Method};
+use super::kernels::Kernels;
 use super::layout::Params;
 use crate::error::{Error, Result};
 use crate::runtime::backend::Stopwatch;
@@ -14,7 +15,7 @@ use h3run_plan::Matmul;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-// These must match `kernels/common.cuh` and `kernels/quantise.cu`.
+// These must match `kernels/common.cuh` and `kernels/quantise.cuh`.
 pub const VECTOR: u32 = 8;
 const HELD_VECTORS: u32 = 4;
 const ROW_THREADS_MAX: u32 = 512;
@@ -23,7 +24,9 @@ pub const WARP_THREADS: u32 = 32;
 const CELL_THREADS: u32 = 256;
 
 pub struct Launcher {
-    module: Module,
+    pub kernels: Kernels,
+    pub uses_wgmma: bool,
+    pub multiprocessors: u32,
     pub blas: Blas,
     pub stream: Arc<CudaStream>,
     pub int8_methods: BTreeMap<Int8Shape, Method>,
@@ -32,9 +35,11 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    pub fn new(module: Module, stream: Arc<CudaStream>, workspace: DeviceSpan) -> Result<Self> {
+    pub fn new(gpu: &Gpu, kernels: Kernels, stream: Arc<CudaStream>, workspace: DeviceSpan) -> Result<Self> {
         Ok(Self {
-            module,
+            kernels,
+            uses_wgmma: gpu.uses_wgmma,
+            multiprocessors: gpu.multiprocessors,
             blas: Blas::new(workspace)?,
             stream,
             int8_methods: BTreeMap::new(),
@@ -59,7 +64,23 @@ impl Launcher {
 
     /// Launches `grid` blocks of `threads` threads.
     pub fn on_grid(&self, name: &str, grid: [u32; 3], threads: u32, params: &impl Params) -> Result {
-        self.module.launch(&self.stream, name, grid, threads, params)
+        self.kernels.launch(&self.stream, name, grid, threads, params)
+    }
+
+    /// Launches a long kernel one slice of its grid at a time, so that no launch runs for too long. `params` gives the
+    /// kernel's parameters for the slice that starts at a block.
+    pub fn in_slices<P: Params>(
+        &self,
+        name: &str,
+        grid: [u32; 3],
+        threads: u32,
+        block_flops: u64,
+        params: impl Fn([u32; 3]) -> P,
+    ) -> Result {
+        for Slice { first_block, blocks } in slices(grid, self.launch_flops_max / block_flops) {
+            self.on_grid(name, blocks, threads, &params(first_block))?;
+        }
+        Ok(())
     }
 
     /// Launches one thread for every `elements` elements of `operand`. The kernel finds its own with `thread_cell`.

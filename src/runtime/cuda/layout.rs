@@ -4,6 +4,8 @@
 //! compiled with the kernels. So if a field is added, removed, moved or retyped on one side only, NVRTC fails and names
 //! the struct.
 
+use super::family::Family;
+use std::collections::BTreeSet;
 use std::fmt::Write;
 
 /// The most that every supported GPU can pass to a kernel.
@@ -17,7 +19,7 @@ pub trait CudaType: Copy {
 
 /// A struct that is the only parameter of each kernel in `KERNELS`.
 pub trait Params: CudaType {
-    const KERNELS: &[&str];
+    const KERNELS: &[(Family, &str)];
 }
 
 pub struct StructLayout {
@@ -25,7 +27,7 @@ pub struct StructLayout {
     pub bytes: usize,
     pub fields: Vec<FieldLayout>,
     /// The kernels whose parameter this struct is.
-    pub kernels: &'static [&'static str],
+    pub kernels: &'static [(Family, &'static str)],
 }
 
 pub struct FieldLayout {
@@ -45,7 +47,7 @@ macro_rules! cuda_types {
 
 /// The [`StructLayout`] of a struct. Leaving out one of its fields is a compile error.
 macro_rules! layout_of {
-    ($name:ident { $($field:ident),* } $(for $($kernel:ident),+)?) => {{
+    ($name:ident { $($field:ident),* } $(for $($family:expr => $kernel:ident),+)?) => {{
         use $crate::runtime::cuda::layout::{CudaType, FieldLayout, StructLayout, cuda_type_of};
         let _has_no_other_fields = |$name { $($field: _),* }: $name| ();
         StructLayout {
@@ -56,20 +58,21 @@ macro_rules! layout_of {
                 cuda_type: cuda_type_of(|value: $name| value.$field),
                 offset_bytes: std::mem::offset_of!($name, $field),
             }),*],
-            kernels: &[$($(stringify!($kernel)),+)?],
+            kernels: &[$($(($family, stringify!($kernel))),+)?],
         }
     }};
 }
 
 /// Declares `#[repr(C)]` structs, and a function `layouts` that describes them. Each item has one of two forms:
 ///
-/// - `struct Name for kernel, other_kernel { .. }` is the parameter of those kernels, and has the same name in CUDA.
+/// - `struct Name for Family[kernel, other_kernel] { .. }` is the parameter of those kernels of that [`Family`], and has
+///   the same name in CUDA. Several families may follow one another.
 /// - `struct Name as "CudaName" { .. }` can be a field of other structs.
 ///
 /// A last item, `extern { Name { field, .. }, .. }`, lists `#[repr(C)]` structs that are declared elsewhere.
 macro_rules! cuda_structs {
     (
-        $($(#[$meta:meta])* struct $name:ident $(as $cuda_name:literal)? $(for $($kernel:ident),+)? {
+        $($(#[$meta:meta])* struct $name:ident $(as $cuda_name:literal)? $(for $($family:ident[$($kernel:ident),+]),+)? {
             $($(#[$field_meta:meta])* $field:ident: $type:ty),* $(,)?
         })*
         $(extern { $($foreign:ident { $($foreign_field:ident),* $(,)? }),* $(,)? })?
@@ -88,7 +91,7 @@ macro_rules! cuda_structs {
             $(
                 $crate::runtime::cuda::layout::cuda_types!($name => stringify!($name));
                 impl $crate::runtime::cuda::layout::Params for $name {
-                    const KERNELS: &[&str] = &[$(stringify!($kernel)),+];
+                    const KERNELS: &[(Family, &str)] = &[$($((Family::$family, stringify!($kernel))),+),+];
                 }
             )?
         )*
@@ -97,7 +100,7 @@ macro_rules! cuda_structs {
         pub fn layouts() -> Vec<$crate::runtime::cuda::layout::StructLayout> {
             use $crate::runtime::cuda::layout::layout_of;
             vec![
-                $(layout_of!($name { $($field),* } $(for $($kernel),+)?),)*
+                $(layout_of!($name { $($field),* } $(for $($(Family::$family => $kernel),+),+)?),)*
                 $($(layout_of!($foreign { $($foreign_field),* }),)*)?
             ]
         }
@@ -119,10 +122,21 @@ template <typename A> constexpr bool IS_SAME<A, A> = true;
 #define OFFSET_OF(type, field) __INTADDR__(&((type*)0)->field)
 "#;
 
-/// C++ that compiles only if the CUDA structs and kernels before it match `layouts`. It adds nothing to the image.
-pub fn assertions(layouts: &[StructLayout]) -> String {
+/// The layouts of the family's parameters, and of every struct within them.
+fn used_by(layouts: &[StructLayout], family: Family) -> impl Iterator<Item = &StructLayout> {
+    let of_kernels = layouts.iter().filter(|layout| layout.kernels.iter().any(|(own, _)| *own == family));
+    let (mut unseen, mut used) = (Vec::from_iter(of_kernels), BTreeSet::new());
+    while let Some(outer) = unseen.pop() {
+        used.insert(outer.name);
+        unseen.extend(layouts.iter().filter(|inner| outer.fields.iter().any(|field| field.cuda_type == inner.name)));
+    }
+    layouts.iter().filter(move |layout| used.contains(layout.name))
+}
+
+/// C++ that compiles only if the family's structs and kernels before it match `layouts`. It adds nothing to the image.
+pub fn assertions(layouts: &[StructLayout], family: Family) -> String {
     let mut text = String::from(PRELUDE);
-    for StructLayout { name, bytes, fields, kernels } in layouts {
+    for StructLayout { name, bytes, fields, kernels } in used_by(layouts, family) {
         let mut assert =
             |condition: String, problem: String| _ = writeln!(text, "static_assert({condition}, \"{problem}\");");
         assert(format!("sizeof({name}) == {bytes}"), format!("{name} has another size in Rust"));
@@ -134,7 +148,7 @@ pub fn assertions(layouts: &[StructLayout]) -> String {
             );
             assert(format!("IS_SAME<decltype({path}), {cuda_type}>"), format!("{path} has another type in Rust"));
         }
-        for kernel in *kernels {
+        for (_, kernel) in kernels.iter().filter(|(own, _)| *own == family) {
             assert(format!("IS_SAME<decltype({kernel}), void({name})>"), format!("{kernel} must take one {name}"));
         }
         // A structured binding must name every field, so it finds an extra one that hides in the padding.

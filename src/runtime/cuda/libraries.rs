@@ -40,7 +40,7 @@ pub fn nccl() -> Result<Library> {
 
 /// The text of all the kernels, which tells apart builds that have one version number.
 pub fn kernel_source() -> String {
-    super::compile::source()
+    super::compile::all_sources()
 }
 
 /// What to tell the user if cuBLASLt works, but is slower than it could be.

@@ -9,9 +9,13 @@ pub mod context;
 mod dispatch;
 #[allow(unsafe_code)]
 mod driver;
+mod family;
 mod grid;
+mod hopper;
+mod hopper_shapes;
 mod int8;
 mod int8_method;
+mod kernels;
 mod launcher;
 mod layout;
 pub mod libraries;
@@ -28,8 +32,8 @@ pub mod parity;
 mod tests;
 mod tuning;
 
+pub use compile::{Compilation, Families, Images};
 pub use driver::{Gpu, NoGpu};
-pub use int8_method::Method;
 pub use link::NcclLink;
 pub use tuning::{Outcome, Timed, Workload};
 
@@ -40,7 +44,9 @@ use arguments::Operand;
 use cudarc::driver::sys::CUevent_flags::CU_EVENT_BLOCKING_SYNC;
 use cudarc::driver::{CudaEvent, CudaStream};
 use driver::{DeviceMemory, DeviceSpan, PinnedMemory};
+use family::Family;
 use h3run_plan::{DType, Elementwise, Kernel, Matmul, Op, Program, Shape};
+use kernels::Kernels;
 use launcher::Launcher;
 use std::ops::Range;
 use std::sync::Arc;
@@ -67,9 +73,9 @@ pub fn check_libraries() -> Result {
     nvrtc::version().and_then(|_| blas::version()).map(drop)
 }
 
-/// Compiles the kernels, and makes every allocation.
-pub fn open(gpu: &Gpu, arena_bytes: u64, workspace_bytes: Range<u64>) -> Result<Opened> {
-    let (mut cuda, context) = (Cuda::new(gpu, arena_bytes, workspace_bytes)?, gpu.context()?);
+/// Loads the kernels, and makes every allocation. A family that `images` lacks is compiled when a program needs it.
+pub fn open(gpu: &Gpu, images: &Images, arena_bytes: u64, workspace_bytes: Range<u64>) -> Result<Opened> {
+    let (mut cuda, context) = (Cuda::new(gpu, images, arena_bytes, workspace_bytes)?, gpu.context()?);
     let mut uploaders: Vec<Box<dyn Uploader>> = Vec::new();
     for _ in 0..reader::THREADS {
         let staging = PinnedMemory::new(&context, reader::THREAD_STAGING_BYTES)?;
@@ -81,23 +87,24 @@ pub fn open(gpu: &Gpu, arena_bytes: u64, workspace_bytes: Range<u64>) -> Result<
 
 /// Tunes these matmuls whether or not they have been tuned before, in an arena that holds only them and the workspace.
 pub fn tune_again(gpu: &Gpu, workload: &Workload, workspace_bytes: u64) -> Result<Vec<Timed>> {
-    Cuda::new(gpu, workspace_bytes + workload.bytes(), 0..workspace_bytes)?.tune(workload)
+    Cuda::new(gpu, &Images::default(), workspace_bytes + workload.bytes(), 0..workspace_bytes)?.time_methods(workload)
 }
 
 impl Cuda {
-    fn new(gpu: &Gpu, arena_bytes: u64, workspace_bytes: Range<u64>) -> Result<Self> {
+    fn new(gpu: &Gpu, images: &Images, arena_bytes: u64, workspace_bytes: Range<u64>) -> Result<Self> {
         let context = gpu.context()?;
         // The compiler's memory is given back before the arena is taken.
-        let module = compile::load_kernels(gpu, &context)?;
+        let kernels = Kernels::load(gpu, images)?;
         let (arena, stream) = (Arc::new(DeviceMemory::new(&context, arena_bytes)?), context.new_stream()?);
-        let launcher = Launcher::new(module, stream.clone(), arena.span(workspace_bytes.clone()))?;
+        let launcher = Launcher::new(gpu, kernels, stream.clone(), arena.span(workspace_bytes.clone()))?;
         let fence = || context.new_event(Some(CU_EVENT_BLOCKING_SYNC));
         let (choices, workspace_end_bytes) = (Choices::load(gpu)?, workspace_bytes.end);
         Ok(Self { launcher, stream, fences: [fence()?, fence()?], arena, choices, workspace_end_bytes })
     }
 
     /// It overwrites the arena.
-    fn tune(&mut self, workload: &Workload) -> Result<Vec<Timed>> {
+    fn time_methods(&mut self, workload: &Workload) -> Result<Vec<Timed>> {
+        self.launcher.kernels.complete(workload.families(self.launcher.uses_wgmma))?;
         let bench = Bench { launcher: &mut self.launcher, arena: &self.arena, first_byte: self.workspace_end_bytes };
         workload.tune(bench, &mut self.choices)
     }
@@ -110,6 +117,10 @@ impl Cuda {
         let matmul = Kernel::Matmul(Matmul::new(view(0), view(1), view(2)));
         let operands = self.operands(&matmul);
         dispatch::prepare(&mut self.launcher, &operands)?;
+        self.launcher.kernels.complete([Family::Elementwise])?;
+        if self.launcher.uses_wgmma {
+            hopper::warm_up(&self.launcher, self.span(offset_bytes, 256))?;
+        }
         self.poison(offset_bytes..offset_bytes + 256)?;
         self.upload(offset_bytes, &[0; 256])?;
         self.run(&Kernel::Elementwise(Elementwise::zero(view(1))))?;
@@ -132,14 +143,19 @@ impl Backend for Cuda {
         1
     }
 
-    fn prepare(&mut self, program: &Program) -> Result {
+    fn tune(&mut self, program: &Program) -> Result {
         let mut workload = Workload::default();
         workload.add(program);
         let untimed = workload.without(&self.choices);
         if !untimed.is_empty() {
-            self.tune(&untimed)?;
+            self.time_methods(&untimed)?;
         }
         self.launcher.int8_methods = self.choices.methods();
+        Ok(())
+    }
+
+    fn prepare(&mut self, program: &Program) -> Result {
+        self.launcher.kernels.complete(Family::of_program(program, self.launcher.uses_wgmma))?;
         for op in program.ops() {
             let Op::Compute(kernel) = op else { continue };
             // Every buffer and weight slot has the same alignment, so a tensor's offset within its own decides how the
@@ -183,7 +199,6 @@ impl Backend for Cuda {
         Ok(1)
     }
 
-    /// Waits on an event, which lets the host sleep. On a Spark, a spinning core takes power from the GPU.
     fn drain(&mut self) -> Result {
         self.fences[0].record(&self.stream)?;
         Ok(self.fences[0].synchronize()?)

@@ -4,8 +4,7 @@ use super::loader::{self, CUDA_MAJOR, Loaded, Version, functions};
 use crate::error::{Error, Result};
 use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
 use std::ffi::{CStr, CString, c_char, c_int};
-use std::fmt::Display;
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 const PACKAGE: &str = "cuda-nvrtc-13-0";
@@ -59,13 +58,27 @@ fn check(result: nvrtcResult) -> Result {
 }
 
 /// Returns the image and the compiler's log. A cubin's log gives each kernel's registers and spills.
-pub fn compile(source: &str, architecture: impl Display, image: Image) -> Result<(Vec<u8>, String)> {
+/// Each of `headers` is a name that `source` may include, and its text.
+pub fn compile(source: &str, headers: &[(&str, &str)], architecture: &str, image: Image) -> Result<(Vec<u8>, String)> {
     let c_string = |text: &str| CString::new(text).map_err(|error| Error::failed(error.to_string()));
     let (source, nvrtc) = (c_string(source)?, &library()?.functions);
     let mut program = Program { nvrtc, handle: null_mut() };
-    // SAFETY: both strings outlive the call, and there are no headers.
+    let (mut names, mut texts) = (Vec::new(), Vec::new());
+    for (name, text) in headers {
+        names.push(c_string(name)?);
+        texts.push(c_string(text)?);
+    }
+    let [name_list, text_list] = [&names, &texts].map(|strings| Vec::from_iter(strings.iter().map(|s| s.as_ptr())));
+    // SAFETY: every string outlives the call, and both lists have an entry for each header.
     check(unsafe {
-        (nvrtc.nvrtcCreateProgram)(&mut program.handle, source.as_ptr(), c"h3run.cu".as_ptr(), 0, null(), null())
+        (nvrtc.nvrtcCreateProgram)(
+            &mut program.handle,
+            source.as_ptr(),
+            c"h3run.cu".as_ptr(),
+            headers.len() as c_int,
+            text_list.as_ptr(),
+            name_list.as_ptr(),
+        )
     })?;
 
     let prefix = if image == Image::Ptx { "compute" } else { "sm" };
@@ -81,6 +94,17 @@ pub fn compile(source: &str, architecture: impl Display, image: Image) -> Result
         Image::Cubin => program.read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
     };
     Ok((bytes?, log))
+}
+
+/// glibc keeps what each compiler thread has freed for that thread. This hands it to the system, for the arena.
+pub fn return_freed_memory() {
+    // SAFETY: this is glibc's own declaration, and the function may be called at any time.
+    #[cfg(target_env = "gnu")]
+    unsafe extern "C" {
+        safe fn malloc_trim(kept_bytes: usize) -> c_int;
+    }
+    #[cfg(target_env = "gnu")]
+    malloc_trim(0);
 }
 
 struct Program {

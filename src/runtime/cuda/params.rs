@@ -1,116 +1,136 @@
-//! Every CUDA kernel, with the struct that it takes. A kernel is loaded because it is named here.
+//! Every CUDA kernel, with its family and the struct that it takes. A kernel is loaded because it is named here.
 //!
 //! The fields must match the struct of the same name in `kernels/`, or the kernels do not compile. Flags are `u32`.
 
 use super::arguments::{ActivationsArg, MatmulOutputArg, MatrixArg, PatternArg, QuantisedTilesArg};
+use super::driver::TensorMap;
+use super::family::Family;
 use super::layout::cuda_structs;
 use h3run_plan::{ActivationFn, ConvWindow, StitchGeometry, Window};
 
 cuda_structs! {
-    // kernels/quantise.cu
-    struct DequantiseParams for dequantise {
+    struct DequantiseParams for Quantise[dequantise] {
         quantised: MatrixArg, block_scales: MatrixArg, row_scales: MatrixArg, col_scales: MatrixArg, y: MatrixArg,
         rotation: u32,
     }
-    struct RequantiseParams for requantise { quantised: MatrixArg, row_scales: MatrixArg, y: ActivationsArg }
+    struct RequantiseParams for Quantise[requantise] {
+        weight: MatrixArg, row_scales: MatrixArg, delta: MatrixArg, y: ActivationsArg,
+    }
 
-    // kernels/transformer.cu
-    struct AddNormParams for add_norm {
+    struct AddNormParams for Transformer[add_norm] {
         x: MatrixArg, branch: MatmulOutputArg, gate: MatrixArg, weight: MatrixArg, scale: MatrixArg, shift: MatrixArg,
         classes: MatrixArg, y: ActivationsArg, centred: u32, eps: f32,
     }
-    struct QkNormRopeParams for qk_norm_rope {
+    struct QkNormRopeParams for Transformer[qk_norm_rope] {
         qkv: MatmulOutputArg, weights: MatrixArg, rope: MatrixArg, tile_means: MatrixArg, first_position: u32,
         sequence_rows: u32, cols: u32, stored_cols: u32, query_cols: u32, query_key_cols: u32, head_size: u32, eps: f32,
     }
-    struct SwiGluParams for swiglu { x: MatmulOutputArg, y: ActivationsArg }
-    struct GatedResidualParams for gated_residual {
+    struct SwiGluParams for Transformer[swiglu] { x: MatmulOutputArg, y: ActivationsArg }
+    struct GatedResidualParams for Transformer[gated_residual] {
         x: MatrixArg, branch: MatmulOutputArg, gate: MatrixArg, classes: MatrixArg,
     }
 
-    // kernels/elementwise.cu
-    struct ElementwiseParams for elementwise {
+    struct ElementwiseParams for Elementwise[elementwise] {
         x: MatrixArg, scale: MatrixArg, bias: MatrixArg, y: MatrixArg, activation: ActivationFn, factor: f32,
         accumulate: u32,
     }
-    struct GatherParams for gather { x: MatrixArg, indices: MatrixArg, y: MatrixArg }
-    struct MixBlocksParams for mix_blocks { x: MatrixArg, weight: MatrixArg, y: MatrixArg }
+    struct GatherParams for Elementwise[gather] { x: MatrixArg, indices: MatrixArg, y: MatrixArg }
+    struct MixBlocksParams for Elementwise[mix_blocks] { x: MatrixArg, weight: MatrixArg, y: MatrixArg }
 
-    // kernels/video.cu
-    struct StitchParams for stitch {
+    struct StitchParams for Video[stitch] {
         tiles: MatrixArg, bias: MatrixArg, axes: MatrixArg, carry: MatrixArg, y: MatrixArg, geometry: StitchGeometry,
     }
 
-    // kernels/audio.cu
-    struct WeightNormParams for weight_norm { direction: MatrixArg, gain: MatrixArg, y: MatrixArg, transpose_taps: u32 }
-    struct UnfoldParams for unfold { x: MatrixArg, y: MatrixArg, length: u32, window: Window }
-    struct UpsampleSnakeParams for upsample_snake {
+    struct WeightNormParams for Audio[weight_norm] {
+        direction: MatrixArg, gain: MatrixArg, y: MatrixArg, transpose_taps: u32,
+    }
+    struct UnfoldParams for Audio[unfold] { x: MatrixArg, y: MatrixArg, length: u32, window: Window }
+    struct UpsampleSnakeParams for Audio[upsample_snake] {
         x: MatrixArg, filter: MatrixArg, alpha: MatrixArg, beta: MatrixArg, y: MatrixArg, length: u32,
     }
-    struct DownsampleParams for downsample { x: MatrixArg, filter: MatrixArg, y: MatrixArg, length: u32 }
+    struct DownsampleParams for Audio[downsample] { x: MatrixArg, filter: MatrixArg, y: MatrixArg, length: u32 }
 
-    // kernels/encoders.cu
-    struct RopeWholeHeadsParams for rope_whole_heads { qkv: MatrixArg, bias: MatrixArg, rope: MatrixArg }
-    struct InterpolateParams for interpolate { table: MatrixArg, indices: MatrixArg, shares: MatrixArg, y: MatrixArg }
-    struct TransposeRowsParams for transpose_rows { x: MatrixArg, y: MatrixArg, run: u32 }
-    struct SnakeParams for snake { x: MatrixArg, alpha: MatrixArg, y: MatrixArg }
+    struct RopeWholeHeadsParams for Encoders[rope_whole_heads] { qkv: MatrixArg, bias: MatrixArg, rope: MatrixArg }
+    struct InterpolateParams for Encoders[interpolate] {
+        table: MatrixArg, indices: MatrixArg, shares: MatrixArg, y: MatrixArg,
+    }
+    struct TransposeRowsParams for Encoders[transpose_rows] { x: MatrixArg, y: MatrixArg, run: u32 }
+    struct SnakeParams for Encoders[snake] { x: MatrixArg, alpha: MatrixArg, y: MatrixArg }
 
-    // kernels/attention.cu
     struct AttentionParams
-    for attention_bf16_64, attention_bf16_72, attention_bf16_128, attention_f16_64, attention_f16_128 {
+    for Attention[attention_bf16_64, attention_bf16_72, attention_bf16_128, attention_f16_64, attention_f16_128] {
         qkv: MatrixArg, query_heads: u32, key_value_heads: u32, length: u32, causal: u32, first_block: [u32; 3],
     }
-    struct AttentionF32Params for attention_f32 { qkv: MatrixArg, key_value_heads: u32, length: u32, causal: u32 }
+    struct AttentionF32Params for Attention[attention_f32] {
+        qkv: MatrixArg, key_value_heads: u32, length: u32, causal: u32,
+    }
 
-    // kernels/attention_tiles.cu
-    struct TileMeansParams for tile_means { x: MatrixArg, rows_of_tile: MatrixArg, y: MatrixArg }
-    struct SelectTilesParams for select_tiles {
+    struct TileMeansParams for AttentionTiles[tile_means] { x: MatrixArg, rows_of_tile: MatrixArg, y: MatrixArg }
+    struct SelectTilesParams for AttentionTiles[select_tiles] {
         means: MatrixArg, kept: MatrixArg, ranks: MatrixArg, heads: u32, size: u32, dense_tiles: u32, kept_tiles: u32,
         first_item: u32, end_item: u32,
     }
 
-    // kernels/attention_sol.cu
-    struct ColumnMomentsParams for column_moments { x: MatrixArg, y: MatrixArg }
-    struct RouteTilesParams for route_tiles {
+    struct ColumnMomentsParams for AttentionSol[column_moments] { x: MatrixArg, y: MatrixArg }
+    struct RouteTilesParams for AttentionSol[route_tiles] {
         means: MatrixArg, key_moments: MatrixArg, kept: MatrixArg, pooled_scores: MatrixArg, pooled_values: MatrixArg,
         heads: u32, size: u32, rows: u32, prefix_tiles: u32, first_audio_tile: u32, tau: f32, first_block: [u32; 3],
     }
 
-    // kernels/attention_sparse.cu
-    struct SparseAttentionParams for attention_sparse_64, attention_sparse_128 {
+    struct SparseAttentionParams for AttentionSparse[attention_sparse_64, attention_sparse_128] {
         qkv: MatrixArg, pattern: PatternArg, first_block: [u32; 3],
     }
 
-    // kernels/attention_8bit.cu
-    struct QuantiseTilesParams for quantise_tiles {
+    struct QuantiseTilesParams for QuantiseTiles[quantise_tiles] {
         keys: MatrixArg, values: MatrixArg, key_means: MatrixArg, value_means: MatrixArg, rows_of_tile: MatrixArg,
         quantised: QuantisedTilesArg,
     }
-    struct Attention8BitParams for attention_8bit_64, attention_8bit_128 {
+    struct Attention8BitParams for Attention8Bit[attention_8bit_64, attention_8bit_128] {
         queries: MatrixArg, quantised: QuantisedTilesArg, value_means: MatrixArg, first_block: [u32; 3],
     }
-    struct SparseAttention8BitParams for attention_8bit_sparse_64, attention_8bit_sparse_128 {
+    struct SparseAttention8BitParams
+    for Attention8Bit[attention_8bit_sparse_64, attention_8bit_sparse_128] {
         queries: MatrixArg, quantised: QuantisedTilesArg, value_means: MatrixArg, pattern: PatternArg,
         first_block: [u32; 3],
     }
 
-    // kernels/matmul_int8.cu
-    struct Int8MatmulParams for matmul_int8_128x128, matmul_int8_128x256, matmul_int8_256x128, finish_int8 {
+    struct Int8MatmulParams
+    for MatmulInt8[matmul_int8_128x128, matmul_int8_128x256, matmul_int8_256x128, finish_int8] {
         x: MatrixArg, x_scales: MatrixArg, weight: MatrixArg, weight_scales: MatrixArg, bias: MatrixArg,
         lora_inner: MatrixArg, lora_up: MatrixArg, y: MatrixArg, sums: MatrixArg, has_swiglu: u32, stripe_tiles: u32,
     }
 
-    // kernels/convolution.cu
-    struct ConvolveParams for convolve_16, convolve_64, convolve_128, convolve_f32 {
+    struct ConvolveParams for Convolution[convolve_16, convolve_64, convolve_128], ConvolutionF32[convolve_f32] {
         x: MatrixArg, earlier: MatrixArg, norm: MatrixArg, weight: MatrixArg, bias: MatrixArg, residual: MatrixArg,
         y: MatrixArg, moments: MatrixArg, window: ConvWindow, has_relu: u32,
     }
-    struct GroupNormParams for group_norm {
+    struct GroupNormParams for Encoders[group_norm] {
         moments: MatrixArg, affine: MatrixArg, y: MatrixArg, pixels: u32, groups: u32, eps: f32,
     }
-    struct PixelShuffleParams for pixel_shuffle { x: MatrixArg, y: MatrixArg }
+    struct PixelShuffleParams for Video[pixel_shuffle] { x: MatrixArg, y: MatrixArg }
+
+    struct HopperAttentionParams for HopperAttention[
+        hopper_attention_bf16_64, hopper_attention_bf16_128, hopper_attention_f16_64, hopper_attention_f16_128
+    ] {
+        boxes: TensorMap, qkv: MatrixArg, heads: u32, length: u32, first_block: [u32; 3],
+    }
+    struct HopperAttention8BitParams for HopperAttention8Bit[
+        hopper_attention_8bit_64, hopper_attention_8bit_128,
+        hopper_attention_8bit_sparse_64, hopper_attention_8bit_sparse_128
+    ] {
+        key_boxes: TensorMap, value_boxes: TensorMap, queries: MatrixArg, tile_info: MatrixArg, value_means: MatrixArg,
+        pattern: PatternArg, first_block: [u32; 3],
+    }
+    struct HopperInt8MatmulParams for HopperMatmulInt8[hopper_matmul_int8] {
+        x: TensorMap, weight: TensorMap, lora_inner: TensorMap, lora_up: TensorMap, matmul: Int8MatmulParams,
+    }
 }
 
-pub fn kernel_names() -> Vec<&'static str> {
+/// Each kernel's family and name.
+pub fn all_kernels() -> Vec<(Family, &'static str)> {
     layouts().iter().flat_map(|layout| layout.kernels).copied().collect()
+}
+
+pub fn kernels_of(family: Family) -> Vec<&'static str> {
+    all_kernels().into_iter().filter(|(own, _)| *own == family).map(|(_, name)| name).collect()
 }

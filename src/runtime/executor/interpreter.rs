@@ -54,7 +54,7 @@ impl<'a> Interpreter<'a> {
         let (mut pass_began, mut read_wait) = (began, Duration::ZERO);
         let (mut acquires, mut releases, mut tiles) = (0, 0, 0);
         self.advance(index, 0, 0);
-        for op in &stage.ops {
+        for op in loads.ops_to_run(stage) {
             if self.execution.stop.load(Relaxed) {
                 return Err(Error::interrupted());
             }
@@ -101,6 +101,7 @@ impl<'a> Interpreter<'a> {
                     pass_began = Instant::now();
                     self.execution.spool.leave_page_cache()?;
                 }
+                Op::BeginConversion | Op::EndConversion => {}
                 Op::Poison(buffer) => {
                     let buffer = self.execution.bound.buffer(buffer);
                     self.backend.poison(buffer.offset_bytes..buffer.end_bytes())?;

@@ -11,12 +11,13 @@ pub use timings::{StageTiming, Timings};
 
 use crate::error::{Error, Result};
 use crate::runtime::backend::{Backend, Opened, View};
-use crate::runtime::cuda::Gpu;
+use crate::runtime::cuda::{Gpu, Images};
 use crate::runtime::inputs::Inputs;
 use crate::runtime::link::Link;
 use crate::runtime::reader::{ByteSource, Reader, WeightPieces};
 use crate::runtime::{cpu, cuda};
 use h3run_plan::{Bound, Device, Kernel, Residency, StageOps, Target, Tensor};
+use interpreter::Interpreter;
 use outbox::Outbox;
 use std::sync::atomic::AtomicBool;
 
@@ -71,10 +72,10 @@ pub struct Executor {
 }
 
 impl Executor {
-    /// Makes every allocation. `gpu` is `None` for the CPU.
-    pub fn open(gpu: Option<&Gpu>, arena_bytes: u64) -> Result<Self> {
+    /// Makes every allocation. `gpu` is `None` for the CPU, which has no use for `images`.
+    pub fn open(gpu: Option<&Gpu>, images: &Images, arena_bytes: u64) -> Result<Self> {
         let opened = match gpu {
-            Some(gpu) => cuda::open(gpu, arena_bytes, 0..Target::new(Device::Cuda).workspace_bytes())?,
+            Some(gpu) => cuda::open(gpu, images, arena_bytes, 0..Target::new(Device::Cuda).workspace_bytes())?,
             None => cpu::open(arena_bytes, 0..Target::new(Device::Cpu).workspace_bytes())?,
         };
         let pool = rayon::ThreadPoolBuilder::new()
@@ -104,15 +105,18 @@ impl Executor {
             0,
             "every plan has the workspace first"
         );
-        backend.prepare(program)?;
         let (reader, outbox) =
             (Reader::new(execution.source, execution.weights, &execution.residency.stages), Outbox::new());
         outbox.serve(sink, || {
-            let interpret = || {
-                interpreter::Interpreter::new(execution, backend.as_mut(), &reader, &outbox, stops_at_non_finite)
-                    .run(probe)
-            };
-            reader.serve(uploaders, || pool.install(interpret))
+            reader.serve(uploaders, || {
+                // The readers are already filling their staging memory. Once tuning is over, they may use the arena.
+                backend.tune(program)?;
+                reader.advance((0, 0));
+                backend.prepare(program)?;
+                pool.install(|| {
+                    Interpreter::new(execution, backend.as_mut(), &reader, &outbox, stops_at_non_finite).run(probe)
+                })
+            })
         })
     }
 }

@@ -6,13 +6,18 @@ use crate::runtime::cpu::memory::{Matrix, Workspace};
 use crate::runtime::quantise::{E4M3_MAX, from_e4m3, largest, rotate, to_e4m3};
 use h3run_plan::{QuantiseTiles, QuantisedAttention, QuantisedTiles};
 
-// `kernels/attention_8bit.cu` gives the reasons for these four.
+// `kernels/attention_8bit.cuh` gives the reasons for these four.
 const ROTATION: u32 = 64;
 const LARGEST_MIN: f32 = 1e-12;
 const TOP_WEIGHT_LOG2: f32 = 8.0;
 const BIAS: f32 = 1.5 * (1 << 23) as f32;
 
 const HEAD_MAX: usize = 128;
+
+/// Where a tile stores its key number `index`. Within each run of 16, the second bit of the index becomes the fourth.
+fn key_place(index: usize) -> usize {
+    (index & !14) | (index & 2) << 2 | (index & 12) >> 1
+}
 
 fn to_int8(quantised: &mut [i8], values: &[f32], scale: f32) {
     let inverse = scale.recip();
@@ -37,7 +42,9 @@ pub fn quantise(kernel: QuantiseTiles<Matrix>, workspace: &Workspace) {
             rotate(k, ROTATION);
             let (key_scale, value_scale) = (largest(k, LARGEST_MIN) / 127.0, largest(v, LARGEST_MIN) / E4M3_MAX);
             quantised.tile_info.row_mut(tile_row).copy_from_slice(&[key_scale, value_scale, rows.len() as f32]);
-            to_int8(quantised.keys.row_mut(tile_row), k, key_scale);
+            for (index, key) in k.chunks(size).enumerate() {
+                to_int8(&mut quantised.keys.row_mut(tile_row)[key_place(index) * size..], key, key_scale);
+            }
             for (index, byte) in quantised.values.row_mut::<u8>(tile_row).iter_mut().enumerate() {
                 *byte = to_e4m3(v[index % PLACES * size + index / PLACES] * value_scale.recip());
             }
@@ -83,7 +90,7 @@ fn attend_one(
         let (scale, value_scale, rows) = (query_scale * tile_info[0], tile_info[1], tile_info[2] as usize);
         let score =
             |key: &[i8]| key.iter().zip(&quantised_query).map(|(&k, &q)| i32::from(k) * i32::from(q)).sum::<i32>();
-        let keys = quantised.keys.row_of(tile_row).chunks(size).take(rows);
+        let keys = (0..rows).map(|index| &quantised.keys.row_of(tile_row)[key_place(index) * size..][..size]);
         let mut weights: heapless::Vec<f32, PLACES> = keys.map(|key| BIAS + score(key) as f32).collect();
 
         let top = weights.iter().copied().fold(0.0, f32::max);

@@ -7,12 +7,17 @@ use cudarc::driver::{CudaContext, DriverError, result};
 use std::sync::{Arc, OnceLock};
 
 const ARCHITECTURE_MIN: u32 = 80;
+/// The only architecture that has wgmma.
+const HOPPER: u32 = 90;
 
 #[derive(Debug)]
 pub struct Gpu {
     pub name: String,
     /// The compute capability: 121 for sm_121.
     pub architecture: u32,
+    /// Whether the hot kernels are those on wgmma. The doctor can turn this off, to time those that a Spark runs.
+    pub uses_wgmma: bool,
+    pub multiprocessors: u32,
     /// Whether it shares the host's memory, as on a Spark.
     pub is_unified: bool,
     /// The CUDA release that the driver supports.
@@ -67,9 +72,12 @@ impl Gpu {
         // SAFETY: the device came from the driver.
         let attribute = |attribute| unsafe { result::device::get_attribute(device, attribute) };
         let major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let architecture = (10 * major + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?) as u32;
         Ok(Self {
             name: result::device::get_name(device)?,
-            architecture: (10 * major + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?) as u32,
+            architecture,
+            uses_wgmma: architecture == HOPPER,
+            multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32,
             is_unified: attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
             driver_version,
             uuid: hex::encode(bytemuck::bytes_of(&result::device::get_uuid(device)?.bytes)),
@@ -84,6 +92,8 @@ impl Gpu {
             return Ok(context.clone());
         }
         let context = CudaContext::new(self.ordinal as usize)?;
+        // By default a thread spins while it waits for a copy. On a Spark, a busy core takes power from the GPU.
+        context.set_blocking_synchronize()?;
         Ok(self.context.get_or_init(|| context).clone())
     }
 

@@ -3,10 +3,12 @@
 mod gpu;
 mod memory;
 mod module;
+mod tensor_map;
 
 pub use gpu::{Gpu, NoGpu};
 pub use memory::{DeviceMemory, DeviceSpan, PinnedMemory};
 pub use module::Module;
+pub use tensor_map::{Boxes, TensorMap};
 
 use crate::error::Error;
 use cudarc::driver::sys::CUresult;

@@ -24,35 +24,31 @@ struct Function {
 unsafe impl Send for Module {}
 
 impl Module {
-    /// `image` is a cubin, or PTX that ends in a zero byte.
-    pub fn load(context: &Arc<CudaContext>, image: &[u8], names: &[&'static str]) -> Result<Self, DriverError> {
+    /// `image` is a cubin, or PTX that ends in a zero byte. Each of `kernels` is a name and the dynamic shared memory
+    /// of its launches, which may be more than the usual 48 KiB.
+    pub fn load(
+        context: &Arc<CudaContext>,
+        image: &[u8],
+        kernels: impl Iterator<Item = (&'static str, u32)>,
+    ) -> Result<Self, DriverError> {
         context.bind_to_thread()?;
         // SAFETY: the image is whole: it is NVRTC's output, or a copy whose hash was checked.
         let handle = unsafe { result::module::load_data(image.as_ptr().cast()) }?;
         let mut module = Self { context: context.clone(), handle, functions: Vec::new() };
-        for &name in names {
+        for (name, dynamic_shared_bytes) in kernels {
             let symbol = CString::new(name).expect("a kernel's name is an identifier");
             // SAFETY: the module is loaded.
             let handle = unsafe { result::module::get_function(handle, symbol) }?;
-            module.functions.push(Function { name, handle, dynamic_shared_bytes: 0 });
+            if dynamic_shared_bytes > 0 {
+                let limit = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                // SAFETY: the function belongs to this module, which is loaded.
+                unsafe { result::function::set_function_attribute(handle, limit, dynamic_shared_bytes as i32) }?;
+            }
+            module.functions.push(Function { name, handle, dynamic_shared_bytes });
         }
         Ok(module)
     }
 
-    /// Every launch of the kernel then has this much dynamic shared memory, which may be more than the usual 48 KiB.
-    pub fn give_shared_memory(&mut self, name: &str, bytes: u32) -> Result {
-        let (index, limit) = (self.index_of(name)?, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
-        self.functions[index].dynamic_shared_bytes = bytes;
-        // SAFETY: the function belongs to this module, which is loaded.
-        Ok(unsafe { result::function::set_function_attribute(self.functions[index].handle, limit, bytes as i32) }?)
-    }
-
-    fn index_of(&self, name: &str) -> Result<usize> {
-        let index = self.functions.iter().position(|function| function.name == name);
-        index.ok_or_else(|| Error::failed(format!("no CUDA kernel is named {name:?}")))
-    }
-
-    /// Refuses a kernel that does not take a `P`.
     pub fn launch<P: Params>(
         &self,
         stream: &CudaStream,
@@ -61,10 +57,10 @@ impl Module {
         threads: u32,
         params: &P,
     ) -> Result {
-        let Function { handle, dynamic_shared_bytes, .. } = self.functions[self.index_of(name)?];
-        if !P::KERNELS.contains(&name) {
-            return Err(Error::failed(format!("the CUDA kernel {name:?} does not take {}", P::NAME)));
-        }
+        let takes_params = P::KERNELS.iter().any(|(_, own)| *own == name);
+        let function = self.functions.iter().find(|function| function.name == name && takes_params);
+        let &Function { handle, dynamic_shared_bytes, .. } = function
+            .ok_or_else(|| Error::failed(format!("the module has no kernel {name:?} that takes {}", P::NAME)))?;
         let mut addresses = [std::ptr::from_ref(params).cast_mut().cast()];
         self.context.bind_to_thread()?;
         // SAFETY: the kernel's only parameter has the layout of `P`, or the module would not have compiled. The driver

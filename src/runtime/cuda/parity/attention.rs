@@ -57,6 +57,7 @@ pub fn exact(t: &mut Parity) -> Result {
         (Bf16, 128, 1, [1, 1, 128], false),
         (Bf16, 161, 2, [2, 2, 128], false),
         (Bf16, 290, 1, [4, 2, 128], true),
+        (Bf16, 523, 1, [1, 1, 64], false),
         (Bf16, 33, 1, [3, 1, 64], true),
         (F16, 197, 3, [2, 2, 64], false),
         (F16, 130, 1, [1, 1, 64], true),
@@ -136,7 +137,7 @@ pub fn in_8_bits(t: &mut Parity) -> Result {
     if !t.has_fp8 {
         return Ok(());
     }
-    for (rows, heads) in [(1, heads(1, 128)), (128, heads(1, 128)), (203, heads(3, 128)), (129, heads(2, 64))] {
+    for (rows, heads) in [(1, heads(1, 128)), (128, heads(1, 128)), (203, heads(3, 128)), (385, heads(2, 64))] {
         check_8bit(t, rows, None, heads, heads.query * heads.size + 8)?;
     }
     for (tiling, heads) in [(RAGGED, heads(3, 128)), (MANY, heads(2, 64))] {

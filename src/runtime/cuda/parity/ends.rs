@@ -14,6 +14,7 @@ pub fn elementwise_and_gather(t: &mut Parity) -> Result {
         (F32, F32, ActivationFn::GeluTanh, false),
         (F32, F32, ActivationFn::Deviation, false),
         (F32, F16, ActivationFn::SoftClamp, false),
+        (F32, F32, ActivationFn::Reciprocal, false),
         (U8, F16, ActivationFn::RoundToF16, false),
     ] {
         let (x, y) = (Some(t.random(input, [43, 7])), t.random(output, [43, 7]).strided(9));

@@ -34,7 +34,7 @@ impl Parity {
         let (shape, kernel) = (Int8Shape::of(&matmul.map(&mut |data, _| data.shape)), Kernel::Int8Matmul(matmul));
         self.check(kernel.clone())?;
         let usual = self.run_on_gpu(&kernel)?.remove(0).1;
-        for method in Method::all().filter(|&method| method != Method::USUAL) {
+        for method in Method::all(self.launcher.uses_wgmma).filter(|&method| method != Method::USUAL) {
             self.launcher.int8_methods.insert(shape, method);
             let own = self.run_on_gpu(&kernel)?.remove(0).1;
             if bytemuck::cast_slice::<_, u32>(&own) != bytemuck::cast_slice::<_, u32>(&usual) {

@@ -12,9 +12,11 @@ pub mod operands;
 pub(super) mod sol;
 
 use super::arguments::Operand;
-use super::compile::load_kernels;
+use super::compile::Images;
 use super::dispatch;
 use super::driver::{DeviceMemory, Gpu};
+use super::family::Family;
+use super::kernels::Kernels;
 use super::launcher::Launcher;
 use crate::error::{Error, Result};
 use crate::runtime::random::Generator;
@@ -71,11 +73,13 @@ pub struct Parity {
 }
 
 impl Parity {
-    pub fn new(gpu: &Gpu) -> Result<Self> {
+    /// A family that `images` lacks is compiled when a case needs it.
+    pub fn new(gpu: &Gpu, images: &Images) -> Result<Self> {
         let context = gpu.context()?;
         let (stream, workspace) = (context.new_stream()?, DeviceMemory::new(&context, WORKSPACE_BYTES)?);
+        let kernels = Kernels::load(gpu, images)?;
         Ok(Self {
-            launcher: Launcher::new(load_kernels(gpu, &context)?, stream.clone(), workspace.span(0..WORKSPACE_BYTES))?,
+            launcher: Launcher::new(gpu, kernels, stream.clone(), workspace.span(0..WORKSPACE_BYTES))?,
             stream,
             _workspace: workspace,
             generator: Generator::new(3),
@@ -109,6 +113,8 @@ impl Parity {
             let (memory, shape, _) = &tensors[index];
             Operand::new(memory.span(0..shape.extent_bytes()), *shape)
         });
+        let families = Family::of_kernel(&kernel.map(|data, _| data.shape), self.launcher.uses_wgmma);
+        self.launcher.kernels.complete(families.iter().copied())?;
         dispatch::prepare(&mut self.launcher, &placed)?;
         dispatch::launch(&self.launcher, &placed)?;
         self.launched.push(placed);

@@ -31,8 +31,11 @@ pub fn quantising(t: &mut Parity) -> Result {
     for size in [[1, 64], [131, 192], [3, QUANTISED_COLS_MAX]] {
         let x = uneven(t, size);
         t.check(Kernel::AddNorm(AddNorm::convert(x, blank(size, 1))))?;
-        let (quantised, row_scales) = (t.quantised(I8, size), t.random(F32, [1, size[0]]));
-        t.check(Kernel::Requantise(Requantise { quantised, row_scales, y: blank(size, 1) }))?;
+        let (weight, row_scales) = (t.quantised(I8, size), Some(t.random(F32, [1, size[0]])));
+        for delta in [None, Some(t.random(Bf16, size))] {
+            let (weight, row_scales) = (weight.clone(), row_scales.clone());
+            t.check(Kernel::Requantise(Requantise { weight, row_scales, delta, y: blank(size, 1) }))?;
+        }
     }
     // These are small, because a block scale that rounds the other way would count as a difference.
     let size @ [rows, cols] = [3, 768];
@@ -52,7 +55,11 @@ pub fn matmul(t: &mut Parity) -> Result {
     for [rows, cols, depth] in [[1, 64, 64], [37, 192, 320], [128, 128, 128], [261, 256, 192]] {
         let ((x, of_x), (weight, of_weight)) = (operand(t, [rows, depth])?, operand(t, [cols, depth])?);
         let block_scales = Some([of_x, of_weight]);
-        t.check(Kernel::Matmul(Matmul { block_scales, ..Matmul::new(x, weight, Data::blank(Bf16, [rows, cols])) }))?;
+        let matmul = Matmul { block_scales, ..Matmul::new(x, weight, Data::blank(Bf16, [rows, cols])) };
+        t.check(Kernel::Matmul(matmul.clone()))?;
+        // The values that it adds to are about as large as its own.
+        let y = Data::random(&mut t.generator, Bf16, [rows, cols], 1e6);
+        t.check(Kernel::Matmul(Matmul { y, accumulate: true, ..matmul }))?;
     }
     Ok(())
 }

@@ -47,6 +47,7 @@ fn cuda_attention_in_many_launches_gives_the_bytes_of_one() {
     };
     let kernels: [Kernel<Data>; _] = [
         Attention { qkv: t.random(Bf16, [2 * 130, 3 * 128]), heads, sequences: 2, causal: true }.into(),
+        Attention { qkv: t.random(Bf16, [2 * 130, 3 * 128]), heads, sequences: 2, causal: false }.into(),
         SparseAttention { qkv, pattern: pattern.clone(), heads }.into(),
         in_8_bits(None),
         router(&mut t, 40, heads, ForcedTiles { prefix: 3, first_audio: 1 }, 1.0).into(),

@@ -1,9 +1,11 @@
 //! What the compiler makes of the kernels. These tests need NVRTC, but no GPU.
 
-use crate::runtime::cuda::compile::source;
+use crate::runtime::cuda::compile::{side_by_side, source};
+use crate::runtime::cuda::family::{Family, HEADERS};
 use crate::runtime::cuda::nvrtc::{self, Image};
-use crate::runtime::cuda::params::kernel_names;
+use crate::runtime::cuda::params::{all_kernels, kernels_of};
 use crate::testing::checks::skip;
+use std::collections::BTreeSet;
 
 /// Prefixes of the names of the kernels that read a layer's activations.
 const HOT: &[&str] = &[
@@ -35,16 +37,28 @@ fn load_widths_bytes(ptx: &str, name: &str) -> Vec<u32> {
     }))
 }
 
-/// With `--nocapture` it prints each kernel's registers, shared memory and loads.
-#[test]
-fn kernels_compile_for_every_architecture_with_wide_loads_and_no_spills() {
-    if let Err(error) = nvrtc::version() {
-        return skip("nvrtc", &error.to_string());
-    }
-    for architecture in ["80", "90", "121", "121a"] {
-        let (cubin, log) = nvrtc::compile(&source(), architecture, Image::Cubin).unwrap();
-        assert!(cubin.starts_with(b"\x7fELF") && !log.contains("warning"), "{log}");
-        for name in kernel_names() {
+fn has_nvrtc() -> bool {
+    nvrtc::version().inspect_err(|error| skip("nvrtc", &error.to_string())).is_ok()
+}
+
+/// Compiles each family that has or lacks wgmma. Returns each with its image and its log.
+fn compile_all(needs_wgmma: bool, architecture: &str, image: Image) -> Vec<(Family, Vec<u8>, String)> {
+    let all = all_kernels().into_iter().map(|(family, _)| family);
+    let families = BTreeSet::from_iter(all.filter(|family| family.needs_wgmma() == needs_wgmma));
+    let compile =
+        |family| nvrtc::compile(&source(family), HEADERS, architecture, image).map(|(bytes, log)| (family, bytes, log));
+    side_by_side(families, 2, compile).unwrap()
+}
+
+/// ptxas mentions a serialised wgmma and an ignored setmaxnreg as mere information, with a code from C7500 on.
+fn has_complaint(log: &str) -> bool {
+    log.contains("warning") || log.contains("(C75")
+}
+
+fn assert_no_spills(needs_wgmma: bool, architecture: &str) {
+    for (family, cubin, log) in compile_all(needs_wgmma, architecture, Image::Cubin) {
+        assert!(cubin.starts_with(b"\x7fELF") && !has_complaint(&log), "{log}");
+        for name in kernels_of(family) {
             let mut report = log.lines().skip_while(|line| !line.ends_with(&format!("Function properties for {name}")));
             let (spills, uses) = (report.nth(1).unwrap_or_default(), report.next().unwrap_or_default());
             println!("{name} on sm_{architecture}:{}", uses.split_once(':').unwrap_or_default().1);
@@ -54,36 +68,65 @@ fn kernels_compile_for_every_architecture_with_wide_loads_and_no_spills() {
             );
         }
     }
-    for architecture in [90, 121] {
-        let ptx = String::from_utf8(nvrtc::compile(&source(), architecture, Image::Ptx).unwrap().0).unwrap();
-        for name in kernel_names().into_iter().filter(|name| HOT.iter().any(|start| name.starts_with(start))) {
+}
+
+/// With `--nocapture` it prints each kernel's registers, shared memory and loads.
+#[test]
+fn kernels_compile_for_every_architecture_with_wide_loads_and_no_spills() {
+    if !has_nvrtc() {
+        return;
+    }
+    for architecture in ["80", "90a", "121"] {
+        assert_no_spills(false, architecture);
+    }
+    for (family, ptx, _) in compile_all(false, "121", Image::Ptx) {
+        let ptx = String::from_utf8(ptx).unwrap();
+        for name in kernels_of(family).into_iter().filter(|name| HOT.iter().any(|start| name.starts_with(start))) {
             let widths_bytes = load_widths_bytes(&ptx, name);
             let count = |bytes: u32| widths_bytes.iter().filter(|&&width| width == bytes).count();
             let (wide, words) = (count(16), count(8) + count(4));
-            println!("{name} on sm_{architecture}: {wide} loads of 16 bytes, and {words} of 4 or 8");
+            println!("{name}: {wide} loads of 16 bytes, and {words} of 4 or 8");
             // Loads of 4 or 8 bytes are for indices, scales and means. A narrower one would be reading activations one
             // element at a time.
-            assert!(wide >= 8 && wide + words == widths_bytes.len(), "{name} on sm_{architecture}: {widths_bytes:?}");
+            assert!(wide >= 8 && wide + words == widths_bytes.len(), "{name}: {widths_bytes:?}");
         }
     }
 }
 
 #[test]
-fn kernels_compile_only_if_their_parameters_match_the_hosts() {
-    if let Err(error) = nvrtc::version() {
-        return skip("nvrtc", &error.to_string());
+fn kernels_compile_for_hopper_with_no_spills_and_no_serialised_wgmma() {
+    if !has_nvrtc() {
+        return;
     }
-    // One compilation reports them all. Only the first changes a struct's size.
-    let changes = [
-        ("Matrix x, indices, y;", "Matrix x, indices, y, extra;", "GatherParams has another size"),
-        ("Matrix x, alpha, y;", "Matrix x, y, alpha;", "SnakeParams::alpha has another offset"),
-        ("u32 run;", "int run;", "TransposeRowsParams::run has another type"),
-        ("u32 transpose_taps;", "u32 transpose_taps, in_the_padding;", "check(WeightNormParams"),
-        ("const StitchParams p", "const StitchParams p, u32 extra", "stitch must take one StitchParams"),
-    ];
-    let changed = changes.iter().fold(source(), |text, (old, new, _)| text.replacen(old, new, 1));
-    let log = nvrtc::compile(&changed, 80, Image::Ptx).unwrap_err().to_string();
-    for (_, _, complaint) in changes {
+    assert_no_spills(true, "90a");
+
+    // Without this wait, the scales are applied to sums that are still in flight.
+    let family = Family::HopperMatmulInt8;
+    let faulty = source(family).replacen(
+        "} while (++i < int8_steps);\n        await_mmas<0>();",
+        "} while (++i < int8_steps);",
+        1,
+    );
+    let (_, log) = nvrtc::compile(&faulty, HEADERS, "90a", Image::Cubin).unwrap();
+    assert!(has_complaint(&log), "{log}");
+}
+
+#[test]
+fn kernels_compile_only_if_their_parameters_match_the_hosts() {
+    if !has_nvrtc() {
+        return;
+    }
+    // Only the first changes a struct's size.
+    for (family, old, new, complaint) in [
+        (Family::Elementwise, "Matrix x, indices, y;", "Matrix x, indices, y, extra;", "GatherParams has another size"),
+        (Family::Encoders, "Matrix x, alpha, y;", "Matrix x, y, alpha;", "SnakeParams::alpha has another offset"),
+        (Family::Encoders, "u32 run;", "int run;", "TransposeRowsParams::run has another type"),
+        (Family::Audio, "u32 transpose_taps;", "u32 transpose_taps, in_the_padding;", "check(WeightNormParams"),
+        (Family::Audio, "int first, step;", "int step, first;", "Window::first has another offset"),
+        (Family::Video, "const StitchParams p", "const StitchParams p, u32 extra", "stitch must take one StitchParams"),
+    ] {
+        let changed = source(family).replacen(old, new, 1);
+        let log = nvrtc::compile(&changed, HEADERS, "80", Image::Ptx).unwrap_err().to_string();
         assert!(log.contains(complaint), "{complaint} is not in {log}");
     }
 }

@@ -4,11 +4,15 @@ mod attention;
 mod compiled;
 mod nvfp4;
 
+use super::arguments::Operand;
+use super::compile::Images;
 use super::dispatch::launch;
-use super::driver::{DeviceSpan, Module};
-use super::int8_method::{FINISH, FUSED, Int8Shape};
+use super::driver::DeviceSpan;
+use super::family::Family;
+use super::int8_method::Int8Shape;
+use super::kernels::Kernels;
 use super::launcher::Launcher;
-use super::params::{GatherParams, kernel_names};
+use super::params::{GatherParams, all_kernels};
 use super::parity::{CASES, Parity};
 use crate::runtime::testing::Data;
 use crate::runtime::testing::gpu;
@@ -17,14 +21,13 @@ use h3run_plan::DType::{Bf16, F32};
 use h3run_plan::*;
 
 fn parity() -> Option<Parity> {
-    Some(Parity::new(&gpu()?).unwrap())
+    Some(Parity::new(&gpu()?, &Images::default()).unwrap())
 }
 
 #[test]
 fn cuda_every_kernel_has_a_case_and_agrees_with_its_reference() {
-    const EMPTY_PTX: &[u8] = b".version 7.0\n.target sm_80\n.address_size 64\n\0";
     let Some(gpu) = gpu() else { return };
-    let mut t = Parity::new(&gpu).unwrap();
+    let mut t = Parity::new(&gpu, &Images::default()).unwrap();
     let failures = Vec::from_iter(CASES.iter().filter_map(|(name, case)| Some((name, case(&mut t).err()?))));
     assert!(failures.is_empty(), "{failures:#?}");
     if !t.has_fp8 {
@@ -32,14 +35,23 @@ fn cuda_every_kernel_has_a_case_and_agrees_with_its_reference() {
     }
 
     // A launcher that has no kernels refuses each op with the name of the one that it wanted.
-    let context = gpu.context().unwrap();
-    let (module, workspace) = (Module::load(&context, EMPTY_PTX, &[]).unwrap(), DeviceSpan { address: 0, bytes: 0 });
-    let empty = Launcher::new(module, context.new_stream().unwrap(), workspace).unwrap();
-    let refusals = Vec::from_iter(t.launched.iter().map(|kernel| launch(&empty, kernel).unwrap_err().to_string()));
-    // The case for int8 goes through every method by itself.
-    let tiles = Vec::from_iter(FUSED.iter().chain([&FINISH]).map(|tile| tile.kernel));
-    for name in kernel_names().into_iter().filter(|name| !tiles.contains(name)).map(|name| format!("{name:?}")) {
-        assert!(refusals.iter().any(|refusal| refusal.ends_with(&name)), "no case launches {name}");
+    let (kernels, workspace) = (Kernels::load(&gpu, &Images::default()).unwrap(), DeviceSpan { address: 0, bytes: 0 });
+    let empty = Launcher::new(&gpu, kernels, t.launcher.stream.clone(), workspace).unwrap();
+    let wanted = |kernel: &Kernel<_>| launch(&empty, kernel).unwrap_err().to_string();
+    let families =
+        |kernel: &Kernel<Operand>| Family::of_kernel(&kernel.map(|operand, _| operand.shape), gpu.uses_wgmma);
+    let refusals = Vec::from_iter(t.launched.iter().map(|kernel| (wanted(kernel), families(kernel))));
+    for (family, name) in all_kernels() {
+        // The case for int8 goes through every method by itself.
+        let is_method = matches!(family, Family::MatmulInt8 | Family::HopperMatmulInt8);
+        let is_replaced = if gpu.uses_wgmma {
+            family == Family::Attention8Bit || name == "attention_f16_128"
+        } else {
+            family.needs_wgmma()
+        };
+        let mut own = refusals.iter().filter(|(refusal, _)| refusal.ends_with(&format!("{name:?}"))).peekable();
+        assert!(own.peek().is_some() || is_method || is_replaced, "no case launches {name}");
+        assert!(own.all(|(_, families)| families.contains(&family)), "a run would not compile {name}");
     }
 }
 

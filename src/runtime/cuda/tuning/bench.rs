@@ -68,7 +68,7 @@ impl Bench<'_> {
 
         let (k, shape) = (placed.map(&mut |&(_, operand), _| operand), Int8Shape::of(matmul));
         let (offered, mut expected) = (self.launcher.blas.candidate_count(&int8::sums_of(&k)), None);
-        let outcomes = Method::all().map(|method| {
+        let outcomes = Method::all(self.launcher.uses_wgmma).map(|method| {
             if matches!(method, Method::Library { candidate } if candidate >= offered) {
                 return Ok((method, Outcome::NotOffered));
             }

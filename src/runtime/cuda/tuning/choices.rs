@@ -2,9 +2,11 @@
 
 use crate::error::Result;
 use crate::runtime::cache;
+use crate::runtime::cuda::blas;
+use crate::runtime::cuda::compile::Compiler;
 use crate::runtime::cuda::driver::Gpu;
+use crate::runtime::cuda::family::Family;
 use crate::runtime::cuda::int8_method::{Int8Shape, Method};
-use crate::runtime::cuda::{blas, compile};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::io;
@@ -34,13 +36,15 @@ struct Choice {
 impl Choices {
     /// Other kernels, another driver or another cuBLASLt have another file. One that cannot be used counts as empty.
     pub fn load(gpu: &Gpu) -> Result<Self> {
-        let software = format!("{} {:?} {:?}", compile::key(gpu)?, gpu.driver_version, blas::version()?);
+        let compiler = Compiler::for_gpu(gpu)?;
+        let kernels = [Family::MatmulInt8, Family::HopperMatmulInt8].map(|family| compiler.key(family));
+        let software = format!("{kernels:?} {:?} {:?}", gpu.driver_version, blas::version()?);
         let path = cache::path(&format!("tuning-{}-{:08x}.json", gpu.uuid, crc32fast::hash(software.as_bytes())));
         let file = path.as_ref().and_then(|path| serde_json::from_slice(&std::fs::read(path).ok()?).ok());
         let choices =
             file.into_iter().filter(|file: &ChoicesFile| file.version == FORMAT_VERSION).flat_map(|file| file.choices);
         let methods = choices.filter_map(|Choice { shape, rows, method }| {
-            Some((shape, (rows, Method::all().find(|known| known.to_string() == method)?)))
+            Some((shape, (rows, Method::all(gpu.uses_wgmma).find(|known| known.to_string() == method)?)))
         });
         Ok(Self { methods: methods.collect(), path })
     }

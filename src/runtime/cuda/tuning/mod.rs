@@ -8,6 +8,7 @@ mod choices;
 pub use bench::{Bench, Outcome, Timed, operand_bytes};
 pub use choices::Choices;
 
+use super::family::Family;
 use super::int8_method::Int8Shape;
 use crate::error::Result;
 use crate::events::{RuntimeEvent, emit};
@@ -45,6 +46,11 @@ impl Workload {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// The families of all the methods.
+    pub(super) fn families(&self, uses_wgmma: bool) -> impl Iterator<Item = Family> {
+        self.0.values().flat_map(move |&matmul| Family::of_kernel(&Kernel::Int8Matmul(matmul), uses_wgmma)).copied()
     }
 
     /// The memory that timing needs, besides the workspace. A program's own arena always has that much.
