@@ -22,6 +22,7 @@ pub use cli::main;
 /// For this package's benchmarks and tests only. It may change in any release.
 #[doc(hidden)]
 pub mod for_benchmarks {
+    pub use crate::media::mp4::{Mp4Format, Mp4Writer, Quality, Tags, encoding_seconds};
     pub use crate::runtime::cpu::open as open_cpu;
     pub use crate::runtime::reader::{Conversion, Files, Io, Piece, Reader, WeightPieces};
     pub use crate::weights::{Header, tiny::write as write_random_model, tiny::write_light_decoder};

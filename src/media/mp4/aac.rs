@@ -30,7 +30,7 @@ pub struct Encoder {
 }
 
 impl Encoder {
-    pub fn push(&mut self, [left, right]: [&[f32]; 2], scratch: &mut Scratch) -> io::Result<()> {
+    pub fn push(&mut self, [left, right]: [&[f32]; 2], scratch: &Scratch) -> io::Result<()> {
         let in_range = |sample: &f32| if sample.is_nan() { 0.0 } else { sample.clamp(-1.0, 1.0) };
         for (left, right) in left.iter().zip(right) {
             self.tail.push([left, right].map(in_range));
@@ -42,7 +42,7 @@ impl Encoder {
     }
 
     /// Cuts or pads the sound to `samples` samples, and returns the packets that cover those and the delay.
-    pub fn finish(mut self, samples: usize, sample_rate_hz: u32, scratch: &mut Scratch) -> io::Result<Vec<Extent>> {
+    pub fn finish(mut self, samples: usize, sample_rate_hz: u32, scratch: &Scratch) -> io::Result<Vec<Extent>> {
         const STEP_PACKETS: usize = (SEGMENT_BLOCKS - 1) * BLOCK_PACKETS;
         self.store_tail(scratch)?;
         let mut stored = Vec::with_capacity(samples.div_ceil(SAMPLES_PER_PACKET as usize) + 1);
@@ -66,7 +66,7 @@ impl Encoder {
         Ok(stored)
     }
 
-    fn store_tail(&mut self, scratch: &mut Scratch) -> io::Result<()> {
+    fn store_tail(&mut self, scratch: &Scratch) -> io::Result<()> {
         self.blocks.push(scratch.append(bytemuck::cast_slice(&self.tail))?);
         self.tail.clear();
         Ok(())

@@ -44,30 +44,25 @@ pub struct Yuv420 {
 
 impl Yuv420 {
     /// Both sides must be even.
-    pub fn new(width: usize, height: usize) -> Self {
-        let chroma = vec![0; width * height / 4];
-        Self { width, height, luma: vec![0; width * height], blue_difference: chroma.clone(), red_difference: chroma }
-    }
-
-    pub fn fill_from_rgb(&mut self, rgb: &[u8]) {
+    pub fn from_rgb(rgb: &[u8], width: usize, height: usize) -> Self {
         let (pixels, _) = rgb.as_chunks::<3>();
-        for (luma, pixel) in self.luma.iter_mut().zip(pixels) {
-            *luma = LUMA.level(pixel.map(i32::from), 1);
-        }
-        for (chroma_row, two_rows) in pixels.chunks_exact(2 * self.width).enumerate() {
-            for column in (0..self.width).step_by(2) {
+        let luma = pixels.iter().map(|pixel| LUMA.level(pixel.map(i32::from), 1)).collect();
+        let [mut blue_difference, mut red_difference] = [(); 2].map(|()| vec![0; width * height / 4]);
+        for (chroma_row, two_rows) in pixels.chunks_exact(2 * width).enumerate() {
+            for column in (0..width).step_by(2) {
                 // H.264 sites chroma on the even columns and halfway between two rows, so the filter is [1, 2, 1]
                 // horizontally and [1, 1] vertically.
                 let mut sum = [0; 3];
                 for tap in [column.saturating_sub(1), column, column, column + 1] {
-                    let (upper, lower) = (two_rows[tap], two_rows[self.width + tap]);
+                    let (upper, lower) = (two_rows[tap], two_rows[width + tap]);
                     sum = std::array::from_fn(|i| sum[i] + i32::from(upper[i]) + i32::from(lower[i]));
                 }
-                let index = (chroma_row * self.width + column) / 2;
-                self.blue_difference[index] = BLUE_DIFFERENCE.level(sum, 8);
-                self.red_difference[index] = RED_DIFFERENCE.level(sum, 8);
+                let index = (chroma_row * width + column) / 2;
+                blue_difference[index] = BLUE_DIFFERENCE.level(sum, 8);
+                red_difference[index] = RED_DIFFERENCE.level(sum, 8);
             }
         }
+        Self { width, height, luma, blue_difference, red_difference }
     }
 
     pub fn planes(&self) -> YUVSlices<'_> {
@@ -93,8 +88,7 @@ mod tests {
             ([128, 128, 128], [126, 128, 128]),
             ([0, 0, 0], [16, 128, 128]),
         ] {
-            let mut picture = Yuv420::new(2, 2);
-            picture.fill_from_rgb(&rgb.repeat(4));
+            let picture = Yuv420::from_rgb(&rgb.repeat(4), 2, 2);
             assert_eq!([picture.luma[3], picture.blue_difference[0], picture.red_difference[0]], expected, "{rgb:?}");
         }
     }
@@ -104,9 +98,7 @@ mod tests {
         let blue_difference_with_blue_column = |column: usize| {
             let mut row = [[0; 3]; 6];
             row[column] = [0, 0, 255];
-            let mut picture = Yuv420::new(6, 2);
-            picture.fill_from_rgb(&row.as_flattened().repeat(2));
-            picture.blue_difference
+            Yuv420::from_rgb(&row.as_flattened().repeat(2), 6, 2).blue_difference
         };
         assert_eq!(blue_difference_with_blue_column(2), [128, 184, 128]);
         assert_eq!(blue_difference_with_blue_column(3), [128, 156, 156]);

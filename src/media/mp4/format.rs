@@ -48,13 +48,8 @@ impl Mp4Format {
         })
     }
 
-    /// A generous bound on the host memory that a writer uses, for a clip of up to an hour. Each further hour adds
-    /// 10 MB of index. It leaves out the picture and sound that the caller passes in.
-    pub fn writer_bytes(&self) -> u64 {
-        const FIXED_BYTES: u64 = 32 << 20;
-        const BYTES_PER_PIXEL: u64 = 32;
-        let pixels = u64::from(self.width) * u64::from(self.height);
-        FIXED_BYTES.saturating_add(pixels.saturating_mul(BYTES_PER_PIXEL))
+    pub(super) fn pixels(&self) -> u64 {
+        u64::from(self.width) * u64::from(self.height)
     }
 
     /// How many samples of one channel last as long as `frames` frames, rounded up.

@@ -1,4 +1,4 @@
-//! H.264 at constant quality, one frame in and one frame out.
+//! One group of pictures in H.264, at constant quality: one frame in and one frame out.
 
 use std::io;
 
@@ -9,30 +9,34 @@ use super::colour::Yuv420;
 use super::format::Quality;
 
 /// openh264 fails on a frame that needs more than about a byte per pixel, as noise does at a fine quantiser. Such a
-/// frame is encoded again with a QP that is higher by this, which stays in use until the next regular key frame.
+/// frame is encoded again with a QP that is higher by this, which stays in use to the end of its group.
 const QUANTISER_STEP: u8 = 6;
 const QUANTISER_MAX: u8 = 51;
-const KEY_FRAME_INTERVAL_SECONDS: u32 = 2;
 
 const SEQUENCE_PARAMETERS_UNIT: u8 = 7;
 const PICTURE_PARAMETERS_UNIT: u8 = 8;
 
-#[derive(Default)]
 pub struct EncodedFrame {
     /// NAL units, each preceded by its length in four bytes.
     pub sample: Vec<u8>,
+    pub info: FrameInfo,
+}
+
+/// What the container's index needs to know of a frame.
+pub struct FrameInfo {
     pub is_key: bool,
     /// Only key frames have parameter sets. They do not depend on the quantiser, so one pair serves the whole clip.
     pub sequence_parameters: Vec<u8>,
     pub picture_parameters: Vec<u8>,
 }
 
+/// Its first frame is a key frame, and nothing that it makes depends on another group.
 pub struct Encoder {
     frames_per_second: u32,
     quality: Quality,
-    frames_done: u32,
-    /// An openh264 encoder cannot change its quantiser or be used after a failure, so each regular key frame starts
-    /// a new one.
+    /// The number of the next frame, in the whole clip.
+    frame: u32,
+    /// An openh264 encoder cannot change its quantiser or be used after a failure, so a failure starts a new one.
     running: Option<encoder::Encoder>,
     quantiser: u8,
 }
@@ -47,26 +51,28 @@ fn finest_quantiser(quality: Quality) -> u8 {
 }
 
 impl Encoder {
-    pub fn new(frames_per_second: u32, quality: Quality) -> Self {
-        Self { frames_per_second, quality, frames_done: 0, running: None, quantiser: finest_quantiser(quality) }
+    pub fn new(frames_per_second: u32, quality: Quality, first_frame: u32) -> Self {
+        Self { frames_per_second, quality, frame: first_frame, running: None, quantiser: finest_quantiser(quality) }
+    }
+
+    /// A bound on the memory of an encoder and of the frame that it returns. On noise, the resident peak was 6.7 MiB
+    /// at 32x32, 17.9 MiB at 1344x768 and 92.9 MiB at 3840x2144.
+    pub fn bytes_for(pixels: u64) -> u64 {
+        pixels.saturating_mul(12).saturating_add(7 << 20)
     }
 
     pub fn encode(&mut self, picture: &Yuv420) -> io::Result<EncodedFrame> {
-        if self.frames_done.is_multiple_of(KEY_FRAME_INTERVAL_SECONDS * self.frames_per_second) {
-            self.running = None;
-            self.quantiser = finest_quantiser(self.quality);
-        }
         loop {
             match self.attempt(picture) {
                 Ok(frame) => {
-                    self.frames_done += 1;
+                    self.frame += 1;
                     return Ok(frame);
                 }
                 Err(_) if self.quantiser < QUANTISER_MAX => {
                     self.quantiser = QUANTISER_MAX.min(self.quantiser + QUANTISER_STEP)
                 }
                 Err(cause) => {
-                    return Err(io::Error::other(format!("H.264 failed on frame {}: {cause}", self.frames_done)));
+                    return Err(io::Error::other(format!("H.264 failed on frame {}: {cause}", self.frame)));
                 }
             }
         }
@@ -99,7 +105,7 @@ impl Encoder {
         let mut encoder = encoder::Encoder::with_api_config(OpenH264API::from_source(), config)?;
         // Adjacent key frames must differ in idr_pic_id, and every new encoder counts from the same value. So on odd
         // frames, a key frame is encoded and thrown away to advance the count.
-        if !self.frames_done.is_multiple_of(2) {
+        if !self.frame.is_multiple_of(2) {
             encoder.encode(&picture.planes())?;
             encoder.force_intra_frame();
         }
@@ -109,24 +115,25 @@ impl Encoder {
 
 /// Converts from Annex B to MP4's form: lengths replace the start codes, and the parameter sets are kept apart.
 fn repackage(stream: &EncodedBitStream) -> Result<EncodedFrame, openh264::Error> {
-    let mut frame = EncodedFrame { is_key: stream.frame_type() == FrameType::IDR, ..EncodedFrame::default() };
+    let (mut sample, mut sequence_parameters, mut picture_parameters) = (Vec::new(), Vec::new(), Vec::new());
     for layer in (0..stream.num_layers()).filter_map(|index| stream.layer(index)) {
         for with_start_code in (0..layer.nal_count()).filter_map(|index| layer.nal_unit(index)) {
             let Some(unit @ [header, ..]) = with_start_code.strip_prefix(&[0, 0, 0, 1]) else {
                 return Err(openh264::Error::msg("a unit has no start code"));
             };
             match header & 0x1f {
-                SEQUENCE_PARAMETERS_UNIT => frame.sequence_parameters = unit.to_vec(),
-                PICTURE_PARAMETERS_UNIT => frame.picture_parameters = unit.to_vec(),
+                SEQUENCE_PARAMETERS_UNIT => sequence_parameters = unit.to_vec(),
+                PICTURE_PARAMETERS_UNIT => picture_parameters = unit.to_vec(),
                 _ => {
-                    frame.sample.extend((unit.len() as u32).to_be_bytes());
-                    frame.sample.extend(unit);
+                    sample.extend((unit.len() as u32).to_be_bytes());
+                    sample.extend(unit);
                 }
             }
         }
     }
-    if frame.sample.is_empty() {
+    if sample.is_empty() {
         return Err(openh264::Error::msg("the frame was skipped"));
     }
-    Ok(frame)
+    let is_key = stream.frame_type() == FrameType::IDR;
+    Ok(EncodedFrame { sample, info: FrameInfo { is_key, sequence_parameters, picture_parameters } })
 }

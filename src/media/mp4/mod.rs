@@ -4,6 +4,7 @@ mod aac;
 mod boxes;
 mod colour;
 mod format;
+mod groups;
 mod h264;
 mod level;
 mod mux;
@@ -14,5 +15,6 @@ mod tests;
 mod writer;
 
 pub use format::{Mp4Format, Quality};
+pub use groups::encoding_seconds;
 pub use tags::Tags;
 pub use writer::Mp4Writer;

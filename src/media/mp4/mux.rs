@@ -35,7 +35,7 @@ impl Movie {
         Self { format, frames, packets, key_frame_numbers, sequence_parameters, picture_parameters }
     }
 
-    pub fn add_frame(&mut self, sample: Extent, frame: h264::EncodedFrame) {
+    pub fn add_frame(&mut self, sample: Extent, frame: h264::FrameInfo) {
         if self.frames.is_empty() {
             (self.sequence_parameters, self.picture_parameters) = (frame.sequence_parameters, frame.picture_parameters);
         }

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 /// Where something lies in the scratch file.
 #[derive(Clone, Copy, Debug)]
@@ -11,22 +12,22 @@ pub struct Extent {
     pub size_bytes: u32,
 }
 
+/// Several threads may append at once.
 pub struct Scratch {
     file: File,
-    end_bytes: u64,
+    end_bytes: AtomicU64,
 }
 
 impl Scratch {
     pub fn new(file: File) -> Self {
-        Self { file, end_bytes: 0 }
+        Self { file, end_bytes: AtomicU64::new(0) }
     }
 
-    pub fn append(&mut self, bytes: &[u8]) -> io::Result<Extent> {
-        let size_bytes = bytes.len().try_into().map_err(io::Error::other)?;
-        let extent = Extent { offset_bytes: self.end_bytes, size_bytes };
-        self.file.write_all_at(bytes, self.end_bytes)?;
-        self.end_bytes += u64::from(size_bytes);
-        Ok(extent)
+    pub fn append(&self, bytes: &[u8]) -> io::Result<Extent> {
+        let size_bytes = u32::try_from(bytes.len()).map_err(io::Error::other)?;
+        let offset_bytes = self.end_bytes.fetch_add(size_bytes.into(), Ordering::Relaxed);
+        self.file.write_all_at(bytes, offset_bytes)?;
+        Ok(Extent { offset_bytes, size_bytes })
     }
 
     pub fn read(&self, extent: Extent) -> io::Result<Vec<u8>> {

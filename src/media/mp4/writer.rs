@@ -2,24 +2,36 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
+use std::sync::Arc;
 
+use super::aac;
 use super::format::{Mp4Format, Quality};
+use super::groups::GroupEncoders;
 use super::mux::Movie;
 use super::scratch::Scratch;
 use super::tags::Tags;
-use super::{aac, colour, h264};
 
 const WRITE_BUFFER_BYTES: usize = 1 << 20;
 
-/// Writes one clip. Frames and sound may come in any order and in blocks of any size, and the bytes are the same.
+impl Mp4Format {
+    /// A bound on the host memory that a writer uses on any machine, for a clip of up to an hour. Each further hour
+    /// adds 10 MB of index. It leaves out the picture and sound that the caller passes in.
+    pub fn writer_bytes(&self) -> u64 {
+        const INDEX_BYTES: u64 = 12 << 20;
+        // The sound is encoded once the picture's encoders are gone, and takes less than they do.
+        GroupEncoders::bytes_for(self.pixels()).saturating_add(INDEX_BYTES)
+    }
+}
+
+/// Writes one clip. Frames and sound may come in any order and in blocks of any size, and the bytes are the same, as
+/// they are on any number of cores.
 ///
 /// The index comes first in the file, so everything waits in a scratch file until `finish`, and only the index grows in
 /// memory. After a failed write, discard the writer.
 pub struct Mp4Writer {
-    picture: colour::Yuv420,
-    picture_encoder: h264::Encoder,
+    picture_encoders: GroupEncoders,
     sound_encoder: aac::Encoder,
-    scratch: Scratch,
+    scratch: Arc<Scratch>,
     movie: Movie,
 }
 
@@ -27,33 +39,34 @@ impl Mp4Writer {
     /// `scratch` must be empty, and open for reading and writing. It grows to the size of the clip, plus 8 bytes for
     /// each stereo sample.
     pub fn new(scratch: File, format: Mp4Format, quality: Quality) -> io::Result<Self> {
+        Self::on_cores(scratch, format, quality, std::thread::available_parallelism().map_or(1, usize::from))
+    }
+
+    pub(super) fn on_cores(scratch: File, format: Mp4Format, quality: Quality, cores: usize) -> io::Result<Self> {
         format.check().map_err(invalid_input)?;
+        let scratch = Arc::new(Scratch::new(scratch));
         Ok(Self {
-            picture: colour::Yuv420::new(format.width as usize, format.height as usize),
-            picture_encoder: h264::Encoder::new(format.frames_per_second, quality),
+            picture_encoders: GroupEncoders::new(format, quality, cores, scratch.clone()),
             sound_encoder: aac::Encoder::default(),
-            scratch: Scratch::new(scratch),
+            scratch,
             movie: Movie::new(format),
         })
     }
 
-    /// Adds one frame of packed 8-bit RGB.
+    /// Adds one frame of packed 8-bit RGB. Another thread encodes it, so a failure may show only in a later call.
     pub fn push_frame(&mut self, rgb: &[u8]) -> io::Result<()> {
         let Mp4Format { width, height, .. } = self.movie.format;
         let frame_bytes = 3 * width as usize * height as usize;
         if rgb.len() != frame_bytes {
             return Err(invalid_input(format!("a {width}x{height} frame is {frame_bytes} bytes, not {}", rgb.len())));
         }
-        self.picture.fill_from_rgb(rgb);
-        let frame = self.picture_encoder.encode(&self.picture)?;
-        self.movie.add_frame(self.scratch.append(&frame.sample)?, frame);
-        Ok(())
+        self.picture_encoders.push(rgb, &mut self.movie)
     }
 
     /// Adds as many samples to the left channel as to the right, at the format's rate. They range from -1 to 1.
     pub fn push_sound(&mut self, channels: [&[f32]; 2]) -> io::Result<()> {
         match channels.map(<[f32]>::len) {
-            [left, right] if left == right => self.sound_encoder.push(channels, &mut self.scratch),
+            [left, right] if left == right => self.sound_encoder.push(channels, &self.scratch),
             [left, right] => Err(invalid_input(format!("one channel has {left} samples, and the other {right}"))),
         }
     }
@@ -70,14 +83,14 @@ impl Mp4Writer {
         file.flush()
     }
 
-    /// Encodes the sound, which completes the index.
-    pub(super) fn into_movie(self) -> io::Result<(Movie, Scratch)> {
-        let Self { picture, picture_encoder, sound_encoder, mut scratch, mut movie } = self;
-        drop((picture, picture_encoder));
+    /// Waits for the last frames and encodes the sound, which completes the index.
+    pub(super) fn into_movie(self) -> io::Result<(Movie, Arc<Scratch>)> {
+        let Self { picture_encoders, sound_encoder, scratch, mut movie } = self;
+        picture_encoders.finish(&mut movie)?;
         if movie.frames.is_empty() {
             return Err(invalid_input("a clip needs at least one frame"));
         }
-        movie.packets = sound_encoder.finish(movie.samples() as usize, movie.format.sample_rate_hz, &mut scratch)?;
+        movie.packets = sound_encoder.finish(movie.samples() as usize, movie.format.sample_rate_hz, &scratch)?;
         Ok((movie, scratch))
     }
 }

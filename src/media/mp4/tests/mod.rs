@@ -3,6 +3,7 @@
 mod layout;
 mod streaming;
 mod tags;
+mod threads;
 
 use std::f32::consts::TAU;
 use std::fs::File;
@@ -177,7 +178,7 @@ fn every_frame_is_faithful_and_key_frames_are_regular() {
         let flags = run("ffprobe", clip.path(), "-fflags noparse -select_streams v -show_entries packet=flags -of csv");
         let flags = String::from_utf8(flags).unwrap();
         let keys = flags.lines().enumerate().filter(|(_, flags)| flags.contains('K')).map(|(frame, _)| frame);
-        assert_eq!(keys.collect::<Vec<_>>(), [0, 48, 96]);
+        assert_eq!(keys.collect::<Vec<_>>(), [0, 16, 32, 48, 64, 80, 96]);
     }
 }
 
@@ -330,9 +331,15 @@ fn a_wrong_frame_an_empty_clip_and_a_full_disk_are_errors() {
     let mut cramped = Mp4Writer::new(full_disk(), format, Quality::High).unwrap();
     assert_eq!(cramped.push_frame(&[0; 3071]).unwrap_err().kind(), ErrorKind::InvalidInput);
     assert_eq!(cramped.push_sound([&[0.0], &[]]).unwrap_err().kind(), ErrorKind::InvalidInput);
-    assert_eq!(cramped.push_frame(&noise(format, 0)).unwrap_err().kind(), ErrorKind::StorageFull);
     assert_eq!(cramped.push_sound([&vec![0.0; 99_999]; 2]).unwrap_err().kind(), ErrorKind::StorageFull);
     assert_eq!(cramped.finish(&full_disk(), &Tags::default()).unwrap_err().kind(), ErrorKind::InvalidInput);
+    // Another thread writes the frames, so its failure shows at the end, or well before that in a longer clip.
+    for frames in [1, 200] {
+        let mut cramped = Mp4Writer::new(full_disk(), format, Quality::High).unwrap();
+        let pushed = (0..frames).try_for_each(|frame| cramped.push_frame(&noise(format, frame)));
+        let result = if frames == 1 { pushed.and(cramped.into_movie().map(drop)) } else { pushed };
+        assert_eq!(result.unwrap_err().kind(), ErrorKind::StorageFull);
+    }
     let whole = filled(writer(format, Quality::High), [noise(format, 0)], [&[], &[]]);
     assert_eq!(whole.finish(&full_disk(), &Tags::default()).unwrap_err().kind(), ErrorKind::StorageFull);
 }

@@ -9,9 +9,9 @@ use crate::media::mp4::scratch::Scratch;
 const PACKET: usize = aac::SAMPLES_PER_PACKET as usize;
 
 fn packets(sound: &[f32], samples: usize) -> Vec<Vec<u8>> {
-    let (mut encoder, mut scratch) = (aac::Encoder::default(), Scratch::new(tempfile::tempfile().unwrap()));
-    encoder.push([sound; 2], &mut scratch).unwrap();
-    let extents = encoder.finish(samples, 32_000, &mut scratch).unwrap();
+    let (mut encoder, scratch) = (aac::Encoder::default(), Scratch::new(tempfile::tempfile().unwrap()));
+    encoder.push([sound; 2], &scratch).unwrap();
+    let extents = encoder.finish(samples, 32_000, &scratch).unwrap();
     extents.into_iter().map(|extent| scratch.read(extent).unwrap()).collect()
 }
 
