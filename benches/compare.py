@@ -1,9 +1,9 @@
-"""Times h3run beside PyTorch and diffusers: each kernel, a DiT pass, and the video decoder.
+"""Times h3run beside the fastest peer that is installed: each kernel, a DiT pass, and the video decoder.
 
 python benches/compare.py target/release/h3run [--only kernels,passes,decoder,streaming]
 
-The kernels need only PyTorch. The other parts also need diffusers and safetensors. No part needs weights or a network.
-docs/speed.md describes the method.
+The kernels need only PyTorch, and the targets of the 8-bit ones comfy-kitchen. The other parts need diffusers and
+safetensors. No part needs weights or a network. docs/speed.md describes the method.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from compare_h3run import H3run
+from compare_peers import EXACT_BACKENDS, KITCHEN, QUANTISED_BACKENDS, Peers
 from compare_sizes import REAL, SMALL, Size
 from compare_torch import Torch
 
@@ -27,18 +28,12 @@ if TYPE_CHECKING:
 
 PARTS = ("kernels", "passes", "decoder", "streaming")
 DIFFUSERS_REMEDY = "pip install 'diffusers>=0.43' safetensors"
-FASTH3 = "--linear int8 --attention 8bit --vsa-sparsity 0.9"
 # Every pass that is timed is one with Sol-Attn.
 FAST = "--preset fast --exact-passes 0 --full-every 1"
-# Each mode's flags, and the most that its pass may take of diffusers' with the flash backend.
-MODES = {
-    "--linear bf16": 0.9,
-    "--linear int8 --attention 8bit": 0.75,
-    "--linear fp8 --attention 8bit": None,
-    FASTH3: 0.35,
-    FAST: 0.4,
-}
-ATTENTION_RATIO_MAX = 1.0
+# The most that a pass with these flags may take of diffusers' with its fastest exact backend.
+PASS_RATIOS_MAX = {"--linear bf16": 0.9, FAST: 0.3}
+# For the DiT's 8-bit kernels, beside comfy-kitchen's.
+QUANTISED_RATIO_MAX = 1.0
 DECODE_RATIO_MAX = 0.65
 STREAMING_RATIO_MAX = 1.03
 # A kernel with a smaller share of its stage gets no line.
@@ -53,22 +48,31 @@ class Results:
         self.rows: list[dict[str, Any]] = []
         self.section = ""
 
-    def begin(self, title: str, other: str) -> None:
+    def begin(self, title: str) -> None:
         self.section = title
-        print(f"\n{title}\n  {'':48}{'h3run':>26}{other:>26}{'ratio':>8}", flush=True)
+        print(f"\n{title}\n  {'':48}{'h3run':>26}{'the fastest peer':>26}{'ratio':>8}", flush=True)
 
     def add(
-        self, name: str, ours: float, theirs: float | None, limit: float | None = None, work: Any = None, note: str = ""
+        self,
+        name: str,
+        ours: float,
+        peers: dict[str, float],
+        limit: float | None = None,
+        work: Any = None,
+        note: str = "",
     ) -> None:
+        """Compares with the fastest of `peers`, which has the seconds of each."""
+        peer = min(peers, key=peers.__getitem__, default="")
+        theirs = peers.get(peer)
         ratio = ours / theirs if theirs else None
         limit = limit if self.has_targets else None
         is_met = None if limit is None or ratio is None else ratio <= limit
         verdict = "" if is_met is None else f"  target {limit}: {'met' if is_met else 'MISSED'}"
         # Dense attention does more arithmetic than the sparse kernel beside it, so it gets no rate.
         cells = f"{describe(ours, work):>26}{describe(theirs, None if 'sparse' in name else work):>26}"
-        print(f"  {name:48}{cells}{'-' if ratio is None else f'{ratio:.3f}':>8}{note}{verdict}", flush=True)
+        print(f"  {name:48}{cells}{'-' if ratio is None else f'{ratio:.3f}':>8}{note}  {peer}{verdict}", flush=True)
         row = {"section": self.section, "name": name, "seconds": ours, "other_seconds": theirs, "ratio": ratio}
-        self.rows.append(row | {"ratio_max": limit, "is_met": is_met})
+        self.rows.append(row | {"peer": peer or None, "peer_seconds": peers, "ratio_max": limit, "is_met": is_met})
 
 
 def describe(seconds: float | None, work: Any) -> str:
@@ -85,18 +89,35 @@ def describe(seconds: float | None, work: Any) -> str:
     return f"{taken}, {rate}"
 
 
-def compare_kernels(results: Results, speed: dict[str, Any], pytorch: Torch, size: Size) -> None:
-    tables = [(f"A DiT pass with {mode['flags']}", mode, "denoise") for mode in speed["modes"]]
-    for title, mode, name in [*tables, ("The video decoder", speed["modes"][0], "video_decode")]:
-        steps = next(stage["steps"] for stage in mode["stages"] if stage["name"] == name)
+def call_seconds(step: dict[str, Any], steps: list[dict[str, Any]]) -> float:
+    """8-bit attention includes the kernels that quantise for it and choose its tiles, as its peers' calls do."""
+    if not step["name"].startswith("attention_8bit"):
+        return float(step["call_seconds"])
+    others = (other for other in steps if other["family"] == "attention" and not other["name"].startswith("attention"))
+    return float(step["call_seconds"] + sum(other["seconds"] for other in others) / step["calls"])
+
+
+def compare_kernels(results: Results, speed: dict[str, Any], peers: Peers) -> list[str]:
+    """Returns the kernels whose target could not be checked, for lack of comfy-kitchen's."""
+    # The draft is the doctor's only mode with Sol-Attn.
+    modes = [*speed["modes"], *filter(None, [speed["draft"]])]
+    tables = [(f"A DiT pass with {mode['flags']}", mode, "denoise") for mode in modes]
+    unchecked = set()
+    for title, mode, name in [*tables, ("The video decoder", modes[0], "video_decode")]:
+        steps = stage(mode, name)["steps"]
         total = sum(step["seconds"] for step in steps)
-        results.begin(f"{title}: its kernels take {describe(total, None)}", "PyTorch")
+        results.begin(f"{title}: its kernels take {describe(total, None)}")
         for step in (step for step in steps if step["seconds"] >= SHARE_MIN * total):
             label = f"{step['name']} {step['dtype']} {'x'.join(map(str, step['shape']))}"
-            is_target = name == "denoise" and step["name"] == "attention" and step["shape"][0] == size.rows
+            ours, theirs = call_seconds(step, steps), peers.seconds(step, mode["flags"])
             share = f"{100 * step['seconds'] / total:7.1f} %"
-            theirs = pytorch.kernel(step)
-            results.add(label, step["call_seconds"], theirs, ATTENTION_RATIO_MAX if is_target else None, step, share)
+            if KITCHEN in theirs:
+                results.add(label, ours, {KITCHEN: theirs[KITCHEN]}, QUANTISED_RATIO_MAX, step, share)
+            elif step["name"].startswith("attention_8bit") or (step["name"], step["dtype"]) == ("product", "i8"):
+                unchecked.add(step["name"])
+            if KITCHEN not in theirs or min(theirs.values()) < theirs[KITCHEN]:
+                results.add(label, ours, theirs, None, step, share)
+    return sorted(unchecked)
 
 
 def at_real_depth(size: Size, seconds: list[float]) -> float:
@@ -116,23 +137,30 @@ def stage(report: dict[str, Any], name: str) -> Any:
 
 def compare_passes(results: Results, h3run: H3run, models: Models) -> None:
     size = models.size
-    flash, default = (at_real_depth(size, models.time_passes(backend)) for backend in ("_native_flash", "native"))
-    scaling = f"{size.depths[0]} and {size.depths[1]} blocks, scaled to {size.real_depth}"
-    results.begin(f"A whole DiT pass, from {scaling}", "diffusers, flash")
+    exact, quantised = (
+        {peer: at_real_depth(size, seconds) for peer, seconds in models.time_passes(backends).items()}
+        for backends in (EXACT_BACKENDS, QUANTISED_BACKENDS)
+    )
+    if not exact:
+        raise SystemExit(f"diffusers ran no pass: {models.pytorch.unusable}")
+    results.begin(f"A whole DiT pass, from {size.depths[0]} and {size.depths[1]} blocks, scaled to {size.real_depth}")
     passes = {}
     for flags in [*h3run.modes(), FAST]:
         folders = [models.dit(depth, has_gates="--vsa-sparsity" in flags) for depth in size.depths]
         passes[flags] = at_real_depth(size, [median_pass(h3run.generate(flags, folder)) for folder in folders])
-        results.add(flags, passes[flags], flash, MODES.get(flags))
-    results.begin("The same, beside diffusers' default attention", "diffusers, default")
-    for flags, seconds in passes.items():
-        results.add(flags, seconds, default)
+        results.add(flags, passes[flags], exact, PASS_RATIOS_MAX.get(flags))
+    if quantised:
+        results.begin("The same, beside diffusers with 8-bit attention")
+        for flags, seconds in passes.items():
+            results.add(flags, seconds, quantised)
 
 
 def compare_decoders(results: Results, h3run: H3run, models: Models) -> None:
-    theirs = models.time_decoder()
+    theirs = models.time_decoder(EXACT_BACKENDS)
+    if not theirs:
+        raise SystemExit(f"diffusers decoded nothing: {models.pytorch.unusable}")
     report = h3run.generate("--passes 1", models.dit(models.size.depths[0]), models.vae())
-    results.begin("The video decoder at its whole depth; h3run also loads it and feeds the MP4 encoder", "diffusers")
+    results.begin("The video decoder at its whole depth; h3run also loads it and feeds the MP4 encoder")
     results.add("decode", stage(report, "video_decode")["seconds"], theirs, DECODE_RATIO_MAX)
 
 
@@ -144,9 +172,9 @@ def compare_budgets(results: Results, h3run: H3run, models: Models) -> bool:
     reads = [stage(report, "denoise")["read_bytes"] for report in (streamed, resident)]
     if reads[0] <= reads[1]:
         raise SystemExit("the smallest budget read no more than the largest, so streaming cannot be measured")
-    results.begin("Blocks streamed from the page cache, at the smallest budget", "resident")
+    results.begin("Blocks streamed from the page cache, at the smallest budget")
     name = f"a pass, in a run that read {reads[0] / reads[1]:.1f} times as much"
-    results.add(name, median_pass(streamed), median_pass(resident), STREAMING_RATIO_MAX)
+    results.add(name, median_pass(streamed), {"every block resident": median_pass(resident)}, STREAMING_RATIO_MAX)
     print(f"  The two budgets give {'the same' if streamed_hash == resident_hash else 'DIFFERENT'} bytes.")
     return streamed_hash == resident_hash
 
@@ -186,7 +214,10 @@ def main() -> None:
         h3run = H3run(shlex.split(args.h3run), device, size, Path(scratch))
         model_parts = [part for part in args.only if part != "kernels"]
         if "kernels" in args.only and device == "cuda":
-            compare_kernels(results, h3run.time_kernels(size), pytorch, size)
+            unchecked = compare_kernels(results, h3run.time_kernels(size), Peers(pytorch, size))
+            if unchecked and results.has_targets:
+                reason = pytorch.unusable.get(KITCHEN, f"pip install {KITCHEN}")
+                not_run["the 8-bit kernels"] = f"{KITCHEN} ran nothing like {', '.join(unchecked)}; {reason}"
         elif not model_parts:
             not_run["kernels"] = "h3run times its kernels only with CUDA"
         if model_parts:
@@ -206,9 +237,12 @@ def main() -> None:
                 if "streaming" in model_parts:
                     has_same_bytes = compare_budgets(results, h3run, models)
 
+    for peer, reason in pytorch.unusable.items():
+        print(f"Left out where it failed, {peer}: {reason}")
     if args.json:
         figures = {"version": 1, "software": software, "has_same_bytes": has_same_bytes, "rows": results.rows}
-        args.json.write_text(json.dumps(figures | {"not_run": not_run}, indent=2) + "\n")
+        figures |= {"not_run": not_run, "unusable_peers": pytorch.unusable}
+        args.json.write_text(json.dumps(figures, indent=2) + "\n")
     print(f"\nTook {time.perf_counter() - began:.0f} s.", flush=True)
     problems = [f"Could not compare {part}: {reason}" for part, reason in not_run.items()]
     if missed := [row["name"] for row in results.rows if row["is_met"] is False]:

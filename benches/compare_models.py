@@ -4,14 +4,14 @@ Only this module needs diffusers and safetensors.
 """
 
 import json
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
 from compare_sizes import Size
-from compare_torch import Torch
+from compare_torch import ROUNDS, Call, Torch
 from diffusers import AutoencoderKLMiniMaxH3, MiniMaxH3Transformer3DModel
 from safetensors.torch import save_file
 
@@ -103,8 +103,18 @@ class Models:
         save_config(self.autoencoder, folder)
         return folder
 
-    def time_passes(self, backend: str) -> list[float]:
-        """The seconds of a pass at each depth."""
+    def with_each_backend(self, model: Any, backends: list[str], call: Call, rounds: int) -> dict[str, float]:
+        """The seconds of a call of the model, with each of these attention backends that works."""
+
+        def call_with(backend: str) -> object:
+            model.set_attention_backend(backend)
+            return call()
+
+        calls: dict[str, Call] = {f"diffusers, {backend}": partial(call_with, backend) for backend in backends}
+        return self.pytorch.seconds_of_each(calls, rounds)
+
+    def time_passes(self, backends: list[str]) -> dict[str, list[float]]:
+        """The seconds of a pass at each depth, for each backend that works."""
         size, pytorch, dit = self.size, self.pytorch, self.transformer
         counts = torch.tensor([size.tokens, size.audio_rows, size.video_rows], device=pytorch.device)
         text, audio, video = torch.arange(size.rows, device=pytorch.device).split(counts.tolist())
@@ -120,17 +130,15 @@ class Models:
             "audio_indices": audio,
             "video_indices": video,
         }
-        dit.set_attention_backend(backend)
         blocks, times = dit.transformer_blocks, []
         for depth in size.depths:
             dit.transformer_blocks = blocks[:depth]
-            times.append(pytorch.seconds(lambda: dit(**inputs)))
+            times.append(self.with_each_backend(dit, backends, lambda: dit(**inputs), ROUNDS))
         dit.transformer_blocks = blocks
-        return times
+        return {peer: [at_depth[peer] for at_depth in times] for peer in times[0] if peer in times[1]}
 
-    def time_decoder(self) -> float:
+    def time_decoder(self, backends: list[str]) -> dict[str, float]:
         size, pytorch, vae = self.size, self.pytorch, self.autoencoder
         shape = (vae.config.latent_channels, size.latent_frames, size.height // 16, size.width // 16)
         latents = pytorch.random(torch.float32, 1, *shape)
-        vae.set_attention_backend("native")
-        return pytorch.seconds(lambda: vae.decode(latents), rounds=1)
+        return self.with_each_backend(vae, backends, lambda: vae.decode(latents), rounds=1)

@@ -3,13 +3,18 @@
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
+ATTENTION_BACKENDS = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 ROUNDS = 3
 # Calls are queued together until they take this long, so that waiting for the GPU adds nothing.
 ROUND_SECONDS_MIN = 0.02
@@ -21,7 +26,8 @@ Call = Callable[[], object]
 class Torch:
     def __init__(self, device: str) -> None:
         self.device = device
-        self.known: dict[str, float | None] = {}
+        # Each peer that failed, and why.
+        self.unusable: dict[str, str] = {}
 
     def describe(self) -> str:
         where = torch.cuda.get_device_name() if self.device == "cuda" else "the CPU"
@@ -46,21 +52,27 @@ class Torch:
         torch.cuda.empty_cache()
         return statistics.median(times if count else [first, *times])
 
+    def seconds_of_each(self, calls: dict[str, Call], rounds: int = ROUNDS) -> dict[str, float]:
+        """Leaves out the peers that cannot run here. Only trying one shows that, and each fails in its own way."""
+        times = {}
+        for peer, call in calls.items():
+            try:
+                times[peer] = self.seconds(call, rounds)
+            except Exception as error:  # noqa: BLE001
+                self.unusable.setdefault(peer, f"{type(error).__name__}: {error}".splitlines()[0])
+        return times
+
     def random(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
         return torch.randn(shape, device=self.device, dtype=dtype)
 
-    def kernel(self, step: dict[str, Any]) -> float | None:
-        """The seconds of one call, where PyTorch has the like. `step` is as `h3run doctor` reports it."""
-        key = f"{step['name']} {step['dtype']} {step['shape']}"
-        if key not in self.known:
-            call = self.like(step["name"], step["dtype"], step["shape"])
-            self.known[key] = self.seconds(call) if call else None
-        return self.known[key]
+    def random_int8(self, *shape: int) -> torch.Tensor:
+        return (40 * self.random(torch.bfloat16, *shape)).clamp(-127, 127).to(torch.int8)
 
-    def like(self, name: str, type_name: str, shape: list[int]) -> Call | None:
+    def like(self, name: str, type_name: str, shape: list[int]) -> dict[str, Call]:
+        """Each way that PyTorch has to do what a kernel of `h3run doctor`'s report does."""
         # This is the name that the doctor's JSON gives a matmul.
         if name == "product":
-            return self.matmul(type_name, *shape)
+            return {"PyTorch": self.matmul(type_name, *shape)}
         # A kernel that quantises its output stands beside the plain one that it replaces.
         dtype = DTYPES.get(type_name, torch.bfloat16)
         # PyTorch's is always dense, and in 16 bits.
@@ -68,32 +80,31 @@ class Torch:
             return self.attention(dtype, *shape)
         if name == "swiglu":
             value, gate = self.random(dtype, shape[0], 2 * shape[1]).chunk(2, dim=1)
-            return lambda: value * functional.silu(gate)
+            return {"PyTorch": lambda: value * functional.silu(gate)}
         if name == "add_norm":
-            return self.add_norm(dtype, *shape)
+            return {"PyTorch": self.add_norm(dtype, *shape)}
         if name == "qk_norm_rope":
-            return self.qk_norm_rope(dtype, *shape)
-        return None
+            return {"PyTorch": self.qk_norm_rope(dtype, *shape)}
+        return {}
 
     def matmul(self, type_name: str, rows: int, outputs: int, inputs: int) -> Call:
-        x, weight = (self.random(DTYPES.get(type_name, torch.bfloat16), count, inputs) for count in (rows, outputs))
         if type_name == "i8":
-            x, weight = ((40 * operand).clamp(-127, 127).to(torch.int8) for operand in (x, weight))
-            return lambda: torch._int_mm(x, weight.t())
+            return partial(torch._int_mm, self.random_int8(rows, inputs), self.random_int8(outputs, inputs).t())
+        x, weight = (self.random(DTYPES.get(type_name, torch.bfloat16), count, inputs) for count in (rows, outputs))
         if type_name == "f8":
             x, weight = (operand.to(torch.float8_e4m3fn) for operand in (x, weight))
             one = torch.ones((), device=self.device)
             return lambda: torch._scaled_mm(x, weight.t(), one, one, out_dtype=torch.bfloat16)
         return lambda: functional.linear(x, weight)
 
-    def attention(self, dtype: torch.dtype, rows: int, heads: int, size: int, sequences: int) -> Call:
+    def attention(self, dtype: torch.dtype, rows: int, heads: int, size: int, sequences: int) -> dict[str, Call]:
         q, k, v = (self.random(dtype, sequences, rows, heads, size).transpose(1, 2) for _ in range(3))
 
-        def call() -> object:
-            with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        def call(backend: SDPBackend) -> object:
+            with sdpa_kernel(backend):
                 return functional.scaled_dot_product_attention(q, k, v)
 
-        return call
+        return {f"PyTorch, {name}": partial(call, backend) for name, backend in ATTENTION_BACKENDS.items()}
 
     def add_norm(self, dtype: torch.dtype, rows: int, cols: int) -> Call:
         x, branch = (self.random(dtype, rows, cols) for _ in range(2))
