@@ -1,11 +1,14 @@
 //! Estimates how long a program takes, from the cost of each kernel and the rates of a GPU.
 //!
 //! A kernel takes the longer of its arithmetic and its memory traffic. A stage takes the longer of its kernels and of
-//! reading its weights, since the two overlap.
+//! loading its weights, since the two overlap. The host adds a start-up before the first stage, and the end of the MP4
+//! after the last.
 
-use crate::runtime::cache;
+use super::output::format_of;
+use crate::media::mp4::{Quality, encoding_seconds};
 use crate::runtime::cuda::Gpu;
-use h3run_plan::{Arithmetic, Cost, DType, Op, Operation, Traffic, Transfer};
+use crate::runtime::{cache, reader};
+use h3run_plan::{Arithmetic, CHUNK_FRAMES, Cost, DType, Op, Operation, Traffic, Transfer};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::io;
@@ -17,6 +20,32 @@ const GB10_MEMORY_BYTES_PER_SECOND: f64 = 225e9;
 const GB10_DISK_BYTES_PER_SECOND: f64 = 6.8e9;
 /// In each direction, between two Sparks.
 pub const LINK_BYTES_PER_SECOND: f64 = 13e9;
+
+/// From the command's start to its first op, once the kernels are compiled and tuned. docs/speed.md has its parts.
+pub const START_UP_SECONDS: f64 = 2.5;
+/// The weights that one reader thread rotates and quantises, on one core of an AMD EPYC.
+const QUANTISED_WEIGHTS_PER_SECOND: f64 = 0.5e9;
+const SPARK_CORES: usize = 20;
+
+/// For the weights that are quantised as they arrive.
+pub fn quantising_seconds(weights: u64) -> f64 {
+    weights as f64 / (reader::THREADS as f64 * QUANTISED_WEIGHTS_PER_SECOND)
+}
+
+/// What is left of a take's MP4 when its last op has ended. Frames are encoded while later ones are decoded, which takes
+/// `decoding_seconds`, but the last chunk of them cannot be. Without a GPU, the cores are those of a Spark.
+pub fn output_seconds(
+    gpu: Option<&Gpu>,
+    canvas: [u32; 2],
+    frames: u32,
+    quality: Quality,
+    decoding_seconds: f64,
+) -> f64 {
+    let cores = if gpu.is_some() { std::thread::available_parallelism().map_or(1, usize::from) } else { SPARK_CORES };
+    let [all, last_chunk] =
+        [frames, frames.min(CHUNK_FRAMES)].map(|count| encoding_seconds(format_of(canvas), quality, count, cores));
+    (all - decoding_seconds).max(last_chunk)
+}
 
 /// The two directions run at once, but nothing else does.
 pub fn exchange_seconds(transfers: &[Transfer]) -> f64 {
@@ -173,8 +202,8 @@ mod tests {
             ("int8 files, draft, resident", Model::comfy(), draft, 1 << 40, 1.02),
             ("bf16 files, exact", Model::official(), Preset::Exact.target(), 0, 1.08),
             ("bf16 files, FP8", Model::official(), fp8, 0, 1.08),
-            ("FP8 files, FP8", stored_as(QuantFormat::Fp8), fp8, 0, 1.11),
-            ("NVFP4 files, draft", stored_as(QuantFormat::Nvfp4), draft, 0, 1.15),
+            ("FP8 files, FP8", stored_as(QuantFormat::Fp8), fp8, 0, 1.12),
+            ("NVFP4 files, draft", stored_as(QuantFormat::Nvfp4), draft, 0, 1.16),
         ] {
             let [without, with] =
                 [model.clone(), model.with_turbo_lora()].map(|model| pass_seconds(&model, target, arena_bytes_max));

@@ -37,7 +37,7 @@ pub struct Pipeline {
     /// One, or two if only some shots have references. The first shot's comes first.
     pub dits: Vec<Dit>,
     pub machine: Machine,
-    pub(super) options: RunOptions,
+    pub options: RunOptions,
     /// For a run on several ranks.
     pub(super) meeting: Option<Meeting>,
     pub(super) signals: Signals,

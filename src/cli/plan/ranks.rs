@@ -33,7 +33,7 @@ pub struct RankSummary {
     pub traffic: Traffic,
     /// The most in any one pass.
     pub pass_sent_bytes: u64,
-    /// These two are by stage.
+    /// These two are by stage. The times also have the start-up and the output.
     pub flops: BTreeMap<&'static str, f64>,
     pub estimated_seconds: BTreeMap<&'static str, f64>,
 }
@@ -61,8 +61,12 @@ impl RankSummary {
     fn new(pipeline: &mut Pipeline, ranks: Ranks) -> Result<Self> {
         pipeline.become_rank(ranks);
         let planned = pipeline.plan()?;
-        let Summary { forecast, total_bytes, smallest_budget_bytes, traffic, pass_sent_bytes, stages, .. } =
-            Summary::new(pipeline, &planned)?;
+        let Summary {
+            forecast, total_bytes, smallest_budget_bytes, traffic, pass_sent_bytes, stages, estimate, ..
+        } = Summary::new(pipeline, &planned)?;
+        let of_stages = stages.iter().filter_map(|stage| Some((stage.name, stage.estimated_seconds?)));
+        let of_host =
+            estimate.iter().flat_map(|all| [("start_up", all.start_up_seconds), ("output", all.output_seconds)]);
         Ok(Self {
             rank: ranks.rank,
             forecast,
@@ -71,7 +75,7 @@ impl RankSummary {
             traffic,
             pass_sent_bytes,
             flops: stages.iter().map(|stage| (stage.name, stage.flops.values().sum())).collect(),
-            estimated_seconds: stages.iter().filter_map(|stage| Some((stage.name, stage.estimated_seconds?))).collect(),
+            estimated_seconds: of_stages.chain(of_host).collect(),
         })
     }
 

@@ -38,7 +38,10 @@ pub struct Summary {
 
 #[derive(Serialize)]
 pub struct TimeEstimate {
+    /// The stages, and the next two.
     pub seconds: f64,
+    pub start_up_seconds: f64,
+    pub output_seconds: f64,
     pub pass_seconds: Vec<f64>,
     /// `doctor` or `gb10`.
     pub source: &'static str,
@@ -121,7 +124,7 @@ impl Summary {
             budget_bytes: budget.bytes,
             budget: budget.to_string(),
             smallest_budget_bytes: pipeline.smallest_budget_bytes(planned),
-            estimate: work.estimate(),
+            estimate: work.estimate(take),
             never_read: work.never_read(),
             ranks: None,
             traffic: work.traffic,

@@ -35,6 +35,8 @@ pub fn render(summary: &Summary) -> String {
     }));
 
     lines.push(format!("\n{:<14}{:>11}{:>13}  TFLOP", "Work", "Estimate", "Moved"));
+    let of_host = |name: &str, seconds| format!("{name:<14}{:>11}", duration(seconds));
+    lines.extend(summary.estimate.iter().map(|estimate| of_host("start-up", estimate.start_up_seconds)));
     lines.extend(summary.stages.iter().map(|stage| {
         let mut flops = Vec::from_iter(&stage.flops);
         flops.sort_by(|a, b| b.1.total_cmp(a.1));
@@ -43,6 +45,7 @@ pub fn render(summary: &Summary) -> String {
             (stage.estimated_seconds.map_or("-".into(), duration), Bytes(stage.moved_bytes).to_string());
         format!("{:<14}{time:>11}{moved:>13}  {flops}", stage.name)
     }));
+    lines.extend(summary.estimate.iter().map(|estimate| of_host("output", estimate.output_seconds)));
 
     lines.push("\nLargest buffers".into());
     lines.extend(summary.stages.iter().map(|stage| {

@@ -2,9 +2,9 @@
 
 use super::summary::{BufferSummary, StageSummary, TimeEstimate, Unread};
 use crate::error::Result;
-use crate::pipeline::Pipeline;
-use crate::pipeline::estimate::{Rates, StageEstimate};
+use crate::pipeline::estimate::{Rates, START_UP_SECONDS, StageEstimate, output_seconds, quantising_seconds};
 use crate::pipeline::planner::Plan;
+use crate::pipeline::{Pipeline, Take};
 use crate::weights::{COMPONENTS, folder_of};
 use h3run_plan::{
     Arithmetic, Bound, Buffer, Component, Demand, Device, Program, Request, Stage, StageLoads, TEXT_LAYERS, Traffic,
@@ -43,6 +43,10 @@ impl<'a> Work<'a> {
             let stage = StageSummary::new(&bound, loads, &demand, index, &group_bytes);
             let StageEstimate { flops, moved_bytes, seconds, pass_seconds, traffic, pass_sent_bytes } =
                 rates.estimate(loads.ops_to_run(ops), stage.read_bytes, share);
+            let parts = loads.loads.iter().flat_map(|load| &program.groups[load.group as usize].parts);
+            let quantised_weights =
+                parts.filter(|part| part.quantise_on_load.is_some()).map(|part| part.elements).sum();
+            let seconds = seconds.max(quantising_seconds(quantised_weights));
             let mut stage = StageSummary {
                 flops: flops.iter().map(|(kind, flops)| (kind.to_string(), flops.round() * f64::from(count))).collect(),
                 read_bytes: stage.read_bytes * u64::from(count),
@@ -71,7 +75,7 @@ impl<'a> Work<'a> {
         self.pipeline.dits[0].planner.target.device == Device::Cuda
     }
 
-    pub fn estimate(&self) -> Option<TimeEstimate> {
+    pub fn estimate(&self, take: &Take) -> Option<TimeEstimate> {
         let (source, basis) = self.measured.as_ref().map_or_else(
             || ("gb10", "GB10's published rates; `h3run doctor` measures this GPU's".into()),
             |rates| {
@@ -82,8 +86,26 @@ impl<'a> Work<'a> {
                 }
             },
         );
-        let seconds = self.stages.values().filter_map(|stage| stage.estimated_seconds).sum();
-        self.is_gpu().then(|| TimeEstimate { seconds, pass_seconds: self.pass_seconds.clone(), source, basis })
+        let of_stages: f64 = self.stages.values().filter_map(|stage| stage.estimated_seconds).sum();
+        let (start_up_seconds, output_seconds) = (START_UP_SECONDS, self.output_seconds(take));
+        self.is_gpu().then(|| TimeEstimate {
+            seconds: start_up_seconds + of_stages + output_seconds,
+            start_up_seconds,
+            output_seconds,
+            pass_seconds: self.pass_seconds.clone(),
+            source,
+            basis,
+        })
+    }
+
+    fn output_seconds(&self, take: &Take) -> f64 {
+        let Pipeline { machine, options, .. } = self.pipeline;
+        match self.stages.get(&Stage::VideoDecode).and_then(|stage| stage.estimated_seconds) {
+            Some(decoding) if self.pipeline.ranks().is_leader() => {
+                output_seconds(machine.gpu(), take.canvas, take.frames(), options.quality, decoding)
+            }
+            _ => 0.0,
+        }
     }
 
     pub fn never_read(&self) -> Vec<Unread> {

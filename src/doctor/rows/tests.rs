@@ -6,7 +6,7 @@ use crate::runtime::backend::Stopwatch;
 use crate::runtime::testing::gpu;
 use crate::testing::allocations::share_hot_threads;
 use crate::testing::checks::skip;
-use h3run_plan::Shape;
+use h3run_plan::{DType, Shape};
 use std::ops::Range;
 
 /// 141 rows, which is more than one block of queries, and three tiles of video, of which sparse attention keeps one.
@@ -62,7 +62,9 @@ struct Faulty<'a>(&'a mut dyn Backend);
 impl Backend for Faulty<'_> {
     fn run(&mut self, kernel: &Kernel<View>) -> Result {
         let mut outputs = Vec::new();
-        kernel.map(|view, access| outputs.extend(access.is_result().then_some(*view)));
+        // Stale bits in the mask of kept tiles would send the next kernel past the end of the sequence.
+        kernel
+            .map(|view, access| outputs.extend((access.is_result() && view.shape.dtype != DType::U8).then_some(*view)));
         self.0.run(kernel)?;
         for View { offset_bytes, shape: Shape { dtype, rows, cols, stride } } in outputs {
             let stale = vec![0x3c; dtype.bytes_of(cols.into()) as usize];

@@ -7,7 +7,7 @@ mod nvfp4;
 use super::arguments::Operand;
 use super::compile::Images;
 use super::dispatch::launch;
-use super::driver::DeviceSpan;
+use super::driver::{DeviceMemory, DeviceSpan};
 use super::family::Family;
 use super::int8_method::Int8Shape;
 use super::kernels::Kernels;
@@ -37,7 +37,11 @@ fn cuda_every_kernel_has_a_case_and_agrees_with_its_reference() {
     // A launcher that has no kernels refuses each op with the name of the one that it wanted.
     let (kernels, workspace) = (Kernels::load(&gpu, &Images::default()).unwrap(), DeviceSpan { address: 0, bytes: 0 });
     let empty = Launcher::new(&gpu, kernels, t.launcher.stream.clone(), workspace).unwrap();
-    let wanted = |kernel: &Kernel<_>| launch(&empty, kernel).unwrap_err().to_string();
+    // The operands have been freed, and a tensor map must point at memory.
+    let memory = DeviceMemory::new(t.launcher.stream.context(), 256).unwrap();
+    let moved =
+        |kernel: &Kernel<Operand>| kernel.map(|&operand, _| Operand { address: memory.span(0..0).address, ..operand });
+    let wanted = |kernel| launch(&empty, &moved(kernel)).unwrap_err().to_string();
     let families =
         |kernel: &Kernel<Operand>| Family::of_kernel(&kernel.map(|operand, _| operand.shape), gpu.uses_wgmma);
     let refusals = Vec::from_iter(t.launched.iter().map(|kernel| (wanted(kernel), families(kernel))));
