@@ -24,6 +24,10 @@ pub enum MediaEvent<'a> {
     SoundPadded { path: &'a Path, seconds: f64 },
     /// A source falls short of the video by this many frames.
     LastFrameHeld { path: &'a Path, frames: u32 },
-    /// A picture has pixels that are not opaque, and its alpha channel is dropped.
+    /// A picture has pixels that are not opaque, and is laid over white.
     Transparent { path: &'a Path },
+    /// A mask marks `marked` of a frame's `patches`, by being transparent there or else white.
+    MaskRead { path: &'a Path, is_in_alpha: bool, marked: usize, patches: usize },
+    /// A continued clip has no sound for its last `missing_seconds`, of which the last `generated_seconds` are made.
+    SoundGenerated { path: &'a Path, missing_seconds: f64, generated_seconds: f64 },
 }

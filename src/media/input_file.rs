@@ -28,8 +28,11 @@ pub struct InputFile {
     pub path: PathBuf,
     /// Footage without one is a picture.
     clip: Option<Clip>,
+    /// Either `Stretch` or `Crop`.
     fit: Fit,
     sound: Option<Sound>,
+    /// Names what is done to the file's own levels, and any track that is not its first.
+    conversions: Vec<String>,
 }
 
 /// The settings that decide how references are resized, and where clips and sounds are cut off.
@@ -40,10 +43,21 @@ pub struct Sizing {
 }
 
 impl InputFile {
+    fn new(path: &Path, condition: Condition, clip: Option<Clip>, fit: Fit, sound: Option<Sound>) -> Result<Self> {
+        let mut conversions = match &clip {
+            Some(clip) => clip.conversions(),
+            None if condition.footage.is_some() => Picture::conversions(path)?,
+            None => Vec::new(),
+        };
+        conversions.extend(sound.as_ref().and_then(|sound| sound.conversion.clone()));
+        Ok(Self { condition, path: path.into(), clip, fit, sound, conversions })
+    }
+
     pub fn keyframe(path: &Path, role: Role, canvas: [u32; 2], fit: Fit) -> Result<Self> {
-        fit.announce(path, Picture::size_of(path)?, canvas);
+        let size = Picture::size_of(path)?;
+        fit.announce(path, size, canvas);
         let condition = Condition { role, footage: Some(Footage { size: canvas, frames: 1 }), sound_latents: 0 };
-        Ok(Self { condition, path: path.into(), clip: None, fit, sound: None })
+        Self::new(path, condition, None, if fit.crops(size, canvas) { Fit::Crop } else { Fit::Stretch }, None)
     }
 
     pub fn reference(kind: ReferenceKind, path: &Path, sizing: &Sizing) -> Result<Self> {
@@ -66,7 +80,7 @@ impl InputFile {
             emit(MediaEvent::SoundCut { path, seconds: seconds_of(sound.samples) });
         }
         let condition = Condition { role: Role::Reference, footage, sound_latents: latents_of(sound.as_ref()) };
-        Ok(Self { condition, path: path.into(), clip, fit: Fit::Stretch, sound })
+        Self::new(path, condition, clip, Fit::Stretch, sound)
     }
 
     /// `frame` counts from the end if it is negative. Only the size of `request` counts.
@@ -85,7 +99,9 @@ impl InputFile {
                 matches!(kind, MediaKind::Picture).then(|| Picture::size_of(path)).transpose()?.map(|size| (size, 1))
             }
         };
-        footage.iter().for_each(|&(size, _)| _ = fit.announce(path, size, canvas));
+        if let Some((size, _)) = footage {
+            fit.announce(path, size, canvas);
+        }
 
         let has_sound = matches!(kind, MediaKind::Sound) || clip.as_ref().is_some_and(|clip| clip.has_sound);
         let sound = has_sound.then(|| Sound::probe(path, length - frame + LOOK_AHEAD_FRAMES)).transpose()?;
@@ -98,10 +114,11 @@ impl InputFile {
         }
         let footage = footage.map(|(_, frames)| Footage { size: canvas, frames });
         let condition = Condition { role: Role::Guide { frame, extra_sound_latents }, footage, sound_latents };
-        Ok(Self { condition, path: path.into(), clip, fit, sound })
+        Self::new(path, condition, clip, fit, sound)
     }
 
-    /// Everything but the file's contents that decides what the model is given: the role, the size and the length.
+    /// Everything but the file's contents that decides what the model is given: the role, the size, the length and any
+    /// conversions.
     ///
     /// This goes into the fingerprint of saved resume state. If its JSON changes by a byte, interrupted runs start
     /// again from the beginning.
@@ -114,7 +131,10 @@ impl InputFile {
             Role::Guide { frame, .. } => json!([3, frame]),
             Role::Source => json!(4),
         };
-        (role, footage.map(|footage| (footage.size, footage.frames)), sound_latents, self.fit == Fit::Crop)
+        let footage = footage.map(|footage| (footage.size, footage.frames));
+        let mut parts = vec![role, json!(footage), json!(sound_latents), json!(self.fit == Fit::Crop)];
+        parts.extend(self.conversions.iter().map(|conversion| json!(conversion)));
+        parts
     }
 
     /// The most memory that [`Self::load`] takes at once, beside what it leaves in `inputs`.
@@ -187,7 +207,8 @@ mod tests {
     fn the_treatment_serialises_as_saved_resume_states_expect() {
         let json = |role, footage, sound_latents, fit| {
             let condition = Condition { role, footage, sound_latents };
-            let file = InputFile { condition, path: PathBuf::new(), clip: None, fit, sound: None };
+            let file =
+                InputFile { condition, path: PathBuf::new(), clip: None, fit, sound: None, conversions: Vec::new() };
             serde_json::to_string(&file.treatment()).unwrap()
         };
         let still = Some(Footage { size: [64, 32], frames: 1 });

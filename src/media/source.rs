@@ -9,7 +9,10 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// The clip of `--source` or `--continue`. One with no sound counts as silent.
+/// Containers round a track's length to milliseconds, so a sound that is short by no more than this is whole.
+const ROUNDING_SAMPLES_MAX: u64 = 2 * SAMPLE_RATE_HZ as u64 / 1000;
+
+/// The clip of `--source` or `--continue`. It reads as silence where it has no sound.
 pub struct SourceClip {
     pub path: PathBuf,
     pub picture: Clip,
@@ -24,6 +27,19 @@ impl SourceClip {
             emit(MediaEvent::SoundCut { path, seconds: seconds_of(sound.samples) });
         }
         Ok(Self { path: path.into(), picture, sound })
+    }
+
+    /// For fingerprints: names what is done to the file's own levels, and any track that is not its first.
+    pub fn conversions(&self) -> Vec<String> {
+        let of_sound = self.sound.as_ref().and_then(|sound| sound.conversion.clone());
+        self.picture.conversions().into_iter().chain(of_sound).collect()
+    }
+
+    /// How long before its picture its sound ends, at 32 kHz. With no sound, that is all of its length.
+    pub fn missing_samples(&self) -> u64 {
+        let samples = (u64::from(self.picture.frames) * u64::from(SAMPLE_RATE_HZ)).div_ceil(FRAMES_PER_SECOND.into());
+        let missing = samples.saturating_sub(self.sound.as_ref().map_or(0, |sound| sound.recorded_samples));
+        if missing > ROUNDING_SAMPLES_MAX { missing } else { 0 }
     }
 
     /// The last frame stands in for any of `frames` that lie past the end.

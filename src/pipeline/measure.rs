@@ -68,6 +68,12 @@ pub fn canvas(
     Err(Error::bad_file(&file.path, problem).at("--continue").remedy("leave the size out, or continue their MP4"))
 }
 
+/// Whether [`canvas`] takes the shape of an input. `is_continuing` is for `--continue`.
+pub fn follows_input(ShotOptions { size, inputs, edit, .. }: &ShotOptions, is_continuing: bool) -> bool {
+    let has_shape = size.aspect.is_some() || size.width.is_some() || size.height.is_some();
+    !has_shape && (is_continuing || edit.source.is_some() || !inputs.keyframes.is_empty())
+}
+
 fn suits_as_canvas(recording: &Recording) -> bool {
     let [width, height] = recording.size();
     let is_aligned = width.is_multiple_of(PATCH_PIXELS) && height.is_multiple_of(PATCH_PIXELS);
@@ -155,11 +161,12 @@ fn check_source_length(source: &Recording, frames: u32, is_asked: bool) -> Resul
 }
 
 /// In the order of their rows and of their noise: keyframes, references, and then guides.
-pub fn input_files(ShotOptions { size, inputs, .. }: &ShotOptions, request: &Request) -> Result<Vec<InputFile>> {
+pub fn input_files(options: &ShotOptions, request: &Request, fit: Fit) -> Result<Vec<InputFile>> {
+    let ShotOptions { size, inputs, .. } = options;
     media::check_counts(!inputs.keyframes.is_empty(), &inputs.references)?;
     let mut files = Vec::new();
     // As in diffusers, a second keyframe is cropped to follow the first.
-    for ((role, path), fit) in inputs.keyframes.iter().zip([inputs.fit, Fit::Crop]) {
+    for ((role, path), fit) in inputs.keyframes.iter().zip([fit, Fit::Crop]) {
         files.push(InputFile::keyframe(path, *role, request.canvas(), fit)?);
     }
     let sizing = Sizing {

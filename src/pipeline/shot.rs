@@ -7,7 +7,7 @@ use super::output::last_name;
 use super::prompt::present;
 use super::resume::State;
 use crate::error::{Error, Result};
-use crate::media::InputFile;
+use crate::media::{Fit, InputFile};
 use crate::runtime::inputs::Inputs;
 use crate::weights::{Recipe, Tokenizer};
 use h3run_plan::{Component, Conditions, Group, Model, Request, Scope, Shared, Target, groups_of};
@@ -25,6 +25,8 @@ pub struct Shot {
     /// Empty if there is no prompt or no tokenizer.
     pub token_ids: Rc<[u32]>,
     pub files: Rc<[InputFile]>,
+    /// That of its options, once it is known whether the canvas follows an input.
+    pub fit: Fit,
     pub edit: Option<Rc<Edit>>,
     pub request: Request,
     /// The most tokens of any shot of this shape. They are all planned for that many, and so share one plan.
@@ -50,10 +52,16 @@ pub struct ShotKind {
 }
 
 impl Shot {
-    pub fn new(options: Rc<ShotOptions>, request: Request, files: Rc<[InputFile]>, edit: Option<Edit>) -> Self {
+    pub fn new(
+        options: Rc<ShotOptions>,
+        request: Request,
+        files: Rc<[InputFile]>,
+        fit: Fit,
+        edit: Option<Edit>,
+    ) -> Self {
         let (token_ids, seed, shifts, state, first_pass, shared) = Default::default();
         let (edit, tokens_max) = (edit.map(Rc::new), request.tokens);
-        Self { options, token_ids, files, edit, request, tokens_max, seed, shifts, state, first_pass, shared }
+        Self { options, token_ids, files, fit, edit, request, tokens_max, seed, shifts, state, first_pass, shared }
     }
 
     /// Fills in what depends on the checkpoint: the tokens and the schedule.
@@ -145,6 +153,15 @@ impl Shot {
         });
         let mut settings = own.as_object().cloned().unwrap_or_default();
         settings.extend(schedule.method().tag().map(|tag| ("sampler".into(), tag.into())));
+        if self.uses_fit() {
+            settings.insert("fit".into(), self.fit.name().into());
+        }
         settings
+    }
+
+    /// Whether it has a keyframe or a source, or continues a file.
+    fn uses_fit(&self) -> bool {
+        let has_past = self.edit.as_ref().is_some_and(|edit| edit.past_recording().is_some());
+        has_past || self.options.edit.source.is_some() || !self.options.inputs.keyframes.is_empty()
     }
 }

@@ -1,6 +1,6 @@
 //! Lays a take's shots out in time, and measures every file that they use. None of this needs the weights.
 
-use super::edit::{Edit, Givens, Past, Recording};
+use super::edit::{Edit, Givens, Past, Recording, SoundtrackPart};
 use super::measure::{self, Defaults};
 use super::options::{RunOptions, ShotOptions, TakeOptions};
 use super::output::{Destinations, Numbers};
@@ -9,7 +9,8 @@ use super::shot::Shot;
 use super::take::{Scene, Take};
 use crate::error::{Error, Result};
 use crate::events::{PipelineEvent, emit};
-use crate::media::{InputFile, Soundtrack};
+use crate::media::footage::Sound;
+use crate::media::{Fit, InputFile, Soundtrack};
 use h3run_plan::{
     AUDIO_HOP_SAMPLES, CHUNK_FRAMES, FILM_FRAMES_MAX, FRAMES_MAX, OVERLAP_FRAMES, Request, Role, audio_latents_in,
 };
@@ -28,6 +29,7 @@ pub struct Measurer {
 struct MeasuredInputs {
     options: Rc<ShotOptions>,
     size: ([u32; 2], u32),
+    fit: Fit,
     files: Rc<[InputFile]>,
 }
 
@@ -36,6 +38,7 @@ struct PlacedShot {
     request: Request,
     source: Option<Recording>,
     past: Option<Past>,
+    fit: Fit,
     start_sample: u64,
 }
 
@@ -50,18 +53,19 @@ impl Measurer {
         let mut take = Take {
             place: options.place.clone(),
             earlier: earlier.transpose().map_err(|error| options.blame(error))?,
-            fit: options.shots[0].inputs.fit,
+            fit: fit_of(options, 0),
             is_film: options.is_film,
             ..Take::new(self.defaults.canvas, Destinations::new(run, options.output.as_deref(), Numbers::ALONE))
         };
         let mut placed = Vec::new();
         for (index, shot) in options.shots.iter().enumerate() {
-            placed.push(self.place(&mut take, index, &options.shots).map_err(|error| shot.blame(error))?);
+            placed.push(self.place(&mut take, index, options).map_err(|error| shot.blame(error))?);
         }
         let soundtrack = options.soundtrack.as_ref().map(|path| self.soundtrack(path, take.frames()));
         take.soundtrack = soundtrack.transpose().map_err(|error| options.blame(error.at("--soundtrack")))?;
+        let heard = heard_by_shots(&take).map_err(|error| options.blame(error.at("--soundtrack")))?;
         for (shot, placed) in options.shots.iter().zip(placed) {
-            take.shots.push(self.shot(&take, shot, placed).map_err(|error| shot.blame(error))?);
+            take.shots.push(self.shot(heard.clone(), shot, placed).map_err(|error| shot.blame(error))?);
         }
         check_outputs(&take).map_err(|error| options.blame(error))?;
         Ok(take)
@@ -90,17 +94,21 @@ impl Measurer {
     }
 
     /// Settles a shot's size, and adds it to the take's last scene or to a new one.
-    fn place(&mut self, take: &mut Take, index: usize, all: &[Rc<ShotOptions>]) -> Result<PlacedShot> {
-        let options = &all[index];
+    fn place(&mut self, take: &mut Take, index: usize, all: &TakeOptions) -> Result<PlacedShot> {
+        let (options, fit) = (&all.shots[index], fit_of(all, index));
         let source = options.edit.source.as_ref().map(|path| self.recording(path, FRAMES_MAX));
         let source = source.transpose().map_err(|error| error.at("--source"))?;
         if index == 0 {
             take.canvas = measure::canvas(options, take.earlier.as_ref(), source.as_ref(), self.defaults)?;
-            take.earlier.iter().for_each(|earlier| earlier.announce_fit(take.canvas, take.fit));
+            if let Some(earlier) = &take.earlier {
+                earlier.announce_fit(take.canvas, fit);
+            }
         } else {
-            measure::check_same_canvas(&options.size, &all[0].size, take.canvas)?;
+            measure::check_same_canvas(&options.size, &all.shots[0].size, take.canvas)?;
         }
-        source.iter().for_each(|source| source.announce_fit(take.canvas, options.inputs.fit));
+        if let Some(source) = &source {
+            source.announce_fit(take.canvas, fit);
+        }
         let request = measure::request(options, take.canvas, source.as_ref(), self.defaults)?;
 
         let past = match (index, &take.earlier) {
@@ -129,31 +137,48 @@ impl Measurer {
         if scene.frames.end > FILM_FRAMES_MAX {
             return Err(Error::bad_input("the video would last more than a day").remedy("make it in parts"));
         }
-        Ok(PlacedShot { request, source, past, start_sample })
+        Ok(PlacedShot { request, source, past, fit, start_sample })
     }
 
-    fn shot(&mut self, take: &Take, options: &Rc<ShotOptions>, placed: PlacedShot) -> Result<Shot> {
-        let PlacedShot { mut request, source, past, start_sample } = placed;
-        let soundtrack = take.soundtrack.clone().map(|soundtrack| (soundtrack, start_sample));
-        let edit = Edit::new(Givens { source, past, soundtrack, fit: options.inputs.fit }, &options.edit, &request)?;
-        let files = self.files(options, &request)?;
+    fn shot(&mut self, soundtrack: Option<Soundtrack>, options: &Rc<ShotOptions>, placed: PlacedShot) -> Result<Shot> {
+        let PlacedShot { mut request, source, past, fit, start_sample } = placed;
+        let soundtrack = soundtrack.map(|track| SoundtrackPart::new(track, start_sample, request.audio_latents()));
+        let edit = Edit::new(Givens { source, past, soundtrack, fit }, &options.edit, &request)?;
+        let files = self.files(options, &request, fit)?;
         request.conditions.items = files.iter().map(|file| file.condition).collect();
         request.conditions.keeps_rows = edit.as_ref().map(|edit| edit.keeps_rows(&request)).unwrap_or_default();
-        Ok(Shot::new(options.clone(), request, files, edit))
+        Ok(Shot::new(options.clone(), request, files, fit, edit))
     }
 
-    fn files(&mut self, options: &Rc<ShotOptions>, request: &Request) -> Result<Rc<[InputFile]>> {
+    fn files(&mut self, options: &Rc<ShotOptions>, request: &Request, fit: Fit) -> Result<Rc<[InputFile]>> {
         let size = (request.canvas(), request.frames);
         let is_same = |known: &&MeasuredInputs| {
-            (known.size, &known.options.size, &known.options.inputs) == (size, &options.size, &options.inputs)
+            (known.size, known.fit) == (size, fit)
+                && (&known.options.size, &known.options.inputs) == (&options.size, &options.inputs)
         };
         if let Some(known) = self.inputs.iter().find(is_same) {
             return Ok(known.files.clone());
         }
-        let files: Rc<[InputFile]> = measure::input_files(options, request)?.into();
-        self.inputs.push(MeasuredInputs { options: options.clone(), size, files: files.clone() });
+        let files: Rc<[InputFile]> = measure::input_files(options, request, fit)?.into();
+        self.inputs.push(MeasuredInputs { options: options.clone(), size, fit, files: files.clone() });
         Ok(files)
     }
+}
+
+/// A film's first shot settles the canvas, and so whether that follows an input.
+fn fit_of(options: &TakeOptions, index: usize) -> Fit {
+    let fit = options.shots[index].inputs.fit;
+    if measure::follows_input(&options.shots[0], options.continues.is_some()) { fit.following() } else { fit }
+}
+
+/// The soundtrack as far as the take's shots are encoded from it, which in a film is past the end.
+fn heard_by_shots(take: &Take) -> Result<Option<Soundtrack>> {
+    let Some(soundtrack) = take.soundtrack.clone() else { return Ok(None) };
+    if !take.is_film {
+        return Ok(Some(soundtrack));
+    }
+    let sound = Sound::probe(&soundtrack.path, take.frames() + SoundtrackPart::LOOK_AHEAD_FRAMES)?;
+    Ok(Some(Soundtrack { sound, ..soundtrack }))
 }
 
 /// Returns the frames that the shot shares with the scene so far.

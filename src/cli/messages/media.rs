@@ -38,9 +38,17 @@ pub fn tell(event: MediaEvent) {
         MediaEvent::LastFrameHeld { path, frames } => {
             format!("note: {} is shorter than the video, so its last frame is held for {frames} more", path.display())
         }
-        MediaEvent::Transparent { path } => format!(
-            "warning: {} has transparent pixels, which show whatever colour is stored under them; \
-             flatten it onto a background to choose",
+        MediaEvent::Transparent { path } => {
+            format!("note: {} has transparent pixels, and is laid over white", path.display())
+        }
+        MediaEvent::MaskRead { path, is_in_alpha, marked, patches } => format!(
+            "note: the {} part of {} is redone, which is {marked} of {patches} patches",
+            if is_in_alpha { "transparent" } else { "white" },
+            path.display()
+        ),
+        MediaEvent::SoundGenerated { path, missing_seconds, generated_seconds } => format!(
+            "note: the last {missing_seconds:.2} s of {} have no sound, so sound is generated for the last \
+             {generated_seconds:.2} s",
             path.display()
         ),
     });

@@ -1,6 +1,8 @@
 //! The checks that every kind of input file goes through.
 
+use std::fmt::Display;
 use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
 
 use crate::error::{Error, Result};
@@ -10,12 +12,10 @@ const PIXELS_MAX: u64 = 120_000_000;
 
 /// Opens an ordinary file. A pipe is refused, because each input is read more than once.
 pub fn open_file(path: &Path) -> Result<File> {
-    let unreadable =
-        |cause| Error::bad_file(path, "it cannot be read").caused_by(cause).remedy("check the path and permissions");
-    if !path.metadata().map_err(unreadable)?.is_file() {
+    if !path.metadata().map_err(|cause| unreadable(path, cause))?.is_file() {
         return Err(Error::bad_file(path, "it is a folder, pipe or device").remedy("name an ordinary file"));
     }
-    File::open(path).map_err(unreadable)
+    File::open(path).map_err(|cause| unreadable(path, cause))
 }
 
 pub fn check_size(path: &Path, [width, height]: [u32; 2]) -> Result {
@@ -26,4 +26,24 @@ pub fn check_size(path: &Path, [width, height]: [u32; 2]) -> Result {
         _ => (format!("it is {width}x{height}, past the limit of {megapixels_max} megapixels"), "scale it down"),
     };
     Err(Error::bad_file(path, problem).remedy(remedy))
+}
+
+/// What a picture's decoder gives, before [`damaged`] names the file.
+pub type Decoded<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+pub fn damaged(path: &Path, cause: impl Display) -> Error {
+    let cause = cause.to_string();
+    Error::bad_file(path, format!("it cannot be decoded ({})", cause.trim()))
+        .remedy("copy it again, or export it as PNG, JPEG or WebP")
+}
+
+/// The first `byte_count` bytes, or all of a shorter file.
+pub fn read_start(path: &Path, byte_count: u64) -> Result<Vec<u8>> {
+    let mut start = Vec::new();
+    open_file(path)?.take(byte_count).read_to_end(&mut start).map_err(|cause| unreadable(path, cause))?;
+    Ok(start)
+}
+
+pub fn unreadable(path: &Path, cause: io::Error) -> Error {
+    Error::bad_file(path, "it cannot be read").caused_by(cause).remedy("check the path and permissions")
 }

@@ -1,14 +1,13 @@
-//! Streams a clip's frames, upright and at 24 frames a second.
+//! Streams a clip's frames, upright, in sRGB and at 24 frames a second.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use serde_json::Value;
-
-use super::checks::check_size;
-use super::ffmpeg::{FileStreams, Tool, positive};
+use super::animation;
+use super::kind::Contents;
 use super::picture::Picture;
-use super::timing::{Repeats, plan_repeats};
+use super::timing::{Repeats, plan_repeats, repeats_of_delays};
+use super::video_track::VideoTrack;
 use crate::error::{Error, Result};
 
 /// A clip that was cut without re-encoding may have a few packets that decode to no frame. Up to this many are made up
@@ -25,40 +24,61 @@ pub struct Clip {
     /// Whether the file goes on past the limit that it was probed with.
     pub is_cut: bool,
     path: PathBuf,
-    stream_index: String,
+    decoder: Decoder,
     /// How many times each decoded frame is shown. Zero drops it.
     repeats: Vec<u32>,
+}
+
+#[derive(Clone, Debug)]
+enum Decoder {
+    Ffmpeg(VideoTrack),
+    Animation { reading_bytes: u64 },
 }
 
 impl Clip {
     /// Measures the first `frames_max / 24` seconds of a clip, without keeping any pixels.
     pub fn probe(path: &Path, frames_max: u32) -> Result<Self> {
-        let contents = FileStreams::of(path)?;
-        let no_video = || Error::bad_file(path, "it has no video").remedy("give a clip, or pass this file as a sound");
-        let stream = contents.stream("video").ok_or_else(no_video)?;
-        let size = displayed_size(stream);
-        check_size(path, size)?;
-        let Repeats { counts: repeats, is_cut } = plan_repeats(path, contents.container(), stream, frames_max)?;
+        let (size, has_sound, decoder, Repeats { counts: repeats, is_cut }) = match Contents::of(path)? {
+            Contents::Still => {
+                let error = Error::bad_file(path, "it is a still picture, and a clip is needed");
+                return Err(error.remedy("give a clip, or give the picture as --image or --reference-image"));
+            }
+            Contents::Animation { header, delays_seconds } => {
+                let decoder = Decoder::Animation { reading_bytes: header.reading_bytes };
+                (header.upright_size(), false, decoder, repeats_of_delays(&delays_seconds, frames_max))
+            }
+            Contents::Streams(streams) => {
+                let Some(stream) = streams.stream("video") else {
+                    let error = Error::bad_file(path, "it has no video");
+                    return Err(error.remedy("give a clip, or pass this file as a sound"));
+                };
+                let track = VideoTrack::new(path, &streams, stream)?;
+                let repeats = plan_repeats(path, streams.container(), stream, frames_max)?;
+                (track.size, streams.stream("audio").is_some(), Decoder::Ffmpeg(track), repeats)
+            }
+        };
         if repeats.is_empty() {
             return Err(
                 Error::bad_file(path, "it has less than one frame at 24 frames a second").remedy("give a longer clip")
             );
         }
-        Ok(Self {
-            size,
-            frames: repeats.iter().sum(),
-            has_sound: contents.stream("audio").is_some(),
-            is_cut,
-            path: path.to_owned(),
-            stream_index: stream["index"].to_string(),
-            repeats,
-        })
+        Ok(Self { size, frames: repeats.iter().sum(), has_sound, is_cut, path: path.to_owned(), decoder, repeats })
+    }
+
+    /// For fingerprints: names all that is done to the file's levels, apart from turning them upright.
+    pub fn conversions(&self) -> Vec<String> {
+        match &self.decoder {
+            Decoder::Ffmpeg(track) => track.conversions.clone(),
+            Decoder::Animation { .. } => vec!["animation".into()],
+        }
     }
 
     /// The most memory that reading a frame and scaling it to `size` take at once. ffmpeg's own is not counted.
     pub fn loading_bytes(&self, size: [u32; 2]) -> u64 {
+        let decoder_bytes = if let Decoder::Animation { reading_bytes } = self.decoder { reading_bytes } else { 0 };
         // The latest frame is kept, and a copy of it is handed out.
-        3 * u64::from(self.size[0]) * u64::from(self.size[1]) + Picture::resizing_bytes(self.size, size)
+        let kept_bytes = 3 * u64::from(self.size[0]) * u64::from(self.size[1]);
+        decoder_bytes + kept_bytes + Picture::resizing_bytes(self.size, size)
     }
 
     /// Calls `visit` once for each of `frames`, unless there is an error. They are counted at 24 a second, and must be
@@ -74,21 +94,24 @@ impl Clip {
         };
         // A frame that turns out to be lost needs an earlier one to stand in for it.
         let first = first.min(count.saturating_sub(LOST_FRAMES_MAX + 1));
-        let mut ffmpeg = self.decode(first..last + 1)?;
-        let frame_bytes = self.size[0] as usize * self.size[1] as usize * 3;
+        let mut decoder: Box<dyn Iterator<Item = Result<Picture>>> = match &self.decoder {
+            Decoder::Ffmpeg(track) => Box::new(track.decode(&self.path, first..last + 1)?),
+            Decoder::Animation { .. } => Box::new(animation::frames(&self.path, first)?),
+        };
         let mut frame = Picture { size: self.size, rgb: Vec::new() };
         let mut shown_from: u32 = self.repeats[..first].iter().sum();
         for decoded in first..=last {
-            let mut rgb = Vec::with_capacity(frame_bytes);
-            ffmpeg.read_up_to(frame_bytes as u64, &mut rgb)?;
-            if rgb.len() == frame_bytes {
-                frame.rgb = rgb;
+            if let Some(next) = decoder.next() {
+                frame = next?;
             } else if decoded == first || count - decoded > LOST_FRAMES_MAX {
                 let bound = if decoded == first && first > 0 { "at most" } else { "only" };
-                return Err(ffmpeg.failure(format!("{bound} {decoded} of {count} frames could be decoded")));
+                let problem = format!("{bound} {decoded} of {count} frames could be decoded");
+                return Err(Error::bad_file(&self.path, problem).remedy("copy it again, or export it again as MP4"));
             }
             let shown_to = shown_from + self.repeats[decoded];
-            (shown_from.max(frames.start)..shown_to.min(frames.end)).try_for_each(|_| visit(frame.clone()))?;
+            for _ in shown_from.max(frames.start)..shown_to.min(frames.end) {
+                visit(frame.clone())?;
+            }
             shown_from = shown_to;
         }
         Ok(())
@@ -102,27 +125,4 @@ impl Clip {
             shown > frame
         })
     }
-
-    /// Starts ffmpeg, which pipes these decoded frames as RGB. It decodes the earlier ones too and drops them, because
-    /// a seek does not tell which frame it has reached.
-    fn decode(&self, decoded: Range<usize>) -> Result<Tool<'_>> {
-        let ([width, height], index, first, count) = (self.size, &self.stream_index, decoded.start, decoded.len());
-        // The input's rate makes each timestamp the frame's index. Unlike a filter's own count of frames, that does not
-        // start again where the clip changes its size.
-        let filters = format!("settb=1/24,trim=start_pts={first},setpts=PTS-{first},scale={width}:{height}");
-        // With the same rate on its input and its output, ffmpeg neither drops nor repeats a frame. It has an option
-        // for that, but the option's name depends on the version.
-        let options = format!("-map 0:{index} -vf {filters} -r 24 -frames:v {count} -pix_fmt rgb24 -f rawvideo pipe:1");
-        Tool::start("ffmpeg", "-nostdin -r 24", &self.path, &options)
-    }
-}
-
-/// The size of the frames once their pixels are square and ffmpeg has applied the stream's rotation.
-fn displayed_size(stream: &Value) -> [u32; 2] {
-    let [width, height] = ["width", "height"].map(|key| positive(&stream[key]).unwrap_or(0.0));
-    let width = (width * positive(&stream["sample_aspect_ratio"]).unwrap_or(1.0)).round();
-    let mut side_data = stream["side_data_list"].as_array().into_iter().flatten();
-    let degrees = side_data.find_map(|entry| entry["rotation"].as_f64()).unwrap_or(0.0);
-    let is_sideways = (degrees.rem_euclid(180.0) - 90.0).abs() < 1.0;
-    if is_sideways { [height as u32, width as u32] } else { [width as u32, height as u32] }
 }

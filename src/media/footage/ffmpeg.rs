@@ -1,19 +1,22 @@
 //! Runs ffmpeg and ffprobe on one local file, with options that versions 4.4 to 8 share.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
+use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::thread::{self, JoinHandle};
 
-use serde_json::Value;
-
 use super::checks::open_file;
 use crate::error::{Error, Result};
 
 const STDERR_BYTES_MAX: u64 = 4096;
+/// How the versions of ffmpeg say that they were built without a decoder. The last is for AV1, whose built-in decoder
+/// only drives hardware.
+const MISSING_DECODER_WORDS: [&str; 4] =
+    ["Unknown decoder", "Decoder (codec ", "no decoder found", "hardware accelerated AV1 decoding"];
 
 /// A running program. Dropping it stops and reaps the process.
 pub struct Tool<'a> {
@@ -32,19 +35,35 @@ impl<'a> Tool<'a> {
         // playlist from reaching the network.
         let mut url = OsString::from("file:");
         url.push(path);
+        Self::spawn(program, input_options, (&url, Stdio::null()), path, output_options)
+    }
+
+    /// Starts ffmpeg on a stream that was taken out of the file at `path`.
+    pub fn start_on(stream: File, input_options: &str, path: &'a Path, output_options: &str) -> Result<Self> {
+        Self::spawn("ffmpeg", input_options, (OsStr::new("pipe:0"), stream.into()), path, output_options)
+    }
+
+    fn spawn(
+        program: &'a str,
+        input_options: &str,
+        (url, stdin): (&OsStr, Stdio),
+        path: &'a Path,
+        output_options: &str,
+    ) -> Result<Self> {
+        let protocol = if url == "pipe:0" { "pipe" } else { "file" };
         let cannot_start = |cause: io::Error| {
             let remedy = "install ffmpeg 4.4 or later (for example `apt install ffmpeg`) and put it on the PATH";
-            Error::bad_file(path, format!("clips and sounds need {program}, which did not start"))
+            Error::bad_file(path, format!("reading it needs {program}, which did not start"))
                 .caused_by(cause)
                 .remedy(remedy)
         };
         let mut child = Command::new(program)
-            .args(["-v", "error", "-protocol_whitelist", "file"])
+            .args(["-v", "error", "-protocol_whitelist", protocol])
             .args(input_options.split_whitespace())
             .arg("-i")
             .arg(url)
             .args(output_options.split_whitespace())
-            .stdin(Stdio::null())
+            .stdin(stdin)
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             // Its own process group keeps Ctrl-C from the child, whose exit would otherwise look like a bad file.
@@ -72,6 +91,13 @@ impl<'a> Tool<'a> {
         }
         let stderr = self.stderr.take().and_then(|thread| thread.join().ok()).unwrap_or_default();
         let stderr = String::from_utf8_lossy(&stderr);
+        if MISSING_DECODER_WORDS.iter().any(|words| stderr.contains(words)) {
+            let error = Error::bad_file(self.path, "the installed ffmpeg has no decoder for it");
+            return Err(error.remedy(
+                "install a full build, such as Debian's or Ubuntu's `ffmpeg`: HEIC needs HEVC, AVIF needs libdav1d, \
+                 and a transparent WebM needs libvpx",
+            ));
+        }
         let cause = stderr.lines().next().map_or(status.to_string(), |line| {
             // ffmpeg starts the line with `[demuxer @ address] ` or with the file's name, and neither helps the user.
             let tagged = line.strip_prefix('[').and_then(|rest| rest.rsplit_once("] ")).map(|(_, text)| text);
@@ -107,37 +133,4 @@ fn drain_keeping_start(mut stderr: impl Read) -> Vec<u8> {
     _ = stderr.by_ref().take(STDERR_BYTES_MAX).read_to_end(&mut start);
     _ = io::copy(&mut stderr, &mut io::sink());
     start
-}
-
-/// What ffprobe says of a file's container and streams.
-pub struct FileStreams(Value);
-
-impl FileStreams {
-    pub fn of(path: &Path) -> Result<Self> {
-        let mut ffprobe = Tool::start("ffprobe", "", path, "-show_streams -show_entries format=format_name -of json")?;
-        let mut json = Vec::new();
-        ffprobe.read_up_to(u64::MAX, &mut json)?;
-        serde_json::from_str(&String::from_utf8_lossy(&json)).map(Self).map_err(|cause| ffprobe.failure(cause))
-    }
-
-    pub fn container(&self) -> &str {
-        self.0["format"]["format_name"].as_str().unwrap_or_default()
-    }
-
-    /// The first stream whose `kind` is "video" or "audio", as asked. Cover art does not count as video.
-    pub fn stream(&self, kind: &str) -> Option<&Value> {
-        let mut streams = self.0["streams"].as_array()?.iter();
-        streams.find(|stream| stream["codec_type"] == kind && stream["disposition"]["attached_pic"] != 1)
-    }
-}
-
-/// Parses a field such as `1920`, `"44100"`, `"30000/1001"` or `"4:3"`. Zero becomes `None`, because ffprobe writes
-/// zero for a value that it does not know.
-pub fn positive(field: &Value) -> Option<f64> {
-    let value = field.as_f64().or_else(|| {
-        let text = field.as_str()?;
-        let (numerator, denominator) = text.split_once(['/', ':']).unwrap_or((text, "1"));
-        Some(numerator.parse::<f64>().ok()? / denominator.parse::<f64>().ok()?)
-    });
-    value.filter(|value| value.is_finite() && *value > 0.0)
 }

@@ -1,17 +1,17 @@
 //! Tells a picture from a clip or a sound by the file's contents.
 
-use std::io::Read;
 use std::path::Path;
 
 use image::ImageFormat;
 
-use super::checks::open_file;
-use super::ffmpeg::FileStreams;
+use super::animation::delays_seconds;
+use super::checks::read_start;
 use super::picture::Picture;
+use super::samples::Header;
+use super::still::{SIGNATURE_BYTES_MAX, Still, is_heif, is_heif_sequence, is_jpeg_xl};
+use super::streams::FileStreams;
+use super::truncation::check_whole;
 use crate::error::{Error, Result};
-
-/// Enough for any picture's signature, and for the brands of an `ftyp` box.
-const SIGNATURE_BYTES_MAX: u64 = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MediaKind {
@@ -20,36 +20,56 @@ pub enum MediaKind {
     Sound,
 }
 
+/// What a file holds, as far as that decides who reads it.
+pub enum Contents {
+    /// In any format, including those that [`Picture`] cannot read.
+    Still,
+    Animation {
+        header: Header,
+        delays_seconds: Vec<f64>,
+    },
+    /// Anything else is ffmpeg's.
+    Streams(FileStreams),
+}
+
 impl MediaKind {
-    /// A picture that [`Picture`] cannot read is refused here, with the same error. Pictures need no ffmpeg.
+    /// A picture that [`Picture`] cannot read is refused here, with the same error.
     pub fn of(path: &Path) -> Result<Self> {
-        let picture = || Picture::size_of(path).map(|_| Self::Picture);
-        let mut start = Vec::new();
-        let unreadable = |cause| Error::bad_file(path, "it cannot be read").caused_by(cause).remedy("copy it again");
-        open_file(path)?.take(SIGNATURE_BYTES_MAX).read_to_end(&mut start).map_err(unreadable)?;
-        if has_picture_signature(&start) {
-            return picture();
-        }
-        let contents = FileStreams::of(path)?;
-        let container = contents.container();
-        // ffmpeg takes a still picture for a video of one frame, and with `tty` it draws a text file as a video.
-        let is_still = container == "image2" || container.ends_with("_pipe");
-        match contents.stream("video").filter(|_| container != "tty") {
-            Some(video) if is_still || (container == "gif" && video["nb_frames"] == "1") => picture(),
-            Some(_) => Ok(Self::Clip),
-            None if contents.stream("audio").is_some() => Ok(Self::Sound),
-            None => Err(Error::bad_file(path, "it is not a picture, a clip or a sound").remedy("give one of those")),
+        match Contents::of(path)? {
+            Contents::Still => Picture::size_of(path).map(|_| Self::Picture),
+            Contents::Animation { .. } => Ok(Self::Clip),
+            Contents::Streams(streams) if streams.stream("video").is_some() => Ok(Self::Clip),
+            Contents::Streams(streams) if streams.stream("audio").is_some() => Ok(Self::Sound),
+            Contents::Streams(_) => {
+                Err(Error::bad_file(path, "it is not a picture, a clip or a sound").remedy("give one of those"))
+            }
         }
     }
 }
 
-/// A GIF does not count, because it may be a clip.
-fn has_picture_signature(start: &[u8]) -> bool {
-    let mut words = start.chunks_exact(4).skip(1);
-    match words.next() {
-        // HEIC and AVIF share MP4's container, and declare one of HEIF's two structural brands.
-        Some(b"ftyp") => words.any(|brand| matches!(brand, b"mif1" | b"msf1")),
-        Some(b"JXL ") => true,
-        _ => start.starts_with(b"\xFF\x0A") || image::guess_format(start).is_ok_and(|it| it != ImageFormat::Gif),
+impl Contents {
+    /// A picture or an animation is known without ffmpeg, unless it is a GIF or a HEIF sequence.
+    pub fn of(path: &Path) -> Result<Self> {
+        let start = read_start(path, SIGNATURE_BYTES_MAX)?;
+        match image::guess_format(&start).ok() {
+            Some(ImageFormat::Png | ImageFormat::WebP) => {
+                // A WebP that is cut within its second frame would pass for a still one.
+                check_whole(path)?;
+                let still = Still::open(path)?;
+                let Some(delays_seconds) = delays_seconds(&still)? else { return Ok(Self::Still) };
+                return Ok(Self::Animation { header: still.header, delays_seconds });
+            }
+            Some(ImageFormat::Gif) => {}
+            _ if is_heif_sequence(&start) => {}
+            format if format.is_some() || is_heif(&start) || is_jpeg_xl(&start) => return Ok(Self::Still),
+            _ => {}
+        }
+        let streams = FileStreams::of(path)?;
+        // ffmpeg takes a still picture for a video of one frame.
+        let container = streams.container();
+        let has_one_frame = streams.stream("video").is_some_and(|video| video["nb_frames"] == "1");
+        let is_lone_frame = has_one_frame && (container == "gif" || is_heif(&start));
+        let is_still = is_lone_frame || container == "image2" || container.ends_with("_pipe");
+        Ok(if is_still { Self::Still } else { Self::Streams(streams) })
     }
 }

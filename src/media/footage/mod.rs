@@ -1,21 +1,35 @@
-//! Reads the user's pictures, clips and sounds. Sizes are `[width, height]`.
+//! Reads the user's pictures, clips and sounds as a viewer or a player shows them. Sizes are `[width, height]`.
 
+mod animation;
 mod checks;
 mod clip;
+mod colour;
 mod ffmpeg;
+mod heif;
+mod jpeg;
 mod kind;
+mod mask;
 mod picture;
 mod png;
+mod raw_video;
 mod resample;
 mod resize;
+mod samples;
 mod sound;
+mod still;
+mod streams;
 #[cfg(test)]
 mod tests;
 mod timing;
+mod tone_map;
+mod truncation;
+mod video_track;
+mod webp;
 
 pub(super) use checks::open_file;
 pub use clip::Clip;
 pub use kind::MediaKind;
+pub use mask::Mask;
 pub use picture::Picture;
 pub use resize::Filter;
 pub use sound::Sound;

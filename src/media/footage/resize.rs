@@ -127,9 +127,14 @@ impl Picture {
 
     /// Scales with Lanczos until `size` is covered, and keeps the middle.
     pub fn covering(&self, size: [u32; 2]) -> Self {
-        let [x, y] = [0, 1].map(|axis| f64::from(size[axis]) / f64::from(self.size[axis]));
-        let length = |axis: usize| (f64::from(self.size[axis]) * x.max(y)).round_ties_even() as u64;
-        self.scaled_and_cropped([0, 1].map(|axis| length(axis).max(size[axis].into())), size, Filter::Lanczos)
+        self.scaled_and_cropped(Self::covering_size(self.size, size), size, Filter::Lanczos)
+    }
+
+    /// The least size of the same shape as `from` that covers `to`.
+    pub fn covering_size(from: [u32; 2], to: [u32; 2]) -> [u64; 2] {
+        let [x, y] = [0, 1].map(|axis| f64::from(to[axis]) / f64::from(from[axis]));
+        let length = |axis: usize| (f64::from(from[axis]) * x.max(y)).round_ties_even() as u64;
+        [0, 1].map(|axis| length(axis).max(to[axis].into()))
     }
 
     /// The pixels that the crop removes are never computed, so scaling up a thin strip cannot exhaust memory.

@@ -5,9 +5,11 @@ use std::path::{Path, PathBuf};
 
 use h3run_plan::SAMPLE_RATE_HZ;
 
-use super::ffmpeg::{FileStreams, Tool, positive};
+use super::ffmpeg::Tool;
 use super::resample::Resampler;
+use super::streams::{FileStreams, positive};
 use super::timing::{FRAMES_PER_SECOND, sound_delay_seconds};
+use super::truncation::cut_short;
 use crate::error::{Error, Result};
 
 /// The most samples of one channel that are decoded or converted at once.
@@ -21,11 +23,16 @@ const PADDING_SAMPLES_MAX: u64 = 2 * 1152;
 pub struct Sound {
     /// The length at 32 kHz.
     pub samples: u64,
+    /// The same, less any padding that an encoder may have put after the recording.
+    pub recorded_samples: u64,
     /// Whether the file goes on past the limit that it was probed with, by more than a frame or an encoder's padding.
     pub is_cut: bool,
     /// The file's own rate.
     pub rate_hz: u32,
+    /// For fingerprints: says which track it is, unless that is the file's first.
+    pub conversion: Option<String>,
     path: PathBuf,
+    stream_index: String,
     is_mono: bool,
     /// How long after the clip's first frame the track starts, at `rate_hz`. It is negative if the track starts first.
     delay_samples: i64,
@@ -43,9 +50,12 @@ impl Sound {
         let rate_hz = positive(&stream["sample_rate"]).ok_or_else(no_sound)?.ceil();
         let sound = Self {
             samples: 0,
+            recorded_samples: 0,
             is_cut: false,
             rate_hz: rate_hz as u32,
+            conversion: contents.later_track("audio"),
             path: path.to_owned(),
+            stream_index: stream["index"].to_string(),
             is_mono: stream["channels"] == 1,
             delay_samples: (sound_delay_seconds(path, &contents)? * rate_hz).round() as i64,
             native_samples: 0,
@@ -60,10 +70,28 @@ impl Sound {
         if native_samples == 0 {
             return Err(no_sound());
         }
-        let is_cut = native_samples == samples_max && decoder.skip(slack_samples + 1)? > slack_samples;
+        let further_samples = if native_samples == samples_max { decoder.skip(slack_samples + 1)? } else { 0 };
+        let is_cut = further_samples > slack_samples;
         drop(decoder);
-        let samples = Resampler::new(sound.rate_hz, SAMPLE_RATE_HZ).length(native_samples);
-        Ok(Self { samples, is_cut, native_samples, ..sound })
+
+        let stated_samples = positive(&stream["duration"])
+            .map(|seconds| ((seconds * rate_hz).round() as u64).saturating_add_signed(sound.delay_samples));
+        let decoded_samples = native_samples + further_samples;
+        // A FLAC file has no parts of a stated size, but it counts its samples.
+        let is_short = stated_samples.is_some_and(|stated| decoded_samples + slack_samples < stated);
+        if contents.container() == "flac" && !is_cut && is_short {
+            return Err(cut_short(path));
+        }
+        let recorded_samples = match stated_samples {
+            _ if !is_padded || is_cut => native_samples,
+            Some(stated) if contents.container().starts_with("mov,") => stated,
+            _ if native_samples < samples_max => native_samples.saturating_sub(PADDING_SAMPLES_MAX),
+            _ => native_samples,
+        };
+        let resampler = Resampler::new(sound.rate_hz, SAMPLE_RATE_HZ);
+        let [samples, recorded_samples] =
+            [native_samples, recorded_samples.min(native_samples)].map(|count| resampler.length(count));
+        Ok(Self { samples, recorded_samples, is_cut, native_samples, ..sound })
     }
 
     /// The left and right channels of a range of samples at 32 kHz. Past `self.samples` they are silent.
@@ -155,7 +183,8 @@ impl<'a> Decoder<'a> {
         // timestamps with silence and trims an overlap, once the sound is `min_hard_comp` seconds out of step. It never
         // stretches the sound.
         let filter = format!("aresample=rematrix_maxval=1:async=1:min_hard_comp={}", FRAMES_PER_SECOND.recip());
-        let options = format!("-map 0:a:0 -af {filter} -ac {channel_count} -ar {} -f f32le pipe:1", sound.rate_hz);
+        let (index, rate_hz) = (&sound.stream_index, sound.rate_hz);
+        let options = format!("-map 0:{index} -af {filter} -ac {channel_count} -ar {rate_hz} -f f32le pipe:1");
         let ffmpeg = Tool::start("ffmpeg", "-nostdin", &sound.path, &options)?;
         let mut decoder = Self { ffmpeg, channel_count, silent_samples: 0 };
         decoder.skip(sound.delay_samples.min(0).unsigned_abs())?;

@@ -5,7 +5,8 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::ffmpeg::{FileStreams, Tool, positive};
+use super::ffmpeg::Tool;
+use super::streams::{FileStreams, positive};
 use crate::error::Result;
 
 pub const FRAMES_PER_SECOND: f64 = h3run_plan::FRAMES_PER_SECOND as f64;
@@ -45,8 +46,30 @@ pub fn plan_repeats(path: &Path, container: &str, stream: &Value, frames_max: u3
     };
     let ffprobe = list(path, stream, entries)?;
     let times = read_frame_times(ffprobe, usual_seconds, f64::from(frames_max) / FRAMES_PER_SECOND)?;
+    Ok(repeats_of(&times, &rates, frames_max))
+}
+
+/// For an animation, whose file says how long each frame is shown.
+pub fn repeats_of_delays(delays_seconds: &[f64], frames_max: u32) -> Repeats {
+    let (mut starts_seconds, mut end_seconds) = (Vec::new(), 0.0);
+    // Delays are whole milliseconds, so 24 frames a second are saved as 41 or 42 each. Equal frames may be merged.
+    let nearest = |seconds: f64| (seconds * FRAMES_PER_SECOND).round().max(1.0) / FRAMES_PER_SECOND;
+    let is_near = |&seconds: &f64| (seconds - nearest(seconds)).abs() < nearest(seconds) * FRAMES_PER_SECOND * 1e-3;
+    let is_own_rate = delays_seconds.iter().all(is_near);
+    for &seconds in delays_seconds {
+        starts_seconds.push(end_seconds);
+        end_seconds += if is_own_rate { nearest(seconds) } else { seconds };
+    }
+    let last_duration_seconds = starts_seconds.last().map(|start| end_seconds - start);
+    let rate = delays_seconds.len() as f64 / end_seconds;
+    repeats_of(&FrameTimes { starts_seconds, last_duration_seconds }, &[rate], frames_max)
+}
+
+/// `rates` are those that the frames may be regular at, the likeliest first.
+fn repeats_of(times: &FrameTimes, rates: &[f64], frames_max: u32) -> Repeats {
+    let usual_seconds = rates.first().unwrap_or(&FRAMES_PER_SECOND).recip();
     let (Some(first), Some(last)) = (times.starts_seconds.first(), times.starts_seconds.last()) else {
-        return Ok(Repeats::default());
+        return Repeats::default();
     };
 
     let starts = times.starts_seconds.iter().map(|start| start - first);
@@ -63,7 +86,7 @@ pub fn plan_repeats(path: &Path, container: &str, stream: &Value, frames_max: u3
     };
     let mut counts: Vec<u32> = slots.windows(2).map(|pair| pair[1].min(frames_max).saturating_sub(pair[0])).collect();
     counts.truncate(counts.iter().rposition(|&count| count > 0).map_or(0, |last| last + 1));
-    Ok(Repeats { counts, is_cut: slots.iter().any(|&slot| slot > frames_max) })
+    Repeats { counts, is_cut: slots.iter().any(|&slot| slot > frames_max) }
 }
 
 /// How long after the first frame of its video a file's sound starts. It is 0 for a file that lacks either.

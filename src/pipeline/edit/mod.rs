@@ -4,11 +4,15 @@
 //! All of these are one mechanism. Each row starts as a mixture of its given value and noise, at the first sigma. A row
 //! outside the [`Region`] is shown to the DiT as clean in every pass, and ends as it was given.
 
-mod given;
+mod encode;
+mod givens;
 mod recording;
 mod region;
+mod soundtrack;
 
+pub use givens::{Givens, Past};
 pub use recording::Recording;
+pub use soundtrack::SoundtrackPart;
 
 use super::inputs::{bytes_of, row_classes};
 use super::options::EditOptions;
@@ -16,7 +20,7 @@ use super::resume::Stamps;
 use super::segments::frame_segments;
 use crate::error::{Error, Result};
 use crate::events::{PipelineEvent, emit};
-use crate::media::{Fit, Soundtrack};
+use crate::media::Fit;
 use crate::runtime::inputs::Inputs;
 use h3run_plan::{
     CONDITION_TIMESTEP, Condition, Conditions, Footage, Input, Modality, OVERLAP_FRAMES, Request, Role, RowClass,
@@ -28,30 +32,12 @@ use serde_json::{Value, json};
 /// Of the video and of the audio.
 const OVERLAP_LATENTS: [u32; 2] = [video_latents_in(OVERLAP_FRAMES), audio_latents_in(OVERLAP_FRAMES)];
 
-/// What a shot goes on from.
-#[derive(Clone)]
-pub enum Past {
-    /// The file of `--continue`.
-    Recording(Recording),
-    /// The shots before it in its film.
-    Shots,
-}
-
-/// What a shot is given.
-#[derive(Clone)]
-pub struct Givens {
-    pub source: Option<Recording>,
-    pub past: Option<Past>,
-    /// With the sample at which the shot begins.
-    pub soundtrack: Option<(Soundtrack, u64)>,
-    pub fit: Fit,
-}
-
 pub struct Edit {
     pub givens: Givens,
     region: Region,
     /// For the video and the audio: whether `--redo`, `--mask` or `--keep` leaves any of the source as it is.
     keeps_source: [bool; 2],
+    conversions: Vec<String>,
 }
 
 /// The givens that may have to be encoded.
@@ -80,12 +66,18 @@ impl Edit {
         if let Some(path) = &options.mask {
             region.limit_to_mask(path, request.canvas(), givens.fit).map_err(|error| error.at("--mask"))?;
         }
-        options.keep.iter().for_each(|&modality| region.keep_all(modality));
+        if let Some(modality) = options.keep {
+            region.keep_all(modality);
+        }
         let keeps_source = Modality::BOTH.map(|modality| region.keeps_any(modality, request));
 
-        givens.soundtrack.iter().for_each(|_| region.keep_all(Modality::Audio));
-        for modality in Modality::BOTH.into_iter().filter(|_| givens.past.is_some()) {
-            region.keep_until(modality, OVERLAP_LATENTS[modality as usize]);
+        if givens.soundtrack.is_some() {
+            region.keep_all(Modality::Audio);
+        }
+        if givens.past.is_some() {
+            region.keep_until(Modality::Video, OVERLAP_LATENTS[Modality::Video as usize]);
+            region.keep_until(Modality::Audio, givens.past_sound_latents());
+            givens.announce_missing_sound();
         }
         if region.is_empty() {
             let flags = [
@@ -99,7 +91,8 @@ impl Edit {
                 Error::bad_input("together they keep all of the picture and the sound, so they would redo nothing");
             return Err(error.at(flags.join(" and ")).remedy("leave one out"));
         }
-        Ok(Some(Self { givens, region, keeps_source }))
+        let conversions = givens.conversions(request.canvas());
+        Ok(Some(Self { givens, region, keeps_source, conversions }))
     }
 
     /// For [`Conditions::keeps_rows`].
@@ -135,7 +128,7 @@ impl Edit {
     }
 
     pub fn past_recording(&self) -> Option<&Recording> {
-        if let Some(Past::Recording(recording)) = &self.givens.past { Some(recording) } else { None }
+        self.givens.past_recording()
     }
 
     /// The source, if any of it reaches this modality's latents.
@@ -148,19 +141,22 @@ impl Edit {
     /// What has to go through the VAEs' encoders. Latents of another size are decoded, scaled and encoded again,
     /// since interpolating them would leave specks and grids.
     fn to_encode(&self, request: &Request) -> Vec<(Given, Condition)> {
-        let (size, has_soundtrack) = (request.canvas(), self.givens.soundtrack.is_some());
-        let condition = |frames, has_footage: bool, has_sound: bool| Condition {
+        let size = request.canvas();
+        let condition = |frames, has_footage: bool, sound_latents| Condition {
             role: Role::Source,
             footage: has_footage.then_some(Footage { size, frames }),
-            sound_latents: if has_sound { audio_latents_in(frames) } else { 0 },
+            sound_latents,
         };
         let [video, audio] = Modality::BOTH.map(|modality| self.source_for(modality, request));
         let has_pixels = video.is_some_and(|source| source.clip().is_some() || source.size() != size);
         let follows_clip = self.past_recording().and_then(Recording::clip).is_some();
+        let of_source = if audio.and_then(Recording::clip).is_some() { request.audio_latents() } else { 0 };
+        let of_soundtrack = self.givens.soundtrack.as_ref().map_or(0, SoundtrackPart::encoded_latents);
+        let of_past = if self.givens.past_clip_for_sound().is_some() { self.givens.past_sound_latents() } else { 0 };
         let all = [
-            (Given::Source, condition(request.frames, has_pixels, audio.and_then(Recording::clip).is_some())),
-            (Given::Soundtrack, condition(request.frames, false, has_soundtrack)),
-            (Given::Past, condition(OVERLAP_FRAMES, follows_clip, follows_clip && !has_soundtrack)),
+            (Given::Source, condition(request.frames, has_pixels, of_source)),
+            (Given::Soundtrack, condition(request.frames, false, of_soundtrack)),
+            (Given::Past, condition(OVERLAP_FRAMES, follows_clip, of_past)),
         ];
         all.into_iter().filter(|(_, condition)| condition.footage_rows() + condition.sound_rows() > 0).collect()
     }
@@ -190,8 +186,14 @@ impl Edit {
             None => None,
         };
         let source = source.as_ref().map(|source| source.stamp(stamps)).transpose()?;
-        let soundtrack = soundtrack.as_ref().map(|(track, start)| stamps.of(&track.path).map(|stamp| (stamp, *start)));
-        Ok(json!([source, past, soundtrack.transpose()?, *fit == Fit::Crop, self.region]))
+        let soundtrack = match soundtrack {
+            Some(part) => Some((stamps.of(&part.track.path)?, part.start_sample)),
+            None => None,
+        };
+        let mut parts =
+            vec![json!(source), json!(past), json!(soundtrack), json!(*fit == Fit::Crop), json!(self.region)];
+        parts.extend(self.conversions.iter().map(|conversion| json!(conversion)));
+        Ok(parts.into())
     }
 
     /// Turns `latents` from noise into what the first pass starts from, and returns the tables that keep rows.

@@ -64,6 +64,15 @@ impl Recording {
         fit.announce_scaling(self.path(), self.size(), canvas);
     }
 
+    /// For fingerprints: names all that is done to its frames and its sound, beyond what `fit` says by itself.
+    pub fn conversions(&self, canvas: [u32; 2], fit: Fit) -> Vec<String> {
+        let mut conversions = self.clip().map(|clip| clip.conversions()).unwrap_or_default();
+        if fit != Fit::Crop && fit.crops(self.size(), canvas) {
+            conversions.push("crop".into());
+        }
+        conversions
+    }
+
     /// Latents count by their values alone, so saving the same ones again changes nothing.
     pub fn stamp(&self, stamps: &Stamps) -> Result<String> {
         self.latents().map_or_else(|| stamps.of(self.path()), |file| Ok(file.values_sha256.clone()))

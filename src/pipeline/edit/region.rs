@@ -1,11 +1,10 @@
 //! The part of a shot that is made anew. All its other rows keep the latents that they are given.
 
 use crate::error::{Error, Result};
+use crate::events::{MediaEvent, emit};
 use crate::media::Fit;
-use crate::media::footage::Picture;
-use h3run_plan::{
-    AUDIO_CHANNELS, AUDIO_LATENTS_PER_SECOND, FRAMES_PER_SECOND, Modality, PATCH_PIXELS, Request, first_frame_of,
-};
+use crate::media::footage::Mask;
+use h3run_plan::{AUDIO_CHANNELS, AUDIO_LATENTS_PER_SECOND, FRAMES_PER_SECOND, Modality, Request, first_frame_of};
 use std::ops::Range;
 use std::path::Path;
 
@@ -36,19 +35,17 @@ impl Region {
         }
     }
 
-    /// Leaves only the patches in which the mask has a white pixel.
-    pub fn limit_to_mask(&mut self, path: &Path, canvas @ [width, _]: [u32; 2], fit: Fit) -> Result {
-        let mask = fit.read_picture(path, canvas)?;
-        fit.announce_scaling(path, Picture::size_of(path)?, canvas);
-        self.patches.fill(false);
-        for (index, pixel) in (0..).zip(mask.rgb.as_chunks().0) {
-            let patch = index / width / PATCH_PIXELS * (width / PATCH_PIXELS) + index % width / PATCH_PIXELS;
-            self.patches[patch as usize] |= is_white(*pixel);
+    /// Leaves only the patches in which the mask marks a pixel.
+    pub fn limit_to_mask(&mut self, path: &Path, canvas: [u32; 2], fit: Fit) -> Result {
+        let mask = Mask::read(path)?;
+        fit.announce_scaling(path, mask.size, canvas);
+        self.patches = fit.marked_patches(&mask, canvas);
+        let marked = self.patches.iter().filter(|&&is_marked| is_marked).count();
+        if marked == 0 {
+            let error = Error::bad_file(path, "all that it marks is cropped off, so it would redo nothing");
+            return Err(error.remedy("give a mask of the canvas's shape, or --fit stretch"));
         }
-        if !self.patches.contains(&true) {
-            let error = Error::bad_file(path, "it has no white, so it would redo nothing of the picture");
-            return Err(error.remedy("paint the part to redo white, or give --keep video to redo only the sound"));
-        }
+        emit(MediaEvent::MaskRead { path, is_in_alpha: mask.is_in_alpha, marked, patches: self.patches.len() });
         Ok(())
     }
 
@@ -80,11 +77,6 @@ impl Region {
             Modality::Audio => !span.contains(&(row % latents)),
         })
     }
-}
-
-/// At least half as bright as white, by BT.601's luma in Pillow's fixed point.
-fn is_white([red, green, blue]: [u8; 3]) -> bool {
-    (19_595 * u32::from(red) + 38_470 * u32::from(green) + 7471 * u32::from(blue) + 0x8000) >> 16 >= 128
 }
 
 #[cfg(test)]

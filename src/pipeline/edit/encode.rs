@@ -28,14 +28,23 @@ impl Edit {
             }
         }
         let mut encoded = self.encode(runner, request)?.0.map(Vec::into_iter);
-        for (_, condition) in self.to_encode(request) {
+        for (given, condition) in self.to_encode(request) {
             let counts = [condition.footage_rows(), condition.sound_rows()];
             for (modality, count) in Modality::BOTH.into_iter().zip(counts).filter(|(_, count)| *count > 0) {
                 let values = encoded[modality as usize].by_ref().take(count as usize * shape.row_width(modality));
-                overwrite_start(&mut rows[modality as usize], &Vec::from_iter(values), modality);
+                let mut values = Vec::from_iter(values);
+                if let (Given::Soundtrack, Some(part)) = (given, &self.givens.soundtrack) {
+                    values = part.without_margins(&values);
+                }
+                overwrite_start(&mut rows[modality as usize], &values, modality);
             }
         }
-        for (scene, modality) in scene.iter().flat_map(|scene| Modality::BOTH.map(|modality| (scene, modality))) {
+        let Some(scene) = scene else { return Ok(rows) };
+        for modality in Modality::BOTH {
+            // The scene's last latents may have been encoded without the rest of the song, or from another sound.
+            if modality == Modality::Audio && self.givens.soundtrack.is_some() {
+                continue;
+            }
             let end = scene.shape.latents(modality);
             let overlap = scene.rows(modality, end - OVERLAP_LATENTS[modality as usize]..end)?;
             overwrite_start(&mut rows[modality as usize], &overlap, modality);
@@ -83,15 +92,12 @@ impl Edit {
 
     /// A clip with no sound gives silence.
     fn samples(&self, given: Given, condition: Condition) -> Result<[Vec<f32>; 2]> {
-        let count = u64::from(condition.sound_latents * AUDIO_HOP_SAMPLES);
-        let of_clip = || self.recording(given).clip().and_then(|clip| clip.sound.as_ref());
-        let sound = match given {
-            Given::Source => of_clip().map(|sound| (sound, 0)),
-            Given::Past => of_clip().map(|sound| (sound, samples_in(self.recording(given).frames()) - count)),
-            Given::Soundtrack => self.givens.soundtrack.as_ref().map(|(track, start)| (&track.sound, *start)),
-        };
-        let silence = || Ok([(); 2].map(|()| vec![0.0; count as usize]));
-        sound.map_or_else(silence, |(sound, start)| sound.read(start..start + count))
+        if let (Given::Soundtrack, Some(part)) = (given, &self.givens.soundtrack) {
+            return part.read_samples();
+        }
+        let clip = self.recording(given).clip().expect("the sound of latents needs no encoding");
+        let start = if matches!(given, Given::Past) { samples_in(clip.picture.frames - OVERLAP_FRAMES) } else { 0 };
+        clip.read_sound(start..start + u64::from(condition.sound_latents * AUDIO_HOP_SAMPLES))
     }
 }
 
