@@ -71,7 +71,9 @@ impl Movie {
             on_frame().and_then(|()| video.push_frame(&frame.rgb))
         })?;
         self.frames_to_skip = OVERLAP_FRAMES;
-        let fade = samples_in(frames) - FADE_SAMPLES..samples_in(frames);
+        // Where its own sound ends early, the new shot's takes over, as far back as that reaches.
+        let fade_end = samples_in(frames) - clip.missing_samples().min(samples_in(OVERLAP_FRAMES) - FADE_SAMPLES);
+        let fade = fade_end - FADE_SAMPLES..fade_end;
         if self.soundtrack.is_none() {
             clip.for_each_sound_block(fade.start, |block| video.push_sound(block))?;
             self.splice = Splice::after_clip(fade.start, clip.read_sound(fade)?);
