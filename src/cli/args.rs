@@ -396,9 +396,12 @@ pub struct DecodeArgs {
 
 #[derive(Args)]
 pub struct DecodeFlags {
-    /// The MP4 carries this sound, in place of the decoded one
+    /// The MP4 carries this sound, in place of the decoded one [default: the one that sampling was given]
     #[arg(long, value_name = "FILE", allow_hyphen_values = true)]
     pub soundtrack: Option<PathBuf>,
+    /// The MP4 carries the decoded sound, even if sampling was given a soundtrack
+    #[arg(long, overrides_with = "soundtrack")]
+    pub no_soundtrack: bool,
     #[command(flatten)]
     pub weights: WeightArgs,
     #[command(flatten)]

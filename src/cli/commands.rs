@@ -3,13 +3,15 @@
 use super::args::{DecodeFlags, DemoArgs};
 use super::flags::Flags;
 use super::messages::describe;
+use super::named_files;
 use super::options::{options, options_to_run, run_options, weight_options};
 use super::prompt::warn_of_slips;
 use super::ranks::RankArgs;
 use super::settings::{Settings, set_style};
-use super::terminal::{print, say, say_event, say_in_detail};
+use super::terminal::{is_quiet, print, say, say_event, say_in_detail};
 use crate::error::{Error, Result};
 use crate::pipeline::{self, Pipeline, Planned, Report, Signals, remembers_model};
+use crate::pipeline::{FileId, SoundChoice};
 use crate::weights::{DecoderChoice, Purpose, tiny};
 use h3run_plan::Forecast;
 use serde_json::json;
@@ -24,9 +26,6 @@ pub fn generate(typed: Flags) -> Result {
     let (signals, report) = (Signals::handle()?, report_path(&typed));
     let (_settings, pipeline, planned) = reporting_refusal(report, || {
         let settings = Settings::gather(typed, None)?;
-        if ["batch", "film", "seeds"].iter().any(|flag| settings.flags.has(flag)) {
-            signals.outlive_terminal()?;
-        }
         let mut pipeline = Pipeline::resolve(options_to_run(&settings)?, Purpose::Run, signals)?;
         warn_of_slips(&pipeline.takes);
         let planned = pipeline.plan_and_claim()?;
@@ -52,6 +51,11 @@ fn introduce(pipeline: &Pipeline, planned: &Planned, like_device: &str) -> Resul
     say(format_args!("Arithmetic: {}", pipeline.numerics(shot)));
     say_in_detail(format_args!("Video sigmas: {:.4?}", schedule.video_sigmas()));
     say_in_detail(format_args!("Audio sigmas: {:.4?}", schedule.audio_sigmas()));
+    if is_quiet() {
+        for take in pipeline.takes.iter().filter(|take| take.is_seed_random) {
+            print(format_args!("Seed: {}", take.seed))?;
+        }
+    }
     Ok(())
 }
 
@@ -60,9 +64,15 @@ pub fn decode(latents: &Path, typed: Flags) -> Result {
     let (_settings, pipeline, planned) = reporting_refusal(report, || {
         let of_weights = ["model-path", "vae", "audio-vae"].into_iter().filter(|_| !remembers_model(latents));
         let settings = Settings::gather(typed, Some(&Vec::from_iter(DECODING_KEYS.into_iter().chain(of_weights))))?;
-        let DecodeFlags { soundtrack, weights, run } = settings.flags.parse()?;
+        let DecodeFlags { soundtrack, no_soundtrack, weights, run } = settings.flags.parse()?;
         let (weights, options) = (weight_options(&weights, run.lossy.decoder(true))?, run_options(&run)?);
-        let mut pipeline = Pipeline::resolve_decoding(latents, soundtrack.as_deref(), weights, options, signals)?;
+        let sound = match soundtrack {
+            Some(path) => SoundChoice::File(path),
+            None if no_soundtrack => SoundChoice::Decoded,
+            None => SoundChoice::AsSampled,
+        };
+        let inputs = settings.inputs.clone();
+        let mut pipeline = Pipeline::resolve_decoding(latents, sound, inputs, weights, options, signals)?;
         let planned = pipeline.plan_and_claim()?;
         say_forecast(&pipeline, planned.forecast);
         Ok((settings, pipeline, planned))
@@ -70,15 +80,23 @@ pub fn decode(latents: &Path, typed: Flags) -> Result {
     run(pipeline, planned)
 }
 
-/// Only the leader writes it.
+/// Where a refusal is reported. Only the leader writes it, and never over an input, even one that is an older report.
 fn report_path(typed: &Flags) -> Option<PathBuf> {
     let is_follower = RankArgs::among(typed).is_ok_and(|options| !options.ranks().is_leader());
-    typed.value("report").filter(|path| *path != "-" && !is_follower).map(PathBuf::from)
+    let path = Path::new(typed.value("report").filter(|path| *path != "-" && !is_follower)?);
+    let is_input = FileId::of(path)
+        .is_some_and(|id| named_files::in_flags(typed).iter().any(|input| FileId::of(&input.path) == Some(id)));
+    (!is_input).then(|| path.into())
 }
 
 fn reporting_refusal<T>(report: Option<PathBuf>, prepare: impl FnOnce() -> Result<T>) -> Result<T> {
     let began = Instant::now();
-    prepare().inspect_err(|error| Report::write_refusal(report.as_deref(), error, began.elapsed()))
+    prepare().inspect_err(|error| {
+        let is_name_refused = error.place().is_some_and(|place| place.starts_with("--report "));
+        if !is_name_refused {
+            Report::write_refusal(report.as_deref(), error, began.elapsed());
+        }
+    })
 }
 
 fn say_forecast(pipeline: &Pipeline, forecast: Forecast) {

@@ -19,12 +19,17 @@ pub struct Config {
 }
 
 impl Config {
+    /// `None` if the user has no home folder.
+    pub fn path() -> Option<PathBuf> {
+        let base = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+        Some(base.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("h3run/config.toml"))
+    }
+
     /// It is empty if there is no such file.
     pub fn load() -> Result<Self> {
-        let base = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-        let path =
-            base.or_else(|| Some(std::env::home_dir()?.join(".config"))).map(|base| base.join("h3run/config.toml"));
-        let Some(path) = path.filter(|path| path.symlink_metadata().is_ok()) else { return Ok(Self::default()) };
+        let Some(path) = Self::path().filter(|path| path.symlink_metadata().is_ok()) else {
+            return Ok(Self::default());
+        };
         let text = read_text(&path, FILE_BYTES_MAX)?;
         let flags = parse(&text).map_err(|error| error.at(path.display()))?;
         Ok(Self { path, flags })

@@ -50,6 +50,9 @@ pub const INPUT_KEYS: &[&str] = &[
     "mask",
 ];
 
+/// The flags that name a file or a folder to write. Every other flag that takes a path only reads it.
+pub const OUTPUT_KEYS: &[&str] = &["output", "save-latents", "save-frames", "dump", "report", "preview"];
+
 /// The components that can each have a path of their own.
 pub const PART_KEYS: &[&str] = &["transformer", "text-encoder", "vae", "audio-vae", "tokenizer"];
 

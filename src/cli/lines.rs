@@ -2,9 +2,12 @@
 
 use super::flags::{Fields, Flags};
 use super::keys::SHOT_KEYS;
+use super::named_files;
 use crate::error::{Error, Result};
+use crate::pipeline::NamedFile;
 use crate::weights::read_text;
 use serde::de::Deserializer;
+use serde_json::Value;
 use std::path::Path;
 
 const FILE_BYTES_MAX: u64 = 64 << 20;
@@ -31,8 +34,8 @@ impl Line {
 }
 
 impl LineFile {
-    /// Each line that is not blank, or what is wrong with it.
-    pub fn read(self, path: &Path) -> Result<Vec<Result<Line>>> {
+    /// Each line that is not blank, or what is wrong with it. Adds the files that the lines name to `inputs`.
+    pub fn read(self, path: &Path, inputs: &mut Vec<NamedFile>) -> Result<Vec<Result<Line>>> {
         let (flag, what, own_key) = match self {
             Self::Batch => ("--batch", "takes", "output"),
             Self::Film => ("--film", "shots", "cut"),
@@ -49,9 +52,12 @@ impl LineFile {
             let error = Error::bad_input(format!("one command makes at most {LINES_MAX} {what}"));
             return Err(error.at(place(number)).remedy("split it"));
         }
-        let lines = lines.into_iter().map(|(number, text)| match parse(text, &keys) {
-            Ok(flags) => Ok(Line { place: Some(place(number)), number, flags }),
-            Err(error) => Err(error.at(place(number))),
+        let lines = lines.into_iter().map(|(number, text)| {
+            let flags = parse(text).and_then(|fields| {
+                inputs.extend(named_files::in_fields(&fields, &format!("line {number}")));
+                Flags::from_fields(fields, &keys)
+            });
+            Ok(Line { place: Some(place(number)), number, flags: flags.map_err(|error| error.at(place(number)))? })
         });
         Ok(lines.collect())
     }
@@ -62,11 +68,10 @@ pub fn read_lines(path: &Path, bytes_max: u64) -> Result<String> {
     Ok(read_text(path, bytes_max)?.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-fn parse(text: &str, keys: &[&str]) -> Result<Flags> {
+fn parse(text: &str) -> Result<Vec<(String, Value)>> {
     let mut json = serde_json::Deserializer::from_str(text);
-    let fields = json.deserialize_map(Fields).and_then(|fields| json.end().map(|()| fields)).map_err(|error| {
+    json.deserialize_map(Fields).and_then(|fields| json.end().map(|()| fields)).map_err(|error| {
         let cause = error.to_string().replace("at line 1 column", "at column");
         Error::bad_input(cause).remedy(r#"each line must be one JSON object, such as {"prompt": "A fox.", "seed": 1}"#)
-    })?;
-    Flags::from_fields(fields, keys)
+    })
 }

@@ -11,6 +11,7 @@ mod like;
 mod lines;
 mod lossy;
 mod messages;
+mod named_files;
 mod options;
 mod plan;
 mod prompt;

@@ -4,12 +4,13 @@ use super::config::Config;
 use super::flags::Flags;
 use super::keys::MACHINE_KEYS;
 use super::like::Like;
-use super::messages::set_way_to_resume;
+use super::messages::set_is_fresh;
+use super::named_files;
 use super::ranks::RankArgs;
 use super::stdin::replace_dash;
-use super::terminal::{self, print, say};
+use super::terminal::{self, say};
 use crate::error::{Error, Result};
-use ring::rand::{SystemRandom, generate};
+use crate::pipeline::NamedFile;
 use std::path::Path;
 use tempfile::TempDir;
 
@@ -17,6 +18,8 @@ pub struct Settings {
     pub flags: Flags,
     /// Its own flags have moved into `flags`.
     pub like: Like,
+    /// The files that these settings name or come from, and that are only to be read.
+    pub inputs: Vec<NamedFile>,
     _stdin_copy: Option<TempDir>,
 }
 
@@ -42,8 +45,16 @@ impl Settings {
                 (!like.shots.is_empty()).then(|| format!("a film of {} shots {}", like.shots.len(), like.flags));
             say(format!("From {}: {}", video.display(), shots.unwrap_or_else(|| like.flags.to_string())).trim_end());
         }
-        let flags = with_random_seed(saved.and(std::mem::take(&mut like.flags)).and(typed))?;
-        Ok(Self { flags, like, _stdin_copy })
+        let flags = saved.and(std::mem::take(&mut like.flags)).and(typed);
+        check_random_seed(&flags)?;
+        set_is_fresh(flags.has("fresh"));
+        let mut inputs = Vec::from_iter(like.shots.iter().chain([&flags]).flat_map(named_files::in_flags));
+        inputs.push(NamedFile { source: "the saved defaults".into(), path: Config::path().unwrap_or_default() });
+        if _stdin_copy.is_some() {
+            // The shell may have connected it to a file.
+            inputs.push(NamedFile { source: "given as -".into(), path: "/dev/stdin".into() });
+        }
+        Ok(Self { flags, like, inputs, _stdin_copy })
     }
 }
 
@@ -64,20 +75,10 @@ fn given_by_recordings(typed: &Flags) -> &'static [&'static str] {
     }]
 }
 
-/// Draws the seed once for the whole command, and notes how that command would be resumed.
-fn with_random_seed(flags: Flags) -> Result<Flags> {
-    let is_random = flags.value("seed").is_some_and(|seed| seed == "random");
-    if is_random && RankArgs::among(&flags)?.count > 1 {
+fn check_random_seed(flags: &Flags) -> Result {
+    if flags.value("seed").is_some_and(|seed| seed == "random") && RankArgs::among(flags)?.count > 1 {
         let error = Error::bad_input("with --num-gpus, each rank would draw another").at("--seed random");
         return Err(error.remedy("give a number"));
     }
-    // Only the low 32 bits of a seed count.
-    let drawn = is_random.then(|| generate(&SystemRandom::new()).map(|bytes| u32::from_le_bytes(bytes.expose())));
-    let seed =
-        drawn.transpose().map_err(|_| Error::failed("the system gives no random numbers").at("--seed random"))?;
-    set_way_to_resume(flags.has("fresh"), seed);
-    if let Some(seed) = seed.filter(|_| terminal::is_quiet()) {
-        print(format_args!("Seed: {seed}"))?;
-    }
-    flags.try_map(|name, value| Ok(seed.filter(|_| name == "seed").map_or(value, |seed| seed.to_string().into())))
+    Ok(())
 }

@@ -1,7 +1,7 @@
 //! `-` in place of a file. Inputs are read more than once, so standard input is first copied to a temporary file.
 
 use super::flags::Flags;
-use super::keys::INPUT_KEYS;
+use super::keys::{INPUT_KEYS, OUTPUT_KEYS};
 use super::record::{join_file, split_file};
 use super::terminal::STDIN_COPY;
 use crate::error::{Error, Result};
@@ -14,7 +14,6 @@ use tempfile::TempDir;
 /// The temporary folder may be in memory.
 const BYTES_MAX: u64 = 1 << 30;
 const TEXT_KEYS: [&str; 4] = ["prompt-file", "batch", "film", "like"];
-const OUTPUT_KEYS: [&str; 6] = ["output", "save-latents", "save-frames", "dump", "report", "preview"];
 
 /// The folder must be kept for as long as the flags are used.
 pub fn replace_dash(flags: Flags) -> Result<(Flags, Option<TempDir>)> {

@@ -11,8 +11,9 @@ use super::settings::Settings;
 use super::stdin::refuse_as_output;
 use super::values::{Seed, frames_in};
 use crate::error::{Error, Result};
-use crate::pipeline::{EditOptions, InputOptions, ScheduleOptions, ShotOptions, SizeOptions, TakeOptions};
+use crate::pipeline::{EditOptions, InputOptions, ScheduleOptions, ShotOptions, SizeOptions, TakeList, TakeOptions};
 use h3run_plan::{Bytes, Modality, Role, SamplerMethod};
+use ring::rand::{SystemRandom, generate};
 use std::path::Path;
 use std::rc::Rc;
 
@@ -24,23 +25,21 @@ const FILM_KEYS: [&str; 2] = ["continue", "soundtrack"];
 const ONE_SHOT_KEYS: [&str; 6] = ["guide", "source", "strength", "redo", "mask", "keep"];
 
 /// A bad line of a batch has its error in its place.
-pub fn takes(settings: &Settings, args: &GenerateArgs) -> Result<Vec<Result<TakeOptions>>> {
-    let listed = Vec::from_iter(args.seeds.iter().cloned().flatten().take(SHOTS_MAX + 1));
-    let seeds = if listed.is_empty() { vec![args.take.seed.and_then(Seed::number).unwrap_or(0)] } else { listed };
-    let defaults = settings.flags.only(SHOT_KEYS).without(&["seed"]);
+pub fn takes(settings: &Settings, args: &GenerateArgs) -> Result<TakeList> {
+    let (defaults, mut inputs) = (settings.flags.only(SHOT_KEYS).without(&["seed"]), settings.inputs.clone());
     let takes = match (&args.batch, &args.film) {
         (Some(path), _) => {
-            let lines = LineFile::Batch.read(path)?.into_iter();
-            lines.map(|line| line.and_then(|line| single_shot(line, &defaults, &seeds))).collect()
+            let lines = LineFile::Batch.read(path, &mut inputs)?.into_iter();
+            lines.map(|line| line.and_then(|line| single_shot(line, &defaults, args))).collect()
         }
-        (_, Some(path)) => vec![Ok(film(LineFile::Film.read(path)?, &defaults, seeds)?)],
+        (_, Some(path)) => vec![Ok(with_seeds(film(LineFile::Film.read(path, &mut inputs)?, &defaults)?, args)?)],
         _ if !settings.like.shots.is_empty() => {
             let line = |(number, flags): (usize, &Flags)| {
                 Ok(Line { place: Some(format!("--like, shot {number}")), number, flags: flags.clone() })
             };
-            vec![Ok(film((1..).zip(&settings.like.shots).map(line).collect(), &defaults, seeds)?)]
+            vec![Ok(with_seeds(film((1..).zip(&settings.like.shots).map(line).collect(), &defaults)?, args)?)]
         }
-        _ => vec![Ok(single_shot(Line { place: None, number: 1, flags: Flags::default() }, &defaults, &seeds)?)],
+        _ => vec![Ok(single_shot(Line { place: None, number: 1, flags: Flags::default() }, &defaults, args)?)],
     };
     let mut count = 0;
     for take in takes.iter().flatten() {
@@ -51,17 +50,37 @@ pub fn takes(settings: &Settings, args: &GenerateArgs) -> Result<Vec<Result<Take
             return Err(take.blame(error.remedy("split it")));
         }
     }
-    Ok(takes)
+    Ok(TakeList { lines: takes, inputs })
 }
 
-fn single_shot(line: Line, defaults: &Flags, seeds: &[u64]) -> Result<TakeOptions> {
+fn single_shot(line: Line, defaults: &Flags, args: &GenerateArgs) -> Result<TakeOptions> {
     let take = take_of(Line { flags: line.flags.over(defaults), ..line })?;
-    let seeds = take.shots[0].seed.map_or_else(|| seeds.into(), |seed| vec![seed]);
-    Ok(TakeOptions { seeds, ..take })
+    match take.shots[0].seed {
+        Some(seed) => Ok(TakeOptions { seeds: vec![seed], ..take }),
+        None => with_seeds(take, args),
+    }
+}
+
+/// Gives a line the command's seeds. A random one is drawn for each line.
+fn with_seeds(take: TakeOptions, args: &GenerateArgs) -> Result<TakeOptions> {
+    let seeds = match args.take.seed {
+        Some(Seed::Number(seed)) => vec![seed],
+        Some(Seed::Random) => vec![random_seed()?],
+        None if args.seeds.is_empty() => vec![0],
+        None => args.seeds.iter().cloned().flatten().take(SHOTS_MAX + 1).collect(),
+    };
+    Ok(TakeOptions { seeds, is_seed_random: args.take.seed == Some(Seed::Random), ..take })
+}
+
+/// Only the low 32 bits of a seed count.
+fn random_seed() -> Result<u64> {
+    let bytes = generate(&SystemRandom::new());
+    let bytes = bytes.map_err(|_| Error::failed("the system gives no random numbers").at("--seed random"))?;
+    Ok(u32::from_le_bytes(bytes.expose()).into())
 }
 
 /// The command line's first and last frames are the film's, and its other flags are defaults for every shot.
-fn film(lines: Vec<Result<Line>>, defaults: &Flags, seeds: Vec<u64>) -> Result<TakeOptions> {
+fn film(lines: Vec<Result<Line>>, defaults: &Flags) -> Result<TakeOptions> {
     if let Some(key) = ONE_SHOT_KEYS.into_iter().find(|key| defaults.has(key)) {
         let error = Error::bad_input("it applies to one shot, and not to a whole --film").at(format!("--{key}"));
         return Err(error.remedy(format!("give it as \"{key}\" on that shot's line")));
@@ -84,7 +103,7 @@ fn film(lines: Vec<Result<Line>>, defaults: &Flags, seeds: Vec<u64>) -> Result<T
     }
     let mut takes = Vec::from_iter(takes.into_iter().flatten());
     let shots = takes.iter().map(|take| take.shots[0].clone()).collect();
-    Ok(TakeOptions { place: None, number: 1, seeds, shots, is_film: true, ..takes.swap_remove(0) })
+    Ok(TakeOptions { place: None, number: 1, shots, is_film: true, ..takes.swap_remove(0) })
 }
 
 /// A take of one shot, with no seeds yet.
@@ -92,8 +111,8 @@ fn take_of(line: Line) -> Result<TakeOptions> {
     let LineArgs { take, output, cut } = line.flags.parse().map_err(|error| line.blame(error))?;
     let prompt = prompt(&take).map_err(|error| line.blame(error))?;
     if take.seed == Some(Seed::Random) {
-        let error = Error::bad_input("a line's seed must be a number, so that a stopped run can find its work again");
-        return Err(line.blame(error.remedy("give --seed random on the command line")));
+        let error = Error::bad_input("a line's seed must be a number");
+        return Err(line.blame(error.remedy("leave it out, and give --seed random on the command line")));
     }
     if output.as_deref() == Some(Path::new("-")) {
         refuse_as_output("output").map_err(|error| line.blame(error))?;
@@ -118,7 +137,17 @@ fn take_of(line: Line) -> Result<TakeOptions> {
     let (seed, is_cut) = (take.seed.and_then(Seed::number), cut.unwrap_or(false));
     let shot = ShotOptions { place: place.clone(), prompt, seed, is_cut, size, inputs, edit, schedule, flags, paths };
     let (place, number, shots) = (place.clone(), *number, vec![Rc::new(shot)]);
-    Ok(TakeOptions { place, number, seeds: Vec::new(), output, continues, soundtrack, shots, is_film: false })
+    Ok(TakeOptions {
+        place,
+        number,
+        seeds: Vec::new(),
+        is_seed_random: false,
+        output,
+        continues,
+        soundtrack,
+        shots,
+        is_film: false,
+    })
 }
 
 fn schedule(args: ScheduleArgs) -> ScheduleOptions {

@@ -1,4 +1,6 @@
 //! The only ways in which h3run prints.
+//!
+//! Messages quote files' names, tags and headers, which may come from anyone. So all text is made harmless here.
 
 use crate::error::{Error, Result};
 use indicatif::{ProgressBar, ProgressDrawTarget};
@@ -76,7 +78,27 @@ pub fn say(line: impl Display) {
     if is_repeat || (is_quiet() && matches!(level, "info" | "note")) {
         return;
     }
-    write_line(if is_json() { event_line("message", json!({ "level": level, "text": text })) } else { line });
+    write_line(if is_json() { event_line("message", json!({ "level": level, "text": text })) } else { escaped(&line) });
+}
+
+/// A picture that h3run has made of escape sequences. Call it only if [`can_draw_in_colour`].
+pub fn draw(picture: &str) {
+    write_line(picture.into());
+}
+
+/// Spells out each character that a terminal would obey or that reorders a line, apart from newlines and tabs. The
+/// spelling is JSON's, so a JSON text keeps its meaning.
+fn escaped(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for character in text.chars() {
+        let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if reorders || (character.is_control() && !matches!(character, '\n' | '\t')) {
+            safe.push_str(&format!("\\u{:04x}", u32::from(character)));
+        } else {
+            safe.push(character);
+        }
+    }
+    safe
 }
 
 /// Only with `--verbose`.
@@ -106,7 +128,7 @@ pub fn say_without_allocating(line: &'static str) {
 
 fn event_line(name: &str, mut fields: Value) -> String {
     (fields["version"], fields["event"]) = (EVENT_VERSION.into(), name.into());
-    fields.to_string()
+    escaped(&fields.to_string())
 }
 
 /// A closed terminal must not end an hour's run, so failure is ignored.
@@ -126,7 +148,7 @@ pub fn print(text: impl Display) -> Result {
             .is_ok_and(|found| rustix::fs::FileType::from_raw_mode(found.st_mode).is_char_device()),
         errno => errno == Some(Errno::PIPE),
     };
-    match writeln!(io::stdout(), "{text}") {
+    match writeln!(io::stdout(), "{}", escaped(&text.to_string())) {
         Err(error) if !is_gone(&error) => Err(Error::failed(error).at("standard output")),
         _ => Ok(()),
     }

@@ -37,7 +37,7 @@ pub fn shift(text: &str) -> Result<f64, String> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Seed {
     Number(u64),
-    /// It is replaced by a number before any take is made of it.
+    /// Each line of a batch gets one of its own.
     Random,
 }
 

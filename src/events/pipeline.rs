@@ -66,7 +66,19 @@ pub enum PipelineEvent<'a> {
     ModelPathRemembered {
         path: &'a Path,
     },
+    /// The latents that are to be decoded were sampled to this soundtrack, and no flag says otherwise.
+    SoundtrackRemembered {
+        path: &'a Path,
+    },
+    /// Latents of an earlier release name a soundtrack, but it cannot be found, or they do not say which part is theirs.
+    SoundtrackUnknown {
+        name: &'a str,
+    },
 
+    /// Another run is using this state, so this one waits until that has ended.
+    WaitingForOtherRun {
+        state: &'a Path,
+    },
     /// A run in the output folder ended without a word. `last_seen` is from its journal, if that can be read.
     EarlierRunKilled {
         last_seen: Option<LastSeen<'a>>,
@@ -117,6 +129,11 @@ pub enum PipelineEvent<'a> {
         place: Option<&'a str>,
         seed: u64,
         is_made: bool,
+    },
+    /// A take is finished, and its file of `flag` got this name.
+    SideFileNumbered {
+        flag: &'a str,
+        path: &'a Path,
     },
     /// A film is finished, and the latents of its shots stay here.
     ShotsKept {

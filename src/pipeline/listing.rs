@@ -2,7 +2,7 @@
 
 use super::measure::Defaults;
 use super::options::{Options, RunOptions};
-use super::output::{Destinations, Numbers, UsedNames};
+use super::output::{Destinations, FileUses, Numbers, ReadFiles};
 use super::problems::Problems;
 use super::signals::Signals;
 use super::take::Take;
@@ -23,16 +23,17 @@ pub fn list_takes(options: &Options) -> Result<Vec<Take>> {
 
 pub fn measure_takes(options: &Options, defaults: Defaults, problems: &mut Problems) -> Result<Vec<Take>> {
     // A bad line counts as one take, so that mending it does not renumber the others' files.
-    let counts = options.takes.iter().map(|line| line.as_ref().map_or(1, |line| line.seeds.len()));
+    let counts = options.takes.lines.iter().map(|line| line.as_ref().map_or(1, |line| line.seeds.len()));
     let (count, mut first) = (counts.clone().sum(), 1);
     let (mut measurer, mut takes) = (Measurer::new(defaults), Vec::new());
-    for ((index, line), own_count) in options.takes.iter().enumerate().zip(counts) {
+    for ((index, line), own_count) in options.takes.lines.iter().enumerate().zip(counts) {
         match line.as_ref().map_err(Error::clone).and_then(|line| Ok((line, measurer.take(line, &options.run)?))) {
             Err(error) => problems.add(index, error)?,
             Ok((line, measured)) => takes.extend((first..).zip(&line.seeds).map(|(number, &seed)| {
                 let numbers = Numbers { line: line.number, take: number, takes: count, seed };
                 let destinations = Destinations::new(&options.run, line.output.as_deref(), numbers);
                 let mut take = Take { line: index, line_number: line.number, seed, destinations, ..measured.clone() };
+                take.is_seed_random = line.is_seed_random;
                 take.shots.iter_mut().for_each(|shot| shot.seed = shot.options.seed.unwrap_or(seed));
                 take
             })),
@@ -54,17 +55,15 @@ pub fn check_prompts(take: &Take, is_run: bool) -> Result {
 /// folders can be written.
 pub fn check_destinations(
     takes: &mut Vec<Take>,
+    read: ReadFiles,
     options: &RunOptions,
     is_run: bool,
     problems: &mut Problems,
-) -> Result {
-    let mut names = UsedNames::new(is_run && options.ranks.ranks().is_leader());
-    names.add_report(options.report.as_deref())?;
-    problems.sift(takes, |take| names.add(&take.destinations, take.scenes.len()).map_err(|error| take.blame(error)))?;
-    problems.sift(takes, |take| {
-        let mut files = take.latent_files().filter(|_| !take.shots.is_empty());
-        files.try_for_each(|file| names.check_not_replaced(&file.path)).map_err(|error| take.blame(error))
-    })
+) -> Result<FileUses> {
+    let is_leader = options.ranks.ranks().is_leader();
+    let mut uses = FileUses::new(read, options, is_run && is_leader)?;
+    problems.sift(takes, |take| uses.add(&take.destinations, take.scenes.len()).map_err(|error| take.blame(error)))?;
+    Ok(uses)
 }
 
 /// Decodes each input file once. A header can be sound in a file whose pixels are not.

@@ -2,7 +2,7 @@
 
 use super::edit::Recording;
 use super::inputs::Noise;
-use super::output::{About, LatentFile, LatentShape, Latents, Movie, OutputName, PendingFile, Reel, ShotOutputs};
+use super::output::{About, LatentFile, LatentShape, Latents, Movie, PendingFile, Reel, ShotOutputs};
 use super::preview::{Colours, Previewer};
 use super::resume::Manifest;
 use super::runner::Runner;
@@ -20,23 +20,25 @@ impl Runner<'_> {
     /// Returns the video's path, or else those of the latents.
     pub fn make(&mut self, take: &Take, manifest: Option<&Manifest>) -> Result<Vec<PathBuf>> {
         let about = self.pipeline.about_take(take)?;
-        let mut movie = Movie::begin(take, self.model(), &about, &self.pipeline.options)?;
+        let of_first_scene = about.starting_at(take.scenes[0].frames.start);
+        let mut movie = Movie::begin(take, self.model(), &of_first_scene, &self.pipeline.options)?;
         if take.is_single_shot() {
             self.make_single_shot(take, &about, &mut movie)?;
         } else {
             self.make_scenes(take, &about, &mut movie)?;
         }
         self.part_after_last_take()?;
-        let video = movie.finish(take.frames())?;
+        let video = movie.finish(take.soundtrack_first_frame..take.soundtrack_first_frame + take.frames())?;
         // A soundtrack and a continued clip have been read again for the MP4.
         take.shots.iter().take(1).try_for_each(|shot| self.check_files_unchanged(shot))?;
         match (video, manifest) {
             (Some(video), Some(manifest)) => Ok(vec![manifest.commit(video)?]),
             (Some(video), None) => Ok(vec![video.commit()?]),
             (None, _) => {
-                let paths = Vec::from_iter((0..take.scenes.len()).filter_map(|index| take.latents_path(index)));
-                manifest.zip(paths.first()).map(|(manifest, path)| manifest.enter(path)).transpose()?;
-                Ok(paths)
+                if let Some(manifest) = manifest {
+                    manifest.enter_latents()?;
+                }
+                Ok(take.files()?.into_iter().map(|file| file.path).collect())
             }
         }
     }
@@ -50,7 +52,7 @@ impl Runner<'_> {
         let shot = &take.shots[0];
         let latents = self.starting_latents(shot, About { passes_done: shot.first_pass, ..about.clone() })?;
         movie.begin_scene(&take.scenes[0].frames);
-        let (state, final_latents) = (shot.state().path.clone(), begin_latents(take, 0)?);
+        let (state, final_latents) = (shot.state().path.clone(), self.begin_latents(take, 0)?);
         let mut outputs = ShotOutputs { latents, state, final_latents, movie: Some(movie), previewer: None };
         outputs.save_if_sampled()?;
         take.scope(0).map(|scope| self.sample(take, shot, scope, None, &mut outputs)).transpose()?;
@@ -67,7 +69,9 @@ impl Runner<'_> {
         let mut reels = Vec::new();
         for (index, scene) in take.scenes.iter().enumerate() {
             let reel = self.sample_scene(take, scene, movie)?;
-            begin_latents(take, index)?.map(|file| reel.write(file, about)).transpose()?;
+            if let Some(file) = self.begin_latents(take, index)? {
+                reel.write(file, &about.starting_at(scene.frames.start))?;
+            }
             reels.push(reel);
         }
         if take.destinations.video.is_none() {
@@ -99,7 +103,7 @@ impl Runner<'_> {
                 emit(PipelineEvent::ShotBegan { number, count, place, seed: shot.seed, is_made });
             }
             if let Some(scope) = scope {
-                let latents = self.starting_latents(shot, self.pipeline.about_shot(shot)?)?;
+                let latents = self.starting_latents(shot, self.pipeline.about_shot(take, index)?)?;
                 let (state, movie) = (shot.state().path.clone(), (index + 1 == count).then_some(&mut *movie));
                 let mut outputs = ShotOutputs { latents, state, final_latents: None, movie, previewer: None };
                 self.sample(take, shot, scope, reel.as_ref(), &mut outputs)?;
@@ -149,7 +153,11 @@ impl Runner<'_> {
         if self.colours.is_none() && !self.model().variant.has_light_preview {
             self.colours = Some(Colours::cached_or_fitted(self, self.pipeline.takes[0].canvas)?);
         }
-        let path = take.destinations.preview_name()?.and_then(|name| name.canonical_path());
+        let name = take.destinations.preview_name()?;
+        if let Some(name) = &name {
+            self.pipeline.file_uses.check_again(name)?;
+        }
+        let path = name.and_then(|name| name.real_path());
         Ok(Some(Previewer::start(self.model(), &shot.request, self.colours.as_ref(), path)))
     }
 
@@ -184,8 +192,13 @@ impl Runner<'_> {
             Error::bad_file(&shot.state().path, "it changed after the run began").remedy("run the command again")
         })
     }
-}
 
-fn begin_latents(take: &Take, scene: usize) -> Result<Option<PendingFile>> {
-    take.latents_path(scene).map(|path| OutputName::file("--save-latents", &path)?.begin()).transpose()
+    fn begin_latents(&self, take: &Take, scene: usize) -> Result<Option<PendingFile>> {
+        let Some(file) = take.latents_file(scene) else { return Ok(None) };
+        let name = take.destinations.name_of(&file)?;
+        if !file.is_numbered {
+            self.pipeline.file_uses.check_again(&name)?;
+        }
+        name.begin().map(Some)
+    }
 }

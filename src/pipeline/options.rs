@@ -1,7 +1,7 @@
 //! What a caller asks of the pipeline. `None` stands for the default, which may depend on the inputs or the weights.
 
 use super::ranks::RankOptions;
-use super::tags::WeightRecords;
+use super::resume::WeightRecords;
 use crate::error::{Error, Result};
 use crate::media::mp4::Quality;
 use crate::media::{Fit, ReferenceKind};
@@ -12,14 +12,28 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 pub struct Options {
-    /// One for each line of a batch file, or else just one. A line that cannot be read has its error.
-    pub takes: Vec<Result<TakeOptions>>,
+    pub takes: TakeList,
     pub weights: WeightOptions,
     /// What the MP4's tags say about the weights and the arithmetic.
     pub run_tags: Map<String, Value>,
     /// For `--like`: the weights that the earlier video was made with.
     pub expected_weights: WeightRecords,
     pub run: RunOptions,
+}
+
+/// The takes that a command asks for, and the files that it asks for them with.
+pub struct TakeList {
+    /// One for each line of a batch file, or else just one. A line that cannot be read has its error.
+    pub lines: Vec<Result<TakeOptions>>,
+    /// Every file that a flag or a line gives to be read, even if that line is bad. No output may replace one.
+    pub inputs: Vec<NamedFile>,
+}
+
+#[derive(Clone)]
+pub struct NamedFile {
+    /// What names it, such as `--image`, for messages.
+    pub source: String,
+    pub path: PathBuf,
 }
 
 /// One take for each of the seeds.
@@ -29,6 +43,8 @@ pub struct TakeOptions {
     /// Of that line, or else 1.
     pub number: usize,
     pub seeds: Vec<u64>,
+    /// Whether `--seed random` drew its one seed.
+    pub is_seed_random: bool,
     /// In place of [`RunOptions::output`].
     pub output: Option<PathBuf>,
     pub continues: Option<PathBuf>,
@@ -68,7 +84,7 @@ impl ShotOptions {
     }
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, serde::Serialize)]
 pub struct SizeOptions {
     pub width: Option<u32>,
     pub height: Option<u32>,
@@ -77,6 +93,13 @@ pub struct SizeOptions {
     pub aspect: Option<f64>,
     /// Not yet rounded to a length that H3 can make.
     pub frames: Option<u32>,
+}
+
+impl SizeOptions {
+    /// Whether the canvas takes its shape from an input, or else is 16:9.
+    pub fn is_shape_default(&self) -> bool {
+        self.width.is_none() && self.height.is_none() && self.aspect.is_none()
+    }
 }
 
 #[derive(PartialEq)]

@@ -10,14 +10,15 @@ use super::lossy;
 use super::machine::{Machine, decoder_parameters, dit_parameters};
 use super::measure::Defaults;
 use super::memory::Budget;
-use super::options::{LossyOptions, Options, RunOptions};
-use super::output::{About, Destinations, LatentFile, LatentShape, Numbers, format_of};
+use super::options::{LossyOptions, NamedFile, Options, RunOptions};
+use super::output::{About, Destinations, FileUses, LatentFile, LatentShape, Numbers, ReadFiles, format_of};
 use super::planner::Planner;
 use super::problems::Problems;
-use super::resume::Stamps;
+use super::resume::{DrawnSeeds, Stamps, WeightRecords};
 use super::shot::{Shot, ShotKind};
 use super::signals::Signals;
-use super::tags::WeightRecords;
+use super::soundtrack::SoundChoice;
+use super::states::WeightStamps;
 use super::take::{Scene, Take};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{PipelineEvent, emit};
@@ -45,8 +46,10 @@ pub struct Pipeline {
     pub(super) run_tags: Map<String, Value>,
     pub(super) expected_weights: WeightRecords,
     /// The weights that each kind of shot uses, once they have been found.
-    pub(super) weight_records: BTreeMap<ShotKind, WeightRecords>,
+    pub(super) weight_stamps: BTreeMap<ShotKind, WeightStamps>,
     pub(super) stamps: Stamps,
+    pub(super) file_uses: FileUses,
+    pub(super) drawn_seeds: DrawnSeeds,
     /// See [`About::decoders`].
     pub(super) decoder_paths: [Option<PathBuf>; 3],
     /// With `--keep-going`, the kind of error of each line that is left out.
@@ -75,35 +78,43 @@ impl Pipeline {
         signals: Signals,
         began: Instant,
     ) -> Self {
-        let (meeting, run_tags, expected_weights, weight_records, stamps, decoder_paths, skipped) = Default::default();
         Self {
             takes,
             dits,
             machine,
             options,
-            meeting,
+            meeting: None,
             signals,
             began,
-            run_tags,
-            expected_weights,
-            weight_records,
-            stamps,
-            decoder_paths,
-            skipped,
+            run_tags: Map::new(),
+            expected_weights: WeightRecords::new(),
+            weight_stamps: BTreeMap::new(),
+            stamps: Stamps::default(),
+            file_uses: FileUses::default(),
+            drawn_seeds: DrawnSeeds::default(),
+            decoder_paths: [None, None, None],
+            skipped: Vec::new(),
         }
     }
 
-    fn resolve_good_lines(all: Options, purpose: Purpose, signals: Signals, problems: &mut Problems) -> Result<Self> {
+    fn resolve_good_lines(
+        mut all: Options,
+        purpose: Purpose,
+        signals: Signals,
+        problems: &mut Problems,
+    ) -> Result<Self> {
         let (began, is_run) = (Instant::now(), purpose != Purpose::Plan);
         let device = all.run.ranks.device(&all.run)?;
         let meeting = is_run.then(|| all.run.ranks.meeting()).transpose()?.flatten();
         let envelope = all.run.envelope.as_deref().map(EnvelopeFile::read).transpose()?;
         let defaults = envelope.as_ref().filter(|_| !is_run).map_or(Ok(Defaults::USUAL), EnvelopeFile::largest)?;
         let defaults = Defaults { preset: all.run.lossy.preset, ..defaults };
+        let drawn_seeds = if is_run { DrawnSeeds::recall(&mut all) } else { DrawnSeeds::default() };
         let mut takes = measure_takes(&all, defaults, problems)?;
+        let read = ReadFiles::new(&all.takes.inputs, &all.weights);
         let Options { weights, run_tags, expected_weights, run: options, .. } = all;
         problems.sift(&mut takes, |take| check_prompts(take, is_run))?;
-        check_destinations(&mut takes, &options, is_run, problems)?;
+        let file_uses = check_destinations(&mut takes, read, &options, is_run, problems)?;
         // A single shot decodes its files before its first program anyway.
         if !is_run || options.is_batch {
             check_decoding(&mut takes, &signals, problems)?;
@@ -156,13 +167,14 @@ impl Pipeline {
         }
         let mut pipeline = Self::new(takes, dits, machine, options, signals, began);
         pipeline.check_memory(problems)?;
-        Ok(Self { meeting, run_tags, expected_weights, decoder_paths, ..pipeline })
+        Ok(Self { meeting, run_tags, expected_weights, file_uses, drawn_seeds, decoder_paths, ..pipeline })
     }
 
-    /// One take, which decodes the latents in a file.
+    /// One take, which decodes the latents in a file. `inputs` are the other files that the command's flags name.
     pub fn resolve_decoding(
         path: &Path,
-        soundtrack: Option<&Path>,
+        sound: SoundChoice,
+        mut inputs: Vec<NamedFile>,
         weights: WeightOptions,
         options: RunOptions,
         signals: Signals,
@@ -181,21 +193,30 @@ impl Pipeline {
         if passes_done < passes {
             emit(PipelineEvent::LatentsUnfinished { passes_done: *passes_done, passes: *passes });
         }
-        let soundtrack =
-            soundtrack.map(|path| Soundtrack::probe(path, frames).map_err(|error| error.at("--soundtrack")));
+        let options = RunOptions { has_metadata: options.has_metadata && !file.about.no_metadata, ..options };
+        let weights = with_remembered_decoders(weights, &file.about);
+        inputs.push(NamedFile { source: "the latents".into(), path: path.into() });
+        let (mut soundtrack, mut soundtrack_first_frame) = (None, 0);
+        if let Some((path, first_frame)) = sound.soundtrack_for(&file)? {
+            let probed = Soundtrack::probe(&path, first_frame + frames).map_err(|error| error.at("--soundtrack"))?;
+            (soundtrack, soundtrack_first_frame) = (Some(probed), first_frame);
+            inputs.push(NamedFile { source: "--soundtrack".into(), path });
+        }
         let mut takes = vec![Take {
             earlier: Some(Recording::Latents(file.clone())),
             scenes: vec![Scene { shots: 0..0, frames: 0..frames }],
-            soundtrack: soundtrack.transpose()?,
+            soundtrack,
+            soundtrack_first_frame,
             ..Take::new(canvas, Destinations::new(&options, None, Numbers::ALONE))
         }];
-        check_destinations(&mut takes, &options, true, &mut Problems::new(&options))?;
+        let read = ReadFiles::new(&inputs, &weights);
+        let file_uses = check_destinations(&mut takes, read, &options, true, &mut Problems::new(&options))?;
         let machine = Machine::find(device, options.ranks.local_rank());
         meeting.iter().try_for_each(|_| machine.check_link())?;
         machine.check_software(device)?;
         LossyOptions { preset: Preset::Exact, ..options.lossy }.check(&machine)?;
 
-        let checkpoint = Checkpoint::open_decoders(with_remembered_decoders(weights, &file.about))?;
+        let checkpoint = Checkpoint::open_decoders(weights)?;
         checkpoint.announce();
         let model = &checkpoint.config.model;
         check_channels(&takes[0], model)?;
@@ -205,7 +226,7 @@ impl Pipeline {
         let target = Target { ranks: options.ranks.ranks(), ..options.lossy.decoding_target(&machine, model)? };
         let planner = Planner::new(model, target, budget);
         let dits = vec![Dit::new(Component::Transformer, checkpoint, planner)];
-        Ok(Self { meeting, ..Self::new(takes, dits, machine, options, signals, began) })
+        Ok(Self { meeting, file_uses, ..Self::new(takes, dits, machine, options, signals, began) })
     }
 
     pub fn shots(&self) -> impl Iterator<Item = &Shot> {

@@ -1,4 +1,4 @@
-//! What SIGINT and SIGTERM do.
+//! What SIGINT, SIGTERM and SIGHUP do.
 //!
 //! While there is nothing to clean up, a signal ends the process at once; a download resumes from wherever it stopped.
 //! Later, the first signal asks for a clean stop, which removes unfinished files, and only a second one is abrupt.
@@ -29,15 +29,10 @@ impl Signals {
             register(signal, self.is_abrupt.clone())?;
             register(signal, self.stop.clone())?;
         }
+        // A closed terminal or a dropped ssh link must not end an hour's run.
+        register(SIGHUP, Arc::default())?;
         // With a handler, a limit on file sizes becomes an error of writing, which names its remedy.
         register(SIGXFSZ, Arc::default()).map(drop)
-    }
-
-    /// For a command that is left alone for hours, which closing its terminal should not end.
-    pub fn outlive_terminal(&self) -> Result {
-        register(SIGHUP, Arc::default())
-            .map(drop)
-            .map_err(|error| Error::failed("cannot handle signals").caused_by(error))
     }
 
     /// Call it before making the first file that would need cleaning up.

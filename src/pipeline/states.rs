@@ -3,9 +3,8 @@
 //! What goes into a fingerprint, and in which order, is part of a released format.
 
 use super::resolve::{Pipeline, one_of_each_kind};
-use super::resume::{Fingerprint, SHOTS_FOLDER, Stamps, State};
+use super::resume::{Fingerprint, SHOTS_FOLDER, Stamps, State, WeightRecords};
 use super::shot::Shot;
-use super::tags::WeightRecords;
 use super::take::Take;
 use crate::error::Result;
 use crate::weights::flag_of;
@@ -13,19 +12,30 @@ use h3run_plan::{Component, Numerics, Request};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
+/// What stands for the weight files of one kind of shot.
+#[derive(Default)]
+pub struct WeightStamps {
+    /// For the fingerprint. A VAE is among them only if it encodes an input, so a damaged decoder can be replaced
+    /// without losing the sampling.
+    pub sampled: BTreeSet<String>,
+    /// For the manifest: those of all the other files.
+    pub decoders: BTreeSet<String>,
+    /// For the MP4's tags.
+    pub records: WeightRecords,
+}
+
 impl Pipeline {
     /// Fetches and checks every weight too, since the fingerprints depend on them.
     pub(super) fn assign_states(&mut self) -> Result {
-        let (stamps, mut of_kind, mut records) = (&self.stamps, BTreeMap::new(), BTreeMap::new());
+        let (stamps, mut of_kind, mut weight_stamps) = (&self.stamps, BTreeMap::new(), BTreeMap::new());
         for shot in one_of_each_kind(&self.takes) {
             let mut loras = Vec::new();
             let interpretation = self.dit(&shot.request).checkpoint.interpretation(&mut |path| {
                 loras.push(path.to_owned());
                 stamps.of(path)
             })?;
-            let (weights, own_records) = self.stamp_weights(shot, &loras, stamps)?;
-            of_kind.insert(shot.kind(), (interpretation, weights));
-            records.insert(shot.kind(), own_records);
+            weight_stamps.insert(shot.kind(), self.stamp_weights(shot, &loras, stamps)?);
+            of_kind.insert(shot.kind(), interpretation);
         }
         let (mut repeats, mut states) = (BTreeMap::new(), Vec::<State>::new());
         for take in &self.takes {
@@ -33,7 +43,7 @@ impl Pipeline {
             let folder = if take.is_film { folder.join(SHOTS_FOLDER) } else { folder };
             for shot in &take.shots {
                 shot.options.paths.iter().try_for_each(|path| stamps.of(path).map(drop))?;
-                let (interpretation, weights) = &of_kind[&shot.kind()];
+                let (interpretation, weights) = (&of_kind[&shot.kind()], &weight_stamps[&shot.kind()].sampled);
                 let start = Fingerprint::new().with((self.machine.tag(), self.lossy_tags(take, shot), interpretation));
                 let previous = states.last().map(|state| &state.fingerprint[..]);
                 let fingerprint = with_request(start.with(weights), shot, previous, stamps)?;
@@ -43,7 +53,7 @@ impl Pipeline {
             }
         }
         drop(of_kind);
-        self.weight_records = records;
+        self.weight_stamps = weight_stamps;
         let shots = self.takes.iter_mut().flat_map(|take| &mut take.shots);
         shots.zip(states).for_each(|(shot, state)| shot.state = Some(state));
         Ok(())
@@ -56,14 +66,7 @@ impl Pipeline {
         tags.filter(|tag| !take.is_film || decodes_source || !Numerics::is_decoder_tag(tag)).collect()
     }
 
-    /// Returns the stamps for the fingerprint, and the records for the MP4's tags. A VAE is among the first only if it
-    /// encodes an input, so a damaged decoder can be replaced without losing the sampling.
-    pub(super) fn stamp_weights(
-        &self,
-        shot: &Shot,
-        loras: &[PathBuf],
-        stamps: &Stamps,
-    ) -> Result<(BTreeSet<String>, WeightRecords)> {
+    pub(super) fn stamp_weights(&self, shot: &Shot, loras: &[PathBuf], stamps: &Stamps) -> Result<WeightStamps> {
         let (dit, kind) = (self.dit(&shot.request), shot.kind());
         let groups = shot.groups(&dit.planner.model, dit.planner.alone().target);
         let weights = dit.locate(&groups, std::slice::from_ref(&shot.token_ids), &self.signals.stop)?;
@@ -71,7 +74,7 @@ impl Pipeline {
             .iter()
             .zip(&weights.groups)
             .flat_map(|(group, pieces)| pieces.iter().filter_map(|piece| Some((group.component, piece.file?))));
-        let (mut sampled, mut records) = (BTreeSet::new(), WeightRecords::new());
+        let mut all = WeightStamps::default();
         for (component, file) in BTreeSet::from_iter(files) {
             let is_sampled = match component {
                 Component::VideoVae => kind.encodes_footage,
@@ -81,11 +84,12 @@ impl Pipeline {
                 _ => true,
             };
             let path = &weights.files[file];
-            sampled.extend(is_sampled.then(|| stamps.of(path)).transpose()?);
+            let own_stamps = if is_sampled { &mut all.sampled } else { &mut all.decoders };
+            own_stamps.insert(stamps.of(path)?);
             let flag = if loras.contains(path) { "lora" } else { flag_of(component).trim_start_matches('-') };
-            records.entry(flag.into()).or_default().insert(stamps.record(path)?);
+            all.records.entry(flag.into()).or_default().insert(stamps.record(path)?);
         }
-        Ok((sampled, records))
+        Ok(all)
     }
 
     /// Moves each shot on to the pass that an earlier run has saved.

@@ -1,9 +1,9 @@
 //! What a take's MP4 and its latents say about how they were made. It is enough to make them again.
 
 use super::edit::Recording;
-use super::output::{About, last_name};
+use super::output::{About, SavedSoundtrack, last_name};
 use super::resolve::Pipeline;
-use super::resume::FileRecord;
+use super::resume::{FileRecord, WeightRecords};
 use super::segments::frame_segments;
 use super::shot::Shot;
 use super::take::Take;
@@ -12,10 +12,7 @@ use crate::events::{PipelineEvent, emit};
 use h3run_plan::Numerics;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use std::collections::{BTreeMap, BTreeSet};
-
-/// Weight files, under the flag that would give them.
-pub type WeightRecords = BTreeMap<String, BTreeSet<FileRecord>>;
+use std::collections::BTreeSet;
 
 impl Pipeline {
     /// For a finished take. A film's tags give its first shot's settings, and then each shot's in `shots`.
@@ -31,20 +28,30 @@ impl Pipeline {
             "weights": self.weights_of(take.shots.iter()),
         })));
         let (passes_done, settings) = (last.request.schedule.passes(), Value::Object(settings).to_string());
-        Ok(About { passes_done, prompt: take.prompt(), settings, ..self.about_shot(last)? })
+        let (soundtrack, of_last) = (self.saved_soundtrack(take, 0)?, self.about_shot(take, take.shots.len() - 1)?);
+        Ok(About { passes_done, prompt: take.prompt(), settings, soundtrack, ..of_last })
     }
 
-    pub(super) fn about_shot(&self, shot: &Shot) -> Result<About> {
+    pub(super) fn about_shot(&self, take: &Take, index: usize) -> Result<About> {
+        let shot = &take.shots[index];
         let mut about = About {
             fingerprint: shot.state().fingerprint.clone(),
             passes_done: shot.first_pass,
             passes: shot.request.schedule.passes(),
             prompt: shot.options.prompt.clone().unwrap_or_default(),
             settings: Value::Object(self.settings(shot)?).to_string(),
+            soundtrack: self.saved_soundtrack(take, take.first_frame_of(index))?,
+            no_metadata: !self.options.has_metadata,
             ..About::default()
         };
         about.set_decoders(&self.decoder_paths);
         Ok(about)
+    }
+
+    fn saved_soundtrack(&self, take: &Take, first_frame: u32) -> Result<Option<SavedSoundtrack>> {
+        let Some(soundtrack) = &take.soundtrack else { return Ok(None) };
+        let path = std::path::absolute(&soundtrack.path).ok().filter(|path| path.to_str().is_some());
+        Ok(Some(SavedSoundtrack { file: self.stamps.record(&soundtrack.path)?, path, first_frame }))
     }
 
     /// For `--like`: warns of each part of the weights that is not what the earlier video was made with.
@@ -58,9 +65,9 @@ impl Pipeline {
         }
     }
 
-    fn weights_of<'a>(&self, shots: impl Iterator<Item = &'a Shot>) -> WeightRecords {
+    pub(super) fn weights_of<'a>(&self, shots: impl Iterator<Item = &'a Shot>) -> WeightRecords {
         let (kinds, mut all) = (BTreeSet::from_iter(shots.map(Shot::kind)), WeightRecords::new());
-        for (flag, files) in kinds.iter().flat_map(|kind| &self.weight_records[kind]) {
+        for (flag, files) in kinds.iter().flat_map(|kind| &self.weight_stamps[kind].records) {
             all.entry(flag.clone()).or_default().extend(files.iter().cloned());
         }
         all
@@ -99,11 +106,15 @@ impl Pipeline {
         let resolved =
             [("seed", shot.seed)].into_iter().chain(resolved).map(|(name, value)| format!("--{name}={value}"));
         let prompt = options.prompt.iter().filter(|_| with_prompt).map(|prompt| format!("--prompt={prompt}"));
-        let files = options.paths.iter().map(|path| self.stamps.record(path)).collect::<Result<BTreeSet<_>>>()?;
+        let files = options.paths.iter().map(|path| self.stamps.record(path)).collect::<Result<Vec<_>>>()?;
+        // The flags give only a file's last name, so two files of one name can be told apart only by their order.
+        let has_namesakes = files.iter().any(|file| files.iter().any(|other| other.name == file.name && other != file));
         let [video_shift, audio_shift] = shot.shifts;
         settings.extend(given_fields(json!({
             "flags": Vec::from_iter(options.flags.iter().cloned().chain(resolved).chain(prompt)),
-            "files": files, "video_shift": video_shift, "audio_shift": audio_shift,
+            "files": BTreeSet::from_iter(&files), "files_in_order": has_namesakes.then_some(&files),
+            "aspect": options.size.aspect, "is_shape_default": options.size.is_shape_default().then_some(true),
+            "video_shift": video_shift, "audio_shift": audio_shift,
         })));
         Ok(settings)
     }

@@ -1,15 +1,15 @@
 //! A take: one video to be made. It has one shot, or those of a film, and may begin with a recording.
 
 use super::edit::Recording;
-use super::output::{Destinations, LatentFile};
+use super::output::{Destinations, LatentFile, TakeFile};
 use super::resume::State;
 use super::segments::{frame_segments, sound_windows};
 use super::shot::Shot;
-use crate::error::Error;
+use crate::error::{Error, Result};
 use crate::media::{Fit, Soundtrack};
-use h3run_plan::{Model, Request, Scope};
+use h3run_plan::{Model, OVERLAP_FRAMES, Request, Scope};
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::rc::Rc;
 
 #[derive(Clone)]
@@ -20,6 +20,7 @@ pub struct Take {
     pub line: usize,
     pub line_number: usize,
     pub seed: u64,
+    pub is_seed_random: bool,
     pub canvas: [u32; 2],
     /// What the first shot continues. `decode` has this and no shot.
     pub earlier: Option<Recording>,
@@ -27,6 +28,8 @@ pub struct Take {
     pub shots: Vec<Shot>,
     pub scenes: Vec<Scene>,
     pub soundtrack: Option<Soundtrack>,
+    /// How far into the soundtrack the video begins. It is 0, unless only a later part of a video is decoded.
+    pub soundtrack_first_frame: u32,
     /// A film's shots are kept when it is finished, so that a change to it redoes no more than it must.
     pub is_film: bool,
     pub destinations: Destinations,
@@ -44,8 +47,22 @@ pub struct Scene {
 impl Take {
     /// With no shot yet.
     pub fn new(canvas: [u32; 2], destinations: Destinations) -> Self {
-        let (place, line, line_number, seed, earlier, fit, shots, scenes, soundtrack, is_film) = Default::default();
-        Self { place, line, line_number, seed, canvas, earlier, fit, shots, scenes, soundtrack, is_film, destinations }
+        Self {
+            place: None,
+            line: 0,
+            line_number: 0,
+            seed: 0,
+            is_seed_random: false,
+            canvas,
+            earlier: None,
+            fit: Fit::default(),
+            shots: Vec::new(),
+            scenes: Vec::new(),
+            soundtrack: None,
+            soundtrack_first_frame: 0,
+            is_film: false,
+            destinations,
+        }
     }
 
     /// Whether one program samples and decodes it all.
@@ -87,9 +104,22 @@ impl Take {
         self.earlier.iter().chain(sources).filter_map(Recording::latents)
     }
 
+    /// See [`Destinations::files`].
+    pub fn files(&self) -> Result<Vec<TakeFile>> {
+        self.destinations.files(self.scenes.len())
+    }
+
     /// Where `--save-latents` puts a scene.
-    pub fn latents_path(&self, scene: usize) -> Option<PathBuf> {
+    pub fn latents_file(&self, scene: usize) -> Option<TakeFile> {
         self.destinations.latents_of_scene(scene, self.scenes.len())
+    }
+
+    /// The frame of the video at which a shot begins, counting those that it shares with the shot before.
+    pub fn first_frame_of(&self, shot: usize) -> u32 {
+        let scene = self.scenes.iter().find(|scene| scene.shots.contains(&shot)).expect("every shot is in a scene");
+        let later_frames: u32 =
+            self.shots[shot + 1..scene.shots.end].iter().map(|later| later.request.frames - OVERLAP_FRAMES).sum();
+        scene.frames.end - later_frames - self.shots[shot].request.frames
     }
 
     /// Names this take's line in an error.

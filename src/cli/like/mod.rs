@@ -2,19 +2,20 @@
 //!
 //! The tags may come from anyone. They can give only flags that describe a video, and only the last name of a file.
 
+mod finder;
 mod first_release;
+mod shape;
 
 use super::flags::Flags;
-use super::keys::{INPUT_KEYS, LOSSY_KEYS, PART_KEYS, SHOT_KEYS, WEIGHT_KEYS};
-use super::record::{is_on_hub, join_file, split_file};
+use super::keys::{LOSSY_KEYS, SHOT_KEYS, WEIGHT_KEYS};
 use super::terminal::say;
 use crate::error::{Error, Result};
 use crate::media::mp4::Tags;
-use crate::pipeline::{FileRecord, Stamps, WeightRecords};
-use crate::weights::files_named;
+use crate::pipeline::{FileRecord, WeightRecords};
+use finder::Finder;
 use serde::Deserialize;
-use std::ffi::{OsStr, OsString};
-use std::path::{Path, PathBuf};
+use shape::Shape;
+use std::path::Path;
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -36,12 +37,15 @@ struct Settings {
     decoded_with_soundtrack: Option<FileRecord>,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct ShotSettings {
     /// The first release wrote none.
     flags: Option<Vec<String>>,
     #[serde(default)]
     files: Vec<FileRecord>,
+    /// One for each flag that names a file. It is there only if two of the files have the same name.
+    #[serde(default)]
+    files_in_order: Vec<FileRecord>,
 }
 
 /// What the tags give, apart from all that the typed flags hide. Every file in it has been found.
@@ -81,106 +85,23 @@ impl Like {
                 sound.name.escape_debug()
             ));
         }
-        let finder = Finder { folder: video.parent().unwrap_or(video), typed, config, stamps: Stamps::default() };
+        let finder = Finder::new(video, typed, config, &settings.weights);
         let run_keys = [WEIGHT_KEYS, LOSSY_KEYS, &["quality"]].concat();
         let mut flags = finder.weights(&typed.leaves_of(&Flags::from_words(&run_flags, &run_keys)?))?;
         let shot_keys = Vec::from_iter(SHOT_KEYS.iter().copied().filter(|key| *key != "prompt-file").chain(["cut"]));
-        let shot =
-            |words: &[String], files| finder.inputs(&typed.leaves_of(&Flags::from_words(words, &shot_keys)?), files);
+        let shot = |words: &[String], own: &ShotSettings| finder.inputs(&Flags::from_words(words, &shot_keys)?, own);
         let shots = settings.shots.iter().filter(|_| !typed.has("batch") && !typed.has("film"));
-        let shots =
-            shots.map(|own| shot(own.flags.as_deref().unwrap_or_default(), &own.files)).collect::<Result<_>>()?;
+        let shots = shots.map(|own| shot(own.flags.as_deref().unwrap_or_default(), own)).collect::<Result<_>>()?;
         if settings.shots.is_empty() {
             let described = Vec::from_iter(Some(format!("--prompt={prompt}")).filter(|_| !prompt.is_empty()));
-            flags = flags.and(shot(&first_flags, &settings.first_shot.files)?.over(&shot(&described, &[])?));
+            flags =
+                flags.and(shot(&first_flags, &settings.first_shot)?.over(&shot(&described, &ShotSettings::default())?));
+        }
+        let shape: Shape = serde_json::from_str(&settings_json).unwrap_or_default();
+        if let Some(aspect) = shape.aspect_for(typed, &Flags::from_words(&first_flags, &shot_keys)?) {
+            flags.push("aspect", aspect.to_string());
         }
         let weights = settings.weights.into_iter().filter(|(flag, _)| !typed.has(flag)).collect();
         Ok(Self { flags, shots, weights, device: settings.device })
     }
-}
-
-struct Finder<'a> {
-    /// The video's.
-    folder: &'a Path,
-    typed: &'a Flags,
-    config: &'a Flags,
-    stamps: Stamps,
-}
-
-impl Finder<'_> {
-    /// Beside the video, and then in the working folder.
-    fn nearby(&self, name: &Path) -> Vec<PathBuf> {
-        let paths = name.file_name().into_iter().flat_map(|name| [self.folder.join(name), name.into()]);
-        paths.filter(|path| path.exists()).collect()
-    }
-
-    fn inputs(&self, flags: &Flags, records: &[FileRecord]) -> Result<Flags> {
-        flags.clone().try_map(|flag, value| {
-            if !INPUT_KEYS.contains(&flag) {
-                return Ok(value);
-            }
-            let (prefix, name) = split_file(flag, &value);
-            let (found, own) = (self.nearby(name), || records.iter().filter(|record| name == Path::new(&record.name)));
-            // Two inputs of one name cannot both be the file that is found.
-            let is_same = |path: &&PathBuf| {
-                path.is_file() && self.stamps.record(path).is_ok_and(|found| own().all(|record| record.matches(&found)))
-            };
-            let path = found.iter().find(is_same).or_else(|| {
-                found.first().inspect(|path| {
-                    say(format_args!(
-                        "warning: {} differs from the --{flag} that the video was made with",
-                        path.display()
-                    ))
-                })
-            });
-            path.map(|path| join_file(prefix, path)).ok_or_else(|| not_found(flag, name))
-        })
-    }
-
-    fn weights(&self, flags: &Flags) -> Result<Flags> {
-        let saved_model = self.config.value("model-path").map(PathBuf::from);
-        let model = flags.value("model-path").map(Path::new).map(|name| {
-            self.anywhere("model-path", name, None).or(saved_model).ok_or_else(|| not_found("model-path", name))
-        });
-        let model = model.transpose()?.or(self.typed.value("model-path").map(Into::into));
-        flags.clone().try_map(|flag, value| {
-            let find = |name: &Path| self.anywhere(flag, name, model.as_deref()).ok_or_else(|| not_found(flag, name));
-            Ok(match (flag, value.to_str().unwrap_or_default()) {
-                ("model-path", _) => model.clone().unwrap_or_default().into(),
-                ("decoder", "full" | "light") => value,
-                ("lora", text) => {
-                    let (name, strength) = text.rsplit_once(':').unwrap_or((text, "1"));
-                    [find(Path::new(name))?.as_os_str(), OsStr::new(strength)].join(OsStr::new(":"))
-                }
-                (_, name) if flag == "decoder" || PART_KEYS.contains(&flag) => find(Path::new(name))?.into(),
-                _ => value,
-            })
-        })
-    }
-
-    /// On the Hub, nearby, among the saved defaults, or in the model's folder.
-    fn anywhere(&self, flag: &str, name: &Path, model: Option<&Path>) -> Option<PathBuf> {
-        if is_on_hub(name) {
-            return Some(name.into());
-        }
-        let own_name = Path::new(name.file_name()?);
-        let saved = self.config.values().filter(|saved| saved.0 == flag).map(|(_, value)| without_strength(value));
-        let found = self.nearby(name).into_iter().chain(saved.filter(|path| path.ends_with(own_name))).next();
-        found.or_else(|| {
-            let within = model?.join(own_name);
-            if within.exists() { Some(within) } else { files_named(model?, own_name).into_iter().next() }
-        })
-    }
-}
-
-fn without_strength(value: &OsStr) -> PathBuf {
-    let path =
-        value.to_str().and_then(|text| text.rsplit_once(':')).filter(|(_, strength)| strength.parse::<f32>().is_ok());
-    path.map_or_else(|| OsString::from(value).into(), |(path, _)| path.into())
-}
-
-fn not_found(flag: &str, name: &Path) -> Error {
-    let problem =
-        format!("it was made with --{flag} {}, which is neither beside it nor in this folder", name.display());
-    Error::bad_input(problem).remedy(format!("put that there, or give --{flag}"))
 }

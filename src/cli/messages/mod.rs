@@ -7,7 +7,7 @@ mod progress;
 mod runtime;
 mod weights;
 
-pub use pipeline::{describe, set_way_to_resume};
+pub use pipeline::{describe, set_is_fresh};
 
 use crate::events::Event;
 

@@ -7,18 +7,13 @@ use crate::pipeline::{Machine, Take};
 use h3run_plan::{Bytes, FRAMES_PER_SECOND, Request};
 use serde_json::json;
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-static WAY_TO_RESUME: OnceLock<String> = OnceLock::new();
+static IS_FRESH: AtomicBool = AtomicBool::new(false);
 
-/// `--fresh` and `--seed random` would each start over, so the same command would not resume.
-pub fn set_way_to_resume(is_fresh: bool, drawn_seed: Option<u32>) {
-    WAY_TO_RESUME.get_or_init(|| match (is_fresh, drawn_seed) {
-        (false, None) => "the same command".into(),
-        (true, None) => "without --fresh, this command".into(),
-        (false, Some(seed)) => format!("with --seed {seed}, this command"),
-        (true, Some(seed)) => format!("without --fresh and with --seed {seed}, this command"),
-    });
+/// `--fresh` would start over, so the same command would not resume.
+pub fn set_is_fresh(is_fresh: bool) {
+    IS_FRESH.store(is_fresh, Relaxed);
 }
 
 fn with_colon(place: Option<&str>) -> String {
@@ -82,7 +77,15 @@ pub fn tell(event: PipelineEvent) {
             )
         }
         ModelPathRemembered { path } => format!("note: taking --model-path {}, as when sampling", path.display()),
+        SoundtrackRemembered { path } => format!("note: taking --soundtrack {}, as when sampling", path.display()),
+        SoundtrackUnknown { name } => format!(
+            "warning: an earlier h3run sampled these latents to {name:?} and did not save where that is, so the video \
+             gets the model's version of it; give --soundtrack for the original"
+        ),
 
+        WaitingForOtherRun { state } => {
+            format!("note: another run is using {}, so this one waits until that has ended", state.display())
+        }
         EarlierRunKilled { last_seen: None } => "warning: the last run here was killed.".into(),
         EarlierRunKilled {
             last_seen: Some(LastSeen { stage, progress, plan, available_at_start_bytes, available_bytes }),
@@ -149,6 +152,7 @@ pub fn tell(event: PipelineEvent) {
             "warning: --steps {steps} is {} DiT passes, and this model was trained for {steps}; give --passes {steps}",
             steps - 1
         ),
+        SideFileNumbered { flag, path } => format!("Also written: {flag} {}", path.display()),
         ShotsKept { folder } => format!(
             "note: {} keeps each shot, so that a change redoes only what follows from it; delete it when the film is \
              final",
@@ -159,7 +163,7 @@ pub fn tell(event: PipelineEvent) {
             format!("Resuming after pass {passes_done} of {passes}, from {}; --fresh starts over", state.display())
         }
         StateKept { state } => {
-            let way = WAY_TO_RESUME.get().map_or("the same command", String::as_str);
+            let way = if IS_FRESH.load(Relaxed) { "without --fresh, this command" } else { "the same command" };
             format!("The state is kept in {}; {way} goes on from there.", state.display())
         }
     });

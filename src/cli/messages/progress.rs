@@ -1,6 +1,6 @@
 //! A stage's progress on standard error: a bar and a small preview on a terminal, and plain lines or JSON elsewhere.
 
-use crate::cli::terminal::{self, lock, say, say_event};
+use crate::cli::terminal::{self, lock, say_event};
 use crate::events::StageProgress;
 use h3run_plan::Stage;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -77,7 +77,7 @@ pub fn preview([width, height]: [u32; 2], scaled: &dyn Fn([u32; 2]) -> Vec<u8>, 
     }));
     if is_last {
         lock(&PREVIEW).clear();
-        say(lines.trim_start());
+        terminal::draw(lines.trim_start());
     } else {
         *lock(&PREVIEW) = lines;
     }

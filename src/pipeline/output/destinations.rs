@@ -1,10 +1,11 @@
-//! The files that each take makes, and the check that no two of them have the same name.
+//! The files that each take makes, and their names.
 
-use super::name::OutputName;
-use super::stills::Stills;
-use crate::error::{Error, Result};
+use super::latent_file::About;
+use super::name::{OutputName, numbered_video};
+use super::paths::is_taken;
+use crate::error::Result;
 use crate::pipeline::options::RunOptions;
-use std::collections::BTreeSet;
+use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 
 #[derive(Clone)]
@@ -17,6 +18,33 @@ pub struct Destinations {
     pub frames: Option<PathBuf>,
     /// Takes may share this one, and then each replaces the last one's.
     pub preview: Option<PathBuf>,
+    /// The number in the names of its numbered files. It is the take's place in its command, until the take begins
+    /// and reserves one that is free.
+    pub number: u64,
+    /// Those of its numbered files that exist already, and that h3run can show it made for this very take.
+    pub replaceable: Vec<PathBuf>,
+    /// The side files that get the number, as the user named them.
+    unnumbered: Vec<(FileKind, PathBuf)>,
+}
+
+/// All but the video are *side files*.
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FileKind {
+    Video,
+    Latents,
+    Dump,
+    Frames,
+}
+
+/// One of the files that a finished take has.
+pub struct TakeFile {
+    pub kind: FileKind,
+    /// Of latents, and otherwise 0.
+    pub scene: usize,
+    pub path: PathBuf,
+    /// Whether its name has the take's number, so that h3run chose it and not the user.
+    pub is_numbered: bool,
 }
 
 /// What the names of a take's files can have in them. Lines and takes count from 1.
@@ -26,6 +54,17 @@ pub struct Numbers {
     pub take: usize,
     pub takes: usize,
     pub seed: u64,
+}
+
+impl FileKind {
+    pub fn flag(self) -> &'static str {
+        match self {
+            Self::Video => "--output",
+            Self::Latents => "--save-latents",
+            Self::Dump => "--dump",
+            Self::Frames => "--save-frames",
+        }
+    }
 }
 
 impl Numbers {
@@ -38,108 +77,126 @@ impl Numbers {
             |text: &str| fields.iter().fold(text.into(), |text: String, (key, n)| text.replace(key, &n.to_string()));
         template.to_str().map_or_else(|| template.into(), |text| fill(text).into())
     }
-
-    /// With several takes, a name that is no template is numbered.
-    fn own_name(self, template: &Path) -> PathBuf {
-        let path = self.fill(template);
-        if self.takes > 1 && path == template { with_number(template, self.take) } else { path }
-    }
 }
 
 impl Destinations {
-    /// `output` is the take's own, if it has one.
+    /// `output` is the take's own, if it has one. With several takes, a side file's name that is no template is
+    /// numbered.
     pub fn new(run: &RunOptions, output: Option<&Path>, numbers: Numbers) -> Self {
-        let own = |path: &Option<PathBuf>| path.as_deref().map(|path| numbers.own_name(path));
+        let side_files =
+            [(FileKind::Dump, &run.dump), (FileKind::Latents, &run.save_latents), (FileKind::Frames, &run.save_frames)];
+        let mut unnumbered = Vec::new();
+        for (kind, path) in side_files {
+            if let Some(path) = path.as_ref().filter(|path| numbers.takes > 1 && numbers.fill(path) == **path) {
+                unnumbered.push((kind, path.clone()));
+            }
+        }
+        let [dump, latents, frames] = side_files.map(|(_, path)| path.as_deref().map(|path| numbers.fill(path)));
         let video = run.decodes.then(|| numbers.fill(output.unwrap_or(&run.output)));
         let preview = run.preview.as_deref().map(|path| numbers.fill(path));
-        Self { video, dump: own(&run.dump), latents: own(&run.save_latents), frames: own(&run.save_frames), preview }
+        let number = numbers.take as u64;
+        Self { video, dump, latents, frames, preview, number, replaceable: Vec::new(), unnumbered }.with_number(number)
+    }
+
+    pub fn with_number(&self, number: u64) -> Self {
+        let path_of = |kind: FileKind, path: &Option<PathBuf>| match self.unnumbered.iter().find(|own| own.0 == kind) {
+            Some((_, unnumbered)) => Some(numbered(unnumbered, number)),
+            None => path.clone(),
+        };
+        Self {
+            dump: path_of(FileKind::Dump, &self.dump),
+            latents: path_of(FileKind::Latents, &self.latents),
+            frames: path_of(FileKind::Frames, &self.frames),
+            number,
+            ..self.clone()
+        }
+    }
+
+    /// The folder in which the video gets a number, unless it has a name of its own.
+    pub fn video_folder(&self) -> Result<Option<&Path>> {
+        match &self.video {
+            Some(output) if OutputName::video(output, self.number)?.path().is_none() => Ok(Some(output)),
+            _ => Ok(None),
+        }
+    }
+
+    /// The first is the one that stands for the take: its video, or else its latents.
+    pub fn files(&self, scenes: usize) -> Result<Vec<TakeFile>> {
+        let video = match self.video_folder()? {
+            Some(folder) => Some(self.video_in(folder)),
+            None => self.file(FileKind::Video, &self.video),
+        };
+        let latents = (0..scenes).filter_map(|scene| self.latents_of_scene(scene, scenes));
+        let others = [self.file(FileKind::Dump, &self.dump), self.file(FileKind::Frames, &self.frames)];
+        Ok(video.into_iter().chain(latents).chain(others.into_iter().flatten()).collect())
+    }
+
+    fn video_in(&self, folder: &Path) -> TakeFile {
+        TakeFile { kind: FileKind::Video, scene: 0, path: numbered_video(folder, self.number), is_numbered: true }
+    }
+
+    fn file(&self, kind: FileKind, path: &Option<PathBuf>) -> Option<TakeFile> {
+        let is_numbered = self.unnumbered.iter().any(|own| own.0 == kind);
+        Some(TakeFile { kind, scene: 0, path: path.clone()?, is_numbered })
+    }
+
+    /// Scenes cannot be joined as latents, so in a film with cuts each has a file of its own.
+    pub fn latents_of_scene(&self, scene: usize, scenes: usize) -> Option<TakeFile> {
+        let whole = self.file(FileKind::Latents, &self.latents)?;
+        let path = if scenes > 1 { numbered(&whole.path, scene as u64 + 1) } else { whole.path };
+        Some(TakeFile { scene, path, ..whole })
+    }
+
+    /// How a file is to get its name, which says what it may replace.
+    pub fn name_of(&self, file: &TakeFile) -> Result<OutputName> {
+        let (flag, replaces) = (file.kind.flag(), self.replaceable.contains(&file.path));
+        match (file.kind, &self.video) {
+            (FileKind::Video, Some(output)) if !(file.is_numbered && replaces) => {
+                OutputName::video(output, self.number)
+            }
+            _ if file.is_numbered => Ok(OutputName::derived(flag, &file.path, replaces)),
+            (FileKind::Frames, _) => OutputName::frames(&file.path),
+            (FileKind::Latents, _) if self.latents.as_ref() != Some(&file.path) => name_of_scene(&file.path),
+            _ => OutputName::file(flag, &file.path),
+        }
+    }
+
+    /// Where a file is written. That differs from its path if the user named a link.
+    pub fn target_of(&self, file: &TakeFile) -> Result<PathBuf> {
+        Ok(self.name_of(file)?.path().unwrap_or(&file.path).into())
     }
 
     /// Of the video, the dump and the latents.
     pub fn names(&self) -> Result<[Option<OutputName>; 3]> {
-        let file = |flag, path: &Option<PathBuf>| path.as_deref().map(|path| OutputName::file(flag, path)).transpose();
-        let video = self.video.as_deref().map(OutputName::video).transpose()?;
-        Ok([video, file("--dump", &self.dump)?, file("--save-latents", &self.latents)?])
+        let files = self.files(1)?;
+        let name = |kind| files.iter().find(|file| file.kind == kind).map(|file| self.name_of(file)).transpose();
+        Ok([name(FileKind::Video)?, name(FileKind::Dump)?, name(FileKind::Latents)?])
     }
 
     pub fn preview_name(&self) -> Result<Option<OutputName>> {
         self.preview.as_deref().map(|path| OutputName::file("--preview", path)).transpose()
     }
 
-    /// Scenes cannot be joined as latents, so in a film with cuts each has a file of its own.
-    pub fn latents_of_scene(&self, index: usize, scenes: usize) -> Option<PathBuf> {
-        self.latents.as_ref().map(|path| if scenes > 1 { with_number(path, index + 1) } else { path.clone() })
-    }
-
     /// The folder of the first of the files. The take's resume state goes there too.
     pub fn folder(&self) -> Result<PathBuf> {
-        Ok(self.names()?.iter().flatten().next().map(|name| name.folder().into()).unwrap_or_default())
+        let Some(first) = self.files(1)?.into_iter().next() else { return Ok(PathBuf::new()) };
+        Ok(self.name_of(&first)?.folder().into())
     }
+}
+
+/// The user did not name a scene's file, so it replaces only the latents of a film.
+fn name_of_scene(path: &Path) -> Result<OutputName> {
+    let is_of_film = About::of_file(path).is_some_and(|about| about.parsed_settings().contains_key("shots"));
+    let name = OutputName::derived(FileKind::Latents.flag(), path, is_of_film);
+    if is_taken(path) && !is_of_film {
+        return Err(name.refusal("a scene would replace it, and it is not from a film").remedy("give another name"));
+    }
+    Ok(name)
 }
 
 /// `dump.safetensors` as `dump-0002.safetensors`.
-fn with_number(path: &Path, number: usize) -> PathBuf {
+fn numbered(path: &Path, number: u64) -> PathBuf {
     let mut name = path.file_stem().unwrap_or_default().to_owned();
     name.push(format!("-{number:04}"));
     path.with_file_name(name).with_added_extension(path.extension().unwrap_or_default())
-}
-
-/// The files that a command will replace.
-pub struct UsedNames {
-    paths: BTreeSet<PathBuf>,
-    previews: BTreeSet<PathBuf>,
-    must_be_writable: bool,
-}
-
-impl UsedNames {
-    pub fn new(must_be_writable: bool) -> Self {
-        Self { paths: BTreeSet::new(), previews: BTreeSet::new(), must_be_writable }
-    }
-
-    pub fn add(&mut self, destinations: &Destinations, scenes: usize) -> Result {
-        for path in (0..scenes).filter(|_| scenes > 1).filter_map(|index| destinations.latents_of_scene(index, scenes))
-        {
-            self.add_name(&OutputName::file("--save-latents", &path)?)?;
-        }
-        let is_new_preview = destinations.preview.as_ref().is_some_and(|path| self.previews.insert(path.clone()));
-        let preview = destinations.preview_name()?.filter(|_| is_new_preview);
-        let frames = destinations.frames.as_deref().map(Stills::name).transpose()?;
-        frames.iter().try_for_each(|frames| self.check_unshared(frames, destinations))?;
-        destinations.names()?.into_iter().chain([preview, frames]).flatten().try_for_each(|name| self.add_name(&name))
-    }
-
-    /// The folder of frames replaces whatever has its name, so nothing else may be put in it.
-    fn check_unshared(&self, frames: &OutputName, destinations: &Destinations) -> Result {
-        let own = destinations.names()?.into_iter().chain([destinations.preview_name()?]).flatten();
-        let mut others = own.map(|name| name.canonical_folder()).chain(self.paths.iter().cloned());
-        if frames.canonical_path().is_some_and(|folder| others.any(|other| other.starts_with(&folder))) {
-            let error = Error::bad_input("other outputs go there too").at(&frames.place);
-            return Err(error.remedy("give the frames a folder of their own"));
-        }
-        Ok(())
-    }
-
-    pub fn add_report(&mut self, path: Option<&Path>) -> Result {
-        path.into_iter().try_for_each(|path| self.add_name(&OutputName::file("--report", path)?))
-    }
-
-    /// Latents are read again while the run goes on, and a killed run must find them as they were.
-    pub fn check_not_replaced(&self, latents: &Path) -> Result {
-        if !latents.canonicalize().is_ok_and(|path| self.paths.contains(&path)) {
-            return Ok(());
-        }
-        let error = Error::bad_file(latents, "this command reads these latents, and would also replace them");
-        Err(error.remedy("give the new file another name"))
-    }
-
-    fn add_name(&mut self, name: &OutputName) -> Result {
-        name.check_length()?;
-        if self.must_be_writable {
-            name.check_writable()?;
-        }
-        let Some(path) = name.canonical_path().filter(|path| !self.paths.insert(path.clone())) else { return Ok(()) };
-        Err(Error::bad_input(format!("another take or another output names the same file, {}", path.display()))
-            .at(&name.place)
-            .remedy("give each its own, or give --output a folder or a template such as {line}-{seed}.mp4"))
-    }
 }

@@ -1,5 +1,6 @@
 //! `--dump`: every stage's result in one safetensors file. All sizes are known, so results stream to their places.
 
+use super::latent_file::{About, SavedSoundtrack};
 use super::latent_shape::LatentShape;
 use super::pending::PendingFile;
 use super::preamble::preamble;
@@ -32,11 +33,15 @@ pub struct Dump {
 
 impl Dump {
     /// When only decoding, there are no `token_ids`, and the first two tensors are empty.
-    pub fn new(file: PendingFile, model: &Model, shape: LatentShape, token_ids: &[u32]) -> Result<Self> {
+    pub fn new(file: PendingFile, model: &Model, shape: LatentShape, token_ids: &[u32], about: &About) -> Result<Self> {
         let (tokens, [video, audio], [width, height]) = (token_ids.len() as u32, shape.dims(), shape.canvas);
         let samples = shape.latents(Modality::Audio) * AUDIO_HOP_SAMPLES;
+        let mut metadata = json!({ "format": "h3run-dump", "version": FORMAT_VERSION });
+        if let Some(soundtrack) = &about.soundtrack {
+            metadata["soundtrack"] = json!(SavedSoundtrack { path: None, ..soundtrack.clone() }).to_string().into();
+        }
         let (preamble, mut cursors_bytes) = preamble(
-            json!({ "format": "h3run-dump", "version": FORMAT_VERSION }),
+            metadata,
             &[
                 ("token_ids", Dtype::I64, &[tokens]),
                 ("prompt_embeds", Dtype::F32, &[tokens, model.text_encoder.hidden_size]),

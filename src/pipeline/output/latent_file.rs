@@ -6,6 +6,7 @@ use super::latent_shape::LatentShape;
 use super::pending::PendingFile;
 use super::preamble::preamble;
 use crate::error::{Error, Result};
+use crate::pipeline::resume::FileRecord;
 use crate::runtime::reader::{Conversion, FileIdentity};
 use crate::weights::{Header, dtype_of};
 use h3run_plan::{DType, Modality, Numerics, SamplerState};
@@ -43,16 +44,46 @@ pub struct About {
     /// The bytes of any of those that is not UTF-8, which JSON cannot hold as text.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub decoder_bytes: Option<[Option<Vec<u8>>; 3]>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub soundtrack: Option<SavedSoundtrack>,
+    /// Whether sampling was given `--no-metadata`, which then holds for decoding too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub no_metadata: bool,
+}
+
+/// The `--soundtrack` that latents were made to fit. They hold only the model's version of it.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct SavedSoundtrack {
+    pub file: FileRecord,
+    /// Where it was. A dump leaves this out, and so do latents if it is not UTF-8.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub path: Option<PathBuf>,
+    /// How far into it the latents begin.
+    pub first_frame: u32,
 }
 
 /// Whether a file of latents names the checkpoint that sampled it. Only its header is read.
 pub fn remembers_model(path: &Path) -> bool {
-    let about =
-        Header::read(path).ok().and_then(|header| serde_json::from_str::<About>(header.metadata("about")?).ok());
-    about.is_some_and(|about| about.decoders()[0].is_some())
+    About::of_file(path).is_some_and(|about| about.decoders()[0].is_some())
 }
 
 impl About {
+    /// `None` unless the file holds latents that h3run saved. Only its header is read.
+    pub fn of_file(path: &Path) -> Option<Self> {
+        serde_json::from_str(Header::read(path).ok()?.metadata("about")?).ok()
+    }
+
+    /// Whether both describe the latents of one take. A film's fingerprint covers only its last scene.
+    pub fn is_like(&self, other: &Self) -> bool {
+        (&self.fingerprint, &self.settings) == (&other.fingerprint, &other.settings)
+    }
+
+    /// For the latents of a part of the video, which begins at this frame.
+    pub fn starting_at(&self, frame: u32) -> Self {
+        let moved = |whole: SavedSoundtrack| SavedSoundtrack { first_frame: whole.first_frame + frame, ..whole };
+        Self { soundtrack: self.soundtrack.clone().map(moved), ..self.clone() }
+    }
+
     pub fn decoders(&self) -> [Option<PathBuf>; 3] {
         let of_bytes = |index: usize| Some(OsStr::from_bytes(self.decoder_bytes.as_ref()?[index].as_ref()?).into());
         std::array::from_fn(|index| self.decoders[index].clone().or_else(|| of_bytes(index)))
@@ -149,6 +180,8 @@ impl LatentFile {
         if is_own {
             let about = serde_json::from_str(about).ok().filter(|_| header.metadata("sha256") == Some(&checksum));
             file.about = about.ok_or_else(|| refuse("it does not match its checksum"))?;
+        } else if let Some(soundtrack) = header.metadata("soundtrack") {
+            file.about.soundtrack = serde_json::from_str(soundtrack).ok();
         }
         if is_finite { Ok(file) } else { Err(refuse("its latents are not finite")) }
     }

@@ -1,29 +1,44 @@
 //! Writes results as they arrive: the state after each pass, the MP4, and any latents or dump that were asked for.
 
+mod clashes;
 mod destinations;
 mod dump;
 mod frames;
+mod frames_folder;
+mod hidden;
 mod latent_file;
 mod latent_shape;
 mod latents;
 mod movie;
 mod name;
+mod numbering;
+mod paths;
 mod pending;
 mod preamble;
+mod read_files;
 mod reel;
+mod reservation;
+mod seal;
 mod splice;
 mod stills;
 mod video;
 
-pub use destinations::{Destinations, Numbers, UsedNames};
+pub use clashes::FileUses;
+pub use destinations::{Destinations, FileKind, Numbers, TakeFile};
 pub use frames::FrameBuffer;
-pub use latent_file::{About, LatentFile, remembers_model};
+pub use frames_folder::{PendingFrames, replaceable_frames};
+pub use hidden::{abandoned_files, create_locked, hidden_files};
+pub use latent_file::{About, LatentFile, SavedSoundtrack, remembers_model};
 pub use latent_shape::LatentShape;
 pub use latents::Latents;
 pub use movie::Movie;
-pub use name::OutputName;
-pub use pending::{PendingFile, abandoned_files, create_locked};
+pub use name::{OutputName, number_of_video};
+pub use numbering::reserve_number;
+pub use paths::{FileId, is_taken, or_here, real_path, relative_path};
+pub use pending::{PendingFile, inherit_permissions};
+pub use read_files::ReadFiles;
 pub use reel::Reel;
+pub use reservation::Reservation;
 
 use super::preview::Previewer;
 use crate::error::Result;

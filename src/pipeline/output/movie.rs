@@ -43,7 +43,7 @@ impl Movie {
         let video = video.map(|name| Video::new(name.begin()?, stills, format, about, run));
         let shape = LatentShape::of_size(model, take.canvas, take.scenes[0].frames.len() as u32);
         let token_ids = take.shots.last().map_or(&[][..], |shot| &shot.token_ids);
-        let dump = dump.map(|name| Dump::new(name.begin()?, model, shape, token_ids));
+        let dump = dump.map(|name| Dump::new(name.begin()?, model, shape, token_ids, about));
         let (frames, frames_to_skip, window, splice) =
             (FrameBuffer::new(take.canvas), 0, Vec::new(), Splice::default());
         Ok(Self {
@@ -103,11 +103,11 @@ impl Movie {
         self.dump(Section::Latents, bytes)
     }
 
-    /// Puts the other files in place, and returns the MP4, which has no name yet.
-    pub fn finish(mut self, frames: u32) -> Result<Option<PendingFile>> {
-        if let Some((video, Soundtrack { sound, .. })) = self.video.as_mut().zip(self.soundtrack) {
-            let (rate_hz, samples) = (video.format.sample_rate_hz, video.format.samples_in(frames));
-            sound.for_each_block(rate_hz, samples, |block| video.push_sound(block))?;
+    /// Puts the other files in place, and returns the MP4, which has no name yet. `frames` is the video's place in any
+    /// soundtrack.
+    pub fn finish(mut self, frames: Range<u32>) -> Result<Option<PendingFile>> {
+        if let Some((video, soundtrack)) = self.video.as_mut().zip(self.soundtrack) {
+            video.push_soundtrack(&soundtrack, frames)?;
         }
         self.dump.map(Dump::finish).transpose()?;
         self.video.map(Video::finish).transpose()

@@ -1,9 +1,10 @@
 //! The name that the user gives an output. It can be checked without creating anything.
 
+use super::paths::{folder_of, or_here, real_path};
 use crate::error::{Error, Result};
 use rustix::fs::Access;
 use std::io;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 /// These endings name a file, so treating such a path as a folder would silently change the request.
 const OTHER_FORMATS: [&str; 9] = ["avi", "gif", "m4v", "mkv", "mov", "png", "wav", "webm", "webp"];
@@ -20,13 +21,15 @@ pub struct OutputName {
 pub(super) enum Naming {
     /// This path, whatever is there.
     Replace(PathBuf),
-    /// The first unused number in this folder.
-    NextIn(PathBuf),
+    /// This path, if nothing is there. It is for a name that h3run chose, and not the user.
+    New(PathBuf),
+    /// The first unused number in this folder, from `first` on.
+    NextIn { folder: PathBuf, first: u64 },
 }
 
 impl OutputName {
-    /// For `--output`: an `.mp4` file or a folder.
-    pub fn video(output: &Path) -> Result<Self> {
+    /// For `--output`: an `.mp4` file, or a folder in which the video is to have this number.
+    pub fn video(output: &Path, number: u64) -> Result<Self> {
         let ending = output.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         let is_folder = output.is_dir() || ends_in_slash(output);
         if !is_folder && ending == "mp4" {
@@ -38,46 +41,66 @@ impl OutputName {
                 .at(place)
                 .remedy("give a folder, or a file name that ends in .mp4"));
         }
-        Ok(Self { place, naming: Naming::NextIn(output.into()) })
+        Ok(Self { place, naming: Naming::NextIn { folder: output.into(), first: number } })
     }
 
     /// For a folder that no flag names.
     pub fn within(folder: PathBuf) -> Self {
-        Self { place: folder.display().to_string(), naming: Naming::NextIn(folder) }
+        Self { place: folder.display().to_string(), naming: Naming::NextIn { folder, first: 1 } }
     }
 
     /// A file that is replaced if it exists.
     pub fn file(flag: &str, path: &Path) -> Result<Self> {
-        // A link is followed, so that its target is replaced and the link is kept.
-        let target = if path.is_symlink() { path.canonicalize().unwrap_or(path.into()) } else { path.into() };
-        let place = format!("{flag} {}", path.display());
-        if path.file_name().is_none() || ends_in_slash(path) || target.metadata().is_ok_and(|found| !found.is_file()) {
-            return Err(Error::bad_input("it is not an ordinary file").at(place).remedy("give the name of one"));
+        let name = Self::replacing(flag, path);
+        let is_special = path.metadata().is_ok_and(|found| !found.is_file());
+        if path.file_name().is_none() || ends_in_slash(path) || is_special {
+            return Err(Error::bad_input("it is not an ordinary file").at(name.place).remedy("give the name of one"));
         }
-        Ok(Self { place, naming: Naming::Replace(target) })
+        Ok(name)
+    }
+
+    /// For `--save-frames`: a folder, which is replaced as a whole.
+    pub fn frames(path: &Path) -> Result<Self> {
+        // Without a final slash, a link is seen as one.
+        let name = Self::replacing("--save-frames", path.components().as_path());
+        if path.file_name().is_none() || path.metadata().is_ok_and(|found| !found.is_dir()) {
+            let error = Error::bad_input("something else is there").at(name.place);
+            return Err(error.remedy("name a new or an empty folder"));
+        }
+        Ok(name)
+    }
+
+    /// A link is followed, so that its target is replaced and the link is kept.
+    fn replacing(flag: &str, path: &Path) -> Self {
+        let target = if path.is_symlink() { real_path(path) } else { path.into() };
+        Self { place: format!("{flag} {}", path.display()), naming: Naming::Replace(target) }
+    }
+
+    /// A name that h3run has made from the one that `flag` gives. What is there stays, unless `replaces` says otherwise.
+    pub fn derived(flag: &str, path: &Path, replaces: bool) -> Self {
+        let naming = if replaces { Naming::Replace(path.into()) } else { Naming::New(path.into()) };
+        Self { place: format!("{flag} {}", path.display()), naming }
     }
 
     pub fn folder(&self) -> &Path {
         self.naming.folder()
     }
 
-    /// The same path for every spelling of the file, even if its folder does not exist yet. `None` for a folder.
-    pub fn canonical_path(&self) -> Option<PathBuf> {
-        let Naming::Replace(path) = &self.naming else { return None };
-        Some(self.canonical_folder().join(path.file_name()?))
+    /// `None` for a folder of numbered videos.
+    pub fn path(&self) -> Option<&Path> {
+        match &self.naming {
+            Naming::Replace(path) | Naming::New(path) => Some(path),
+            Naming::NextIn { .. } => None,
+        }
     }
 
-    pub fn canonical_folder(&self) -> PathBuf {
-        let mut folder = PathBuf::new();
-        for component in std::path::absolute(self.folder()).unwrap_or_default().components() {
-            if component == Component::ParentDir {
-                folder.pop();
-            } else {
-                folder.push(component);
-                folder = folder.canonicalize().unwrap_or(folder);
-            }
-        }
-        folder
+    /// The same for every spelling of the file, even if its folder does not exist yet.
+    pub fn real_path(&self) -> Option<PathBuf> {
+        self.path().map(real_path)
+    }
+
+    pub fn refusal(&self, problem: impl std::fmt::Display) -> Error {
+        Error::bad_input(problem).at(&self.place)
     }
 
     /// The nearest folder that exists. The others would be made inside it.
@@ -116,14 +139,14 @@ impl OutputName {
 
 impl Naming {
     pub fn path(&self) -> &Path {
-        let (Self::Replace(path) | Self::NextIn(path)) = self;
+        let (Self::Replace(path) | Self::New(path) | Self::NextIn { folder: path, .. }) = self;
         path
     }
 
     pub fn folder(&self) -> &Path {
         match self {
-            Self::Replace(path) => or_here(path.parent().unwrap_or(path)),
-            Self::NextIn(folder) => or_here(folder),
+            Self::Replace(path) | Self::New(path) => folder_of(path),
+            Self::NextIn { folder, .. } => or_here(folder),
         }
     }
 }
@@ -132,6 +155,13 @@ fn ends_in_slash(path: &Path) -> bool {
     path.as_os_str().as_encoded_bytes().ends_with(b"/")
 }
 
-fn or_here(folder: &Path) -> &Path {
-    if folder.as_os_str().is_empty() { Path::new(".") } else { folder }
+/// The video of this number, in a folder that `--output` names.
+pub fn numbered_video(folder: &Path, number: u64) -> PathBuf {
+    folder.join(format!("h3run-{number:04}.mp4"))
+}
+
+/// The reverse of [`numbered_video`].
+pub fn number_of_video(path: &Path) -> Option<u64> {
+    let number = path.file_name()?.to_str()?.strip_prefix("h3run-")?.strip_suffix(".mp4")?.parse().ok()?;
+    path.ends_with(numbered_video(Path::new(""), number)).then_some(number)
 }

@@ -1,14 +1,15 @@
 //! A file that appears under its name only when it is whole. If it is dropped before that, it leaves nothing.
 
-use super::name::{Naming, OutputName};
+use super::hidden::{abandoned_files, create_locked};
+use super::name::{Naming, OutputName, numbered_video};
+use super::paths::is_taken;
 use crate::error::{Error, Result};
 use std::fs::{File, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
 
-const PREFIX: &str = ".h3run-";
 const PART_ENDING: &str = ".part";
 
 pub struct PendingFile {
@@ -22,17 +23,25 @@ impl OutputName {
         let folder = self.folder();
         abandoned_files(folder, PART_ENDING).for_each(|(path, _lock)| _ = std::fs::remove_file(path));
         match std::fs::create_dir_all(folder).and_then(|()| create_locked(folder, PART_ENDING)) {
-            Ok(file) => Ok(PendingFile { file, name: self.naming }),
+            Ok(file) => Ok(PendingFile::new(file, self.naming)),
             Err(error) => Err(self.unwritable(error)),
         }
     }
 }
 
 impl PendingFile {
+    /// The replacement of a private file is private while it is being written too.
+    fn new(file: NamedTempFile, name: Naming) -> Self {
+        if let Naming::Replace(path) = &name {
+            inherit_permissions(file.path(), path);
+        }
+        Self { file, name }
+    }
+
     /// For a file that no flag names, in a folder that has already been written to.
     pub fn of_own(path: &Path) -> Result<Self> {
         let name = Naming::Replace(path.into());
-        Ok(Self { file: create_locked(name.folder(), PART_ENDING).map_err(|error| name.failure(error))?, name })
+        Ok(Self::new(create_locked(name.folder(), PART_ENDING).map_err(|error| name.failure(error))?, name))
     }
 
     pub fn folder(&self) -> &Path {
@@ -57,15 +66,19 @@ impl PendingFile {
     pub fn commit_after(self, mut announce: impl FnMut(&Path) -> Result) -> Result<PathBuf> {
         self.attempt(File::sync_all)?;
         let Self { mut file, name } = self;
-        let folder = match &name {
+        let (folder, first) = match &name {
             Naming::Replace(path) => {
                 announce(path)?;
+                inherit_permissions(file.path(), path);
                 return file.persist(path).map(|_| path.clone()).map_err(|e| name.failure(e.error));
             }
-            Naming::NextIn(folder) => folder,
+            Naming::New(path) => {
+                announce(path)?;
+                return file.persist_noclobber(path).map(|_| path.clone()).map_err(|e| name.failure(e.error));
+            }
+            Naming::NextIn { folder, first } => (folder, *first),
         };
-        let paths = (1_u64..).map(|number| folder.join(format!("h3run-{number:04}.mp4")));
-        for path in paths.filter(|path| path.symlink_metadata().is_err()) {
+        for path in (first..).map(|number| numbered_video(folder, number)).filter(|path| !is_taken(path)) {
             announce(&path)?;
             match file.persist_noclobber(&path) {
                 Ok(_) => return Ok(path),
@@ -79,6 +92,10 @@ impl PendingFile {
 
 impl Naming {
     pub fn failure(&self, error: io::Error) -> Error {
+        if error.kind() == ErrorKind::AlreadyExists {
+            let error = Error::bad_file(self.path(), "another file took this name during the run");
+            return error.remedy("run the command again");
+        }
         Error::failed("writing failed")
             .at(self.path().display())
             .caused_by(error)
@@ -86,29 +103,11 @@ impl Naming {
     }
 }
 
-/// A hidden file that is removed when dropped. It is locked for as long as this process lives, which tells it from one
-/// that a killed run has left.
-pub fn create_locked(folder: &Path, ending: &str) -> io::Result<NamedTempFile> {
-    loop {
-        let file = tempfile::Builder::new()
-            .prefix(PREFIX)
-            .suffix(ending)
-            .permissions(Permissions::from_mode(0o666))
-            .tempfile_in(folder)?;
-        // On a file system without locks, `abandoned_files` cannot lock it either, and so leaves it alone.
-        _ = file.as_file().lock();
-        // Another run may have removed it before it was locked.
-        if file.as_file().metadata()?.nlink() > 0 {
-            return Ok(file);
-        }
-    }
-}
-
-/// The files from [`create_locked`] whose process is gone. Each is returned locked.
-pub fn abandoned_files(folder: &Path, ending: &str) -> impl Iterator<Item = (PathBuf, File)> {
-    folder.read_dir().into_iter().flatten().flatten().filter_map(move |entry| {
-        let is_ours = entry.file_name().to_str().is_some_and(|name| name.starts_with(PREFIX) && name.ends_with(ending));
-        let file = File::open(Some(entry.path()).filter(|path| is_ours && path.is_file())?).ok()?;
-        file.try_lock().ok().map(|()| (entry.path(), file))
-    })
+/// Gives `new` the permissions of the file that it replaces, if there is one, and its owner and group where this user
+/// may. Failure is ignored, since some file systems have none of these.
+pub fn inherit_permissions(new: &Path, replaced: &Path) {
+    let Ok(old) = replaced.metadata() else { return };
+    _ = chown(new, None, Some(old.gid()));
+    _ = std::fs::set_permissions(new, Permissions::from_mode(old.mode() & 0o7777));
+    _ = chown(new, Some(old.uid()), None);
 }

@@ -3,8 +3,10 @@
 use super::stills::Stills;
 use super::{About, PendingFile};
 use crate::error::Result;
+use crate::media::Soundtrack;
 use crate::media::mp4::{Mp4Format, Mp4Writer, Tags};
 use crate::pipeline::options::RunOptions;
+use std::ops::Range;
 
 pub struct Video {
     file: PendingFile,
@@ -37,6 +39,17 @@ impl Video {
     pub fn push_sound(&mut self, channels: [&[f32]; 2]) -> Result {
         self.stills.iter_mut().try_for_each(|stills| stills.push_sound(channels))?;
         self.file.attempt(|_| self.writer.push_sound(channels))
+    }
+
+    /// Adds the part of a soundtrack that goes with these frames.
+    pub fn push_soundtrack(&mut self, soundtrack: &Soundtrack, frames: Range<u32>) -> Result {
+        let mut samples_to_skip = self.format.samples_in(frames.start) as usize;
+        let samples = samples_to_skip as u64 + self.format.samples_in(frames.len() as u32);
+        soundtrack.sound.for_each_block(self.format.sample_rate_hz, samples, |block| {
+            let skipped = samples_to_skip.min(block[0].len());
+            samples_to_skip -= skipped;
+            self.push_sound(block.map(|channel| &channel[skipped..]))
+        })
     }
 
     /// Returns the MP4, which is whole but has no name yet.

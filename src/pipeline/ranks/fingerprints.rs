@@ -83,7 +83,7 @@ impl Pipeline {
                 stamps.of(path)
             };
             parts.add("weights (configs and LoRAs)", dit.checkpoint.interpretation(&mut stamp)?);
-            records.push(self.stamp_weights(shot, &loras, stamps)?.1);
+            records.push(self.stamp_weights(shot, &loras, stamps)?.records);
         }
         for (flag, files) in records.iter().flatten() {
             parts.add(&format!("weights (--{flag})"), BTreeSet::from_iter(files.iter().map(|file| &file.sha256)));

@@ -7,7 +7,7 @@ use crate::weights::Header;
 use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
@@ -45,6 +45,9 @@ pub struct FileRecord {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sha256: Option<String>,
 }
+
+/// Weight files, under the flag that would give them.
+pub type WeightRecords = BTreeMap<String, BTreeSet<FileRecord>>;
 
 impl FileRecord {
     /// Whether they are the same as far as both records tell. Their names do not count.
@@ -126,7 +129,21 @@ fn sample(header: &Header) -> Result<String> {
     Ok(fingerprint.finish())
 }
 
-pub fn sha256_of(path: &Path) -> io::Result<String> {
+/// For a folder of frames, it is a hash of its files' names and hashes.
+pub fn sha256_of_output(path: &Path) -> io::Result<String> {
+    let of_file = |path: &Path| if path.is_file() { sha256_of(path) } else { Err(io::ErrorKind::NotFound.into()) };
+    if !path.is_dir() {
+        return of_file(path);
+    }
+    let mut hashes = BTreeMap::new();
+    for entry in path.read_dir()? {
+        let file = entry?.path();
+        hashes.insert(last_name(&file), of_file(&file)?);
+    }
+    Ok(Fingerprint::new().with(hashes).finish())
+}
+
+fn sha256_of(path: &Path) -> io::Result<String> {
     let (mut file, mut hash) = (BufReader::with_capacity(1 << 20, File::open(path)?), Context::new(&SHA256));
     while !file.fill_buf()?.is_empty() {
         hash.update(file.buffer());

@@ -1,23 +1,21 @@
 //! The record of which takes are finished, and of which file is which.
 //!
-//! A take is entered, with the hash of its file, before that file gets its name. It counts as finished only if a file of
-//! that name has that hash. So a kill at any moment neither repeats a take nor loses one, and no other request's video
+//! A take is entered, with the hashes of its files, before its video gets its name. It counts as finished only if its
+//! files have those hashes. So a kill at any moment neither repeats a take nor loses one, and no other request's video
 //! can be taken for it.
 
-use super::fingerprint::{Fingerprint, sha256_of};
+use super::fingerprint::sha256_of_output;
 use crate::error::{Error, Result};
-use crate::media::mp4::Tags;
-use crate::pipeline::output::{LatentFile, PendingFile, last_name};
+use crate::pipeline::output::{FileKind, PendingFile, TakeFile, last_name, relative_path};
 use crate::pipeline::take::Take;
 use serde::{Deserialize, Serialize};
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{ErrorKind, Write};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-const FORMAT_VERSION: u32 = 1;
-const FILE_NAME: &str = "h3run-manifest.json";
+/// Version 2 adds `number` and `side_files`, and has other keys. See [`super::older_entries`] for version 1's.
+const FORMAT_VERSION: u32 = 2;
+pub const FILE_NAME: &str = "h3run-manifest.json";
 
 #[derive(Deserialize, Serialize)]
 struct Contents {
@@ -25,86 +23,112 @@ struct Contents {
     takes: Vec<Entry>,
 }
 
-#[derive(Deserialize, Serialize)]
-struct Entry {
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
+pub struct Entry {
     /// Its name in the manifest's own folder.
-    file: String,
-    line: usize,
-    seed: u64,
-    prompt: String,
-    sha256: String,
-    /// A hash of the request and of what was asked of its files. It is empty once `--fresh` has asked for it again.
-    key: String,
+    pub file: String,
+    pub line: usize,
+    pub seed: u64,
+    pub prompt: String,
+    pub sha256: String,
+    /// A hash of all that decides what is in its files, and of none of their names. It is empty once `--fresh` has
+    /// asked for the take again.
+    pub key: String,
+    /// The number in the names of its numbered files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub number: Option<u64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub side_files: Vec<SideFile>,
+}
+
+#[derive(Clone, PartialEq, Deserialize, Serialize)]
+pub struct SideFile {
+    pub kind: FileKind,
+    pub scene: usize,
+    /// From the manifest's own folder.
+    pub path: String,
+    pub sha256: String,
 }
 
 /// One take's place in a manifest.
 pub struct Manifest<'a> {
-    take: &'a Take,
-    path: PathBuf,
-    folder: PathBuf,
-    key: String,
+    pub take: &'a Take,
+    pub path: PathBuf,
+    pub folder: PathBuf,
+    pub key: String,
 }
 
 impl<'a> Manifest<'a> {
     /// A batch's manifest stays beside its outputs. Any other take has one to itself, until its command ends.
-    /// `format` stands for the options that change the file but not the latents.
-    pub fn of(take: &'a Take, is_batch: bool, format: impl Serialize) -> Result<Self> {
+    pub fn of(take: &'a Take, is_batch: bool, key: String) -> Result<Self> {
         let folder = take.destinations.folder()?;
-        let names = take.destinations.names()?.map(|name| Some(last_name(&name?.canonical_path()?)));
-        let shots = Vec::from_iter(take.states().map(|state| &state.fingerprint));
-        let frames = take.destinations.frames.as_deref().map(last_name);
-        let key = Fingerprint::new().with((shots, names, take.destinations.video.is_some(), frames, format)).finish();
         let path = if is_batch { folder.join(FILE_NAME) } else { take.marker().into() };
         Ok(Self { take, path, folder, key })
     }
 
-    /// The take's file, if an earlier run made it and it is still there.
-    pub fn finished_as(&self) -> Result<Option<PathBuf>> {
-        if let Some(path) = self.marked_by_first_release() {
-            _ = std::fs::remove_file(self.take.marker());
-            self.enter(&path)?;
-        }
-        let own = self.read()?.into_iter().find(|entry| entry.key == self.key);
-        let is_there = |entry: &Entry| {
-            let path = self.folder.join(&entry.file);
-            path.is_file() && sha256_of(&path).is_ok_and(|sha256| sha256 == entry.sha256)
-        };
-        let Some(entry) = own.filter(is_there) else { return Ok(None) };
-        let as_given = self.take.destinations.video.clone().filter(|path| path.ends_with(&entry.file));
-        let path = as_given.unwrap_or_else(|| self.folder.join(&entry.file));
-        if entry.line != self.take.line_number {
-            self.enter(&path)?;
-        }
-        Ok(Some(path))
-    }
-
-    /// Gives the take's video its name.
+    /// Gives the take's video its name. Its side files must have theirs.
     pub fn commit(&self, video: PendingFile) -> Result<PathBuf> {
-        let (sha256, _lock) = (video.attempt(|_| sha256_of(video.temporary_path()))?, self.lock());
-        video.commit_after(|path| self.write_entry(path, sha256.clone()))
-    }
-
-    /// For a file that already has its name.
-    pub fn enter(&self, path: &Path) -> Result {
-        let sha256 = sha256_of(path).map_err(|error| Error::bad_file(path, "cannot read it").caused_by(error))?;
+        let entry = self.entry_of(video.temporary_path(), &self.take.files()?[1..])?;
         let _lock = self.lock();
-        self.write_entry(path, sha256)
+        video.commit_after(|path| self.write_entry(Entry { file: last_name(path), ..entry.clone() }))
     }
 
-    /// The take's file stays listed, but no longer counts as done.
-    pub fn forget(&self) -> Result {
+    /// For a take without a video, whose files all have their names.
+    pub fn enter_latents(&self) -> Result {
+        let files = self.take.files()?;
+        self.enter(self.entry_of(&self.take.destinations.target_of(&files[0])?, &files[1..])?)
+    }
+
+    /// The take as it is on the disk now.
+    pub fn entry_of(&self, main_file: &Path, side_files: &[TakeFile]) -> Result<Entry> {
+        let sha256 = |path: &Path| {
+            sha256_of_output(path).map_err(|error| Error::bad_file(path, "cannot read it").caused_by(error))
+        };
+        let side_files = side_files.iter().map(|file| Ok(self.side_file(file, sha256(&file.path)?)));
+        let side_files = side_files.collect::<Result<_>>()?;
+        Ok(self.entry(main_file, sha256(main_file)?, self.take.destinations.number, side_files))
+    }
+
+    pub fn entry(&self, main_file: &Path, sha256: String, number: u64, side_files: Vec<SideFile>) -> Entry {
+        Entry {
+            file: last_name(main_file),
+            line: self.take.line_number,
+            seed: self.take.seed,
+            prompt: self.take.prompt(),
+            sha256,
+            key: self.key.clone(),
+            number: Some(number),
+            side_files,
+        }
+    }
+
+    pub fn side_file(&self, file: &TakeFile, sha256: String) -> SideFile {
+        let path = relative_path(&file.path, &self.folder).to_string_lossy().into();
+        SideFile { kind: file.kind, scene: file.scene, path, sha256 }
+    }
+
+    pub fn enter(&self, entry: Entry) -> Result {
+        let _lock = self.lock();
+        self.write_entry(entry)
+    }
+
+    /// The files of the takes that have these keys stay listed, but no longer count as done.
+    pub fn forget(&self, is_forgotten: impl Fn(&str) -> bool) -> Result {
         let _lock = self.lock();
         let mut entries = self.read()?;
-        let Some(own) = entries.iter_mut().find(|entry| entry.key == self.key) else { return Ok(()) };
-        own.key.clear();
+        if !entries.iter().any(|entry| is_forgotten(&entry.key)) {
+            return Ok(());
+        }
+        for entry in entries.iter_mut().filter(|entry| is_forgotten(&entry.key)) {
+            entry.key.clear();
+        }
         self.write(entries)
     }
 
-    fn write_entry(&self, path: &Path, sha256: String) -> Result {
-        let (file, mut entries) = (last_name(path), self.read()?);
-        entries.retain(|entry| entry.key != self.key && entry.file != file && self.folder.join(&entry.file).exists());
-        let Take { line_number: line, seed, .. } = *self.take;
-        entries.push(Entry { file, line, seed, prompt: self.take.prompt(), sha256, key: self.key.clone() });
+    fn write_entry(&self, new: Entry) -> Result {
+        let mut entries = self.read()?;
+        entries.retain(|entry| entry.file != new.file && self.folder.join(&entry.file).exists());
+        entries.push(new);
         entries.sort_by(|a, b| a.file.cmp(&b.file));
         self.write(entries)
     }
@@ -114,7 +138,8 @@ impl<'a> Manifest<'a> {
         File::open(&self.folder).ok().filter(|folder| folder.lock().is_ok())
     }
 
-    fn read(&self) -> Result<Vec<Entry>> {
+    /// The entries of every take in it.
+    pub fn read(&self) -> Result<Vec<Entry>> {
         let refuse = |problem: &str| {
             Error::bad_file(&self.path, problem).remedy("mend it, or delete it to make all of its takes again")
         };
@@ -123,7 +148,7 @@ impl<'a> Manifest<'a> {
             bytes => bytes.map_err(|error| refuse("it cannot be read").caused_by(error))?,
         };
         match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
-            Ok(Contents { version: FORMAT_VERSION, takes }) => Ok(takes),
+            Ok(Contents { version: 1..=FORMAT_VERSION, takes }) => Ok(takes),
             Ok(_) => Err(Error::bad_file(&self.path, "a later h3run wrote it").remedy("upgrade this one")),
             Err(_) if self.path == self.take.marker() => Ok(Vec::new()),
             Err(error) => Err(refuse("it is not a manifest").caused_by(error)),
@@ -134,16 +159,5 @@ impl<'a> Manifest<'a> {
         let (file, contents) = (PendingFile::of_own(&self.path)?, Contents { version: FORMAT_VERSION, takes });
         file.attempt(|mut file| writeln!(file, "{}", serde_json::to_string_pretty(&contents)?))?;
         file.commit().map(drop)
-    }
-
-    /// Such a marker holds only a path. The file there must show by its own metadata that it is this take's.
-    fn marked_by_first_release(&self) -> Option<PathBuf> {
-        let path = PathBuf::from(OsStr::from_bytes(&std::fs::read(self.take.marker()).ok()?));
-        let is_video = |tags: Tags| {
-            let settings: serde_json::Value = serde_json::from_str(&tags.settings_json).unwrap_or_default();
-            tags.prompt == self.take.prompt() && settings["seed"] == self.take.seed
-        };
-        let is_latents = |file: LatentFile| self.take.states().any(|state| state.fingerprint == file.about.fingerprint);
-        (Tags::read(&path).is_ok_and(is_video) || LatentFile::open(&path).is_ok_and(is_latents)).then_some(path)
     }
 }

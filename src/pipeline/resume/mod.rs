@@ -2,23 +2,32 @@
 //!
 //! Files are named after the take's fingerprint, so no other request can use them or overwrite them.
 
+mod copies;
 mod fingerprint;
+mod finished;
 mod journal;
 mod manifest;
+mod older_entries;
+mod search;
+mod seeds;
 
-pub use fingerprint::{FileRecord, Fingerprint, Stamps};
+pub use fingerprint::{FileRecord, Fingerprint, Stamps, WeightRecords};
+pub use finished::{Standing, find_finished};
 pub use journal::Journal;
 pub use manifest::Manifest;
+pub use search::paths_named;
+pub use seeds::DrawnSeeds;
 
 use crate::error::{Error, Result};
 use crate::events::{PipelineEvent, emit};
-use crate::pipeline::output::{Destinations, LatentFile, LatentShape};
+use crate::pipeline::output::{Destinations, LatentFile, LatentShape, last_name};
 use h3run_plan::{Model, Request};
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 const STATE_ENDING: &str = "resume";
+const MARKER_ENDING: &str = "done";
 /// Within the output's folder. It holds the state of every shot of a film, and stays when the film is finished.
 pub const SHOTS_FOLDER: &str = "h3run-shots";
 
@@ -36,7 +45,7 @@ impl State {
         let file = |fingerprint: &str, ending: &str| folder.join(format!("h3run-{}.{ending}", &fingerprint[..16]));
         // The same take with other output files has yet to be made, so the marker depends on their names.
         let names = [video, dump, latents].map(|path| Some(path.as_ref()?.as_os_str().as_bytes()));
-        let marker = file(&Fingerprint::new().with((&fingerprint, names)).finish(), "done");
+        let marker = file(&Fingerprint::new().with((&fingerprint, names)).finish(), MARKER_ENDING);
         Self { path: file(&fingerprint, STATE_ENDING), fingerprint, marker }
     }
 
@@ -73,6 +82,13 @@ impl State {
     pub fn remove_marker(&self) {
         _ = std::fs::remove_file(&self.marker);
     }
+}
+
+/// Whether h3run gives this name to one of its own files, which it replaces and removes without asking.
+pub fn is_own_name(path: &Path) -> bool {
+    let name = last_name(path);
+    let is_state = path.extension().is_some_and(|ending| ending == STATE_ENDING || ending == MARKER_ENDING);
+    name == manifest::FILE_NAME || name == SHOTS_FOLDER || (name.starts_with("h3run-") && is_state)
 }
 
 /// Reports the saved state in these takes' folders that belongs to none of them.
