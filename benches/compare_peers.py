@@ -31,6 +31,11 @@ class Peers:
     def __init__(self, pytorch: Torch, size: Size) -> None:
         self.pytorch, self.size = pytorch, size
         self.kitchen = optional_module("comfy_kitchen")
+        # Without its CUDA backend it falls back on slow ones, which would flatter h3run.
+        if self.kitchen and pytorch.device == "cuda":
+            backend = self.kitchen.list_backends()["cuda"]
+            if not backend["available"]:
+                self.kitchen, pytorch.unusable[KITCHEN] = None, str(backend["unavailable_reason"])
         self.dispatch = optional_module("diffusers.models.attention_dispatch")
         self.known: dict[str, dict[str, float]] = {}
 

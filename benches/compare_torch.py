@@ -1,6 +1,7 @@
 """PyTorch's side of compare.py: its timer, and its nearest ops to h3run's kernels, in eager mode."""
 
 import statistics
+import textwrap
 import time
 from collections.abc import Callable
 from functools import partial
@@ -19,6 +20,7 @@ ROUNDS = 3
 # Calls are queued together until they take this long, so that waiting for the GPU adds nothing.
 ROUND_SECONDS_MIN = 0.02
 EPS = 1e-5
+REASON_CHARACTERS_MAX = 160
 
 Call = Callable[[], object]
 
@@ -59,7 +61,9 @@ class Torch:
             try:
                 times[peer] = self.seconds(call, rounds)
             except Exception as error:  # noqa: BLE001
-                self.unusable.setdefault(peer, f"{type(error).__name__}: {error}".splitlines()[0])
+                self.unusable.setdefault(
+                    peer, textwrap.shorten(f"{type(error).__name__}: {error}", REASON_CHARACTERS_MAX)
+                )
         return times
 
     def random(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
