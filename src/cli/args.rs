@@ -149,7 +149,7 @@ pub struct WeightArgs {
     /// A tokenizer.json or its folder [default: the checkpoint's, or else fetched once from the Hub]
     #[arg(long, value_name = "PATH")]
     pub tokenizer: Option<PathBuf>,
-    /// A LoRA in any naming style: a file, a name in ComfyUI's loras/, or owner/name/file.safetensors on the Hub. Repeatable
+    /// A LoRA in any naming style: a file, a name in ComfyUI's loras/, or owner/name/file.safetensors on the Hub. Repeatable. End it with :stacked or :interleaved to give its qkv order
     #[arg(long, value_name = "FILE[:STRENGTH]", visible_alias = "lora-path", help_heading = COMMON, display_order = 4)]
     pub lora: Vec<PathBuf>,
     /// In place of :STRENGTH, once for each --lora [default: 1]

@@ -49,7 +49,10 @@ pub fn of_run(flags: &Flags, args: &WeightArgs, weights: &WeightOptions) -> Map<
         let is_path = matches!(name, "model-path" | "decoder") || PART_KEYS.contains(&name);
         format!("--{name}={}", if is_path { public_name(Path::new(value)) } else { value.display().to_string() })
     });
-    let loras = weights.loras.iter().map(|(path, strength)| format!("--lora={}:{strength}", public_name(path)));
+    let loras = weights.loras.iter().map(|lora| {
+        let order = lora.qkv_layout.map_or(String::new(), |layout| format!(":{}", layout.tag()));
+        format!("--lora={}:{}{order}", public_name(&lora.path), lora.strength)
+    });
     let name = |path: &Option<PathBuf>| path.as_deref().map(last_name);
     let tags = json!({
         "model": name(&args.model_path), "transformer": name(&args.transformer),

@@ -6,6 +6,7 @@ mod first_release;
 
 use super::flags::Flags;
 use super::keys::{INPUT_KEYS, LOSSY_KEYS, PART_KEYS, SHOT_KEYS, WEIGHT_KEYS};
+use super::options::split_lora_text;
 use super::record::{is_on_hub, join_file, split_file};
 use super::terminal::say;
 use crate::error::{Error, Result};
@@ -13,7 +14,7 @@ use crate::media::mp4::Tags;
 use crate::pipeline::{FileRecord, Stamps, WeightRecords};
 use crate::weights::files_named;
 use serde::Deserialize;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 const FORMAT_VERSION: u32 = 1;
@@ -149,8 +150,8 @@ impl Finder<'_> {
                 ("model-path", _) => model.clone().unwrap_or_default().into(),
                 ("decoder", "full" | "light") => value,
                 ("lora", text) => {
-                    let (name, strength) = text.rsplit_once(':').unwrap_or((text, "1"));
-                    [find(Path::new(name))?.as_os_str(), OsStr::new(strength)].join(OsStr::new(":"))
+                    let (name, rest) = split_lora_text(text);
+                    [find(Path::new(name))?.as_os_str(), OsStr::new(rest)].join(OsStr::new(""))
                 }
                 (_, name) if flag == "decoder" || PART_KEYS.contains(&flag) => find(Path::new(name))?.into(),
                 _ => value,
@@ -174,9 +175,7 @@ impl Finder<'_> {
 }
 
 fn without_strength(value: &OsStr) -> PathBuf {
-    let path =
-        value.to_str().and_then(|text| text.rsplit_once(':')).filter(|(_, strength)| strength.parse::<f32>().is_ok());
-    path.map_or_else(|| OsString::from(value).into(), |(path, _)| path.into())
+    value.to_str().map_or(value, |text| OsStr::new(split_lora_text(text).0)).into()
 }
 
 fn not_found(flag: &str, name: &Path) -> Error {
