@@ -5,10 +5,12 @@ use super::record;
 use super::settings::Settings;
 use super::takes::takes;
 use super::terminal;
+use super::values::lora_strength;
 use crate::error::{Error, Result};
 use crate::pipeline::{Options, RunOptions};
-use crate::weights::{DecoderChoice, Store, WeightOptions, find_lora};
-use std::path::{Path, PathBuf};
+use crate::weights::{DecoderChoice, LoraChoice, QkvLayout, Store, WeightOptions, find_lora};
+use clap::ValueEnum;
+use std::path::Path;
 
 /// For a command that makes no video. It refuses a bad line even with `--keep-going`, and has no previews on the
 /// terminal.
@@ -70,16 +72,6 @@ pub fn weight_options(args: &WeightArgs, decoder: DecoderChoice) -> Result<Weigh
     if !args.lora_strength.is_empty() && args.lora_strength.len() != args.lora.len() {
         return Err(Error::bad_input("give one for each --lora, or write --lora FILE:STRENGTH").at("--lora-strength"));
     }
-    let loras = args.lora.iter().enumerate().map(|(index, given)| {
-        match (split_strength(given)?, args.lora_strength.get(index)) {
-            ((_, Some(_)), Some(_)) => Err(Error::bad_input(format!(
-                "--lora {} has a strength, and so has --lora-strength; give one",
-                given.display()
-            ))),
-            ((path, own), flag) => Ok((path, own.or(flag.copied()).unwrap_or(1.0))),
-        }
-    });
-    let loras = loras.collect::<Result<Vec<_>>>()?;
     let options = WeightOptions {
         model_path,
         transformer,
@@ -93,20 +85,56 @@ pub fn weight_options(args: &WeightArgs, decoder: DecoderChoice) -> Result<Weigh
         decoder,
         wants_light_preview: false,
     };
-    let loras = loras.into_iter().map(|(name, strength)| Ok((find_lora(&name, &options)?, strength)));
-    Ok(WeightOptions { loras: loras.collect::<Result<_>>()?, ..options })
+    let mut loras = Vec::new();
+    for (index, given) in args.lora.iter().enumerate() {
+        let (name, own_strength, qkv_layout) = split_lora(given)?;
+        let flag_strength = args.lora_strength.get(index).copied();
+        if own_strength.is_some() && flag_strength.is_some() {
+            let problem = format!("--lora {} has a strength, and so has --lora-strength", given.display());
+            return Err(Error::bad_input(problem).remedy("give one"));
+        }
+        let strength = own_strength.or(flag_strength).unwrap_or(1.0);
+        loras.push(LoraChoice { path: find_lora(name, &options)?, strength, qkv_layout });
+    }
+    Ok(WeightOptions { loras, ..options })
 }
 
-/// A file's own name may have a colon in it.
-fn split_strength(given: &Path) -> Result<(PathBuf, Option<f32>)> {
-    let Some((path, text)) = given.to_str().filter(|_| !given.exists()).and_then(|text| text.rsplit_once(':')) else {
-        return Ok((given.into(), None));
-    };
-    match super::values::lora_strength(text) {
-        Ok(strength) => Ok((path.into(), Some(strength))),
-        Err(remedy) if Path::new(path).exists() || Store::split_hub_file(Path::new(path)).is_some() => {
-            Err(Error::bad_input(format!("--lora {}: after the colon, {remedy}", given.display())))
-        }
-        Err(_) => Ok((given.into(), None)),
+/// A `--lora` as its file, its strength and its order of qkv rows. A file's own name may have colons in it.
+fn split_lora(given: &Path) -> Result<(&Path, Option<f32>, Option<QkvLayout>)> {
+    let Some(text) = given.to_str() else { return Ok((given, None, None)) };
+    if given.exists() {
+        return Ok((given, None, None));
+    }
+    let (rest, qkv_layout) = split_qkv_layout(text);
+    if Path::new(rest).exists() {
+        return Ok((Path::new(rest), None, qkv_layout));
+    }
+    let (name, strength) = split_strength(rest);
+    // What is left may still be a file and something mistyped.
+    let is_lora = |name: &str| Path::new(name).exists() || Store::split_hub_file(Path::new(name)).is_some();
+    if !is_lora(name) && name.match_indices(':').any(|(colon, _)| is_lora(&name[..colon])) {
+        let remedy = "give a number from -100 to 100, then `stacked` or `interleaved`, or only one of the two";
+        return Err(Error::bad_input(format!("--lora {text}: after the colon, {remedy}")));
+    }
+    Ok((Path::new(name), strength, qkv_layout))
+}
+
+/// A `--lora` as its file, and the rest of its text. It goes by the text alone, so it suits files that are elsewhere.
+pub fn split_lora_text(text: &str) -> (&str, &str) {
+    let (name, _) = split_strength(split_qkv_layout(text).0);
+    text.split_at(name.len())
+}
+
+fn split_qkv_layout(text: &str) -> (&str, Option<QkvLayout>) {
+    match text.rsplit_once(':').map(|(start, ending)| (start, QkvLayout::from_str(ending, true))) {
+        Some((start, Ok(layout))) => (start, Some(layout)),
+        _ => (text, None),
+    }
+}
+
+fn split_strength(text: &str) -> (&str, Option<f32>) {
+    match text.rsplit_once(':').map(|(start, ending)| (start, lora_strength(ending))) {
+        Some((start, Ok(strength))) => (start, Some(strength)),
+        _ => (text, None),
     }
 }

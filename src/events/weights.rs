@@ -31,6 +31,16 @@ pub enum WeightsEvent<'a> {
     },
     /// The user chose an order of qkv rows for a DiT that does not fuse them.
     QkvLayoutIgnored,
+    /// The order of the rows in a LoRA's fused qkv tensors.
+    LoraQkvLayoutChosen {
+        name: String,
+        is_interleaved: bool,
+        reason: QkvReason,
+    },
+    /// The user chose an order of qkv rows for a LoRA that has no fused tensor.
+    LoraQkvLayoutIgnored {
+        name: String,
+    },
     /// A file in ComfyUI's `vae_approx/` is named like TAEH3, but has other tensors.
     NotTaeh3 {
         path: PathBuf,
@@ -73,6 +83,11 @@ pub enum WeightsEvent<'a> {
     OwnSamplerOverridden {
         own: &'static str,
         used: &'static str,
+    },
+    /// The name of a file or a folder gives a number of steps, and nothing gives the rest of its schedule.
+    PassesTakenFromName {
+        name: &'a str,
+        passes: u32,
     },
     /// The name of a file or a folder suggests a few-step model, and nothing gives its schedule.
     ScheduleUnknown {
@@ -158,8 +173,9 @@ pub enum QkvReason {
     Given,
     /// The user chose it, and the weights show the other one.
     GivenAgainstWeights,
+    Metadata,
     Weights,
-    /// The weights do not show it, but the file's origin is known.
+    /// The weights do not show it, but the file's origin is known. For a LoRA, that is the DiT it was trained on.
     Origin,
     Guess,
 }
@@ -173,6 +189,8 @@ pub enum ScaleDoubt {
     OneAlphaForSeveralRanks { key: &'static str, alpha: f32 },
     /// The alpha was left out, because the factors have been converted since it was written.
     TakenAsFolded { key: &'static str, alpha: f32 },
+    /// The file declares no alpha, and its name begins with that of another which needs this one.
+    NamesakeHasAlpha { alpha: f32 },
     /// PEFT's config was left out, because it lies beside several weight files.
     SharedConfig { file: &'static str },
     /// The Hub could not be asked whether the LoRA has PEFT's config.

@@ -20,8 +20,15 @@ impl Checkpoint {
         let Model { text_encoder, transformer, variant, .. } = &self.config.model;
         let is_stacked =
             self.component(Component::Transformer).map(|opened| opened.catalog.qkv_layout == QkvLayout::Stacked);
-        let loras = self.loras.iter().map(|lora| Ok((lora.strength, stamp(&lora.catalog.path())?)));
-        let loras = loras.collect::<Result<Vec<_>>>()?;
+        let mut loras = Vec::new();
+        for lora in &self.loras {
+            let mut identity = stamp(&lora.catalog.path())?;
+            // The usual order adds nothing, so that states which were saved without one still match.
+            if let Some(layout) = lora.unusual_qkv_layout()? {
+                identity += layout.tag();
+            }
+            loras.push((lora.strength, identity));
+        }
         // The scales are in the alphabetical order of their modules' diffusers names, the LoKrs' after the others.
         let mut scales = Vec::from_iter(variant.adapters.values().flatten().map(|adapter| adapter.scale));
         scales.extend(variant.lokrs.values().flatten().map(|lokr| lokr.scale));
@@ -78,7 +85,7 @@ impl Serialize for SavedDitDims<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::weights::{Purpose, WeightOptions, tiny};
+    use crate::weights::{LoraChoice, Purpose, WeightOptions, tiny};
     use safetensors::tensor::{Dtype, TensorView};
 
     /// Writes a LoRA of rank 2 whose three modules have different scales.
@@ -106,7 +113,8 @@ mod tests {
         let (model, lora) = (folder.path().join("model"), folder.path().join("lora.safetensors"));
         tiny::write(&model, &tiny::model()).unwrap();
         write_lora(&lora);
-        let options = WeightOptions { model_path: Some(model), loras: vec![(lora, 0.5)], ..WeightOptions::default() };
+        let loras = vec![LoraChoice { path: lora, strength: 0.5, qkv_layout: None }];
+        let options = WeightOptions { model_path: Some(model), loras, ..WeightOptions::default() };
         let checkpoint = Checkpoint::open(options, Component::Transformer, false, Purpose::Plan).unwrap();
         let expected = concat!(
             r#"[{"vocab_size":272,"hidden_size":40,"intermediate_size":56,"num_hidden_layers":51,"#,

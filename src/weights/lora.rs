@@ -3,9 +3,9 @@
 
 use super::catalog::Catalog;
 use super::files::{file_name, weight_files};
-use super::lora_names::{qkv_layout, translate_all};
+use super::lora_names::{qkv_layout, translate_all, weight_names};
 use super::lora_scale::DeclaredScale;
-use super::names::QkvLayout;
+use super::names::{QkvLayout, translate};
 use super::recipe::Recipe;
 use super::store::Store;
 use crate::error::{Error, Result};
@@ -44,8 +44,13 @@ impl LoraFile {
         catalog.qkv_layout = qkv_layout(catalog.header(0)?);
         let entries = translate_all(catalog.header(0)?)?;
         let (catalog, recipe) = (catalog.with_entries(entries), Recipe::by_name(path));
-        let declared = DeclaredScale::read(&catalog, recipe.alpha)?;
+        let declared = DeclaredScale::read(&catalog, &recipe)?;
         Ok(Self { catalog, strength, recipe, declared })
+    }
+
+    /// For messages.
+    pub(super) fn name(&self) -> String {
+        file_name(&self.catalog.path())
     }
 
     /// Records the LoRA's changes in `model`, as the run's LoRA number `index`. Returns what the user should be told.
@@ -95,7 +100,7 @@ impl LoraFile {
                 model.variant.adapters.entry(module).or_default().push(Adapter { lora: index, rank, inputs, scale });
             }
         }
-        let (name, tensors) = (file_name(&self.catalog.path()), self.catalog.header(0)?.names().len());
+        let (name, tensors) = (self.name(), weight_names(self.catalog.header(0)?).len());
         let doubts = self.declared.doubts.iter();
         let mut events =
             Vec::from_iter(doubts.map(|&doubt| WeightsEvent::LoraScaleInDoubt { name: name.clone(), doubt }));
@@ -180,6 +185,9 @@ impl LoraFile {
         let Some(mut shape) = shapes.get(&target.replace(FUSED_QKV, "attn.to_q")).cloned() else {
             return Err(if is_table && target.starts_with("time_embedder.") {
                 self.pruned_refusal(name)
+            } else if let Some(prefix) = unknown_prefix(target, shapes) {
+                self.refusal(name, format!("has `{prefix}` before the name of a layer of this DiT"))
+                    .remedy("if the LoRA is meant for the DiT, save it without that prefix")
             } else {
                 self.refusal(name, "names nothing in this DiT").remedy(OTHER_MODEL)
             });
@@ -265,4 +273,14 @@ impl LoraFile {
              unpruned or a rank-16 DiT",
         )
     }
+}
+
+/// The start of `target`, if the rest of it names a tensor of one of the DiT's blocks.
+fn unknown_prefix<'a>(target: &'a str, shapes: &TensorShapes) -> Option<&'a str> {
+    let (start, _) = target.match_indices('.').find(|&(dot, _)| {
+        let (name, _) = translate(Component::Transformer, &target[dot + 1..], QkvLayout::Stacked);
+        name.contains("blocks.") && shapes.contains_key(&name.replace(FUSED_QKV, "attn.to_q"))
+    })?;
+    // The refiner's blocks have the names of the DiT's own, but for this start.
+    (!target.starts_with("token_refiner.")).then(|| &target[..=start])
 }

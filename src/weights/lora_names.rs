@@ -2,7 +2,7 @@
 
 use super::catalog::{TensorEntries, TensorEntry};
 use super::header::Header;
-use super::names::{QkvLayout, RowSelection, translate, unfuse};
+use super::names::{QkvLayout, RowSelection, TORCH_WRAPPERS, translate, unfuse, unwrappings, without_torch_wrappers};
 use super::output_heads;
 use crate::error::{Error, Result};
 use h3run_plan::{Component, Model};
@@ -40,6 +40,9 @@ const ROLES: [(&str, &str); 24] = [
 /// Other kinds of adapter, by a part of their tensors' names.
 const OTHER_KINDS: [(&str, &str); 3] = [(".hada_w", "LoHa"), (".oft_", "OFT"), (".boft_", "BOFT")];
 
+/// ComfyUI saves its choice of attention kernel beside a layer's factors. It is no weight, and h3run has its own.
+const ATTENTION_SETTINGS: &str = ".comfy_attention.config";
+
 /// The prefixes of names whose dots have become underscores.
 const FLAT_PREFIXES: [&str; 3] = ["lora_unet_", "lora_transformer_", "lycoris_"];
 
@@ -47,14 +50,19 @@ const FLAT_PREFIXES: [&str; 3] = ["lora_unet_", "lora_transformer_", "lycoris_"]
 /// kept when the dots are restored.
 const COMPOUNDS: &str = "token_refiner final_layer video_patch_proj audio_patch_proj condition_proj time_embedder \
     qkv_proj out_proj adaln_proj video_out audio_out proj_in proj_out q_norm k_norm to_gate_compress to_q to_k to_v \
-    to_out transformer_blocks context_embedder norm_out linear_1 linear_2";
+    to_out transformer_blocks diffusion_model base_model context_embedder norm_out linear_1 linear_2";
 
-/// DiffSynth and FlashGen train on the official shards, so their qkv rows are interleaved. Their files are recognised
-/// by PEFT's `.default.` in the names, or by their metadata.
+/// The order of qkv rows that a file's header suggests. DiffSynth and FlashGen, whose names have PEFT's `.default.`,
+/// mostly train on the official shards, which are interleaved.
 pub fn qkv_layout(header: &Header) -> QkvLayout {
     let is_interleaved = header.names().iter().any(|name| name.ends_with(".default.weight"))
         || header.metadata("qkv_layout") == Some("grouped");
     if is_interleaved { QkvLayout::Interleaved } else { QkvLayout::Stacked }
+}
+
+/// The names of the tensors that bear on the result.
+pub fn weight_names(header: &Header) -> Vec<String> {
+    header.names().into_iter().filter(|name| !name.ends_with(ATTENTION_SETTINGS)).collect()
 }
 
 /// The module that a stored tensor belongs to, as the file names it, and the tensor's role.
@@ -98,7 +106,7 @@ fn check_kind(header: &Header, names: &[String]) -> Result {
 
 /// Translates every name in a file. A tensor that has no role is refused, since ignoring it would change the result.
 pub fn translate_all(header: &Header) -> Result<TensorEntries> {
-    let (names, layout, mut entries) = (header.names(), qkv_layout(header), TensorEntries::new());
+    let (names, layout, mut entries) = (weight_names(header), qkv_layout(header), TensorEntries::new());
     check_kind(header, &names)?;
     for stored_name in names {
         let refuse = |problem: &str| Error::bad_file(&header.path, format!("`{stored_name}` {problem}"));
@@ -131,7 +139,10 @@ pub fn translate_all(header: &Header) -> Result<TensorEntries> {
 
 /// Turns `lora_unet_blocks_0_attn_qkv_proj` into `blocks.0.attn.qkv_proj`. Other names are returned unchanged.
 fn unflatten(module: &str) -> String {
-    let Some(flat) = FLAT_PREFIXES.iter().find_map(|prefix| module.strip_prefix(prefix)) else { return module.into() };
+    let plain = without_torch_wrappers(module);
+    let flat = unwrappings(&plain).find_map(|name| FLAT_PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)));
+    let Some(flat) = flat else { return module.into() };
+    let flat = TORCH_WRAPPERS.iter().fold(flat.to_owned(), |flat, wrapper| flat.replace(&format!("{wrapper}_"), ""));
     let name = COMPOUNDS
         .split_whitespace()
         .fold(flat.replace('_', "."), |name, word| name.replace(&word.replace('_', "."), word));

@@ -7,6 +7,7 @@ use super::catalog::Catalog;
 use super::files::{file_name, weight_files};
 use super::lora_names::stored_module;
 use super::peft::{CONFIG_FILE, PeftConfig};
+use super::recipe::Recipe;
 use crate::error::{Error, Result};
 use crate::events::ScaleDoubt;
 use h3run_plan::FUSED_QKV;
@@ -35,8 +36,7 @@ pub fn is_named_by_peft(path: &Path) -> bool {
 }
 
 impl DeclaredScale {
-    /// `known_alpha` is that of the file's recipe.
-    pub fn read(catalog: &Catalog, known_alpha: Option<f32>) -> Result<Self> {
+    pub fn read(catalog: &Catalog, recipe: &Recipe) -> Result<Self> {
         let mut this = Self::default();
         let configs = this.read_configs(catalog)?;
         let mut alphas =
@@ -50,7 +50,12 @@ impl DeclaredScale {
             let rivals = alphas.iter().filter(|(_, alpha)| *alpha != used.1);
             this.doubts.extend(rivals.map(|&unused| ScaleDoubt::AlphasDiffer { used, unused }));
         }
-        this.alpha = alphas.first().map(|&(_, alpha)| alpha).or(known_alpha.filter(|_| !has_own_alphas));
+        if let Some(&(_, alpha)) = alphas.first() {
+            this.alpha = Some(alpha);
+        } else if !has_own_alphas {
+            this.alpha = recipe.alpha;
+            this.doubts.extend(recipe.namesakes_alpha.map(|alpha| ScaleDoubt::NamesakeHasAlpha { alpha }));
+        }
         (this.source, this.config) = configs.into_iter().next().unzip();
         this.source = this.source.or(alphas.first().map(|&(source, _)| source));
         Ok(this)

@@ -5,7 +5,21 @@ use h3run_plan::Component;
 use std::ops::Range;
 
 /// The prefixes that trainers and ComfyUI put before the DiT's tensor names.
-const DIT_WRAPPERS: [&str; 5] = ["base_model.", "model.", "diffusion_model.", "transformer.", "transformer_ref."];
+const DIT_WRAPPERS: [&str; 9] = [
+    "base_model.",
+    "model.",
+    "diffusion_model.",
+    "transformer.",
+    "transformer_ref.",
+    "module.",
+    "pipe.",
+    "dit.",
+    "unet.",
+];
+
+/// What `torch.compile`, FSDP and activation checkpointing add to a name. They wrap whole models and single blocks, so
+/// these can stand anywhere in it.
+pub const TORCH_WRAPPERS: [&str; 3] = ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
 
 /// Replacements, applied in order. A pattern that starts with a dot matches anywhere in a name, and any other pattern
 /// only at its start.
@@ -63,6 +77,16 @@ pub enum QkvLayout {
     Interleaved,
 }
 
+impl QkvLayout {
+    /// As flags and tags spell it.
+    pub fn tag(self) -> &'static str {
+        match self {
+            Self::Stacked => "stacked",
+            Self::Interleaved => "interleaved",
+        }
+    }
+}
+
 /// Which rows of a stored tensor make a tensor of the model, and in what order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RowSelection {
@@ -99,6 +123,8 @@ impl RowSelection {
 
 /// A stored tensor's name in diffusers, and the order of its rows. A fused qkv tensor gets the name `to_qkv`.
 pub fn translate(component: Component, stored: &str, layout: QkvLayout) -> (String, RowSelection) {
+    let stored = without_torch_wrappers(stored);
+    let stored = stored.as_str();
     let (mut name, rules) = match component {
         Component::Transformer | Component::TransformerRef => (without_wrappers(stored).to_string(), DIT),
         Component::VideoVae => (stored.into(), VIDEO_VAE),
@@ -132,6 +158,10 @@ pub fn unfuse((name, rows): (String, RowSelection)) -> Vec<(String, RowSelection
 /// `name`, and then what is left of it as each prefix is removed.
 pub fn unwrappings(name: &str) -> impl Iterator<Item = &str> {
     std::iter::successors(Some(name), |name| DIT_WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)))
+}
+
+pub fn without_torch_wrappers(name: &str) -> String {
+    Vec::from_iter(name.split('.').filter(|part| !TORCH_WRAPPERS.contains(part))).join(".")
 }
 
 fn without_wrappers(name: &str) -> &str {

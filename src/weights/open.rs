@@ -8,7 +8,7 @@ use super::light_decoder;
 use super::lora::{GATE, LoraFile};
 use super::lora_scale::is_named_by_peft;
 use super::opened::OpenedComponent;
-use super::options::{DecoderChoice, Purpose, WeightOptions};
+use super::options::{DecoderChoice, LoraChoice, Purpose, WeightOptions};
 use super::peft::CONFIG_FILE;
 use super::quantised;
 use super::recipe::Recipe;
@@ -151,7 +151,7 @@ impl Checkpoint {
     /// files that still have to be fetched.
     fn find_loras(&mut self) -> Result<Vec<(Rc<Store>, String)>> {
         let mut unfetched = Vec::new();
-        for (path, strength) in &mut self.options.loras {
+        for LoraChoice { path, strength, .. } in &mut self.options.loras {
             let Some((id, file)) = Store::split_hub_file(path) else {
                 LoraFile::open(path, *strength)?;
                 continue;
@@ -240,8 +240,11 @@ impl Checkpoint {
     }
 
     fn add_loras(&mut self, dit: Component) -> Result {
-        self.loras =
-            self.options.loras.iter().map(|(path, strength)| LoraFile::open(path, *strength)).collect::<Result<_>>()?;
+        for LoraChoice { path, strength, qkv_layout } in &self.options.loras {
+            let mut lora = LoraFile::open(path, *strength)?;
+            self.announcements.extend(lora.choose_qkv_layout(*qkv_layout, &self.config.model)?);
+            self.loras.push(lora);
+        }
         let in_use = self.loras.iter().filter(|lora| lora.strength != 0.0);
         self.recipe = std::mem::take(&mut self.recipe).with_loras(in_use.map(|lora| &lora.recipe));
         // Only a DiT that was trained for sparse attention, as FastH3 was, has gates.

@@ -14,12 +14,21 @@ pub struct WeightOptions {
     pub audio_vae: Option<PathBuf>,
     pub tokenizer: Option<PathBuf>,
     pub qkv_layout: Option<QkvLayout>,
-    /// Each LoRA's path, which is local or on the Hub, and its strength.
-    pub loras: Vec<(PathBuf, f32)>,
+    pub loras: Vec<LoraChoice>,
     pub sparsity: Option<f64>,
     pub decoder: DecoderChoice,
     /// Whether TAEH3 should make previews, if it is at hand. It is never fetched for them.
     pub wants_light_preview: bool,
+}
+
+/// One `--lora`.
+#[derive(Clone)]
+pub struct LoraChoice {
+    /// Local, or on the Hub.
+    pub path: PathBuf,
+    pub strength: f32,
+    /// The order of its fused qkv rows, if the user gave one.
+    pub qkv_layout: Option<QkvLayout>,
 }
 
 /// What decodes the video.

@@ -1,6 +1,6 @@
 //! PEFT's settings for an adapter. PEFT saves them beside the weights, and diffusers in the file's metadata.
 
-use super::names::unwrappings;
+use super::names::{unwrappings, without_torch_wrappers};
 use crate::error::{Error, Result};
 use fancy_regex::Regex;
 use serde::Deserialize;
@@ -114,7 +114,9 @@ impl PerModule {
     /// The number of the first pattern that matches. `module` is named as in the adapter's file, where it has prefixes
     /// that PEFT did not see.
     pub fn matched(&self, module: &str) -> Option<f32> {
-        let matches = |pattern: &Regex| unwrappings(module).any(|name| pattern.is_match(name).unwrap_or(false));
+        let plain = without_torch_wrappers(module);
+        let names = || unwrappings(module).chain(unwrappings(&plain));
+        let matches = |pattern: &Regex| names().any(|name| pattern.is_match(name).unwrap_or(false));
         self.patterns.iter().find(|(pattern, _)| matches(pattern)).map(|&(_, number)| number)
     }
 }

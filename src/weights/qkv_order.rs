@@ -1,4 +1,4 @@
-//! Tells from a DiT's weights how its fused tensors order q, k and v.
+//! Tells from the weights of a DiT or a LoRA how its fused tensors order q, k and v.
 //!
 //! Training leaves q, k and v with weights of different sizes: in the official first block, v's are a third smaller
 //! than q's. So the right order sorts the heads' rows into three kinds that differ, and the wrong one into three
@@ -6,13 +6,15 @@
 
 use super::catalog::{Catalog, StoredTensor};
 use super::header::dtype_of;
-use super::names::QkvLayout;
+use super::names::{QkvLayout, RowSelection};
 use crate::runtime::quantise::decode;
 use crate::runtime::reader::Conversion;
 use h3run_plan::{DType, Heads};
 
 /// Trained weights need only the first layer.
 const LAYERS_MAX: u32 = 4;
+/// A LoRA's q, k and v may differ less, so more of its layers are weighed.
+const LORA_LAYERS_MAX: usize = 12;
 /// How many weights are read from each head's rows of q, of k and of v.
 const SAMPLE_VALUES: usize = 32_768;
 /// In nats. Weights whose q, k and v are alike reach this by chance about once in 5,000 files.
@@ -25,12 +27,46 @@ pub fn shown_by_weights(catalog: &Catalog, heads: Heads) -> Option<QkvLayout> {
     let mut for_stacked = 0.0;
     for layer in 0..LAYERS_MAX {
         let sizes = sizes_by_head(catalog, &format!("transformer_blocks.{layer}.attn.to_q"), heads)?;
-        for_stacked += evidence(&sizes, |index| index / heads.query as usize) - evidence(&sizes, |index| index % 3);
+        for_stacked += evidence_for_stacked(&sizes);
         if for_stacked.abs() >= EVIDENCE_MIN {
-            return Some(if for_stacked > 0.0 { QkvLayout::Stacked } else { QkvLayout::Interleaved });
+            return Some(favoured(for_stacked));
         }
     }
     None
+}
+
+/// The same for a LoRA, from those of its tensors that have a row for each output of q, k and v.
+pub fn shown_by_lora(catalog: &Catalog, heads: Heads) -> Option<QkvLayout> {
+    let is_fused = |rows: &RowSelection| matches!(rows, RowSelection::Qkv { parts, .. } if parts.start == 0);
+    let names = catalog.entries().ok()?.iter().filter(|(_, entry)| is_fused(&entry.rows));
+    let layers = names.filter_map(|(name, _)| evidence_of_factor(&catalog.find(name).ok()?, heads));
+    let mut for_stacked = 0.0;
+    for (count, evidence) in (1..).zip(layers.take(LORA_LAYERS_MAX)) {
+        for_stacked += evidence;
+        // What chance adds up to grows with the root of the number of layers.
+        if for_stacked.abs() >= EVIDENCE_MIN * (1.0 + f64::from(count).sqrt()) / 2.0 {
+            return Some(favoured(for_stacked));
+        }
+    }
+    None
+}
+
+/// Where q, k and v were trained apart and then fused, their rows may be alike in size, but only q's use the first third
+/// of the columns. So that third is weighed too, and the clearer of the two counts.
+fn evidence_of_factor(matrix: &StoredTensor, heads: Heads) -> Option<f64> {
+    let cols = *matrix.info.shape.get(1)?;
+    let evidence_in = |cols| Some(evidence_for_stacked(&sizes_by_run(matrix, None, heads, cols)?));
+    let (whole, first_third) = (evidence_in(cols)?, evidence_in(cols.div_ceil(3))?);
+    Some(if first_third.abs() > whole.abs() { first_third } else { whole })
+}
+
+fn favoured(evidence_for_stacked: f64) -> QkvLayout {
+    if evidence_for_stacked > 0.0 { QkvLayout::Stacked } else { QkvLayout::Interleaved }
+}
+
+/// It is negative if the sizes look interleaved.
+fn evidence_for_stacked(sizes: &[f64]) -> f64 {
+    evidence(sizes, |index| 3 * index / sizes.len()) - evidence(sizes, |index| index % 3)
 }
 
 /// How unlikely it is that `kind_of` explains the sizes this well by chance: minus the logarithm of the p-value of a
@@ -58,6 +94,16 @@ fn sizes_by_head(catalog: &Catalog, module: &str, heads: Heads) -> Option<Vec<f6
     let is_nvfp4 = dtype_of(weight.info.dtype)? == DType::U8;
     let (matrix, row_scales) =
         if is_nvfp4 { (scales?, None) } else { (weight, scales.and_then(|it| it.floats().ok())) };
+    sizes_by_run(&matrix, row_scales, heads, usize::MAX)
+}
+
+/// The same for any matrix, in at most its first `cols_max` columns.
+fn sizes_by_run(
+    matrix: &StoredTensor,
+    row_scales: Option<Vec<f32>>,
+    heads: Heads,
+    cols_max: usize,
+) -> Option<Vec<f64>> {
     let (runs, head_rows) = (3 * heads.query as usize, heads.size as usize);
     let &[rows, cols] = &matrix.info.shape[..] else { return None };
     if rows != runs.checked_mul(head_rows)? || rows == 0 || !(1..=SAMPLE_VALUES).contains(&cols) {
@@ -66,10 +112,10 @@ fn sizes_by_head(catalog: &Catalog, module: &str, heads: Heads) -> Option<Vec<f6
     let row_scales = row_scales.filter(|scales| scales.len() == rows);
     let sizes = (0..runs).map(|run| {
         let (first_row, count) = (run * head_rows, head_rows.min(SAMPLE_VALUES / cols));
-        let values = read_rows(&matrix, first_row, count)?;
+        let values = read_rows(matrix, first_row, count)?;
         let sums = (first_row..).zip(values.chunks(cols)).map(|(row, values)| {
             let scale = row_scales.as_ref().map_or(1.0, |scales| scales[row]);
-            f64::from(scale.abs() * values.iter().map(|value| value.abs()).sum::<f32>())
+            f64::from(scale.abs() * values.iter().take(cols_max).map(|value| value.abs()).sum::<f32>())
         });
         Some(sums.sum::<f64>() / values.len() as f64).filter(|size| size.is_finite())
     });

@@ -1,31 +1,22 @@
 //! The schedule that a checkpoint or a LoRA was trained for, read from the files beside it or recognised by its name.
 
 use super::files::file_name;
+use super::model_name::ModelName;
 use super::output_heads;
 use super::store::Store;
 use crate::error::{Error, Result};
 use crate::events::{RecipeClue, WeightsEvent, emit};
-use fancy_regex::Regex;
 use h3run_plan::SamplerMethod;
 use serde::Deserialize;
 use serde_json::Value;
 use std::path::Path;
-use std::sync::LazyLock;
 
 /// The timestep shifts for video and for audio.
 pub const OFFICIAL_SHIFTS: [f64; 2] = [12.0, 3.0];
 const FASTH3_FILE: &str = "fastvideo_inference.json";
 
 /// How the names begin that trainers give to every file. Only the folders around such a file say what it is.
-const GENERIC_NAMES: [&str; 3] = ["adapter_model", "pytorch_lora_weights", "lora_model"];
-
-/// What the name of a few-step model may have, once it is normalised: a small number of steps that is no version and no
-/// training step, or the word for a method.
-const FEW_STEP_SIGNS: &str = r"(?x)
-    (?<![a-z0-9.]) (1[0-6]|[1-9]) step (?!s?_?\d{3})
-    | (?<![a-z]) (one|two|three|four|six|eight|few) step
-    | turbo | distil | lightx2v | fasth3 | hyperflow
-    | (?<![a-z]) (p?dmd|dmad|lcm|pdd|acc|accel|lightning) (?![a-z])";
+const GENERIC_NAMES: [&str; 4] = ["adapter_model", "adapter.", "pytorch_lora_weights", "lora_model"];
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -38,6 +29,9 @@ pub struct Recipe {
     /// The files that were not recognised, although their names suggest a few-step model.
     #[serde(skip)]
     suspects: Vec<String>,
+    /// The file that was not recognised, but whose name gives `passes`.
+    #[serde(skip)]
+    counted: Option<String>,
     pub passes: Option<u32>,
     /// On a scale of 0 to 1000, before the shift is applied.
     pub timesteps: Vec<f64>,
@@ -47,26 +41,34 @@ pub struct Recipe {
     renoises: bool,
     /// The alpha to use if the LoRA's file declares none.
     pub alpha: Option<f32>,
-    /// The recipe applies to a file whose name has all of `words` and none of `unless`.
+    /// The `alpha` of another file, whose name this one's begins with.
+    #[serde(skip)]
+    pub namesakes_alpha: Option<f32>,
+    /// These four say which names the recipe applies to, as `recipes.toml` explains.
     words: Vec<String>,
     unless: Vec<String>,
+    steps: Option<u32>,
+    major_version: Option<u32>,
 }
 
 impl Default for Recipe {
     fn default() -> Self {
-        let (name, timesteps, words, unless) = Default::default();
         Self {
-            name,
+            name: String::new(),
             clue: None,
             suspects: Vec::new(),
+            counted: None,
             passes: None,
-            timesteps,
+            timesteps: Vec::new(),
             shifts: OFFICIAL_SHIFTS,
             sparsity: None,
             renoises: false,
             alpha: None,
-            words,
-            unless,
+            namesakes_alpha: None,
+            words: Vec::new(),
+            unless: Vec::new(),
+            steps: None,
+            major_version: None,
         }
     }
 }
@@ -100,7 +102,7 @@ impl Recipe {
     /// `None` for a model that was not recognised as one with a schedule or a sampler of its own.
     pub(super) fn announcement(&self) -> Option<WeightsEvent<'static>> {
         let Some(clue) = self.clue.clone() else { return self.renoises.then_some(WeightsEvent::SchedulersRenoise) };
-        let (name, passes) = (self.name.clone(), self.passes.unwrap_or(self.timesteps.len() as u32));
+        let (name, passes) = (self.name.clone(), self.own_passes());
         Some(WeightsEvent::RecipeRecognised { name, clue, passes, shifts: self.shifts, sampler: self.method().tag() })
     }
 
@@ -113,9 +115,15 @@ impl Recipe {
 
     /// For a run whose number of passes the user has not chosen.
     pub fn warn_of_unknown_schedules(&self) {
-        if self.clue.is_none() {
+        if let Some(name) = &self.counted {
+            emit(WeightsEvent::PassesTakenFromName { name, passes: self.own_passes() });
+        } else if self.clue.is_none() {
             self.suspects.iter().for_each(|name| emit(WeightsEvent::ScheduleUnknown { name }));
         }
+    }
+
+    fn own_passes(&self) -> u32 {
+        self.passes.unwrap_or(self.timesteps.len() as u32)
     }
 
     /// Looks a file's name up in `recipes.toml`.
@@ -126,25 +134,48 @@ impl Recipe {
         }
         let is_generic = GENERIC_NAMES.iter().any(|stem| file_name(path).starts_with(stem));
         let name = if is_generic { path.to_string_lossy().to_lowercase() } else { file_name(path) };
-        let words = normalised(&name);
-        let has = |word: &String| has_word(&words, word);
         let table: Table = toml::from_str(include_str!("recipes.toml")).expect("a built-in table is valid");
-        match table.known.into_iter().find(|known| known.words.iter().all(has) && !known.unless.iter().any(has)) {
-            Some(known) => Self { clue: Some(RecipeClue::FileName(name)), ..known },
-            None => Self::unrecognised(name),
+        let (parsed, mut namesakes_alpha) = (ModelName::new(&name), None);
+        for known in table.known.into_iter().filter(|known| known.applies_to(&parsed)) {
+            // An alpha belongs to one file, and a longer name may be that of a later release.
+            if known.alpha.is_some() && known.words.last().is_some_and(|word| parsed.goes_on_after(word)) {
+                namesakes_alpha = known.alpha;
+            } else {
+                return Self { clue: Some(RecipeClue::FileName(name)), namesakes_alpha, ..known };
+            }
         }
+        Self::unrecognised(name)
+    }
+
+    fn applies_to(&self, name: &ModelName) -> bool {
+        let has_steps = match self.steps {
+            Some(steps) => name.steps() == Some(steps),
+            None => name.steps().is_none_or(|steps| steps == self.own_passes()),
+        };
+        let has_version = self.major_version.zip(name.major_version()).is_none_or(|(own, named)| own == named);
+        let has = |word: &String| name.has(word);
+        has_steps && has_version && self.words.iter().all(has) && !self.unless.iter().any(has)
     }
 
     fn unrecognised(name: String) -> Self {
-        static SIGNS: LazyLock<Regex> = LazyLock::new(|| Regex::new(FEW_STEP_SIGNS).expect("the pattern is valid"));
-        let is_suspect = SIGNS.is_match(&normalised(&name)).unwrap_or(false);
-        Self { suspects: Vec::from_iter(is_suspect.then_some(name)), ..Self::default() }
+        let parsed = ModelName::new(&name);
+        match parsed.steps() {
+            Some(steps) => Self { passes: Some(steps), counted: Some(name), ..Self::default() },
+            None if parsed.suggests_few_steps() => Self { suspects: vec![name], ..Self::default() },
+            None => Self::default(),
+        }
     }
 
-    /// The recipe of a DiT once LoRAs are added. The first LoRA that was recognised sets the schedule.
+    /// The recipe of a DiT once LoRAs are added. The first LoRA that was recognised sets the schedule. If neither one
+    /// nor the DiT was, the first whose name has a number of steps sets the passes.
     pub(super) fn with_loras<'a>(mut self, loras: impl Iterator<Item = &'a Self> + Clone) -> Self {
         if let Some(known) = loras.clone().find(|lora| lora.clue.is_some()) {
             return Self { sparsity: known.sparsity.or(self.sparsity), ..known.clone() };
+        }
+        if self.clue.is_none()
+            && let Some(lora) = loras.clone().find(|lora| lora.counted.is_some())
+        {
+            return Self { passes: lora.passes, counted: lora.counted.clone(), ..self };
         }
         self.suspects.extend(loras.flat_map(|lora| lora.suspects.clone()));
         self
@@ -212,26 +243,14 @@ impl Recipe {
         Ok(Self {
             name: "FastH3".into(),
             clue: Some(RecipeClue::SideFile(FASTH3_FILE)),
+            counted: None,
+            passes: None,
             timesteps,
             shifts,
             sparsity: settings.vsa_sparsity,
             ..self
         })
     }
-}
-
-/// Spells the ways of writing `4step` alike. `name` is in lower case.
-fn normalised(name: &str) -> String {
-    name.replace(['-', ' '], "_").replace("nfe", "step").replace("_step", "step")
-}
-
-/// A number at either end of `word` must be whole, so that `4step` is not found in `24step`.
-fn has_word(name: &str, word: &str) -> bool {
-    let digit = |letter: char| letter.is_ascii_digit();
-    name.match_indices(word).any(|(start, _)| {
-        let (before, after) = (&name[..start], &name[start + word.len()..]);
-        !(before.ends_with(digit) && word.starts_with(digit) || word.ends_with(digit) && after.starts_with(digit))
-    })
 }
 
 fn positive(store: &Store, file: &str, shift: f64) -> Result<f64> {
@@ -250,8 +269,7 @@ mod tests {
     fn published_names_give_their_schedules() {
         let known = |name: &str| {
             let recipe = by_name(name);
-            let passes = recipe.passes.unwrap_or(recipe.timesteps.len() as u32);
-            recipe.clue.is_some().then_some((passes, recipe.shifts[0], recipe.alpha))
+            recipe.clue.is_some().then_some((recipe.own_passes(), recipe.shifts[0], recipe.alpha))
         };
         for (name, expected) in [
             ("minimax_h3_fl2v_turbo_4step_v0.1", (4, 12.0, Some(8.0))),
@@ -274,6 +292,12 @@ mod tests {
             ("TaoMate-H3-3step-ComfyUI", (3, 12.0, None)),
             ("minimax_h3_fused_refdelta_r1024_turbo8_mystic07_int8_convrot", (8, 12.0, None)),
             ("minimax_h3_turbo8_int8", (8, 12.0, None)),
+            ("minimax_h3_fl2v_turbo_4step_v0.1_bf16 (1)", (4, 12.0, Some(8.0))),
+            ("minimax_h3_fl2v_turbo_4step_v0.1_768p_sla_bf16", (4, 6.0, None)),
+            ("minimax_h3_fl2v_turbo_4step_v0.1_768p_sla_comfyui_bf16", (4, 6.0, None)),
+            ("Pika-Labs/Pika-H3-Flex/fl2va/adapter", (6, 12.0, None)),
+            ("pika_h3_flex_ref2va_v1_bf16", (6, 12.0, None)),
+            ("pika_h3_flex_turbo_8step_hd_ref2va", (8, 12.0, None)),
         ] {
             assert_eq!(known(name), Some(expected), "{name}");
         }
@@ -281,18 +305,38 @@ mod tests {
     }
 
     #[test]
-    fn other_names_that_suggest_few_steps_are_suspected() {
-        for name in [
-            "minimax_h3_ELM_longlive_plug_4step_lora_bf16",
-            "pika_h3_flex_turbo_2step_draft_ref2va",
-            "H3 6 Steps",
-            "h3-12-step_v2",
-            "h3_8nfe",
-            "h3_lightning",
-            "H3_DMD2",
-            "h3_four_step",
-            "h3_distilled/adapter_model",
+    fn a_longer_name_does_not_get_the_recipe_of_an_older_model() {
+        for (name, passes) in [
+            ("minimax_h3_fl2v_turbo_4step_v0.1_hd", 4),
+            ("minimax_h3_fl2v_turbo_4step_v0.1.2", 4),
+            ("minimax_h3_turbo_8step_v5", 8),
+            ("minimax_h3_turbo_2step", 2),
+            ("minimax_h3_taomate_5step", 5),
+            ("fastvideo_fasth3_8step_v3", 8),
+            ("pika_h3_flex_turbo_2step_draft_ref2va", 2),
+            ("pika_h3_flex_4step", 4),
+            ("h3_turbo4_merged_12step", 12),
         ] {
+            let recipe = by_name(name);
+            assert_eq!((recipe.passes, recipe.alpha, recipe.sparsity), (Some(passes), None, None), "{name}");
+            assert!(recipe.timesteps.is_empty() && !recipe.renoises, "{name}");
+        }
+    }
+
+    #[test]
+    fn a_known_model_comes_before_a_step_count_and_a_lora_before_the_dit() {
+        let passes = |dit: &str, loras: &[&str]| {
+            by_name(dit).with_loras(Vec::from_iter(loras.iter().map(|name| by_name(name))).iter()).passes
+        };
+        assert_eq!(passes("h3_fast10step", &["style"]), Some(10));
+        assert_eq!(passes("h3_fast10step", &["style", "quick6step"]), Some(6));
+        assert_eq!(passes("h3_turbo8", &["two_step_dance"]), Some(8));
+        assert_eq!(passes("h3", &["two_step_dance", "turbo_4step"]), Some(4));
+    }
+
+    #[test]
+    fn other_names_that_suggest_few_steps_are_suspected() {
+        for name in ["h3_lightning", "H3_DMD2", "h3_few_step", "h3_distilled/adapter_model"] {
             assert_eq!(by_name(name).suspects.len(), 1, "{name}");
         }
         for name in [
@@ -305,7 +349,7 @@ mod tests {
             "dubstep_conference",
             "turbo_4step/watercolour",
         ] {
-            assert!(by_name(name).suspects.is_empty(), "{name}");
+            assert!(by_name(name).suspects.is_empty() && by_name(name).passes.is_none(), "{name}");
         }
     }
 }

@@ -103,6 +103,30 @@ fn every_naming_style_gives_the_merged_result_at_its_own_scale() {
 }
 
 #[test]
+fn the_names_that_wrappers_add_and_comfyuis_attention_settings_change_nothing() {
+    let (sandbox, plain) = (Sandbox::with_base(), comfy_lora());
+    let latents = |lora: &Tensors| {
+        tensors::write(&sandbox.path("lora"), lora, &[]);
+        sandbox.latents("--model-path base --steps 2 --lora lora").0
+    };
+    let expected = latents(&plain);
+    let flattened = |name: &str| {
+        let (module, role) = name.trim_start_matches("diffusion_model.").split_once(".lora_").unwrap();
+        format!("lora_unet__orig_mod_{}.lora_{role}", module.replace(".mlp", "._orig_mod.mlp").replace('.', "_"))
+    };
+    let settings = ("diffusion_model.blocks.0.attn.comfy_attention.config".into(), Tensor::text("{}"));
+    for lora in [
+        renamed(&plain, |name| format!("_orig_mod.{name}")),
+        renamed(&plain, |name| name.replace("diffusion_model.", "base_model.model.module._orig_mod.pipe.dit.")),
+        renamed(&plain, |name| name.replace(".mlp.", "._fsdp_wrapped_module.mlp._checkpoint_wrapped_module.")),
+        renamed(&plain, flattened),
+        plain.clone().into_iter().chain([settings]).collect(),
+    ] {
+        assert!(latents(&lora) == expected, "{:?}", lora.keys().next());
+    }
+}
+
+#[test]
 fn whole_differences_are_added_and_set_weights_replace() {
     let (sandbox, base) = (Sandbox::with_base(), dit());
     let (mut adapter, mut merged) = (Tensors::new(), base.clone());
@@ -188,6 +212,7 @@ fn a_lora_that_does_not_fit_is_refused_before_any_weight_is_read() {
         (with(down, &[4, 3072]), ["[4, 3072]", "another model"]),
         (renamed(&good, |name| name.replace(".0.", ".7.")), ["transformer_blocks.7", "names nothing"]),
         (renamed(&good, |name| name.replace("transformer_", "double_")), ["double_blocks", "another model"]),
+        (renamed(&good, |name| format!("student.{name}")), ["has `student.` before", "without that prefix"]),
         (dit(), ["lora", "not a LoRA"]),
     ] {
         tensors::write(&sandbox.path("lora"), &lora, &[]);
@@ -223,4 +248,11 @@ fn a_known_turbo_lora_sets_what_the_user_has_not() {
     assert!(run(name, "--passes 2").contains("Video sigmas: [1.0000, 0.8571, 0.0000]"));
     let said = run("minimax_h3_fl2v_turbo_4step_v0.1.safetensors", "--video-shift 1");
     assert!(said.contains("effective scale 2") && said.contains("[1.0000, 0.7500, 0.5000, 0.2500, 0.0000]"), "{said}");
+    let said = run("minimax_h3_fl2v_turbo_4step_v0.1_768p_sla_bf16.safetensors", "");
+    assert!(said.contains("effective scale 1\n") && said.contains("shifts 6 and 3"), "{said}");
+    let said = run("minimax_h3_fl2v_turbo_4step_v0.1_hd.safetensors", "");
+    assert!(said.contains("effective scale 1\n") && said.contains("which needs an alpha of 8"), "{said}");
+    let said = run("Pika-H3-Flex/fl2va/adapter.safetensors", "");
+    let sigmas = "[1.0000, 0.9730, 0.9231, 0.8000, 0.5714, 0.3333, 0.0000]";
+    assert!(said.contains("shifts 12 and 3 and the sampler renoise") && said.contains(sigmas), "{said}");
 }

@@ -21,6 +21,7 @@ mod layouts;
 mod light_decoder;
 mod like;
 mod lokr;
+mod lora_orders;
 mod lora_scales;
 mod loras;
 mod machine;

@@ -232,15 +232,19 @@ fn a_few_step_name_brings_its_schedule_or_a_warning() {
     let said = run("", "minimax_h3_taomate_3step_lora_avg_rank_19_bf16.safetensors", sampling).stderr;
     assert!(said.contains("Video sigmas: [1.0000, 0.9612, 0.8533, 0.0000]") && !said.contains("few-step"), "{said}");
 
-    let name = "minimax_h3_elm_longlive_plug_4step_lora_bf16.safetensors";
-    assert!(run("plan", name, "").stderr.contains(&format!("warning: by its name {name} may be a few-step model")));
-    assert!(!run("plan", name, "--passes 4").stderr.contains("few-step"));
+    let name = "minimax_h3_elm_longlive_plug4step_lora_bf16.safetensors";
+    let (counted, given) = (run("plan", name, ""), run("plan", name, "--passes 5"));
+    assert!(counted.stdout.contains(" 4 DiT passes") && given.stdout.contains(" 5 DiT passes"));
+    assert!(counted.stderr.contains(&format!("warning: by its name {name} is a 4-step model, so it gets 4 passes")));
+    assert!(!given.stderr.contains("by its name"));
+    assert!(run("plan", "h3_lightning", "").stderr.contains("warning: by its name h3_lightning may be a few-step"));
 
     tensors::write(&sandbox.path("h3_fused_turbo8_mystic07.safetensors"), &dit(), &[]);
     let plan = |dit: &str| sandbox.run(&format!("plan {request} --transformer {dit}")).succeeds();
     assert!(plan("h3_fused_turbo8_mystic07.safetensors").stdout.contains("8 DiT passes"));
     std::os::unix::fs::symlink(tensors::model(), sandbox.path("pdmd_4NFE_full")).unwrap();
-    assert!(plan("pdmd_4NFE_full").stderr.contains("warning: by its name pdmd_4nfe_full"));
+    let folder = plan("pdmd_4NFE_full");
+    assert!(folder.stderr.contains("warning: by its name pdmd_4nfe_full") && folder.stdout.contains(" 4 DiT passes"));
 }
 
 #[test]

@@ -29,6 +29,10 @@ pub fn tell(event: WeightsEvent) {
         }
         QkvLayoutChosen { is_interleaved, reason } => say(describe_qkv(is_interleaved, reason)),
         QkvLayoutIgnored => say("note: this DiT stores q, k and v apart, so --qkv-layout has no effect"),
+        LoraQkvLayoutChosen { name, is_interleaved, reason } => say(describe_lora_qkv(&name, is_interleaved, reason)),
+        LoraQkvLayoutIgnored { name } => {
+            say(format_args!("note: LoRA {name} has no fused qkv tensor, so the order after its name has no effect"))
+        }
         NotTaeh3 { path } => {
             say(format_args!("note: by its tensors {} is not TAEH3, so it is not used", path.display()))
         }
@@ -47,6 +51,10 @@ pub fn tell(event: WeightsEvent) {
              scale {}{}",
             describe_scales(&scales, strength),
             scale_source.map_or(String::new(), |source| format!(", going by its {source}"))
+        )),
+        PassesTakenFromName { name, passes } => say(format_args!(
+            "warning: by its name {name} is a {passes}-step model, so it gets {passes} passes; give any shifts or \
+             sampler that its authors ask for, or --passes if it is no few-step model"
         )),
         ScheduleUnknown { name } => say(format_args!(
             "warning: by its name {name} may be a few-step model, and h3run does not know its schedule; give --passes, \
@@ -124,6 +132,7 @@ fn describe_qkv(is_interleaved: bool, reason: QkvReason) -> String {
             "warning: qkv rows: {order}, as --qkv-layout says, but the weights look {other}; if the video is noise, \
              leave the flag out"
         ),
+        QkvReason::Metadata => format!("qkv rows: {order}, as the metadata says"),
         QkvReason::Weights => format!("qkv rows: {order}, as the weights show"),
         QkvReason::Origin => {
             format!("qkv rows: {order}, as in {origin}; if the video is noise, try --qkv-layout {other}")
@@ -131,6 +140,24 @@ fn describe_qkv(is_interleaved: bool, reason: QkvReason) -> String {
         QkvReason::Guess => format!(
             "warning: qkv rows: {order}, as in {origin}, which is a guess, since the weights do not show their order; \
              if the file was joined from the official shards, or the video is noise, give --qkv-layout {other}"
+        ),
+    }
+}
+
+fn describe_lora_qkv(name: &str, is_interleaved: bool, reason: QkvReason) -> String {
+    let (order, other) = if is_interleaved { ("interleaved", "stacked") } else { ("stacked", "interleaved") };
+    let start = format!("LoRA {name}: qkv rows {order}");
+    match reason {
+        QkvReason::Given => format!("{start}, as --lora says"),
+        QkvReason::GivenAgainstWeights => {
+            format!("warning: {start}, as --lora says, but its weights look {other}; if in doubt, leave `:{order}` out")
+        }
+        QkvReason::Metadata => format!("{start}, as its metadata says"),
+        QkvReason::Weights => format!("{start}, as its weights show"),
+        QkvReason::Origin => format!("{start}, as in the pruned DiT that it was trained on"),
+        QkvReason::Guess => format!(
+            "warning: {start}, as in the official release, which is a guess, since the file does not show their order; \
+             if it was trained on ComfyUI's files, write --lora FILE[:STRENGTH]:{other}"
         ),
     }
 }
@@ -149,6 +176,10 @@ fn describe_doubt(doubt: ScaleDoubt) -> String {
         ScaleDoubt::TakenAsFolded { key, alpha } => format!(
             "its factors look converted, so the `{key}` of {alpha} in its metadata is taken as already multiplied in; \
              {REMEDY}"
+        ),
+        ScaleDoubt::NamesakeHasAlpha { alpha } => format!(
+            "it declares no alpha, and its name begins with that of a LoRA which needs an alpha of {alpha}; if it is a \
+             plain copy of that one, give it that name again"
         ),
         ScaleDoubt::SharedConfig { file } => format!(
             "the {file} beside it is not used, since the folder has several weight files; if it belongs to this one, \
