@@ -6,8 +6,9 @@ use crate::pipeline::estimate::LINK_BYTES_PER_SECOND;
 use crate::pipeline::ranks::of_software;
 use crate::runtime::cuda::{Gpu, NcclLink, libraries};
 use crate::runtime::rendezvous::Meeting;
+use h3run_plan::Ranks;
 use serde::Serialize;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::path::Path;
 
@@ -27,6 +28,9 @@ pub struct Link {
     is_intact: bool,
     /// Those that carried a good part of the bytes. There is none between the GPUs of one machine.
     interfaces: Vec<String>,
+    /// What is wrong with the way that this machine is set up.
+    #[serde(skip)]
+    setup_warnings: Vec<String>,
 }
 
 pub fn measure(gpu: &Gpu, meeting: &Meeting) -> Result<Link> {
@@ -41,7 +45,29 @@ pub fn measure(gpu: &Gpu, meeting: &Meeting) -> Result<Link> {
     link.broadcast(&mut [0])?;
     link.close();
     let (nccl, bytes_per_second) = (libraries::nccl()?.version, bytes as f64 / took.as_secs_f64());
-    Ok(Link { rank: meeting.ranks.rank, count: meeting.ranks.count, nccl, bytes_per_second, is_intact, interfaces })
+    let mut setup_warnings = libraries::link_warnings(gpu);
+    for device in roce_without_address(root) {
+        setup_warnings
+            .push(format!("{device} is up but has no IPv4 address; give one to each RoCE device of the cable"));
+    }
+    let Ranks { rank, count } = meeting.ranks;
+    Ok(Link { rank, count, nccl, bytes_per_second, is_intact, interfaces, setup_warnings })
+}
+
+/// A Spark shows one cable as two RoCE devices, each of which carries half of its rate. A device lists its addresses as
+/// GIDs, where those of IPv4 are mapped into IPv6.
+fn roce_without_address(root: &Path) -> BTreeSet<String> {
+    let read = |path: &Path| std::fs::read_to_string(path).unwrap_or_default();
+    let mut names = BTreeSet::new();
+    for device in root.join("infiniband").read_dir().into_iter().flatten().flatten() {
+        let port = device.path().join("ports/1");
+        let is_up = read(&port.join("state")).contains("ACTIVE") && read(&port.join("link_layer")).contains("Ethernet");
+        let mut gids = port.join("gids").read_dir().into_iter().flatten().flatten();
+        if is_up && !gids.any(|gid| read(&gid.path()).starts_with("0000:0000:0000:0000:0000:ffff:")) {
+            names.insert(device.file_name().display().to_string());
+        }
+    }
+    names
 }
 
 /// What each interface has sent so far. RDMA goes past the network's counters, and has its own, in units of 4 bytes.
@@ -63,13 +89,15 @@ impl Findings for Link {
     }
 
     fn warning(&self) -> Option<String> {
-        (self.bytes_per_second < SLOW_BYTES_PER_SECOND).then(|| {
-            format!(
-                "two Sparks reach {} GB/s, so NCCL has probably taken a slow interface; give the fast cable's ends IPv4 \
-                 addresses, and name it in NCCL_SOCKET_IFNAME and NCCL_IB_HCA",
+        let mut warnings = self.setup_warnings.clone();
+        if self.bytes_per_second < SLOW_BYTES_PER_SECOND {
+            warnings.push(format!(
+                "two Sparks reach {} GB/s, so NCCL has probably taken a slow interface; give both of the fast cable's \
+                 RoCE devices IPv4 addresses, and name them in NCCL_SOCKET_IFNAME and NCCL_IB_HCA",
                 LINK_BYTES_PER_SECOND / 1e9
-            )
-        })
+            ));
+        }
+        (!warnings.is_empty()).then(|| warnings.join(". Also, "))
     }
 }
 
@@ -98,6 +126,26 @@ mod tests {
     }
 
     #[test]
+    fn a_roce_device_that_is_up_needs_an_ipv4_address() {
+        let root = tempfile::tempdir().unwrap();
+        let (local, ipv4) = ("fe80:0000:0000:0000:3e6d:66ff:fecc:b3b7", "0000:0000:0000:0000:0000:ffff:c0a8:6401");
+        for (name, state, link_layer, last_gid) in [
+            ("addressed", "4: ACTIVE", "Ethernet", ipv4),
+            ("bare", "4: ACTIVE", "Ethernet", local),
+            ("down", "1: DOWN", "Ethernet", local),
+            ("other", "4: ACTIVE", "InfiniBand", local),
+        ] {
+            let port = root.path().join(format!("infiniband/{name}/ports/1"));
+            std::fs::create_dir_all(port.join("gids")).unwrap();
+            for (file, text) in [("state", state), ("link_layer", link_layer), ("gids/0", local), ("gids/2", last_gid)]
+            {
+                std::fs::write(port.join(file), format!("{text}\n")).unwrap();
+            }
+        }
+        assert_eq!(roce_without_address(root.path()), ["bare".into()].into());
+    }
+
+    #[test]
     fn only_a_link_that_is_slower_than_rdma_is_warned_of() {
         let link = |bytes_per_second| Link {
             rank: 0,
@@ -106,6 +154,7 @@ mod tests {
             bytes_per_second,
             is_intact: true,
             interfaces: Vec::new(),
+            setup_warnings: Vec::new(),
         };
         assert_eq!([0.1e9, 5e9, 12e9].map(|rate| link(rate).warning().is_some()), [true, true, false]);
     }

@@ -195,7 +195,7 @@ fn cuda_an_old_driver_is_refused_and_an_old_cublaslt_is_warned_of() {
     let said = on_auto.succeeds().stderr;
     assert!(said.contains("warning: the NVIDIA driver is for CUDA 12.4") && said.contains("on the CPU"), "{said}");
     let said = run("CUDASIM_CUBLASLT_VERSION", "130002").succeeds().stderr;
-    assert!(said.contains("warning: cuBLASLt is 13.0") && said.contains("13.1"), "{said}");
+    assert!(said.contains("warning: cuBLASLt is 13.0") && said.contains("upgrade libcublas-13-0"), "{said}");
     assert!(!run("CUDASIM_CUBLASLT_VERSION", "130100").succeeds().stderr.contains("cuBLASLt"));
     let doctor = "doctor --skip context,disk,kernels,pipeline,rows,speed --width 32 --height 32 --num-frames 22";
     let said = sandbox.simulated(doctor, &[("CUDASIM_CUBLASLT_VERSION", "130002")]).stdout;

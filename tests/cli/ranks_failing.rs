@@ -30,6 +30,24 @@ impl Sandbox {
     }
 }
 
+/// The simulator's NCCL is 2.28.9.
+#[test]
+fn cuda_the_doctor_warns_of_a_link_that_is_set_up_badly() {
+    let Some(sandbox) = has_simulator().then(Sandbox::empty) else { return };
+    let (words, port) = ("doctor --skip context,disk,kernels,pipeline,rows,speed", free_port());
+    let follower = spawn(sandbox.rank(words, 1, port).env_remove("NCCL_CUMEM_ENABLE"));
+    let mut bound = Command::new("taskset");
+    bound.args(["--cpu-list", &rustix::thread::sched_getcpu().to_string()]).arg(super::paths::h3run());
+    let mut leader = sandbox.confined(bound, &format!("{words} --num-gpus 2 --rank 0 --leader 127.0.0.1:{port}"));
+    let leader = Run::of(leader.env("NCCL_CUMEM_ENABLE", "0").env("OMPI_COMM_WORLD_SIZE", "2")).succeeds().stdout;
+    let follower = finish(follower).succeeds().stdout;
+    for warning in ["NCCL_CUMEM_ENABLE=0 makes NCCL connect every ring", "give mpirun --bind-to none"] {
+        assert!(leader.contains(warning) && !follower.contains(warning), "{leader}{follower}");
+    }
+    let is_arm = cfg!(target_arch = "aarch64") || leader.contains("sm_121");
+    assert_eq!(leader.contains("NCCL is 2.28.9, which can hang on Arm, and 2.29.3 mends that"), is_arm, "{leader}");
+}
+
 #[test]
 fn cuda_ranks_that_differ_are_told_in_what() {
     let Some(sandbox) = has_simulator().then(Sandbox::new) else { return };

@@ -3,10 +3,17 @@
 use super::blas::{self, Blas};
 use super::driver::{DeviceSpan, Gpu};
 use super::loader::Version;
-use crate::error::Result;
+use super::nccl::SPARK_VERSION_MIN;
+use crate::error::{Error, Result};
 
 /// The first cuBLASLt with kernels that are tuned for GB10.
 const TUNED_CUBLASLT: Version = [13, 1, 0];
+/// NVIDIA numbers its packages by the toolkit. This one has had cuBLAS 13.1 since CUDA 13.0 Update 2.
+pub(super) const CUBLAS_PACKAGE: &str = "libcublas-13-0";
+/// On Arm, an earlier NCCL can lose the slots that its network thread frees, and then hangs.
+const ARM_SAFE_NCCL: Version = [2, 29, 3];
+const NCCL_REMEDY: &str = "install the newest libnccl2, or add its folder to LD_LIBRARY_PATH";
+const GB10_ARCHITECTURE: u32 = 121;
 
 pub struct Library {
     pub version: String,
@@ -34,8 +41,48 @@ pub fn cublaslt(gpu: Option<&Gpu>) -> Result<Library> {
 
 /// Only a run on several ranks asks for it, so no other loads it.
 pub fn nccl() -> Result<Library> {
-    let [major, minor, patch] = super::nccl::version()?;
-    Ok(Library { version: format!("{major}.{minor}.{patch}"), path: loaded("libnccl.so") })
+    Ok(Library { version: in_full(super::nccl::version()?), path: loaded("libnccl.so") })
+}
+
+/// Refuses an NCCL that is missing, or too old for this GPU.
+pub fn check_nccl(gpu: &Gpu) -> Result {
+    check_nccl_version(super::nccl::version()?, gpu.architecture)
+}
+
+fn check_nccl_version(version: Version, architecture: u32) -> Result {
+    if architecture == GB10_ARCHITECTURE && version < SPARK_VERSION_MIN {
+        let problem =
+            format!("NCCL is {}, and a Spark needs {} or later", in_full(version), in_full(SPARK_VERSION_MIN));
+        return Err(Error::failed(problem).remedy(NCCL_REMEDY));
+    }
+    Ok(())
+}
+
+/// What to tell the user if NCCL or the launcher is set up in a way that works, but badly.
+pub fn link_warnings(gpu: &Gpu) -> Vec<String> {
+    let (mut warnings, is_arm) = (Vec::new(), cfg!(target_arch = "aarch64") || gpu.architecture == GB10_ARCHITECTURE);
+    if let Ok(version) = super::nccl::version()
+        && is_arm
+        && version < ARM_SAFE_NCCL
+    {
+        let [version, safe] = [version, ARM_SAFE_NCCL].map(in_full);
+        warnings.push(format!("NCCL is {version}, which can hang on Arm, and {safe} mends that; {NCCL_REMEDY}"));
+    }
+    // NCCL connects ranks only as they are used if both of these are on, as they are by default.
+    for variable in ["NCCL_CUMEM_ENABLE", "NCCL_RUNTIME_CONNECT"] {
+        if std::env::var(variable).is_ok_and(|value| value.trim() == "0") {
+            warnings.push(format!(
+                "{variable}=0 makes NCCL connect every ring at start, which can take 1 GiB more than the forecast \
+                 allows; unset it"
+            ));
+        }
+    }
+    let has_one_core = std::thread::available_parallelism().is_ok_and(|cores| cores.get() == 1);
+    if has_one_core && std::env::var_os("OMPI_COMM_WORLD_SIZE").is_some() {
+        warnings
+            .push("this rank has only one core, for its readers and encoders too; give mpirun --bind-to none".into());
+    }
+    warnings
 }
 
 /// The text of all the kernels, which tells apart builds that have one version number.
@@ -47,10 +94,15 @@ pub fn kernel_source() -> String {
 pub fn cublaslt_warning() -> Option<String> {
     let version = blas::version().ok().filter(|version| *version < TUNED_CUBLASLT)?;
     Some(format!(
-        "cuBLASLt is {}, which lacks the best kernels for GB10; install {} or later (libcublas-13-1) for full speed",
+        "cuBLASLt is {}, which lacks the best kernels for GB10; for full speed, upgrade {CUBLAS_PACKAGE}, \
+         whose latest release has {}",
         dotted(version),
         dotted(TUNED_CUBLASLT)
     ))
+}
+
+fn in_full([major, minor, patch]: Version) -> String {
+    format!("{major}.{minor}.{patch}")
 }
 
 fn dotted([major, minor, _]: Version) -> String {
@@ -71,6 +123,13 @@ fn version_in(path: &str) -> Option<&str> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_spark_needs_nccl_2_28_9() {
+        let error = check_nccl_version([2, 28, 3], 121).unwrap_err().to_string();
+        assert!(error.contains("NCCL is 2.28.3, and a Spark needs 2.28.9 or later; install"), "{error}");
+        assert!(check_nccl_version([2, 28, 9], 121).is_ok() && check_nccl_version([2, 14, 0], 90).is_ok());
+    }
 
     #[test]
     fn a_loaded_library_is_found_with_the_version_in_its_name() {

@@ -57,6 +57,7 @@ impl NcclLink {
         patience: Duration,
         stop: Arc<AtomicBool>,
     ) -> Result<Self> {
+        super::libraries::check_nccl(gpu)?;
         let (&Meeting { ranks, timeout, .. }, context) = (meeting, gpu.context()?);
         let mailbox = DeviceMemory::new(&context, MAILBOX_BYTES)?;
         let queue = Arc::new(Queue { stream: context.new_stream()?, done: context.new_event(None)?, mailbox });
@@ -64,7 +65,10 @@ impl NcclLink {
         let (id, peers) = meeting.meet(fingerprints, patience, &stop, || Ok(nccl::new_id()?.0.into()))?;
         let id = UniqueId(id.try_into().map_err(|_| Error::failed("rank 0 sent no id of NCCL's"))?);
         let advise = |error: Error| {
-            error.or_remedy("each rank needs a GPU of its own, and NCCL_DEBUG=INFO shows the interface that NCCL tried")
+            error.or_remedy(
+                "each rank needs a GPU of its own, and each RoCE device an IPv4 address; NCCL_DEBUG=INFO shows the \
+                 interface that NCCL tried",
+            )
         };
         let state = Mutex::new(State::Open(Communicator::begin(id, ranks).map_err(advise)?));
         let link = Self { ranks, timeout, stop, peers, state, queue };

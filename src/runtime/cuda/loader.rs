@@ -5,12 +5,13 @@
 
 use crate::error::Error;
 use libloading::Library;
-use std::path::PathBuf;
+use std::cmp::Reverse;
+use std::path::{Path, PathBuf};
 
 /// The CUDA release that the bindings are for, and so the number in the libraries' file names.
 pub const CUDA_MAJOR: u32 = 13;
-/// Where NVIDIA's packages put the toolkit. It is not always on the linker's path.
-const TOOLKIT_FOLDER: &str = "/usr/local/cuda/lib64";
+/// Where NVIDIA's packages put their toolkits, which are not always on the linker's path.
+const TOOLKITS_FOLDER: &str = "/usr/local";
 
 /// Major, minor and patch.
 pub type Version = [u32; 3];
@@ -44,46 +45,68 @@ pub struct Loaded<F> {
     pub functions: F,
     pub version: Version,
     _library: Library,
+    _builtins: Option<Library>,
 }
 
 /// The first `lib{name}.so` that is from CUDA 13 or later, or else the newest of the older ones.
 pub fn load<F: Functions>(name: &str, version_of: impl Fn(&F) -> Option<Version>) -> Option<Loaded<F>> {
     let files = [format!("lib{name}.so.{CUDA_MAJOR}"), format!("lib{name}.so"), format!("lib{name}.so.12")];
-    load_files(&files, CUDA_MAJOR, version_of)
+    load_files(&files, [CUDA_MAJOR, 0, 0], version_of)
 }
 
 /// The same for a library that has its own names and versions.
 pub fn load_files<F: Functions>(
     files: &[String],
-    major_min: u32,
+    wanted: Version,
     version_of: impl Fn(&F) -> Option<Version>,
 ) -> Option<Loaded<F>> {
     let search_path = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     let listed = std::env::split_paths(&search_path).filter(|folder| folder.is_absolute());
     // The empty folder stands for the dynamic linker's own search, which stops at the first file that it finds.
-    let folders = Vec::from_iter([PathBuf::new()].into_iter().chain(listed).chain([TOOLKIT_FOLDER.into()]));
-    load_best(files.iter().flat_map(|file| folders.iter().map(move |folder| folder.join(file))), major_min, version_of)
+    let toolkits = toolkit_folders(Path::new(TOOLKITS_FOLDER));
+    let folders = Vec::from_iter([PathBuf::new()].into_iter().chain(listed).chain(toolkits));
+    load_best(files.iter().flat_map(|file| folders.iter().map(move |folder| folder.join(file))), wanted, version_of)
+}
+
+/// The libraries of the default toolkit, and then those of each one for CUDA 13, the newest first. The default is a
+/// link, which may be missing or lead to a toolkit that has only some of the packages.
+fn toolkit_folders(root: &Path) -> Vec<PathBuf> {
+    let prefix = format!("cuda-{CUDA_MAJOR}");
+    let entries = root.read_dir().into_iter().flatten().flatten();
+    let mut names = Vec::from_iter(entries.filter_map(|entry| entry.file_name().into_string().ok()));
+    names.retain(|name| name.starts_with(&prefix));
+    names.sort_by_cached_key(|name| Reverse(Vec::from_iter(name.split('.').map(|part| part.parse::<u32>().ok()))));
+    std::iter::once("cuda".into()).chain(names).map(|name| root.join(name).join("lib64")).collect()
 }
 
 fn load_best<F: Functions>(
     candidates: impl Iterator<Item = PathBuf>,
-    major_min: u32,
+    wanted: Version,
     version_of: impl Fn(&F) -> Option<Version>,
 ) -> Option<Loaded<F>> {
     let open = |path: PathBuf| {
         // SAFETY: loading NVIDIA's library runs only its own initialisers.
-        let library = unsafe { Library::new(path) }.ok()?;
+        let library = unsafe { Library::new(&path) }.ok()?;
         let functions = F::of(&library)?;
-        Some(Loaded { version: version_of(&functions)?, functions, _library: library })
+        let version = version_of(&functions)?;
+        Some(Loaded { version, functions, _library: library, _builtins: builtins_beside(&path, version) })
     };
     let mut too_old = Vec::new();
     for loaded in candidates.filter_map(open) {
-        if loaded.version[0] >= major_min {
+        if loaded.version >= wanted {
             return Some(loaded);
         }
         too_old.push(loaded);
     }
     too_old.into_iter().max_by_key(|loaded| loaded.version)
+}
+
+/// NVRTC opens `libnvrtc-builtins` by its bare name at its first compilation. In a folder that is not on the linker's
+/// path, that works only if the library is open already.
+fn builtins_beside(library: &Path, [major, minor, _]: Version) -> Option<Library> {
+    let path = library.with_file_name(format!("{}-builtins.so.{major}.{minor}", library.file_prefix()?.display()));
+    // SAFETY: loading NVIDIA's library runs only its own initialisers.
+    unsafe { Library::new(path) }.ok()
 }
 
 /// The error for a library that is missing or too old. `package` is NVIDIA's Ubuntu package that has it.
@@ -101,6 +124,32 @@ mod tests {
     });
 
     #[test]
+    fn every_toolkit_for_cuda_13_is_searched_and_the_newest_first() {
+        let root = tempfile::tempdir().unwrap();
+        for name in ["cuda-13.0", "cuda-12.9", "cuda-13.10", "cuda-13", "cuda-13.2", "bin"] {
+            std::fs::create_dir(root.path().join(name)).unwrap();
+        }
+        let expected = ["cuda", "cuda-13.10", "cuda-13.2", "cuda-13.0", "cuda-13"];
+        assert_eq!(toolkit_folders(root.path()), expected.map(|name| root.path().join(name).join("lib64")));
+    }
+
+    #[test]
+    fn a_library_off_the_linkers_path_finds_its_builtins() {
+        let (folder, builtins) = (tempfile::tempdir().unwrap(), "libfake-builtins.so.13.2");
+        let source =
+            "void *dlopen(const char *, int);\nunsigned major_version(void) { return 13 * !!dlopen(NAME, 1); }";
+        std::fs::write(folder.path().join("fake.c"), source).unwrap();
+        for name in ["libfake.so.13", builtins] {
+            let flags = format!("-shared -fPIC -DNAME=\"{builtins}\" -Wl,-soname,{name} -o {name} fake.c -ldl");
+            assert!(Command::new("cc").current_dir(&folder).args(flags.split(' ')).status().unwrap().success());
+        }
+        let candidates = std::iter::once(folder.path().join("libfake.so.13"));
+        let loaded = load_best(candidates, [CUDA_MAJOR, 0, 0], |_: &Fake| Some([13, 2, 0])).unwrap();
+        // SAFETY: the function takes no arguments, and opens only the library that was just built.
+        assert_eq!(unsafe { (loaded.functions.major_version)() }, 13);
+    }
+
+    #[test]
     fn an_old_or_incomplete_library_does_not_hide_a_good_one() {
         let folder = tempfile::tempdir().unwrap();
         let build = |name: &str, function: &str, major: u32| {
@@ -115,7 +164,8 @@ mod tests {
         let chosen = |candidates: &[&PathBuf]| {
             // SAFETY: the function takes no arguments and returns a constant.
             let version_of = |fake: &Fake| Some([unsafe { (fake.major_version)() }, 0, 0]);
-            load_best(candidates.iter().copied().cloned(), CUDA_MAJOR, version_of).map(|loaded| loaded.version[0])
+            load_best(candidates.iter().copied().cloned(), [CUDA_MAJOR, 0, 0], version_of)
+                .map(|loaded| loaded.version[0])
         };
         assert_eq!(chosen(&[&absent, &old, &incomplete, &good, &newer]), Some(13));
         assert_eq!(chosen(&[&older, &old, &older]), Some(12));

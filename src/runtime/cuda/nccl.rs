@@ -13,6 +13,8 @@ use std::sync::OnceLock;
 
 /// The first release whose communicators need not block.
 const VERSION_MIN: Version = [2, 14, 0];
+/// The first release that NVIDIA supports on a Spark.
+pub const SPARK_VERSION_MIN: Version = [2, 28, 9];
 const CONFIG_MAGIC: u32 = 0xcafe_beef;
 const SUCCESS: Status = 0;
 const IN_PROGRESS: Status = 7;
@@ -57,8 +59,8 @@ fn library() -> Result<&'static Loaded<Nccl>> {
         (status == SUCCESS).then(|| [number / 10_000, number / 100 % 100, number % 100].map(|part| part as u32))
     };
     let files = ["libnccl.so.2", "libnccl.so"].map(String::from);
-    let loaded = LIBRARY.get_or_init(|| loader::load_files(&files, VERSION_MIN[0], version_of)).as_ref();
-    let missing = || loader::unusable("NCCL 2.14 or later (libnccl.so.2) is not installed", "libnccl2");
+    let loaded = LIBRARY.get_or_init(|| loader::load_files(&files, SPARK_VERSION_MIN, version_of)).as_ref();
+    let missing = || loader::unusable("NCCL (libnccl.so.2) is not installed, or is older than 2.14", "libnccl2");
     loaded.filter(|loaded| loaded.version >= VERSION_MIN).ok_or_else(missing)
 }
 
