@@ -51,8 +51,8 @@ pub fn shown_by_lora(catalog: &Catalog, heads: Heads) -> Option<QkvLayout> {
     None
 }
 
-/// Where q, k and v were trained apart and then fused, their rows may be alike in size, but only q's use the first third
-/// of the columns. So that third is weighed too, and the clearer of the two counts.
+/// Where q, k and v were trained apart and then fused, their rows may be alike in size, but only q's use the first
+/// third of the columns. So that third is weighed too, and the clearer of the two counts.
 fn evidence_of_factor(matrix: &StoredTensor, heads: Heads) -> Option<f64> {
     let cols = *matrix.info.shape.get(1)?;
     let evidence_in = |cols| Some(evidence_for_stacked(&sizes_by_run(matrix, None, heads, cols)?));
