@@ -11,5 +11,6 @@ pub enum RuntimeEvent<'a> {
     MethodDiffers { method: &'a dyn Display, shape: &'a dyn Display },
     OtherAlgorithm { weight: Shape, rows: u32 },
     TuningNotSaved { error: &'a io::Error },
+    LinkSetUpBadly { warning: &'a str },
     WaitingForRanks { ranks: Ranks, gpu: u32, address: SocketAddr, patience: Duration },
 }

@@ -2,7 +2,7 @@
 
 use super::options::DeviceChoice;
 use crate::error::{Error, Result};
-use crate::events::{PipelineEvent, emit};
+use crate::events::{PipelineEvent, RuntimeEvent, emit};
 use crate::runtime::cuda::{self, Gpu, NoGpu};
 use h3run_plan::Model;
 use std::fmt;
@@ -43,7 +43,13 @@ impl Machine {
             let error = Error::bad_input(format!("there is no usable GPU, since {reason}")).at("--num-gpus");
             return Err(error.remedy("install the driver, or leave the flag out"));
         }
-        cuda::libraries::nccl().map(drop).map_err(|error| error.at("--num-gpus"))
+        if let Some(gpu) = self.gpu() {
+            cuda::libraries::check_nccl(gpu).map_err(|error| error.at("--num-gpus"))?;
+            for warning in &cuda::libraries::link_warnings(gpu) {
+                emit(RuntimeEvent::LinkSetUpBadly { warning });
+            }
+        }
+        Ok(())
     }
 
     /// Without a GPU, `auto` takes the CPU if the largest network that will run is small.

@@ -22,6 +22,7 @@ mod light_decoder;
 mod like;
 mod lokr;
 mod lora_formats;
+mod lora_orders;
 mod lora_scales;
 mod loras;
 mod machine;

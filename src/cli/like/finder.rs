@@ -3,13 +3,14 @@
 use super::ShotSettings;
 use crate::cli::flags::Flags;
 use crate::cli::keys::{INPUT_KEYS, PART_KEYS};
+use crate::cli::options::split_lora_text;
 use crate::cli::record::{is_on_hub, join_file, split_file};
 use crate::cli::terminal::say;
 use crate::error::{Error, Result};
 use crate::pipeline::{FileRecord, Stamps, WeightRecords, paths_named};
 use crate::weights::files_named;
 use std::collections::{BTreeMap, VecDeque};
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 pub struct Finder<'a> {
@@ -81,8 +82,8 @@ impl<'a> Finder<'a> {
                 ("model-path", _) => model.clone().unwrap_or_default().into(),
                 ("decoder", "full" | "light") => value,
                 ("lora", text) => {
-                    let (name, strength) = text.rsplit_once(':').unwrap_or((text, "1"));
-                    [find(Path::new(name))?.as_os_str(), OsStr::new(strength)].join(OsStr::new(":"))
+                    let (name, rest) = split_lora_text(text);
+                    [find(Path::new(name))?.as_os_str(), OsStr::new(rest)].join(OsStr::new(""))
                 }
                 (_, name) if flag == "decoder" || PART_KEYS.contains(&flag) => find(Path::new(name))?.into(),
                 _ => value,
@@ -124,9 +125,7 @@ impl<'a> Finder<'a> {
 }
 
 fn without_strength(value: &OsStr) -> PathBuf {
-    let path =
-        value.to_str().and_then(|text| text.rsplit_once(':')).filter(|(_, strength)| strength.parse::<f32>().is_ok());
-    path.map_or_else(|| OsString::from(value).into(), |(path, _)| path.into())
+    value.to_str().map_or(value, |text| OsStr::new(split_lora_text(text).0)).into()
 }
 
 fn not_found(flag: &str, name: &Path) -> Error {

@@ -15,6 +15,7 @@ pub fn tell(event: RuntimeEvent) {
              another. The video is as good, but its bytes may differ with another --num-gpus",
             weight.rows, weight.cols
         ),
+        RuntimeEvent::LinkSetUpBadly { warning } => format!("warning: {warning}"),
         RuntimeEvent::WaitingForRanks { ranks, gpu, address, patience } => format!(
             "Rank {} of {}, on GPU {gpu}: waiting up to {} s for {} at {address}",
             ranks.rank,

@@ -63,8 +63,6 @@ fn a_lora_adds_two_thin_matmuls_to_each_matrix_of_a_block() {
     let flops = |model: &Model| pass(model, target).sum_over(Family::Matmul, |step| step.total_flops);
     // The inputs and the outputs of q, k, v and out, and of up and down.
     let sides = 4.0 * (5376.0 + 7168.0) + (5376.0 + 2.0 * 14_336.0) + (14_336.0 + 5376.0);
-    // The int8 kernel takes the LoRAs of q, k and v as one, so each output also meets the zeros for the other two.
-    let sides = sides + 2.0 * 3.0 * 7168.0;
     assert_eq!(
         flops(&with_lora(&Model::official())) - flops(&Model::official()),
         2.0 * 38_222.0 * 50.0 * 128.0 * sides

@@ -78,7 +78,7 @@ fn places_of(weights: &WeightOptions) -> Vec<NamedFile> {
         ("the Hub's cache", hub::Settings::from_env().ok().map(|settings| settings.cache)),
         ("h3run's cache", cache::path("")),
     ];
-    let loras = weights.loras.iter().map(|lora| ("--lora", Some(lora.0.clone())));
+    let loras = weights.loras.iter().map(|lora| ("--lora", Some(lora.path.clone())));
     let all = parts.into_iter().chain(loras);
     all.filter_map(|(source, path)| Some(NamedFile { source: source.into(), path: path? })).collect()
 }

@@ -67,7 +67,9 @@ fn library() -> Result<&'static Loaded<CublasLt>> {
         Some([number / 10_000, number / 100 % 100, number % 100])
     };
     let loaded = LIBRARY.get_or_init(|| loader::load("cublasLt", version_of)).as_ref();
-    loaded.ok_or_else(|| loader::unusable("cuBLASLt (libcublasLt.so.13) is not installed", "libcublas-13-1"))
+    loaded.ok_or_else(|| {
+        loader::unusable("cuBLASLt (libcublasLt.so.13) is not installed", super::libraries::CUBLAS_PACKAGE)
+    })
 }
 
 /// Fails if cuBLASLt is missing.
