@@ -10,8 +10,8 @@ use super::ranks::RankArgs;
 use super::settings::{Settings, set_style};
 use super::terminal::{is_quiet, print, say, say_event, say_in_detail};
 use crate::error::{Error, Result};
+use crate::pipeline::SoundChoice;
 use crate::pipeline::{self, Pipeline, Planned, Report, Signals, remembers_model};
-use crate::pipeline::{FileId, SoundChoice};
 use crate::weights::{DecoderChoice, Purpose, tiny};
 use h3run_plan::Forecast;
 use serde_json::json;
@@ -80,13 +80,11 @@ pub fn decode(latents: &Path, typed: Flags) -> Result {
     run(pipeline, planned)
 }
 
-/// Where a refusal is reported. Only the leader writes it, and never over an input, even one that is an older report.
+/// Where a refusal is reported. Only the leader writes it, and only if no other flag has a claim on that path.
 fn report_path(typed: &Flags) -> Option<PathBuf> {
     let is_follower = RankArgs::among(typed).is_ok_and(|options| !options.ranks().is_leader());
     let path = Path::new(typed.value("report").filter(|path| *path != "-" && !is_follower)?);
-    let is_input = FileId::of(path)
-        .is_some_and(|id| named_files::in_flags(typed).iter().any(|input| FileId::of(&input.path) == Some(id)));
-    (!is_input).then(|| path.into())
+    (!named_files::is_among(path, &typed.without(&["report"]))).then(|| path.into())
 }
 
 fn reporting_refusal<T>(report: Option<PathBuf>, prepare: impl FnOnce() -> Result<T>) -> Result<T> {

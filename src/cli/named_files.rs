@@ -4,12 +4,12 @@ use super::args::GenerateArgs;
 use super::flags::Flags;
 use super::keys::{INPUT_KEYS, OUTPUT_KEYS, SHOT_KEYS};
 use super::record::split_file;
-use crate::pipeline::NamedFile;
+use crate::pipeline::{FileId, NamedFile, real_path};
 use clap::{Arg, Args, Command};
 use serde_json::Value;
 use std::any::TypeId;
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 /// Every flag that takes a path and is no output. They come from the parser, so that a new one is covered at once.
@@ -34,6 +34,15 @@ pub fn in_fields(fields: &[(String, Value)], line: &str) -> Vec<NamedFile> {
     let flags = fields.iter().filter_map(|field| Flags::from_fields(vec![field.clone()], SHOT_KEYS).ok());
     let files = flags.flat_map(|flags| in_flags(&flags));
     files.map(|file| NamedFile { source: format!("{} on {line}", file.source), ..file }).collect()
+}
+
+/// Whether `path` is a file that the flags read or write, or lies in their folder of frames.
+pub fn is_among(path: &Path, flags: &Flags) -> bool {
+    let (real, id) = (real_path(path), FileId::of(path));
+    let written = flags.values().filter(|(name, _)| OUTPUT_KEYS.contains(name)).map(|(_, value)| value.into());
+    let mut all = in_flags(flags).into_iter().map(|input| input.path).chain(written);
+    all.any(|other| real_path(&other) == real || (id.is_some() && FileId::of(&other) == id))
+        || flags.value("save-frames").is_some_and(|frames| real.starts_with(real_path(frames.as_ref())))
 }
 
 #[cfg(test)]

@@ -52,7 +52,7 @@ mod turns;
 pub use listing::list_takes;
 pub use machine::Machine;
 pub use options::*;
-pub use output::{FileId, last_name, remembers_model};
+pub use output::{FileId, last_name, real_path, remembers_model};
 pub use planning::Planned;
 pub use report::Report;
 pub use resolve::{Pipeline, fetch};

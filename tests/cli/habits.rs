@@ -134,12 +134,8 @@ fn a_dash_reads_standard_input() {
 fn an_interrupted_run_says_which_command_goes_on() {
     let sandbox = Sandbox::new();
     let flags = "--model-path model --prompt fox --device cpu --short-edge 64 --num-frames 39 --passes 60 --output out";
-    let said = sandbox.stop(&format!("{flags} --fresh --seed random"), "INT").stderr;
-    let seed = said.split_once("without --fresh and with --seed ").expect(&said).1.split(',').next().unwrap();
-    assert!(!said.contains("the same command"), "{said}");
-    sandbox
-        .stop(&format!("{flags} --seed random --seed {seed}"), "INT")
-        .says(&["Resuming", "the same command goes on"]);
+    sandbox.stop(&format!("{flags} --fresh"), "INT").says(&["without --fresh, this command goes on"]);
+    sandbox.stop(flags, "INT").says(&["Resuming", "the same command goes on"]);
 }
 
 #[test]

@@ -119,3 +119,70 @@ fn older_tags_give_what_they_hold_and_no_metadata_leaves_none() {
     sandbox.write("hostile.mp4", hostile);
     sandbox.run("--like hostile.mp4").fails(2, &["--output=3"]);
 }
+
+#[test]
+fn another_short_edge_keeps_the_shape() {
+    let sandbox = Sandbox::new();
+    image::RgbImage::new(50, 70).save(sandbox.path("tall.png")).unwrap();
+    sandbox.write("film", "{}\n{\"cut\": true}");
+    let canvas = |flags: &str| {
+        let plan = sandbox.json(&format!("plan --model-path model --device cpu {flags}"));
+        plan["request"].as_str().unwrap().split(',').next().unwrap().to_owned()
+    };
+    for (size, same_shape) in [
+        ("--aspect 9:16 --short-edge 32", "--aspect 9:16"),
+        ("--aspect 5:7 --short-edge 32 --film film", "--aspect 5:7"),
+        ("--image tall.png --short-edge 32", "--image tall.png"),
+        ("--width 64 --height 96", "--aspect 2:3"),
+        ("--short-edge 32", ""),
+    ] {
+        sandbox
+            .run(&format!("--model-path model --device cpu -p a --passes 1 --seconds 0.9 {size} -o a.mp4"))
+            .succeeds();
+        assert_eq!(
+            canvas("--like a.mp4 --short-edge 320"),
+            canvas(&format!("{same_shape} --short-edge 320")),
+            "{size}"
+        );
+    }
+    assert_eq!(canvas("--like a.mp4 --short-edge 320 --aspect 1:1"), "320x320");
+}
+
+#[test]
+fn files_are_found_in_subfolders_by_their_contents_even_if_they_share_a_name() {
+    let sandbox = Sandbox::empty();
+    for folder in ["photos/2024", "photos/2025", "weights"] {
+        std::fs::create_dir_all(sandbox.path(folder)).unwrap();
+    }
+    std::os::unix::fs::symlink(tensors::model(), sandbox.path("weights/h3")).unwrap();
+    tensors::write(&sandbox.path("weights/style.safetensors"), &super::loras::comfy_lora(), &[]);
+    sandbox.write("photos/2024/a.png", include_bytes!("../golden/inputs/wide.png"));
+    sandbox.write("photos/2025/a.png", include_bytes!("../golden/inputs/tall.png"));
+    sandbox.write("a.png", include_bytes!("../golden/inputs/mask.png"));
+    let weights = "--model-path weights/h3 --lora weights/style.safetensors";
+    for pictures in ["--image photos/2025/a.png", "--image photos/2025/a.png --last-image photos/2024/a.png"] {
+        assert_remade(&sandbox, &format!("{weights} {SIZE} -p fox --passes 1 {pictures}"));
+        assert!(!sandbox.holds("first.mp4", "photos"));
+    }
+}
+
+#[test]
+fn escapes_in_a_videos_tags_never_reach_the_terminal() {
+    let sandbox = Sandbox::new();
+    let (escapes, picture) = ("\x1b]0;title\x07\u{9b}2J\r\u{202e}", "a\x1b[31m.png");
+    sandbox.write("prompt", format!("<Picture 7{escapes}> says <d>[{escapes}] hi").replace('\r', ""));
+    sandbox.write(picture, include_bytes!("../golden/inputs/wide.png"));
+    sandbox
+        .run(&format!("--model-path model {SIZE} --passes 1 --prompt-file prompt --image {picture} -o a.mp4"))
+        .succeeds();
+    let mut said = Vec::new();
+    for command in ["prompt", "plan", "plan --progress json"] {
+        said.push(sandbox.run(&format!("{command} --like a.mp4 --device cpu")).succeeds());
+    }
+    std::fs::remove_file(sandbox.path(picture)).unwrap();
+    said.push(sandbox.run("--like a.mp4"));
+    for run in said {
+        let text = run.stdout + &run.stderr;
+        assert!(text.contains("[31m.png") && !text.contains(['\x1b', '\x07', '\u{9b}', '\u{202e}']), "{text:?}");
+    }
+}

@@ -4,6 +4,8 @@ mod bad_input;
 mod batches;
 #[path = "../common/checks.rs"]
 mod checks;
+mod clashes;
+mod decoding;
 mod edits;
 mod faults;
 mod films;
@@ -36,7 +38,9 @@ mod ranks;
 mod ranks_failing;
 mod released;
 mod resuming;
+mod sharing;
 mod shortcuts;
+mod side_files;
 mod tensors;
 mod tuning;
 mod watching;

@@ -182,3 +182,67 @@ fn a_marker_of_the_first_release_counts_only_for_its_own_video() {
         assert_eq!(sandbox.list("out").len(), videos);
     }
 }
+
+/// The passes that a batch makes, which are one for each take that it does not find finished.
+fn passes_of(sandbox: &Sandbox, flags: &str) -> usize {
+    sandbox.run(&batch(&format!("--report report {flags}"))).succeeds();
+    sandbox.report("report")["pass_seconds"].as_array().unwrap().len()
+}
+
+#[test]
+fn another_decoder_makes_a_finished_take_again() {
+    let sandbox = Sandbox::new();
+    write_lines(&sandbox, 1, &[]);
+    assert_eq!(passes_of(&sandbox, "-o out/a.mp4"), 1);
+    for (flag, folder) in [("--vae", "vae"), ("--audio-vae", "audio_vae")] {
+        let copied =
+            Command::new("cp").arg("-r").arg(sandbox.path("model").join(folder)).arg(sandbox.path(folder)).status();
+        assert!(copied.unwrap().success());
+        let flags = format!("-o out/a.mp4 {flag} {folder}");
+        assert_eq!(passes_of(&sandbox, &flags), 0, "a copy is the same decoder");
+
+        let (config_path, shard) = (format!("{folder}/config.json"), format!("{folder}/shard-0.safetensors"));
+        let (mut config, mut bytes) = (sandbox.report(&config_path), sandbox.read(&shard));
+        *bytes.iter_mut().nth_back(3).unwrap() ^= 1;
+        sandbox.write(&shard, bytes);
+        assert_eq!(passes_of(&sandbox, &flags), 1, "other weights");
+        config["latents_mean"][0] = 3.into();
+        sandbox.write(&config_path, config.to_string());
+        assert_eq!(passes_of(&sandbox, &flags), 1, "other statistics");
+        assert_eq!(passes_of(&sandbox, "-o out/a.mp4"), 1, "the first decoder again");
+    }
+}
+
+#[test]
+fn a_finished_take_gets_the_side_files_that_are_asked_for_now_and_keeps_its_number() {
+    let sandbox = Sandbox::new();
+    write_lines(&sandbox, 2, &[]);
+    assert_eq!(passes_of(&sandbox, ""), 2);
+    assert_eq!(passes_of(&sandbox, "--save-latents a/l --save-frames a/f"), 2);
+    assert_eq!(passes_of(&sandbox, "--save-latents b/l --save-frames b/f"), 0);
+    assert_eq!(sandbox.list("b"), ["f-0001", "f-0002", "l-0001", "l-0002"]);
+    assert!(sandbox.read("b/l-0002") == sandbox.read("a/l-0002") && sandbox.list("b/f-0002").len() == 23);
+    std::fs::remove_file(sandbox.path("b/l-0002")).unwrap();
+    assert_eq!(passes_of(&sandbox, "--save-latents b/l --save-frames b/f"), 1);
+    assert!(sandbox.read("b/l-0002") == sandbox.read("a/l-0002") && sandbox.list("b").len() == 4);
+    assert_eq!(lines_made(&sandbox), [1, 2]);
+}
+
+#[test]
+fn an_inserted_or_a_moved_line_makes_no_finished_take_again() {
+    // Each has the video and the latents of the take that ends up on line 2.
+    for (flags, video, latents) in [
+        ("--save-latents l", "out/h3run-0002.mp4", "l-0002"),
+        ("-o out/{line}.mp4 --save-latents l", "out/2.mp4", "l-0002"),
+        ("-o out/{line}/v.mp4 --save-latents {take}.st --save-frames f{line}", "out/2/v.mp4", "2.st"),
+    ] {
+        let sandbox = Sandbox::new();
+        for (prompts, passes) in [("ant bee", 2), ("cat ant bee", 1), ("cat bee ant", 0)] {
+            let lines = prompts.split(' ').map(|prompt| format!("{{\"prompt\": \"The {prompt}.\"}}\n"));
+            sandbox.write("lines", String::from_iter(lines));
+            assert_eq!(passes_of(&sandbox, flags), passes, "{flags}: {prompts}");
+        }
+        assert!(sandbox.holds(video, "The bee.") && sandbox.holds(latents, "The bee."), "{flags}");
+        assert_eq!(passes_of(&sandbox, flags), 0, "{flags}");
+    }
+}

@@ -1,5 +1,6 @@
-//! Files that release cb03423 wrote or read. They must work in every later release, so they are never regenerated.
+//! Files that earlier releases wrote or read. They must work in every later release, so they are never regenerated.
 
+use super::checks::{assert_close, has_ffmpeg};
 use super::{SMALL, Sandbox, assert_dumps_close, tensor};
 
 #[test]
@@ -42,4 +43,36 @@ fn an_envelope_of_version_1_plans_and_runs() {
     sandbox.write("cpu.toml", include_str!("../golden/envelope-v1.toml").replace("\"cuda\"", "\"cpu\""));
     let run = sandbox.run(&format!("--model-path model --prompt fox --image wide.png {SMALL} --plan cpu.toml"));
     assert!(run.succeeds().stderr.contains("Plan: cpu.toml"));
+}
+
+#[test]
+fn a_manifest_of_version_1_still_spares_its_takes_unless_the_decoder_has_changed() {
+    for has_other_decoder in [false, true] {
+        let sandbox = Sandbox::new();
+        sandbox.write("lines", r#"{"output": "clip.mp4"}"#);
+        sandbox.write("h3run-manifest.json", include_bytes!("../golden/manifest-v1.json"));
+        sandbox.write("clip.mp4", include_bytes!("../golden/manifest-v1-clip.mp4"));
+        let mut shard = sandbox.read("model/vae/shard-0.safetensors");
+        *shard.iter_mut().nth_back(3).unwrap() ^= u8::from(has_other_decoder);
+        sandbox.write("model/vae/shard-0.safetensors", shard);
+        let is_spared = || sandbox.generate("--batch lines").succeeds().stderr.contains("an earlier run of this batch");
+        assert_eq!([is_spared(), is_spared()], [!has_other_decoder, true]);
+        assert_eq!(sandbox.report("h3run-manifest.json")["version"], 2);
+    }
+}
+
+#[test]
+fn latents_that_name_their_soundtrack_only_in_their_settings_decode_with_it_if_it_is_near() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    sandbox.write("latents", include_bytes!("../golden/latents-v1-soundtrack.safetensors"));
+    let decode =
+        |flags: &str| sandbox.run(&format!("decode latents --model-path model --device cpu {flags}")).succeeds();
+    decode("-o without.mp4").says(&["warning: ", "voice.wav", "give --soundtrack"]);
+    sandbox.write("voice.wav", include_bytes!("../golden/inputs/voice.wav"));
+    decode("-o found.mp4");
+    decode("-o given.mp4 --soundtrack voice.wav");
+    assert_close("sound", &sandbox.sound_of("found.mp4"), &sandbox.sound_of("given.mp4"), 0.0);
 }

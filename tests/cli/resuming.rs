@@ -4,10 +4,19 @@ use super::tensors::{self, Dice, Tensor, model};
 use super::{Run, Sandbox, tensor};
 use safetensors::Dtype;
 use serde_json::Value;
+use std::collections::BTreeSet;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 const LONG: &str = "--model-path model --prompt fox --device cpu --short-edge 64 --num-frames 39 --passes 60";
+/// Just long enough to be caught between two passes.
+pub const BRIEF: &str = "--model-path model --prompt fox --device cpu --short-edge 32 --num-frames 22 --passes 40";
+
+pub fn send(signal: &str, child: &Child) {
+    assert!(
+        Command::new("sh").args(["-c", "kill -$0 $1", signal, &child.id().to_string()]).status().unwrap().success()
+    );
+}
 
 impl Sandbox {
     pub fn states(&self) -> Vec<String> {
@@ -31,9 +40,7 @@ impl Sandbox {
 
     pub fn stop(&self, words: &str, signal: &str) -> Run {
         let child = self.start(words);
-        assert!(
-            Command::new("sh").args(["-c", "kill -$0 $1", signal, &child.id().to_string()]).status().unwrap().success()
-        );
+        send(signal, &child);
         child.wait_with_output().unwrap().into()
     }
 
@@ -110,6 +117,48 @@ fn a_signal_keeps_the_state_which_only_the_same_request_uses() {
         assert!(said.contains("state is damaged") && said.contains(cause) && !said.contains("Resuming"), "{said}");
         assert!(sandbox.read(&state.replace(".resume", ".damaged")) == bytes);
     }
+}
+
+#[test]
+fn a_single_run_outlives_a_hangup() {
+    let sandbox = Sandbox::new();
+    sandbox.stop(&format!("{BRIEF} -o out"), "HUP").succeeds();
+    assert_eq!(sandbox.list("out"), ["h3run-0001.mp4"]);
+}
+
+/// The seeds of the takes that a run began.
+fn seeds_in(run: &Run) -> Vec<String> {
+    let lines = run.stderr.lines().filter(|line| line.starts_with("Seed: ") || line.starts_with("Take "));
+    lines.map(|line| line.rsplit(' ').next().unwrap().into()).collect()
+}
+
+#[test]
+fn a_random_seed_is_kept_until_its_command_succeeds() {
+    let sandbox = Sandbox::new();
+    let flags = format!("{BRIEF} --seed random -o out/{{seed}}.mp4");
+    let first = seeds_in(&sandbox.stop(&flags, "KILL"));
+    assert_eq!(seeds_in(&sandbox.run(&flags).succeeds().says(&["Resuming"])), first);
+    assert_eq!(sandbox.list("out"), [format!("{}.mp4", first[0])]);
+
+    let second = seeds_in(&sandbox.stop(&flags, "INT"));
+    let third = seeds_in(&sandbox.stop(&format!("{flags} --fresh"), "INT"));
+    // Once the number itself has finished the run, `random` must not make that video again.
+    sandbox.run(&format!("{flags} --seed {}", third[0])).succeeds().says(&["Resuming"]);
+    let fourth = seeds_in(&sandbox.stop(&flags, "INT"));
+    assert_eq!(BTreeSet::from([first, second, third, fourth]).len(), 4);
+}
+
+#[test]
+fn each_line_of_a_batch_draws_a_seed_of_its_own_and_keeps_it_when_lines_are_added() {
+    let sandbox = Sandbox::new();
+    let flags = format!("{BRIEF} --passes 1 --seed random --batch lines -o out --keep-going");
+    sandbox.write("lines", "{}\n{}\nnot JSON");
+    let first = seeds_in(&sandbox.run(&flags));
+    assert!(first.len() == 2 && first[0] != first[1], "{first:?}");
+    sandbox.write("lines", "{\"prompt\": \"new\"}\n{}\n{}");
+    assert_eq!(seeds_in(&sandbox.run(&flags).succeeds()).len(), 1);
+    assert_eq!(sandbox.list("out").len(), 4, "three videos and their manifest");
+    assert_eq!(seeds_in(&sandbox.run(&flags).succeeds()).len(), 3, "a finished command draws again");
 }
 
 #[test]

@@ -31,8 +31,8 @@ struct Note {
 
 #[derive(Default)]
 pub struct DrawnSeeds {
-    /// Where the note goes.
-    folder: PathBuf,
+    /// Those of the lines' outputs. The note goes into the first that takes it, since a bad line's is never made.
+    folders: Vec<PathBuf>,
     seeds: BTreeMap<String, u64>,
     /// The notes of stopped runs, with only the seeds that this command has not taken over.
     earlier: Vec<Note>,
@@ -50,7 +50,7 @@ impl DrawnSeeds {
             let repeat = repeats.entry(request.clone().finish()).and_modify(|count| *count += 1).or_insert(0);
             lines.insert(request.with(*repeat).finish(), line);
         }
-        let mut this = Self { folder: folders.first().cloned().unwrap_or_default(), ..Self::default() };
+        let mut this = Self { folders: folders.clone(), ..Self::default() };
         for (path, file) in BTreeSet::from_iter(&folders).into_iter().flat_map(|folder| hidden_files(folder, ENDING)) {
             this.take_over(path, file, &lines);
         }
@@ -77,16 +77,14 @@ impl DrawnSeeds {
         }
     }
 
-    /// Call it before the first pass. The folder must exist.
+    /// Call it before the first pass, once the outputs' folders exist.
     pub fn save(&mut self) -> Result {
         if self.seeds.is_empty() {
             return Ok(());
         }
-        let own = Note::create(&self.folder, self.seeds.clone()).map_err(|error| {
-            let error = Error::failed("the seed cannot be saved").at(self.folder.display()).caused_by(error);
-            error.remedy("free some space or choose another place")
-        });
-        self.own = Some(own?);
+        let own = self.folders.iter().find_map(|folder| Note::create(folder, self.seeds.clone()).ok());
+        let failure = || Error::failed("the seed cannot be saved beside the output").at("--seed random");
+        self.own = Some(own.ok_or_else(|| failure().remedy("free some space or choose another place"))?);
         for Note { path, seeds, _lock } in self.earlier.drain(..) {
             if seeds.is_empty() {
                 _ = std::fs::remove_file(path);
