@@ -61,7 +61,7 @@ fn input_of(flag: &str) -> (&'static str, String) {
         "--transformer" => ("parts/transformer/config.json", "parts/transformer"),
         "--text-encoder" => ("parts/text_encoder/shard-1.safetensors", "parts"),
         "--vae" => ("parts/vae/shard-0.safetensors", "parts/vae"),
-        "--audio-vae" => ("parts/audio_vae/shard-0.safetensors", "parts/audio_vae"),
+        "--audio-vae" => ("parts/audio_vae/diffusion_pytorch_model.safetensors", "parts/audio_vae"),
         _ => panic!("{flag} takes a path: add it here if it reads that, or to OUTPUTS if it writes it"),
     };
     (file, format!("{flag} {value}"))
@@ -133,12 +133,13 @@ fn assert_refused(sandbox: &Sandbox, words: &str, flag: &str, causes: &[&str]) {
 /// `start` is the command, with all that it needs but the two flags.
 fn try_pair(sandbox: &Sandbox, dice: &mut Dice, start: &str, (file, reading): (&str, &str), output: (&str, &str)) {
     let (flag, ending) = output;
+    let bytes = sandbox.read(file);
     for way in WAYS {
         // Files count by their contents, so an input can have any ending that the output needs.
         fs::create_dir_all(sandbox.path("case/frames")).unwrap();
         let (copy, link) = (format!("case/frames/input{ending}"), format!("case/link{ending}"));
         let input = if reading.contains('@') { &copy } else { file };
-        sandbox.write(&copy, sandbox.read(file));
+        sandbox.write(&copy, &bytes);
         let mut names = [input, reach(sandbox, way, input, &link)];
         if reading.contains('@') && dice.below(2) == 0 {
             names.reverse();
@@ -252,7 +253,8 @@ fn files_that_no_flag_names_directly_are_inputs_too() {
 fn outputs_may_lie_in_the_models_folder_and_inputs_may_share_a_file() {
     let sandbox = Sandbox::new();
     sandbox.write("wide.png", include_bytes!("../golden/inputs/wide.png"));
-    let outputs = "-o model/a.mp4 --dump model/d.safetensors --save-latents model/l.safetensors --report model/r.json";
+    let outputs =
+        "-o model/a.mp4 --dump model/d.safetensors --save-latents model/l.safetensors --report model/index.json";
     for _ in 0..2 {
         sandbox.generate(&format!("{outputs} --image wide.png --last-image wide.png")).succeeds();
     }

@@ -194,14 +194,14 @@ fn another_decoder_makes_a_finished_take_again() {
     let sandbox = Sandbox::new();
     write_lines(&sandbox, 1, &[]);
     assert_eq!(passes_of(&sandbox, "-o out/a.mp4"), 1);
-    for (flag, folder) in [("--vae", "vae"), ("--audio-vae", "audio_vae")] {
+    for (flag, folder, file) in [("--vae", "vae", "shard-0"), ("--audio-vae", "audio_vae", "diffusion_pytorch_model")] {
         let copied =
             Command::new("cp").arg("-r").arg(sandbox.path("model").join(folder)).arg(sandbox.path(folder)).status();
         assert!(copied.unwrap().success());
         let flags = format!("-o out/a.mp4 {flag} {folder}");
         assert_eq!(passes_of(&sandbox, &flags), 0, "a copy is the same decoder");
 
-        let (config_path, shard) = (format!("{folder}/config.json"), format!("{folder}/shard-0.safetensors"));
+        let (config_path, shard) = (format!("{folder}/config.json"), format!("{folder}/{file}.safetensors"));
         let (mut config, mut bytes) = (sandbox.report(&config_path), sandbox.read(&shard));
         *bytes.iter_mut().nth_back(3).unwrap() ^= 1;
         sandbox.write(&shard, bytes);

@@ -60,7 +60,7 @@ impl FileUses {
     /// Whether a numbered file could have this path without getting in the way of another.
     pub fn leaves_free(&self, path: &Path) -> bool {
         let real = real_path(path);
-        !self.named.contains_key(&real) && !self.folders.contains(&real) && self.read.find(path).is_none()
+        !self.named.contains_key(&real) && !self.folders.contains(&real) && self.read.lost_with(path).is_none()
     }
 
     /// For just before an output is begun. A link that was made during the run may have turned its name to another file.

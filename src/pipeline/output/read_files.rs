@@ -5,7 +5,7 @@ use super::paths::{FileId, folder_of};
 use crate::error::Result;
 use crate::pipeline::options::NamedFile;
 use crate::runtime::cache;
-use crate::weights::{DecoderChoice, Header, WeightOptions, hub};
+use crate::weights::{DecoderChoice, Header, WeightOptions, hub, read_text};
 use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -14,6 +14,7 @@ use std::path::{Path, PathBuf};
 const DEPTH_MAX: usize = 6;
 const WEIGHT_ENDINGS: [&str; 2] = [".safetensors", ".sft"];
 const CONFIG_ENDINGS: [&str; 4] = ["config.json", "index.json", "tokenizer.json", "inference.json"];
+const REPORT_BYTES_MAX: u64 = 64 << 20;
 
 #[derive(Default)]
 pub struct ReadFiles {
@@ -32,7 +33,7 @@ impl ReadFiles {
     }
 
     /// The input that `path` leads to, if it leads to one.
-    pub fn find(&self, path: &Path) -> Option<&NamedFile> {
+    fn find(&self, path: &Path) -> Option<&NamedFile> {
         let id = FileId::of(path)?;
         // The id of an input that has been deleted since may have gone to another file.
         let is_still_there = |input: &&NamedFile| FileId::of(&input.path) == Some(id);
@@ -40,18 +41,25 @@ impl ReadFiles {
             return Some(input);
         }
         let model_files = self.model_files.get_or_init(|| by_id(self.models.iter().flat_map(files_of_model)));
-        model_files.get(&id).filter(is_still_there).filter(|input| !holds_latents(&input.path))
+        model_files.get(&id).filter(is_still_there).filter(|input| !is_own_output(&input.path))
+    }
+
+    /// The input that would be lost if `path` were replaced: that file, or one in that folder.
+    pub fn lost_with(&self, path: &Path) -> Option<&NamedFile> {
+        let within = path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+        [path.to_owned()].into_iter().chain(within).find_map(|path| self.find(&path))
     }
 
     /// Refuses an output that is an input, or a folder of frames that holds one.
     pub fn check_spared_by(&self, output: &OutputName) -> Result {
         let Some(target) = output.real_path() else { return Ok(()) };
-        let within = target.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
-        let Some(NamedFile { source, path }) = within.chain([target.clone()]).find_map(|path| self.find(&path)) else {
-            return Ok(());
-        };
+        let Some(NamedFile { source, path }) = self.lost_with(&target) else { return Ok(()) };
         let problem = format!("this command reads {} ({source}), and would also replace it", path.display());
-        Err(output.refusal(problem).remedy("give the output another name"))
+        Err(if target.is_dir() {
+            output.refusal(format!("something else is there: {problem}")).remedy("name a new or an empty folder")
+        } else {
+            output.refusal(problem).remedy("give the output another name")
+        })
     }
 }
 
@@ -111,7 +119,12 @@ fn model_files_in(folder: &Path, depth: usize) -> Vec<PathBuf> {
     paths
 }
 
-/// Saved latents and dumps may lie among the weights, and have the same ending.
-fn holds_latents(path: &Path) -> bool {
-    Header::read(path).is_ok_and(|header| header.find("audio_latents").is_some())
+/// Saved latents, dumps and reports may lie among a model's files, and be named like them.
+fn is_own_output(path: &Path) -> bool {
+    match Header::read(path) {
+        Ok(header) => header.find("audio_latents").is_some(),
+        Err(_) => {
+            path.is_file() && read_text(path, REPORT_BYTES_MAX).is_ok_and(|text| text.contains("\"planned_bytes\""))
+        }
+    }
 }
