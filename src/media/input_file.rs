@@ -74,8 +74,7 @@ impl InputFile {
             }
             None => None,
         };
-        let has_sound = kind == ReferenceKind::Audio || clip.as_ref().is_some_and(|clip| clip.has_sound);
-        let sound = has_sound.then(|| Sound::probe(path, sizing.frames_max)).transpose()?;
+        let sound = sound_of(path, clip.as_ref(), kind == ReferenceKind::Audio, sizing.frames_max)?;
         if let Some(sound) = sound.as_ref().filter(|sound| sound.is_cut) {
             emit(MediaEvent::SoundCut { path, seconds: seconds_of(sound.samples) });
         }
@@ -103,8 +102,7 @@ impl InputFile {
             fit.announce(path, size, canvas);
         }
 
-        let has_sound = matches!(kind, MediaKind::Sound) || clip.as_ref().is_some_and(|clip| clip.has_sound);
-        let sound = has_sound.then(|| Sound::probe(path, length - frame + LOOK_AHEAD_FRAMES)).transpose()?;
+        let sound = sound_of(path, clip.as_ref(), kind == MediaKind::Sound, length - frame + LOOK_AHEAD_FRAMES)?;
         let room = request.audio_latents() - (frame * AUDIO_LATENTS_PER_SECOND).div_ceil(FRAMES_PER_SECOND);
         let sound_latents = latents_of(sound.as_ref()).min(room);
         let extra_sound_latents = latents_of(sound.as_ref()) - sound_latents;
@@ -167,6 +165,15 @@ impl InputFile {
     }
 }
 
+/// A clip may have a sound, and a file that `is_sound` must.
+fn sound_of(path: &Path, clip: Option<&Clip>, is_sound: bool, frames_max: u32) -> Result<Option<Sound>> {
+    match clip {
+        Some(clip) => clip.sound(frames_max),
+        None if is_sound => Sound::probe(path, frames_max).map(Some),
+        None => Ok(None),
+    }
+}
+
 /// The last one is padded with silence.
 fn latents_of(sound: Option<&Sound>) -> u32 {
     sound.map_or(0, |sound| sound.samples.div_ceil(AUDIO_HOP_SAMPLES.into()) as u32)
@@ -217,5 +224,20 @@ mod tests {
         assert_eq!(json(Role::Reference, None, 40, Fit::Stretch), "[2,null,40,false]");
         let guide = Role::Guide { frame: 7, extra_sound_latents: 2 };
         assert_eq!(json(guide, None, 40, Fit::Crop), "[[3,7],null,40,true]");
+    }
+
+    #[test]
+    fn the_treatment_changes_only_for_a_file_that_is_not_read_as_it_is_stored() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("a.png");
+        for (alpha, canvas, expected) in [
+            (255, [64, 32], "[0,[[64,32],1],0,false]"),
+            (255, [32, 32], "[0,[[32,32],1],0,true]"),
+            (254, [64, 32], r#"[0,[[64,32],1],0,false,"over white"]"#),
+        ] {
+            image::RgbaImage::from_pixel(4, 2, image::Rgba([9, 9, 9, alpha])).save(&path).unwrap();
+            let file = InputFile::keyframe(&path, Role::FirstFrame, canvas, Fit::default()).unwrap();
+            assert_eq!(serde_json::to_string(&file.treatment()).unwrap(), expected);
+        }
     }
 }

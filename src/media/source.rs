@@ -22,7 +22,7 @@ pub struct SourceClip {
 impl SourceClip {
     pub fn probe(path: &Path, frames_max: u32) -> Result<Self> {
         let picture = Clip::probe(path, frames_max)?;
-        let sound = picture.has_sound.then(|| Sound::probe(path, picture.frames)).transpose()?;
+        let sound = picture.sound(picture.frames)?;
         if let Some(sound) = sound.as_ref().filter(|sound| sound.is_cut && !picture.is_cut) {
             emit(MediaEvent::SoundCut { path, seconds: seconds_of(sound.samples) });
         }

@@ -1,4 +1,4 @@
-//! An animated PNG or WebP. They are decoded here, since no ffmpeg up to version 8 plays WebP, or applies a profile.
+//! An animated PNG or WebP. They are decoded here, since ffmpeg applies no profile, and most versions play no WebP.
 
 use std::path::Path;
 
@@ -32,17 +32,15 @@ pub fn delays_seconds(still: &Still) -> Result<Option<Vec<f64>>> {
 pub fn frames(path: &Path, first: usize) -> Result<impl Iterator<Item = Result<Picture>>> {
     let still = Still::open(path)?;
     let (header, colours) = (still.header, still.colours()?);
-    let mut canvases: Box<dyn Iterator<Item = Decoded<Levels>>> = if matches!(still.format, Format::Png) {
-        let mut frames = decode(path, png::frames)?;
-        Box::new(std::iter::from_fn(move || Some(frames.draw_next())))
-    } else {
-        Box::new(decode(path, webp::frames)?)
+    let mut draw_next: Box<dyn FnMut() -> Decoded<Levels>> = match still.format {
+        Format::Png => Box::new(decode(path, png::player)?),
+        _ => Box::new(decode(path, webp::player)?),
     };
-    for canvas in canvases.by_ref().take(first) {
-        canvas.map_err(|cause| damaged(path, cause))?;
+    for _ in 0..first {
+        draw_next().map_err(|cause| damaged(path, cause))?;
     }
-    Ok(canvases.map(move |canvas| {
-        let levels = canvas.map_err(|cause| damaged(path, cause))?;
+    Ok(std::iter::repeat_with(move || {
+        let levels = draw_next().map_err(|cause| damaged(path, cause))?;
         Ok(Samples { header, levels, colours: colours.clone() }.into_picture())
     }))
 }

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use super::animation;
 use super::kind::Contents;
 use super::picture::Picture;
+use super::sound::Sound;
 use super::timing::{Repeats, plan_repeats, repeats_of_delays};
 use super::video_track::VideoTrack;
 use crate::error::{Error, Result};
@@ -63,6 +64,11 @@ impl Clip {
             );
         }
         Ok(Self { size, frames: repeats.iter().sum(), has_sound, is_cut, path: path.to_owned(), decoder, repeats })
+    }
+
+    /// Measures the first `frames_max / 24` seconds of its sound, if it has any.
+    pub fn sound(&self, frames_max: u32) -> Result<Option<Sound>> {
+        if self.has_sound { Sound::probe_if_any(&self.path, frames_max) } else { Ok(None) }
     }
 
     /// For fingerprints: names all that is done to the file's levels, apart from turning them upright.

@@ -1,6 +1,7 @@
 //! Reads the user's pictures, clips and sounds as a viewer or a player shows them. Sizes are `[width, height]`.
 
 mod animation;
+mod canvas;
 mod checks;
 mod clip;
 mod colour;

@@ -43,11 +43,16 @@ pub struct Sound {
 impl Sound {
     /// Measures and checks the first `frames_max / 24` seconds. In a clip, time 0 is the first frame that is shown.
     pub fn probe(path: &Path, frames_max: u32) -> Result<Self> {
+        Self::probe_if_any(path, frames_max)?.ok_or_else(|| {
+            Error::bad_file(path, "it has no sound").remedy("give a sound file or a clip with a soundtrack")
+        })
+    }
+
+    /// The same, for a clip that may do without. A track that is empty, or over before the first frame, is no sound.
+    pub fn probe_if_any(path: &Path, frames_max: u32) -> Result<Option<Self>> {
         let contents = FileStreams::of(path)?;
-        let no_sound =
-            || Error::bad_file(path, "it has no sound").remedy("give a sound file or a clip with a soundtrack");
-        let stream = contents.stream("audio").ok_or_else(no_sound)?;
-        let rate_hz = positive(&stream["sample_rate"]).ok_or_else(no_sound)?.ceil();
+        let Some(stream) = contents.stream("audio") else { return Ok(None) };
+        let Some(rate_hz) = positive(&stream["sample_rate"]).map(f64::ceil) else { return Ok(None) };
         let sound = Self {
             samples: 0,
             recorded_samples: 0,
@@ -68,7 +73,7 @@ impl Sound {
         let mut decoder = Decoder::start(&sound)?;
         let native_samples = decoder.advance(samples_max, |channels| check_finite(path, channels))?;
         if native_samples == 0 {
-            return Err(no_sound());
+            return Ok(None);
         }
         let further_samples = if native_samples == samples_max { decoder.skip(slack_samples + 1)? } else { 0 };
         let is_cut = further_samples > slack_samples;
@@ -91,7 +96,7 @@ impl Sound {
         let resampler = Resampler::new(sound.rate_hz, SAMPLE_RATE_HZ);
         let [samples, recorded_samples] =
             [native_samples, recorded_samples.min(native_samples)].map(|count| resampler.length(count));
-        Ok(Self { samples, recorded_samples, is_cut, native_samples, ..sound })
+        Ok(Some(Self { samples, recorded_samples, is_cut, native_samples, ..sound }))
     }
 
     /// The left and right channels of a range of samples at 32 kHz. Past `self.samples` they are silent.

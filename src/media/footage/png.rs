@@ -1,17 +1,15 @@
 //! Reads a PNG as 8-bit samples, whether it is still or animated.
 
-mod frames;
-
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 
 use moxcms::{Chromaticity, ColorPrimaries};
 use png::{Decoder, Info, Limits, Reader, ScaledFloat, Transformations};
 
+use super::canvas::{Canvas, Placement};
 use super::checks::Decoded;
 use super::colour::Colours;
 use super::samples::{Header, Levels, is_transparent, orientation_of};
-pub use frames::Frames;
 
 const SIGNATURE_BYTES: u64 = 8;
 const CHECKSUM_BYTES: i64 = 4;
@@ -92,11 +90,9 @@ pub fn conversion(file: BufReader<File>) -> Decoded<Option<&'static str>> {
 pub fn read(file: BufReader<File>) -> Decoded<Levels> {
     let mut reader = open(file)?;
     if has_hidden_picture(reader.info()) {
-        return Frames::new(reader)?.draw_next();
+        return player_of(reader)?();
     }
-    let mut values = vec![0; reader.output_buffer_size().ok_or("it is too large")?];
-    reader.next_frame(&mut values)?;
-    Ok(Levels { channels: reader.output_color_type().0.samples(), values })
+    read_frame(&mut reader)
 }
 
 /// How long each frame is shown. A still picture has none. A file that ends early gives `None`.
@@ -114,8 +110,29 @@ pub fn delays_seconds(mut file: BufReader<File>) -> Decoded<Option<Vec<f64>>> {
     Ok(walked.is_ok().then_some(delays))
 }
 
-pub fn frames(file: BufReader<File>) -> Decoded<Frames> {
-    Frames::new(open(file)?)
+/// Each call of the result gives the whole canvas, with the next frame.
+pub fn player(file: BufReader<File>) -> Decoded<impl FnMut() -> Decoded<Levels>> {
+    player_of(open(file)?)
+}
+
+fn player_of(mut reader: PngReader) -> Decoded<impl FnMut() -> Decoded<Levels>> {
+    if has_hidden_picture(reader.info()) {
+        read_frame(&mut reader)?;
+    }
+    let mut canvas = Canvas::new(reader.info().size().into());
+    Ok(move || {
+        let levels = read_frame(&mut reader)?;
+        let frame = reader.info().frame_control.ok_or("a frame has no place")?;
+        let (corner, size) = ([frame.x_offset, frame.y_offset], [frame.width, frame.height]);
+        canvas.draw(&levels, &Placement { corner, size, blend: frame.blend_op, dispose: frame.dispose_op })
+    })
+}
+
+/// A frame that is smaller than the picture fills only the start of the result.
+fn read_frame(reader: &mut PngReader) -> Decoded<Levels> {
+    let mut values = vec![0; reader.output_buffer_size().ok_or("it is too large")?];
+    reader.next_frame(&mut values)?;
+    Ok(Levels { channels: reader.output_color_type().0.samples(), values })
 }
 
 /// An animation may begin with a picture that only programs which cannot play it show.
