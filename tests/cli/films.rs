@@ -133,18 +133,63 @@ fn sound_and_picture_stay_together_over_many_shots_and_a_soundtrack_runs_through
     assert_eq!(shapes, [vec![24, 47, 2, 2], vec![2, 32, 263]]);
 
     write_film(&sandbox, &[r#""num_frames": 39"#, "", r#""cut": true, "num_frames": 22"#]);
-    run(&sandbox, &format!("{SIZE} --passes 1 --film film --soundtrack song.wav --save-latents st --output f.mp4"));
+    run(&sandbox, &format!("{SIZE} --passes 1 --film film --soundtrack song.wav --output f.mp4"));
     assert_close("sound", &sandbox.sound_of("f.mp4")[..95_000], &sandbox.sound_of("song.wav")[..95_000], 0.02);
-    // The second shot was given the song from where it begins, which is the start, and the third from 56 frames on.
-    sandbox.tool("ffmpeg", "-i song.wav -af atrim=start_sample=102900 late.wav");
-    for (song, frames, scene, from) in [("song.wav", 56, "st-0001", 65), ("late.wav", 22, "st-0002", 0)] {
-        let flags = format!("--num-frames {frames} --soundtrack {song} --no-decode --save-latents alone");
-        run(&sandbox, &format!("--width 32 --height 32 --passes 1 {flags}"));
-        let [actual, expected] = [scene, "alone"].map(|file| {
-            let (shape, values) = tensor(&sandbox.read(file), "audio_latents");
-            Vec::from_iter(values.chunks(shape[2]).flat_map(|plane| plane[from..].to_vec()))
-        });
-        assert_close(song, &actual, &expected, 0.02);
+}
+
+#[test]
+fn a_soundtrack_is_encoded_across_seams_and_cuts_and_a_new_last_shot_redoes_no_other() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    sandbox.tool("ffmpeg", "-f lavfi -i anoisesrc=d=6:r=32000:a=0.3:seed=1,lowpass=3000 song.wav");
+    let flags = "--width 32 --height 32 --passes 1 --soundtrack song.wav --no-decode --report report --save-latents";
+    run(&sandbox, &format!("{flags} whole --num-frames 141"));
+    // The cut is at frame 90, which is latent 150.
+    let lines = [r#""num_frames": 56"#, r#""num_frames": 73"#, r#""cut": true, "num_frames": 22"#];
+    for count in [2, 3] {
+        write_film(&sandbox, &lines[..count]);
+        run(&sandbox, &format!("{flags} st --film film"));
+    }
+    assert_eq!(passes_run(&sandbox), 1);
+    let at = |file: &str, latent: usize| {
+        let (shape, values) = tensor(&sandbox.read(file), "audio_latents");
+        Vec::from_iter(values.chunks(shape[2]).map(|plane| plane[latent]))
+    };
+    assert_close("before the seam", &at("st-0001", 92), &at("whole", 92), 1e-4);
+    assert_close("before the cut", &at("st-0001", 149), &at("whole", 149), 1e-4);
+    // The encoder's attention has less of the past to look at.
+    assert_close("after the cut", &at("st-0002", 0), &at("whole", 150), 0.02);
+}
+
+#[test]
+fn the_sound_that_a_continued_clip_lacks_is_generated() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let picture = "-f lavfi -i testsrc2=s=32x32:r=24:d=2";
+    // The clip has 64,000 samples, and the new shot begins at 12,000.
+    for (name, sound, end) in [
+        ("early.mp4", "-f lavfi -i sine=r=32000:d=1.7 -c:a aac", 54_400),
+        ("earlier.mov", "-f lavfi -i sine=r=32000:d=0.2 -c:a pcm_s16le", 12_640),
+        ("silent.mp4", "", 12_640),
+    ] {
+        sandbox.tool("ffmpeg", &format!("{picture} {sound} -c:v mpeg4 {name}"));
+        let flags = format!("--continue {name} --num-frames 56 --passes 1 --dump dump --save-frames {name}.frames");
+        run(&sandbox, &flags).says(&["sound is generated"]);
+        let (heard, dump) = (sandbox.sound_of(&format!("{name}.frames/sound.wav")), sandbox.read("dump"));
+        assert_close(name, &heard[end..70_000], &tensor(&dump, "audio").1[end - 12_000..58_000], 1e-3);
+        if !sound.is_empty() {
+            let own_end = if end > 50_000 { end - 640 } else { 6400 };
+            assert_close(name, &heard[..own_end], &sandbox.sound_of(name)[..own_end], 1e-3);
+        }
+
+        // Latents that are kept do not depend on the seed.
+        run(&sandbox, &format!("--continue {name} --num-frames 56 --passes 1 --seed 1 --no-decode --save-latents st"));
+        let [first, second] = [dump, sandbox.read("st")].map(|file| tensor(&file, "audio_latents").1);
+        assert_eq!(first.iter().zip(second).position(|(a, b)| *a != b), Some((end - 12_000) / 800), "{name}");
     }
 }
 

@@ -33,7 +33,10 @@ fn check(name: &str, device: &str) {
     let (_, header) = safetensors::SafeTensors::read_metadata(&golden).unwrap();
     let case: Case = serde_json::from_str(&header.metadata().as_ref().unwrap()["case"]).unwrap();
     let has_inputs = case.flags.iter().any(|flag| flag.contains("inputs/"));
-    Run::of(sandbox.command(&format!("--model-path model --device {device} --dump dump")).args(case.flags)).succeeds();
+    // diffusers stretches a first keyframe to any canvas.
+    let fit = if name == "keyframes" { "--fit stretch" } else { "" };
+    let words = format!("--model-path model --device {device} --dump dump {fit}");
+    Run::of(sandbox.command(&words).args(case.flags)).succeeds();
 
     let dump = sandbox.read("dump");
     assert_eq!(case.tensors.len(), 6);

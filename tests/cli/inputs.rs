@@ -5,6 +5,7 @@ use super::{Run, SMALL, Sandbox};
 use image::codecs::png::PngEncoder;
 use image::{ImageEncoder, Rgb, RgbImage, RgbaImage, imageops};
 use serde_json::Value;
+use std::os::unix::fs::PermissionsExt;
 
 const RUN: &str = "--model-path model --prompt fox --device cpu --short-edge 32 --num-frames 22 --steps 2";
 
@@ -55,33 +56,56 @@ fn a_photo_rotated_by_exif_gives_the_same_video_as_the_upright_one() {
 }
 
 #[test]
-fn alpha_is_dropped_for_both_encoders_with_a_warning() {
+fn both_encoders_see_a_transparent_picture_over_white() {
     let sandbox = sandbox();
-    let opaque = photo(30, 60);
+    let mut flat = photo(30, 60);
     let see_through = RgbaImage::from_fn(30, 60, |x, y| {
-        let [red, green, blue] = opaque[(x, y)].0;
-        image::Rgba([red, green, blue, (8 * x) as u8])
+        let [red, green, blue] = flat[(x, y)].0;
+        image::Rgba([red, green, blue, if x < 9 { 0 } else { 255 }])
     });
     see_through.save(sandbox.path("alpha.png")).unwrap();
-    assert!(dump(&sandbox, "--image alpha.png") == dump(&sandbox, "--image photo.png"));
-    assert!(
-        sandbox.run(&format!("{RUN} --image alpha.png")).stderr.contains("warning: alpha.png has transparent pixels")
-    );
+    imageops::replace(&mut flat, &RgbImage::from_pixel(9, 60, Rgb([255; 3])), 0, 0);
+    flat.save(sandbox.path("flat.png")).unwrap();
+    assert!(dump(&sandbox, "--image alpha.png") == dump(&sandbox, "--image flat.png"));
+    sandbox.run(&format!("plan {RUN} --image alpha.png")).succeeds().says(&["alpha.png has transparent pixels"]);
 }
 
 #[test]
-fn stretching_is_warned_of_and_cropping_is_offered() {
+fn a_keyframe_is_cropped_to_a_canvas_that_was_chosen() {
     let sandbox = sandbox();
-    let said = |flags: &str| sandbox.run(&format!("plan {RUN} {flags}")).succeeds().stderr;
-    assert!(said("--image photo.png --width 32 --height 32").contains("stretched by 100 % to 32x32; --fit crop"));
-    assert!(!said("--image photo.png").contains("stretched"));
-    assert!(!said("--image photo.png --width 32 --height 32 --fit crop").contains("stretched"));
+    photo(36, 32).save(sandbox.path("near.png")).unwrap();
+    for (flags, said) in [
+        ("--image photo.png --width 32 --height 32", "is cropped"),
+        ("--last-image photo.png --aspect 1:1", "is cropped"),
+        ("--image photo.png --width 32 --height 32 --fit stretch", "stretched by 100 % to 32x32; --fit crop"),
+        ("--image near.png --width 32 --height 32", "is cropped"),
+        ("--image near.png", "stretched by 12 %"),
+        ("--image near.png --width 32 --height 32 --fit follow", "stretched by 12 %"),
+    ] {
+        sandbox.run(&format!("plan {RUN} {flags}")).succeeds().says(&[said]);
+    }
 
     photo(32, 64).save(sandbox.path("tall.png")).unwrap();
     imageops::crop_imm(&photo(32, 64), 0, 16, 32, 32).to_image().save(sandbox.path("middle.png")).unwrap();
-    assert!(
-        dump(&sandbox, "--image tall.png --width 32 --height 32 --fit crop") == dump(&sandbox, "--image middle.png")
-    );
+    assert!(dump(&sandbox, "--image tall.png --width 32 --height 32") == dump(&sandbox, "--image middle.png"));
+    assert!(sandbox.holds("outputs/h3run-0001.mp4", r#""fit":"auto""#));
+    assert!(sandbox.holds("outputs/h3run-0002.mp4", r#""fit":"follow""#));
+}
+
+#[test]
+fn a_heic_photo_is_a_keyframe_and_a_missing_decoder_is_named() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let sandbox = sandbox();
+    sandbox.write("photo.heic", include_bytes!("../golden/photos/tiled.heic"));
+    assert_eq!(super::tensor(&dump(&sandbox, "--image photo.heic"), "video").0, [22, 32, 64, 3]);
+
+    let with_path = || Run::of(sandbox.command(&format!("{RUN} --image photo.heic")).env("PATH", sandbox.path("")));
+    with_path().fails(2, &["photo.heic", "install ffmpeg"]);
+    sandbox.write("ffmpeg", "#!/bin/sh\necho 'Decoder (codec hevc) not found for input stream #0:0' >&2\nexit 1\n");
+    std::fs::set_permissions(sandbox.path("ffmpeg"), std::fs::Permissions::from_mode(0o755)).unwrap();
+    with_path().fails(2, &["photo.heic", "no decoder", "HEIC needs HEVC"]);
 }
 
 #[test]

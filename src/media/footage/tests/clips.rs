@@ -2,7 +2,7 @@ use std::io::ErrorKind;
 use std::net::TcpListener;
 use std::path::Path;
 
-use super::{Folder, assert_refused, position, read_sound};
+use super::{Folder, assert_refused, frames, position, read_sound};
 use crate::error::Error;
 use crate::media::footage::ffmpeg::Tool;
 use crate::media::footage::{Clip, Picture};
@@ -11,18 +11,6 @@ use crate::testing::checks::has_ffmpeg;
 /// The level of each frame is eight times its number.
 fn numbered(rate: &str, count: u32) -> String {
     format!("-f lavfi -i nullsrc=s=32x16:r={rate},format=gray,geq=N*8,trim=end_frame={count}")
-}
-
-fn frames(path: &Path, frames_max: u32) -> Vec<Picture> {
-    let (clip, mut frames) = (Clip::probe(path, frames_max).unwrap(), Vec::new());
-    let keep = |frame: Picture| {
-        assert_eq!((frame.size, frame.rgb.len() as u32), (clip.size, clip.size[0] * clip.size[1] * 3));
-        frames.push(frame);
-        Ok(())
-    };
-    clip.for_each_frame(0..clip.frames, keep).unwrap();
-    assert_eq!(frames.len() as u32, clip.frames);
-    frames
 }
 
 fn numbers(path: &Path, frames_max: u32) -> Vec<u8> {

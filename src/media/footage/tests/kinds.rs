@@ -1,5 +1,5 @@
 use super::{Folder, assert_refused};
-use crate::media::footage::MediaKind;
+use crate::media::footage::{Clip, MediaKind};
 use crate::testing::checks::has_ffmpeg;
 
 #[test]
@@ -18,8 +18,7 @@ fn pictures_are_known_without_ffmpeg() {
         assert_eq!(MediaKind::of(&path).unwrap(), MediaKind::Picture);
     }
     for (start, words) in [
-        (&b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"[..], "HEIC pictures are not supported; convert it"),
-        (b"\0\0\0\x1cftypavif\0\0\0\0avifmif1miaf", "AVIF pictures are not supported; convert it"),
+        (&b"\0\0\0\x18ftypheic\0\0\0\0mif1heic"[..], "it holds no still picture"),
         (b"\0\0\0\x0cJXL \r\n\x87\n", "JPEG XL pictures are not supported; convert it"),
         (b"BM\x46\0\0\0\0\0\0\0", "BMP pictures are not supported; convert it"),
     ] {
@@ -46,10 +45,27 @@ fn other_files_are_known_by_their_streams() {
     }
     for (path, words) in [
         (folder.ffmpeg(&format!("{frames} -frames:v 1"), "a.gif"), "GIF pictures are not supported; convert it"),
-        (folder.ffmpeg(&format!("{frames} -frames:v 1"), "a.dpx"), "give a PNG, JPEG or WebP"),
+        (folder.ffmpeg(&format!("{frames} -frames:v 1"), "a.dpx"), "give a PNG, JPEG, WebP"),
         (folder.write("a.txt", "A cat walks.\n".repeat(99)), "not a picture, a clip or a sound"),
         (folder.write("a.mp4", ""), "cannot read it"),
     ] {
         assert_refused(MediaKind::of(&path), &path, words);
+    }
+}
+
+#[test]
+fn a_still_picture_is_never_a_clip() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let folder = Folder::new();
+    // ffmpeg would show each of these for a second.
+    let frame = "-f lavfi -i testsrc=s=32x32:r=1 -frames:v 1";
+    let mut paths =
+        Vec::from_iter(["a.png", "a.jpg", "a.gif", "a.bmp", "a.tga"].map(|name| folder.ffmpeg(frame, name)));
+    paths.push(folder.ffmpeg(&format!("{frame} -f apng"), "one.png"));
+    paths.push(folder.write("photo.mp4", include_bytes!("../../../../tests/golden/photos/hlg.avif")));
+    for path in paths {
+        assert_refused(Clip::probe(&path, 99), &path, "it is a still picture");
     }
 }

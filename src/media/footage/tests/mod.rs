@@ -1,14 +1,19 @@
+mod animations;
 mod clips;
+mod colours;
 mod kinds;
+mod masks;
+mod photos;
 mod pictures;
 mod sounds;
 mod soundtracks;
+mod tracks;
 
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use super::Sound;
+use super::{Clip, Picture, Sound};
 use crate::error::Result;
 
 struct Folder(tempfile::TempDir);
@@ -32,6 +37,28 @@ impl Folder {
         assert!(output.status.success(), "{options}: {}", String::from_utf8_lossy(&output.stderr));
         path
     }
+}
+
+fn frames(path: &Path, frames_max: u32) -> Vec<Picture> {
+    let (clip, mut frames) = (Clip::probe(path, frames_max).unwrap(), Vec::new());
+    let keep = |frame: Picture| {
+        assert_eq!((frame.size, frame.rgb.len() as u32), (clip.size, clip.size[0] * clip.size[1] * 3));
+        frames.push(frame);
+        Ok(())
+    };
+    clip.for_each_frame(0..clip.frames, keep).unwrap();
+    assert_eq!(frames.len() as u32, clip.frames);
+    frames
+}
+
+fn pixel(picture: &Picture, [x, y]: [u32; 2]) -> [u8; 3] {
+    picture.rgb.as_chunks().0[(y * picture.size[0] + x) as usize]
+}
+
+#[track_caller]
+fn assert_near(what: &str, actual: [u8; 3], expected: [u8; 3], levels_max: u8) {
+    let is_near = actual.iter().zip(expected).all(|(actual, expected)| actual.abs_diff(expected) <= levels_max);
+    assert!(is_near, "{what}: {actual:?}, not {expected:?}");
 }
 
 fn read_sound(path: &Path, frames_max: u32) -> Result<[Vec<f32>; 2]> {

@@ -75,22 +75,22 @@ fn a_pngs_exif_may_follow_its_pixels() {
 }
 
 #[test]
-fn grey_deep_and_transparent_pixels_become_rgb() {
+fn grey_and_deep_pixels_become_rgb_and_transparent_ones_lie_over_white() {
     let deep = |samples: &[u16]| samples.iter().flat_map(|sample| sample.to_ne_bytes()).collect();
     for (color, pixel, rgb, is_transparent) in [
         (Color::L8, vec![7], [7, 7, 7], false),
-        (Color::La8, vec![7, 254], [7, 7, 7], true),
-        (Color::Rgba8, vec![1, 2, 3, 0], [1, 2, 3], true),
+        (Color::La8, vec![7, 254], [8, 8, 8], true),
+        (Color::Rgba8, vec![1, 2, 3, 0], [255, 255, 255], true),
         (Color::Rgba8, vec![1, 2, 3, 255], [1, 2, 3], false),
         (Color::L16, deep(&[0x8000]), [128, 128, 128], false),
         (Color::Rgb16, deep(&[0x01FF, 0xFE00, 0xFFFF]), [1, 254, 255], false),
-        (Color::Rgba16, deep(&[0x100, 0x200, 0x300, 0x8000]), [1, 2, 3], true),
+        (Color::Rgba16, deep(&[0x100, 0x200, 0x300, 0x8000]), [128, 128, 129], true),
     ] {
         let expected = (Picture { size: [1, 1], rgb: rgb.to_vec() }, is_transparent);
         assert_eq!(read(&encode(ImageFormat::Png, &pixel, [1, 1], color, &[])), expected, "{color:?}");
     }
     let (picture, is_transparent) = read(&encode(ImageFormat::WebP, &[1, 2, 3, 9], [1, 1], Color::Rgba8, &[]));
-    assert_eq!((picture.rgb, is_transparent), (vec![1, 2, 3], true));
+    assert_eq!((picture.rgb, is_transparent), (vec![246, 246, 246], true));
 }
 
 #[test]
@@ -98,7 +98,7 @@ fn a_palette_may_have_a_transparent_entry() {
     let png = "89504e470d0a1a0a0000000d4948445200000002000000010103000000ceecedc900000006504c54450a141e28323cd51bb4e9\
                0000000274524e53ff00e5b7304a0000000a49444154789c63700000004200412937f4ef0000000049454e44ae426082";
     let (picture, is_transparent) = read(&hex::decode(png).unwrap());
-    assert_eq!((picture.rgb, is_transparent), (vec![10, 20, 30, 40, 50, 60], true));
+    assert_eq!((picture.rgb, is_transparent), (vec![10, 20, 30, 255, 255, 255], true));
 }
 
 #[test]
@@ -131,8 +131,7 @@ fn the_header_decides_the_pixel_limit() {
 fn bad_pictures_are_explained() {
     let folder = Folder::new();
     for (bytes, words) in [
-        (&b"\0\0\0\x18ftypheic\0\0\0\0"[..], "HEIC pictures are not supported; convert"),
-        (b"\0\0\0\x1CftypavifAAAA", "AVIF"),
+        (&b"\0\0\0\x18ftypheic\0\0\0\0"[..], "cut short"),
         (b"GIF89a", "GIF"),
         (b"II*\0", "TIFF"),
         (b"\xFF\x0A", "JPEG XL"),

@@ -73,6 +73,7 @@ fn a_late_track_gets_silence_and_an_early_one_loses_its_start() {
     assert!(sound.is_cut && sound.read(0..sound.samples).unwrap() == [[0.0; 32_000]; 2]);
     let path = shifted(1.75, 0.0, "copy", "a.mov");
     assert_refused(Sound::probe(&path, 24), &path, "has no sound");
+    assert!(Clip::probe(&path, 24).unwrap().sound(24).unwrap().is_none());
 }
 
 #[test]
