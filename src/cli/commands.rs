@@ -22,8 +22,8 @@ const DECODING_KEYS: [&str; 9] =
     ["output", "device", "memory", "io", "progress", "quiet", "verbose", "no-metadata", "quality"];
 
 pub fn generate(typed: Flags) -> Result {
-    let (signals, report) = (Signals::handle()?, report_path(&typed));
-    let (_settings, pipeline, planned) = reporting_refusal(report, || {
+    let (began, signals, report) = (Instant::now(), Signals::handle()?, report_path(&typed));
+    let (_settings, pipeline, planned) = reporting_refusal(report, began, || {
         let settings = Settings::gather(typed, None)?;
         let mut pipeline = Pipeline::resolve(options_to_run(&settings)?, Purpose::Run, signals)?;
         warn_of_slips(&pipeline.takes);
@@ -31,7 +31,7 @@ pub fn generate(typed: Flags) -> Result {
         introduce(&pipeline, &planned, &settings.like.device)?;
         Ok((settings, pipeline, planned))
     })?;
-    run(pipeline, planned)
+    run(pipeline, planned, began)
 }
 
 /// `like_device` is the device that made the video of `--like`, if there is one.
@@ -59,8 +59,8 @@ fn introduce(pipeline: &Pipeline, planned: &Planned, like_device: &str) -> Resul
 }
 
 pub fn decode(latents: &Path, typed: Flags) -> Result {
-    let (signals, report) = (Signals::handle()?, report_path(&typed));
-    let (_settings, pipeline, planned) = reporting_refusal(report, || {
+    let (began, signals, report) = (Instant::now(), Signals::handle()?, report_path(&typed));
+    let (_settings, pipeline, planned) = reporting_refusal(report, began, || {
         let of_weights = ["model-path", "vae", "audio-vae"].into_iter().filter(|_| !remembers_model(latents));
         let settings = Settings::gather(typed, Some(&Vec::from_iter(DECODING_KEYS.into_iter().chain(of_weights))))?;
         let DecodeFlags { soundtrack, no_soundtrack, weights, run } = settings.flags.parse()?;
@@ -76,7 +76,7 @@ pub fn decode(latents: &Path, typed: Flags) -> Result {
         say_forecast(&pipeline, planned.forecast);
         Ok((settings, pipeline, planned))
     })?;
-    run(pipeline, planned)
+    run(pipeline, planned, began)
 }
 
 /// Where a refusal is reported. Only the leader writes it, and only if no other flag has a claim on that path.
@@ -86,8 +86,7 @@ fn report_path(typed: &Flags) -> Option<PathBuf> {
     (!named_files::is_among(path, &typed.without(&["report"]))).then(|| path.into())
 }
 
-fn reporting_refusal<T>(report: Option<PathBuf>, prepare: impl FnOnce() -> Result<T>) -> Result<T> {
-    let began = Instant::now();
+fn reporting_refusal<T>(report: Option<PathBuf>, began: Instant, prepare: impl FnOnce() -> Result<T>) -> Result<T> {
     prepare().inspect_err(|error| {
         let is_name_refused = error.place().is_some_and(|place| place.starts_with("--report "));
         if !is_name_refused {
@@ -101,9 +100,9 @@ fn say_forecast(pipeline: &Pipeline, forecast: Forecast) {
 }
 
 /// The videos matter more than the lines about them, so a failure to print is returned only after the last.
-fn run(pipeline: Pipeline, planned: Planned) -> Result {
+fn run(pipeline: Pipeline, planned: Planned, began: Instant) -> Result {
     let mut printed = Ok(());
-    let time = pipeline.run(planned, &mut |path| {
+    let time = pipeline.run(planned, began, &mut |path| {
         say_event("output", json!({ "path": path.to_string_lossy() }), None);
         printed = printed.clone().and(print(format_args!("Output written to: {}", path.display())));
     })?;

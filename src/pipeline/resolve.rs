@@ -30,7 +30,6 @@ use serde_json::{Map, Value};
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
-use std::time::Instant;
 
 /// The takes of one command, and all that they share.
 pub struct Pipeline {
@@ -42,7 +41,6 @@ pub struct Pipeline {
     /// For a run on several ranks.
     pub(super) meeting: Option<Meeting>,
     pub(super) signals: Signals,
-    pub(super) began: Instant,
     pub(super) run_tags: Map<String, Value>,
     pub(super) expected_weights: WeightRecords,
     /// The weights that each kind of shot uses, once they have been found.
@@ -70,14 +68,7 @@ impl Pipeline {
         }
     }
 
-    fn new(
-        takes: Vec<Take>,
-        dits: Vec<Dit>,
-        machine: Machine,
-        options: RunOptions,
-        signals: Signals,
-        began: Instant,
-    ) -> Self {
+    fn new(takes: Vec<Take>, dits: Vec<Dit>, machine: Machine, options: RunOptions, signals: Signals) -> Self {
         Self {
             takes,
             dits,
@@ -85,7 +76,6 @@ impl Pipeline {
             options,
             meeting: None,
             signals,
-            began,
             run_tags: Map::new(),
             expected_weights: WeightRecords::new(),
             weight_stamps: BTreeMap::new(),
@@ -103,7 +93,7 @@ impl Pipeline {
         signals: Signals,
         problems: &mut Problems,
     ) -> Result<Self> {
-        let (began, is_run) = (Instant::now(), purpose != Purpose::Plan);
+        let is_run = purpose != Purpose::Plan;
         let device = all.run.ranks.device(&all.run)?;
         let meeting = is_run.then(|| all.run.ranks.meeting()).transpose()?.flatten();
         let envelope = all.run.envelope.as_deref().map(EnvelopeFile::read).transpose()?;
@@ -165,7 +155,7 @@ impl Pipeline {
                 Planner::new(model, target, budget.clone()).with_envelope(envelope).with_loading_bytes(loading_bytes);
             dits.push(Dit::new(component, checkpoint, planner));
         }
-        let mut pipeline = Self::new(takes, dits, machine, options, signals, began);
+        let mut pipeline = Self::new(takes, dits, machine, options, signals);
         pipeline.check_memory(problems)?;
         Ok(Self { meeting, run_tags, expected_weights, file_uses, drawn_seeds, decoder_paths, ..pipeline })
     }
@@ -179,7 +169,6 @@ impl Pipeline {
         options: RunOptions,
         signals: Signals,
     ) -> Result<Self> {
-        let began = Instant::now();
         if options.envelope.is_some() {
             return Err(Error::bad_input("decoding is planned at start").at("--plan").remedy("leave the flag out"));
         }
@@ -226,7 +215,7 @@ impl Pipeline {
         let target = Target { ranks: options.ranks.ranks(), ..options.lossy.decoding_target(&machine, model)? };
         let planner = Planner::new(model, target, budget);
         let dits = vec![Dit::new(Component::Transformer, checkpoint, planner)];
-        Ok(Self { meeting, file_uses, ..Self::new(takes, dits, machine, options, signals, began) })
+        Ok(Self { meeting, file_uses, ..Self::new(takes, dits, machine, options, signals) })
     }
 
     pub fn shots(&self) -> impl Iterator<Item = &Shot> {

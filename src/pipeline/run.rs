@@ -13,6 +13,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::events::{PipelineEvent, emit};
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 /// What a run needs besides its takes.
 struct Prepared {
@@ -25,18 +26,18 @@ struct Prepared {
 }
 
 impl Pipeline {
-    /// Calls `on_written` with each take's file as soon as it is in place. Returns the time since the command began.
-    pub fn run(mut self, planned: Planned, on_written: &mut dyn FnMut(&Path)) -> Result<WallTime> {
-        let (report, began) = (self.options.report.clone(), self.began);
+    /// Calls `on_written` with each take's file as soon as it is in place. Returns the time since the command `began`.
+    pub fn run(mut self, planned: Planned, began: Instant, on_written: &mut dyn FnMut(&Path)) -> Result<WallTime> {
+        let report = self.options.report.clone();
         if !self.ranks().is_leader() {
-            return self.follow(planned);
+            return self.follow(planned, began);
         }
         let refused = |error: &Error| Report::write_refusal(report.as_deref(), error, began.elapsed());
         let first_numerics = self.shots().next().map(|shot| self.numerics(shot));
         let Prepared { planned, all_takes, team, _reservations } =
             self.prepare(planned, on_written).inspect_err(refused)?;
         let folder = all_takes[0].destinations.folder()?;
-        let mut runner = Runner::new(&self, planned, folder, first_numerics, team).inspect_err(refused)?;
+        let mut runner = Runner::new(&self, planned, folder, first_numerics, team, began).inspect_err(refused)?;
 
         let result = self.make_all(&mut runner, all_takes.len(), on_written);
         if result.is_ok() {

@@ -28,6 +28,7 @@ use h3run_plan::{Forecast, Model, Numerics, Program, Request, Scope};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
+use std::time::Instant;
 
 /// When an allocation is retried, fewer spare bytes than this are not worth another attempt of their own.
 const RETRY_SPARE_BYTES_MIN: u64 = 256 << 20;
@@ -82,6 +83,7 @@ impl<'a> Runner<'a> {
         folder: PathBuf,
         numerics: Option<Numerics>,
         team: Option<Team>,
+        began: Instant,
     ) -> Result<Self> {
         let Planned { forecast, needs, claim, shared, compilation } = planned;
         Ok(Self {
@@ -97,7 +99,7 @@ impl<'a> Runner<'a> {
             is_last_take: false,
             claim,
             compilation,
-            clock: WallClock::new(pipeline.began),
+            clock: WallClock::new(began),
             meter: PeakMeter::start()?,
             timings: Timings::default(),
             origin: None,

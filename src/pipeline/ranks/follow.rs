@@ -15,12 +15,13 @@ use crate::runtime::cache;
 use crate::runtime::executor::Sink;
 use crate::runtime::inputs::Inputs;
 use h3run_plan::{Output, Scope};
+use std::time::Instant;
 
 /// Within h3run's cache. It holds a follower's spool and journal, since the outputs' folder is the leader's.
 const FOLDER: &str = "follower";
 
 impl Pipeline {
-    pub(in crate::pipeline) fn follow(mut self, mut planned: Planned) -> Result<WallTime> {
+    pub(in crate::pipeline) fn follow(mut self, mut planned: Planned, began: Instant) -> Result<WallTime> {
         let folder = cache::path(FOLDER).filter(|folder| std::fs::create_dir_all(folder).is_ok());
         let folder = folder.ok_or_else(|| {
             Error::failed("h3run's cache folder cannot be written").remedy("set XDG_CACHE_HOME to a folder that can")
@@ -30,7 +31,7 @@ impl Pipeline {
         let (mut team, count) = (Team::join(&self)?.expect("a follower has a leader"), self.takes.len());
         let mut next = team.learn(&mut self.takes)?;
         planned = self.plan_what_is_left(planned, count)?;
-        let mut runner = Runner::new(&self, planned, folder, None, Some(team))?;
+        let mut runner = Runner::new(&self, planned, folder, None, Some(team), began)?;
         runner.run_shared()?;
         while let Some(take) = self.takes.get(next) {
             runner.begin_take(next);
