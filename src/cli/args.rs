@@ -166,13 +166,13 @@ pub struct WeightArgs {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Pictures, clips and sounds")]
 pub struct InputArgs {
-    /// The first frame: PNG, JPEG or WebP. With no size, the canvas follows it
+    /// The first frame: PNG, JPEG, WebP, HEIC or AVIF. With no size, the canvas follows it
     #[arg(long, value_name = "FILE", allow_hyphen_values = true, help_heading = COMMON, display_order = 5)]
     pub image: Option<PathBuf>,
     /// The last frame
     #[arg(long, value_name = "FILE", allow_hyphen_values = true)]
     pub last_image: Option<PathBuf>,
-    /// How the first keyframe, a source or a continued clip meets a canvas of another shape. A second keyframe is always cropped [default: stretch]
+    /// How the first keyframe, a source, a mask or a continued clip meets a canvas of another shape. A second keyframe is always cropped [default: auto]
     #[arg(long, value_enum)]
     pub fit: Option<Fit>,
     #[command(flatten)]
@@ -204,7 +204,7 @@ pub struct EditArgs {
     /// Redoes only these seconds
     #[arg(long, value_name = "START:END", value_parser = span, allow_hyphen_values = true)]
     pub redo: Option<[f64; 2]>,
-    /// Redoes the picture only where this one is white
+    /// Redoes the picture only where this one is white, or transparent as a mask editor saves it
     #[arg(long, value_name = "PICTURE", allow_hyphen_values = true)]
     pub mask: Option<PathBuf>,
     /// Leaves all of the source's picture, or all of its sound, as it is

@@ -36,6 +36,33 @@ fn like_makes_text_keyframe_reference_lora_and_preset_requests_again() {
 }
 
 #[test]
+fn like_keeps_the_fit_of_its_own_keyframe_and_not_for_another() {
+    let sandbox = Sandbox::new();
+    let gradient = |width| image::RgbImage::from_fn(width, 32, |x, y| image::Rgb([7 * x as u8, 8 * y as u8, 0]));
+    gradient(36).save(sandbox.path("own.png")).unwrap();
+    gradient(35).save(sandbox.path("other.png")).unwrap();
+    let request = "--model-path model -p fox --passes 1 --seconds 0.9 --device cpu";
+    let assert_like_gives = |changes: &str, expected: &str| {
+        sandbox.run(&format!("--like first.mp4 --device cpu {changes} -o second.mp4")).succeeds();
+        sandbox.run(&format!("{request} --width 32 --height 32 {expected} -o third.mp4")).succeeds();
+        assert!(sandbox.media_of("second.mp4") == sandbox.media_of("third.mp4"), "{changes}");
+    };
+    // The canvas follows the picture, and rounds it to a square.
+    sandbox.run(&format!("{request} --short-edge 32 --image own.png -o first.mp4")).succeeds();
+    assert_like_gives("", "--image own.png --fit stretch");
+    assert_like_gives("--image other.png", "--image other.png --fit crop");
+
+    // Earlier releases stretched by default, and wrote no fit.
+    sandbox.run(&format!("{request} --width 32 --height 32 --image own.png -o first.mp4")).succeeds();
+    assert_like_gives("", "--image own.png --fit crop");
+    let mut file = sandbox.read("first.mp4");
+    let key = file.windows(5).position(|word| word == b"\"fit\"").unwrap();
+    file[key + 1] = b'_';
+    sandbox.write("first.mp4", file);
+    assert_like_gives("", "--image own.png --fit stretch");
+}
+
+#[test]
 fn like_makes_edits_and_films_again() {
     if !has_ffmpeg() {
         return;

@@ -46,6 +46,28 @@ struct ShotSettings {
     /// One for each flag that names a file. It is there only if two of the files have the same name.
     #[serde(default)]
     files_in_order: Vec<FileRecord>,
+    /// How its inputs met the canvas. The releases that wrote none stretched them.
+    fit: Option<String>,
+    /// The names of its inputs, which are all that the first release wrote of them.
+    #[serde(default)]
+    inputs: Vec<String>,
+}
+
+impl ShotSettings {
+    /// `words` and the `--fit` that the shot was made with. Another input or another shape gets today's default.
+    fn with_fit(&self, words: &[String], typed: &Flags) -> Vec<String> {
+        const FITTED: [&str; 4] = ["image", "last-image", "source", "continue"];
+        let has = |flag: &str| words.iter().any(|word| word.starts_with(&format!("--{flag}=")));
+        let is_fitted = FITTED.into_iter().any(has);
+        let is_changed = FITTED.into_iter().chain(["aspect", "width", "height"]).any(|flag| typed.has(flag));
+        // The first release's inputs cannot be found, so they are always typed.
+        let is_first_release = self.flags.is_none() && !self.inputs.is_empty();
+        let mut words = words.to_vec();
+        if (is_first_release || (is_fitted && !is_changed)) && !has("fit") {
+            words.push(format!("--fit={}", self.fit.as_deref().unwrap_or("stretch")));
+        }
+        words
+    }
 }
 
 /// What the tags give, apart from all that the typed flags hide. Every file in it has been found.
@@ -89,7 +111,9 @@ impl Like {
         let run_keys = [WEIGHT_KEYS, LOSSY_KEYS, &["quality"]].concat();
         let mut flags = finder.weights(&typed.leaves_of(&Flags::from_words(&run_flags, &run_keys)?))?;
         let shot_keys = Vec::from_iter(SHOT_KEYS.iter().copied().filter(|key| *key != "prompt-file").chain(["cut"]));
-        let shot = |words: &[String], own: &ShotSettings| finder.inputs(&Flags::from_words(words, &shot_keys)?, own);
+        let shot = |words: &[String], own: &ShotSettings| {
+            finder.inputs(&Flags::from_words(&own.with_fit(words, typed), &shot_keys)?, own)
+        };
         let shots = settings.shots.iter().filter(|_| !typed.has("batch") && !typed.has("film"));
         let shots = shots.map(|own| shot(own.flags.as_deref().unwrap_or_default(), own)).collect::<Result<_>>()?;
         if settings.shots.is_empty() {
