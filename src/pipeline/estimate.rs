@@ -24,7 +24,7 @@ pub const LINK_BYTES_PER_SECOND: f64 = 13e9;
 /// From the command's start to its first op, once the kernels are compiled and tuned. docs/speed.md has its parts.
 pub const START_UP_SECONDS: f64 = 2.5;
 /// The weights that one reader thread rotates and quantises, on one core of an AMD EPYC.
-const QUANTISED_WEIGHTS_PER_SECOND: f64 = 0.5e9;
+const QUANTISED_WEIGHTS_PER_SECOND: f64 = 1e9;
 const SPARK_CORES: usize = 20;
 
 /// For the weights that are quantised as they arrive.
@@ -203,7 +203,7 @@ mod tests {
             ("bf16 files, exact", Model::official(), Preset::Exact.target(), 0, 1.08),
             ("bf16 files, FP8", Model::official(), fp8, 0, 1.08),
             ("FP8 files, FP8", stored_as(QuantFormat::Fp8), fp8, 0, 1.12),
-            ("NVFP4 files, draft", stored_as(QuantFormat::Nvfp4), draft, 0, 1.16),
+            ("NVFP4 files, draft", stored_as(QuantFormat::Nvfp4), draft, 0, 1.15),
         ] {
             let [without, with] =
                 [model.clone(), model.with_turbo_lora()].map(|model| pass_seconds(&model, target, arena_bytes_max));
