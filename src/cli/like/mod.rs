@@ -59,11 +59,12 @@ impl ShotSettings {
         const FITTED: [&str; 4] = ["image", "last-image", "source", "continue"];
         let has = |flag: &str| words.iter().any(|word| word.starts_with(&format!("--{flag}=")));
         let is_fitted = FITTED.into_iter().any(has);
-        let is_changed = FITTED.into_iter().chain(["aspect", "width", "height"]).any(|flag| typed.has(flag));
-        // The first release's inputs cannot be found, so they are always typed.
+        // The first release's inputs cannot be found, so they are always typed, and count as the same.
         let is_first_release = self.flags.is_none() && !self.inputs.is_empty();
+        let has_same_inputs = is_first_release || (is_fitted && !FITTED.into_iter().any(|flag| typed.has(flag)));
+        let has_same_shape = !["aspect", "width", "height"].into_iter().any(|flag| typed.has(flag));
         let mut words = words.to_vec();
-        if (is_first_release || (is_fitted && !is_changed)) && !has("fit") {
+        if has_same_inputs && has_same_shape && !has("fit") {
             words.push(format!("--fit={}", self.fit.as_deref().unwrap_or("stretch")));
         }
         words
