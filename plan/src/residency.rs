@@ -99,7 +99,8 @@ impl StageLoads {
         stage.ops.iter().filter(move |op| {
             match op {
                 Op::Acquire(_) => {
-                    // Loads are listed in the order of their first use.
+                    // Loads are numbered in the order of their first use. So an acquire reads new weights exactly when
+                    // it names the next number, and any other finds its weights resident and already converted.
                     is_new = acquires.next() == Some(&loads_seen);
                     loads_seen += usize::from(is_new);
                 }

@@ -129,7 +129,7 @@ impl Linear {
             );
         }
 
-        // FP8 has no kernel that adds a LoRA branch for free. So its rounding is left to the device, which merges first.
+        // A LoRA branch beside an FP8 matmul is slow. So these weights stay floats until the device has merged the LoRA.
         let merges = quantisation.is_some_and(|form| form.format == QuantFormat::Fp8)
             && !loras.is_empty()
             && loras.are_low_rank();

@@ -146,7 +146,8 @@ impl Form {
     ) -> Option<Tensor> {
         let matmul = self.weight.unscaled_matmul(x, y);
         if let Some((inner, up)) = inner.zip(self.up) {
-            // The branch goes first. The matmul then reads it back while its own arithmetic keeps the GPU busy.
+            // The LoRA's term is written first, and the main matmul adds to it. That matmul is limited by arithmetic, so
+            // reading `y` costs it little, whereas the LoRA's small matmul is limited by memory.
             for [outputs, cols] in &self.loras.up_blocks(self.weight.outputs()) {
                 p.matmul_into(y.cols(outputs), inner.cols(cols), up.rows(outputs).cols(cols));
             }

@@ -157,9 +157,10 @@ impl Linear {
             return Form { weight, loras, down: Some(down), up: Some(up) };
         }
 
-        // An FP8 or NVFP4 matmul leaves its scales to its consumer, so a term that it adds to must lack them too. The
-        // inner matrix lacks the input's scales as it comes. `up` takes in those of `down`, and is divided by the
-        // weights'. Inverting those twice replaces a scale of zero, which would cancel the LoRA, by a tiny one.
+        // The next kernel multiplies an FP8 or NVFP4 matmul's result by the input's scales and the weights' scales. The
+        // LoRA's term is part of that result, so it must hold neither. `x · down` already lacks the input's scales.
+        // Here `up` is multiplied by the scales of `down`, and divided by those of the weights.
+        // A scale of zero would cancel the LoRA. Inverting the scales twice turns it into a tiny one.
         let inverses = reciprocal(p, "inverse_scales", weight.scales.expect("quantised weights have scales"));
         let scales = reciprocal(p, names.weight.scales, inverses);
         let scaled = p.buffer_like(names.lora_up_scaled, Bf16, up);

@@ -25,7 +25,8 @@ impl Kernels {
         Ok(kernels)
     }
 
-    /// Compiles and loads those of `families` that are not loaded yet. It uses one thread, since the arena may exist.
+    /// Compiles and loads those of `families` that are not loaded yet.
+    /// It compiles one at a time, since the arena may already hold most of the memory that the run may use.
     pub fn complete(&mut self, families: impl IntoIterator<Item = Family>) -> Result {
         let missing = BTreeSet::from_iter(families.into_iter().filter(|family| !self.modules.contains_key(family)));
         if missing.is_empty() {
