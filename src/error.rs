@@ -56,7 +56,7 @@ impl Error {
         error.remedy("raise the limit (see `ulimit -a`), or close other programs")
     }
 
-    /// For a result that reaches code which has no use for it.
+    /// The error for a result or a step that reaches code which has no use for it.
     pub fn unexpected(result: impl fmt::Debug) -> Self {
         Self::failed(format!("{result:?} has nowhere to go, which is a bug"))
     }
@@ -87,6 +87,11 @@ impl Error {
             self.0.places.insert(0, place.to_string());
         }
         self
+    }
+
+    /// Names the line of a batch or a film that is at fault, if there is such a line.
+    pub fn on_line(self, line: &Option<String>) -> Self {
+        if let Some(line) = line { self.at(line) } else { self }
     }
 
     pub fn caused_by(mut self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
@@ -135,10 +140,17 @@ impl ErrorKind {
 impl Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Parts { places, problem, source, remedy, .. } = &*self.0;
-        places.iter().try_for_each(|place| write!(f, "{place}: "))?;
+        for place in places {
+            write!(f, "{place}: ")?;
+        }
         f.write_str(problem)?;
-        source.iter().try_for_each(|source| write!(f, ": {source}"))?;
-        remedy.iter().try_for_each(|remedy| write!(f, "; {remedy}"))
+        if let Some(source) = source {
+            write!(f, ": {source}")?;
+        }
+        if let Some(remedy) = remedy {
+            write!(f, "; {remedy}")?;
+        }
+        Ok(())
     }
 }
 

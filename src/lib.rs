@@ -6,11 +6,16 @@
 
 mod cli;
 mod doctor;
+mod engine;
 mod error;
 mod events;
+mod job;
 mod media;
-mod pipeline;
+mod memory;
+mod output;
+mod request;
 mod runtime;
+mod store;
 #[cfg(test)]
 mod testing;
 mod weights;

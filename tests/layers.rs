@@ -6,8 +6,19 @@ mod paths;
 use std::path::{Path, PathBuf};
 
 /// A module may use only those in later rows. Unit tests may also use `testing`.
-const LAYERS: [&[&str]; 7] =
-    [&["cli"], &["doctor"], &["pipeline"], &["weights", "media"], &["runtime"], &["events"], &["error"]];
+const LAYERS: [&[&str]; 11] = [
+    &["cli"],
+    &["doctor"],
+    &["engine"],
+    &["job"],
+    &["output"],
+    &["request"],
+    &["store"],
+    &["weights", "media", "memory"],
+    &["runtime"],
+    &["events"],
+    &["error"],
+];
 const WAYS_TO_PRINT: [&str; 6] = ["print!", "println!", "dbg!", "io::stdout", "io::stderr", "ProgressBar"];
 
 /// Each Rust file of a layer, by its path within `src/`, with its text but for the comments.

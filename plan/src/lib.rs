@@ -65,7 +65,7 @@ pub use program::{Input, Item, Op, Output, Program, Spooled, StageOps};
 pub use quant::QuantFormat;
 pub use ranks::{Direction, LEADER, RANKS_MAX, Ranks, Traffic, Transfer};
 pub use request::*;
-pub use residency::{Load, Residency, StageLoads};
+pub use residency::{Home, Load, Residency, StageLoads};
 pub use sampler::{Modality, SamplerState};
 pub use schedule::{SamplerMethod, Schedule, Shortcuts};
 pub use sol::{ForcedTiles, Sol};

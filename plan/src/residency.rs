@@ -1,10 +1,10 @@
 //! Where each group of weights lies when it is acquired, and when the reader may put it there.
 //!
 //! This is the only thing that a budget changes. Spare memory above a stage's peak holds layers that are used more
-//! than once; the others take turns in the ring.
+//! than once; the others take turns in the ring. A caller may also give groups homes that outlast the program.
 
 use crate::{Bound, Op, Program, StageOps};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// One slot is filled while the other is used.
 pub const RING_SLOTS: usize = 2;
@@ -18,16 +18,27 @@ pub struct Load {
     pub after_releases: usize,
 }
 
+/// A place for one group that no stage uses for anything else.
+#[derive(Clone, Copy, Debug)]
+pub struct Home {
+    pub offset_bytes: u64,
+    /// Whether an earlier program has left the group there, already converted.
+    pub is_filled: bool,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct StageLoads {
     /// In the order in which they are needed.
     pub loads: Vec<Load>,
+    /// The indices of the loads that need no reading, since their homes are filled.
+    pub filled: BTreeSet<usize>,
     /// For each `Acquire` op, the load that serves it.
     pub acquires: Vec<usize>,
     /// Layers that are acquired more than once, and how many of those are read only once.
     pub reused_layers: usize,
     pub resident_layers: usize,
-    /// The slots above the stage's peak.
+    /// The resident weights above the stage's peak: where they begin, and their size.
+    pub tail_offset_bytes: u64,
     pub tail_bytes: u64,
 }
 
@@ -40,12 +51,17 @@ pub struct Residency {
 impl Residency {
     /// The fewest reads within `arena_bytes_max`. Below the plan's own size, everything streams.
     pub fn new(bound: &Bound, arena_bytes_max: u64) -> Self {
+        Self::with_homes(bound, arena_bytes_max, &BTreeMap::new())
+    }
+
+    /// The same, but some groups, given by their indices, lie in homes above `arena_bytes_max`.
+    pub fn with_homes(bound: &Bound, arena_bytes_max: u64, homes: &BTreeMap<u32, Home>) -> Self {
         let mut arena_bytes = bound.layout().arena_bytes();
         let room_bytes = arena_bytes_max.max(arena_bytes);
         let stages = bound.program().stages.iter().enumerate().map(|(index, stage)| {
             let peak_bytes = bound.stage(index).peak_bytes;
-            let loads = StageLoads::new(bound, stage, peak_bytes, room_bytes - peak_bytes);
-            arena_bytes = arena_bytes.max(peak_bytes + loads.tail_bytes);
+            let loads = StageLoads::new(bound, stage, peak_bytes, room_bytes - peak_bytes, homes);
+            arena_bytes = arena_bytes.max(loads.tail_offset_bytes + loads.tail_bytes);
             loads
         });
         Self { stages: stages.collect(), arena_bytes }
@@ -53,7 +69,7 @@ impl Residency {
 
     /// Nothing is resident, even where the arena has room: what resident weights are tested against.
     pub fn streamed(bound: &Bound) -> Self {
-        let stages = bound.program().stages.iter().map(|stage| StageLoads::new(bound, stage, 0, 0));
+        let stages = bound.program().stages.iter().map(|stage| StageLoads::new(bound, stage, 0, 0, &BTreeMap::new()));
         Self { stages: stages.collect(), arena_bytes: bound.layout().arena_bytes() }
     }
 }
@@ -99,10 +115,11 @@ impl StageLoads {
         stage.ops.iter().filter(move |op| {
             match op {
                 Op::Acquire(_) => {
-                    // Loads are numbered in the order of their first use. So an acquire reads new weights exactly when
-                    // it names the next number, and any other finds its weights resident and already converted.
-                    is_new = acquires.next() == Some(&loads_seen);
-                    loads_seen += usize::from(is_new);
+                    // Loads are numbered in the order of their first use. So only an acquire that names the next number
+                    // can find new weights. Any other finds them resident and already converted.
+                    let is_first_use = acquires.next() == Some(&loads_seen);
+                    is_new = is_first_use && !self.filled.contains(&loads_seen);
+                    loads_seen += usize::from(is_first_use);
                 }
                 Op::BeginConversion => is_skipping = !is_new,
                 Op::EndConversion => is_skipping = false,
@@ -112,21 +129,42 @@ impl StageLoads {
         })
     }
 
-    fn new(bound: &Bound, stage: &StageOps, tail_offset_bytes: u64, room_bytes: u64) -> Self {
+    /// The loads that have to be read.
+    pub fn reads(&self) -> impl Iterator<Item = &Load> {
+        self.loads.iter().enumerate().filter(|(index, _)| !self.filled.contains(index)).map(|(_, load)| load)
+    }
+
+    fn new(bound: &Bound, stage: &StageOps, peak_bytes: u64, room_bytes: u64, given: &BTreeMap<u32, Home>) -> Self {
         let reuse = Reuse::of(bound.program(), stage);
-        let (reused, tail_slots) = (&reuse.layers, reuse.tail_slots(room_bytes));
+        let reused = &reuse.layers;
+        let needs_tail = reused.iter().flatten().any(|group| !given.contains_key(group));
+        let tail_slots = if needs_tail { reuse.tail_slots(room_bytes) } else { 0 };
         let mut homes =
             BTreeMap::from_iter(stage.kept.map(|(group, place)| (group, bound.buffer(place.buffer).offset_bytes)));
         for slot in 0..tail_slots {
             // Spread evenly, so that the reader works through the resident layers' time too.
             let groups = reused[slot * reused.len() / tail_slots].iter().copied();
-            homes.extend(groups.zip(slot_offsets_bytes(stage, tail_offset_bytes + slot as u64 * reuse.layer_bytes)));
+            homes.extend(groups.zip(slot_offsets_bytes(stage, peak_bytes + slot as u64 * reuse.layer_bytes)));
         }
+        homes.extend(given.iter().map(|(&group, home)| (group, home.offset_bytes)));
 
         let mut plan = Self::schedule(bound, stage, &homes);
         let is_read_once = |group: &u32| plan.loads.iter().filter(|load| load.group == *group).count() == 1;
         plan.resident_layers = reused.iter().filter(|groups| groups.iter().all(is_read_once)).count();
-        Self { reused_layers: reused.len(), tail_bytes: tail_slots as u64 * reuse.layer_bytes, ..plan }
+        let (mut starts_bytes, mut end_bytes) = (Vec::new(), peak_bytes + tail_slots as u64 * reuse.layer_bytes);
+        if tail_slots > 0 {
+            starts_bytes.push(peak_bytes);
+        }
+        for (index, load) in plan.loads.iter().enumerate() {
+            let Some(home) = given.get(&load.group) else { continue };
+            if home.is_filled {
+                plan.filled.insert(index);
+            }
+            starts_bytes.push(home.offset_bytes);
+            end_bytes = end_bytes.max(home.offset_bytes + bound.program().groups[load.group as usize].bytes);
+        }
+        let tail_offset_bytes = starts_bytes.into_iter().min().unwrap_or(peak_bytes);
+        Self { reused_layers: reused.len(), tail_offset_bytes, tail_bytes: end_bytes - tail_offset_bytes, ..plan }
     }
 
     fn schedule(bound: &Bound, stage: &StageOps, homes: &BTreeMap<u32, u64>) -> Self {

@@ -1,117 +1,131 @@
-//! The commands that make a video or fetch weights. Each only calls the pipeline, and says what it found.
+//! The commands that make a video or fetch weights. Each only calls the engine, and says what it found.
 
-use super::args::{DecodeFlags, DemoArgs};
-use super::flags::Flags;
+use super::args::{DecodeArgs, DemoArgs};
+use super::gather::{Gathered, gather, set_style, submission};
 use super::messages::describe;
-use super::named_files;
-use super::options::{options, options_to_run, run_options, weight_options};
 use super::prompt::warn_of_slips;
-use super::ranks::RankArgs;
-use super::settings::{Settings, set_style};
-use super::terminal::{is_quiet, print, say, say_event, say_in_detail};
+use super::signals::Signals;
+use super::terminal::{can_draw_in_colour, is_quiet, print, say, say_event, say_in_detail};
+use crate::engine::{Admitted, Engine, Report, WallTime};
 use crate::error::{Error, Result};
-use crate::pipeline::{self, Pipeline, Planned, Report, Signals, SoundChoice, WallTime, remembers_model};
+use crate::request::settings::{Layer, Settings, WeightSettings};
+use crate::request::{RankOptions, SoundChoice, Submission};
+use crate::store::files::{FileId, real_path};
+use crate::store::latents::About;
 use crate::weights::{DecoderChoice, Purpose, tiny};
-use h3run_plan::Forecast;
 use serde_json::json;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Instant;
+use tempfile::TempDir;
 
-/// The saved defaults that `decode` takes. It takes the weights' too, unless the latents name their own.
-const DECODING_KEYS: [&str; 9] =
-    ["output", "device", "memory", "io", "progress", "quiet", "verbose", "no-metadata", "quality"];
-
-pub fn generate(typed: Flags) -> Result {
-    let (began, signals, report) = (Instant::now(), Signals::handle()?, report_path(&typed));
-    let (_settings, pipeline, planned) = reporting_refusal(report, began, || {
-        let settings = Settings::gather(typed, None)?;
-        let mut pipeline = Pipeline::resolve(options_to_run(&settings)?, Purpose::Run, signals)?;
-        warn_of_slips(&pipeline.takes);
-        let planned = pipeline.plan_and_claim()?;
-        introduce(&pipeline, &planned, &settings.like.device)?;
-        Ok((settings, pipeline, planned))
-    })?;
-    run(pipeline, planned, began)
+pub fn generate(typed: Settings) -> Result {
+    run(report_path(&typed), |engine, signals| {
+        let Gathered { settings, like, sources, stdin_copy } = gather(typed, |saved| saved)?;
+        let (shows_previews, like_device) =
+            (can_draw_in_colour() && !settings.sampling.no_preview, like.device.clone());
+        let submission = Submission { shows_previews, ..Submission::new(settings, like, sources)? };
+        let resolved = engine.resolve(submission, Purpose::Run, signals.control())?;
+        warn_of_slips(resolved.takes.iter().map(|take| &take.timeline));
+        signals.stop_cleanly_from_now();
+        let admitted = engine.admit(resolved)?;
+        introduce(&admitted, &like_device)?;
+        Ok((admitted, stdin_copy))
+    })
 }
 
-/// `like_device` is the device that made the video of `--like`, if there is one.
-fn introduce(pipeline: &Pipeline, planned: &Planned, like_device: &str) -> Result {
-    let (take, shot) = (&pipeline.takes[0], &pipeline.takes[0].shots[0]);
-    let (plan, schedule) = (pipeline.plan_alone(take, shot)?, &shot.request.schedule);
-    if !like_device.is_empty() && like_device != pipeline.machine.tag() {
+/// Says what is about to be made. `like_device` is the device that made the video of `--like`, if there is one.
+fn introduce(admitted @ Admitted { resolved, job, .. }: &Admitted, like_device: &str) -> Result {
+    let (take, shot) = (&resolved.takes[0], &resolved.takes[0].shots[0]);
+    if !like_device.is_empty() && like_device != resolved.machine.tag() {
         say(format_args!(
             "warning: the video of --like was made on {}, so this one will differ a little",
             like_device.escape_debug()
         ));
     }
-    say_forecast(pipeline, if pipeline.takes.len() > 1 { plan.forecast } else { planned.forecast });
-    say(format_args!("Plan: {}", plan.origin));
-    say(format_args!("Request: {}", describe(take, &shot.request, &pipeline.machine)));
-    say(format_args!("Arithmetic: {}", pipeline.numerics(shot)));
-    say_in_detail(format_args!("Video sigmas: {:.4?}", schedule.video_sigmas()));
-    say_in_detail(format_args!("Audio sigmas: {:.4?}", schedule.audio_sigmas()));
+    say_forecast(admitted);
+    say(format_args!("Plan: {}", job.origin()?));
+    say(format_args!("Request: {}", describe(take, &shot.request, &resolved.machine)));
+    say(format_args!("Arithmetic: {}", resolved.planners.numerics(shot)));
+    say_in_detail(format_args!("Video sigmas: {:.4?}", shot.request.schedule.video_sigmas()));
+    say_in_detail(format_args!("Audio sigmas: {:.4?}", shot.request.schedule.audio_sigmas()));
     if is_quiet() {
-        for take in pipeline.takes.iter().filter(|take| take.is_seed_random) {
-            print(format_args!("Seed: {}", take.seed))?;
+        for take in resolved.takes.iter().filter(|take| take.is_seed_random) {
+            print(format_args!("Seed: {}", take.numbers.seed))?;
         }
     }
     Ok(())
 }
 
-pub fn decode(latents: &Path, typed: Flags) -> Result {
-    let (began, signals, report) = (Instant::now(), Signals::handle()?, report_path(&typed));
-    let (_settings, pipeline, planned) = reporting_refusal(report, began, || {
-        let of_weights = ["model-path", "vae", "audio-vae"].into_iter().filter(|_| !remembers_model(latents));
-        let settings = Settings::gather(typed, Some(&Vec::from_iter(DECODING_KEYS.into_iter().chain(of_weights))))?;
-        let DecodeFlags { soundtrack, no_soundtrack, weights, run } = settings.flags.parse()?;
-        let (weights, options) = (weight_options(&weights, run.lossy.decoder(true))?, run_options(&run)?);
-        let sound = match soundtrack {
+fn say_forecast(Admitted { resolved, job, .. }: &Admitted) {
+    say(format_args!("Memory forecast: {}, of a budget of {}", job.memory.forecast, resolved.planners.budget()));
+}
+
+pub fn decode(DecodeArgs { latents, soundtrack, no_soundtrack, weights, run: settings }: DecodeArgs) -> Result {
+    let mut typed = Settings { weights, run: settings, ..Settings::default() };
+    typed.shot.edit.soundtrack = soundtrack;
+    // Of the saved defaults, decoding takes the preferences, and the decoders unless the latents name their own.
+    let select = |saved: Settings| {
+        let mut selected = Settings::default();
+        (selected.run.preferences, selected.run.quality) = (saved.run.preferences, saved.run.quality);
+        if About::of_file(&latents).is_none_or(|about| about.decoders()[0].is_none()) {
+            let WeightSettings { model_path, vae, audio_vae, .. } = saved.weights;
+            selected.weights = WeightSettings { model_path, vae, audio_vae, ..WeightSettings::default() };
+        }
+        selected
+    };
+    run(report_path(&typed), |engine, signals| {
+        let Gathered { settings, sources, stdin_copy, .. } = gather(typed, select)?;
+        let sound = match settings.shot.edit.soundtrack.clone() {
             Some(path) => SoundChoice::File(path),
             None if no_soundtrack => SoundChoice::Decoded,
             None => SoundChoice::AsSampled,
         };
-        let inputs = settings.inputs.clone();
-        let mut pipeline = Pipeline::resolve_decoding(latents, sound, inputs, weights, options, signals)?;
-        let planned = pipeline.plan_and_claim()?;
-        say_forecast(&pipeline, planned.forecast);
-        Ok((settings, pipeline, planned))
-    })?;
-    run(pipeline, planned, began)
+        let submission = Submission::without_takes(settings, sources)?;
+        let resolved = engine.resolve_decoding(&latents, sound, submission, signals.control())?;
+        signals.stop_cleanly_from_now();
+        let admitted = engine.admit(resolved)?;
+        say_forecast(&admitted);
+        Ok((admitted, stdin_copy))
+    })
 }
 
 /// Where a refusal is reported. Only the leader writes it, and only if no other flag has a claim on that path.
-fn report_path(typed: &Flags) -> Option<PathBuf> {
-    let is_follower = RankArgs::among(typed).is_ok_and(|options| !options.ranks().is_leader());
-    let path = Path::new(typed.value("report").filter(|path| *path != "-" && !is_follower)?);
-    (!named_files::is_among(path, &typed.without(&["report"]))).then(|| path.into())
+fn report_path(typed: &Settings) -> Option<PathBuf> {
+    let path = typed.run.report.clone().filter(|path| path.as_os_str() != "-")?;
+    let (real, id) = (real_path(&path), FileId::of(&path));
+    let is_same = |other: &PathBuf| real_path(other) == real || (id.is_some() && FileId::of(other) == id);
+    let is_claimed = typed.paths().iter().any(|(name, other)| name != "report" && is_same(other))
+        || typed.run.save_frames.as_ref().is_some_and(|frames| real.starts_with(real_path(frames)));
+    let is_follower = RankOptions::new(&typed.run.ranks).is_ok_and(|options| !options.ranks().is_leader());
+    if is_claimed || is_follower { None } else { Some(path) }
 }
 
-fn reporting_refusal<T>(report: Option<PathBuf>, began: Instant, prepare: impl FnOnce() -> Result<T>) -> Result<T> {
-    prepare().inspect_err(|error| {
+/// Runs the job that `admit` gives. That also returns any copy of standard input, which must outlast the job.
+fn run(
+    report: Option<PathBuf>,
+    admit: impl FnOnce(&mut Engine, &Signals) -> Result<(Admitted, Option<TempDir>)>,
+) -> Result {
+    let (began, signals, mut engine) = (Instant::now(), Signals::handle()?, Engine::default());
+    let (admitted, _stdin_copy) = admit(&mut engine, &signals).inspect_err(|error| {
         let is_name_refused = error.place().is_some_and(|place| place.starts_with("--report "));
         if !is_name_refused {
             Report::write_refusal(report.as_deref(), error, began.elapsed());
         }
-    })
-}
-
-fn say_forecast(pipeline: &Pipeline, forecast: Forecast) {
-    say(format_args!("Memory forecast: {forecast}, of a budget of {}", pipeline.budget()));
-}
-
-/// The videos matter more than the lines about them, so a failure to print is returned only after the last.
-fn run(pipeline: Pipeline, planned: Planned, began: Instant) -> Result {
+    })?;
+    // The videos matter more than the lines about them, so a failure to print is returned only after the last.
     let mut printed = Ok(());
-    let time = pipeline.run(planned, began, &mut |path| {
+    let result = engine.run(admitted, began, &mut |path| {
         say_event("output", json!({ "path": path.to_string_lossy() }), None);
         printed = printed.clone().and(print(format_args!("Output written to: {}", path.display())));
-    })?;
+    });
+    engine.abandon();
+    let time = result?;
     printed.and(print(format_args!("Generation time: {:.2}s", time.seconds)))?;
     say_time(&time);
     Ok(())
 }
 
-/// The parts go to the standard error, so that the line before them stays easy for a script to read.
+/// Lists the parts of the time. They go to standard error, so that the line before stays easy for a script to read.
 fn say_time(time: &WallTime) {
     let stages = time.stage_seconds.iter().map(|&(stage, seconds)| (stage.name(), seconds));
     let parts = [("start-up", time.start_up_seconds)].into_iter().chain(stages);
@@ -120,15 +134,16 @@ fn say_time(time: &WallTime) {
     say(format_args!("Time: {:.2} s = {}", time.seconds, parts.join(" + ")));
 }
 
-pub fn pull(refresh: bool, typed: Flags) -> Result {
-    let (signals, purpose) = (Signals::handle()?, if refresh { Purpose::Refresh } else { Purpose::Run });
-    pipeline::fetch(options(&Settings::gather(typed, None)?)?, purpose, &signals)?;
+pub fn pull(refresh: bool, typed: Settings) -> Result {
+    let (signals, (submission, _stdin_copy)) = (Signals::handle()?, submission(typed)?);
+    Engine::default().fetch(&submission, if refresh { Purpose::Refresh } else { Purpose::Run }, &signals.control())?;
     say("Every file that this request needs is on this machine.");
     Ok(())
 }
 
-pub fn demo(DemoArgs { keep_model, run }: DemoArgs, mut flags: Flags) -> Result {
-    set_style(&flags);
+pub fn demo(DemoArgs { keep_model, run }: DemoArgs) -> Result {
+    let mut settings = Settings { run, ..Settings::default() };
+    set_style(&settings);
     let failed = |error| Error::failed("cannot write the demo's model").caused_by(error);
     let scratch = tempfile::tempdir().map_err(failed)?;
     let folder = keep_model.unwrap_or_else(|| scratch.path().join("demo"));
@@ -137,15 +152,14 @@ pub fn demo(DemoArgs { keep_model, run }: DemoArgs, mut flags: Flags) -> Result 
         return Err(Error::bad_input("the folder is not empty").at(place).remedy("name a new one"));
     }
     tiny::write(&folder, &tiny::model()).map_err(failed)?;
-    if run.lossy.decoder(true) == DecoderChoice::Light {
+    if settings.run.lossy.decoder(true) == DecoderChoice::Light {
         tiny::write_light_decoder(&folder).map_err(failed)?;
     }
     say("This demo runs the whole pipeline on a tiny model with random weights, so its picture and sound are noise.");
-    let prompt = "A robotic arm pours liquid into a glass.";
-    for (name, value) in [("prompt", prompt), ("width", "96"), ("height", "64"), ("num-frames", "107"), ("passes", "2")]
-    {
-        flags.push(name, value);
-    }
-    flags.push("model-path", folder);
-    generate(flags.with_switch("no-config"))
+    let shot = &mut settings.shot;
+    shot.prompt = Some("A robotic arm pours liquid into a glass.".into());
+    (shot.size.width, shot.size.height, shot.size.num_frames, shot.schedule.passes) =
+        (Some(96), Some(64), Some(107), Some(2));
+    (settings.weights.model_path, settings.run.no_config) = (Some(folder), true);
+    generate(settings)
 }

@@ -1,42 +1,30 @@
 //! The user's saved defaults, in `$XDG_CONFIG_HOME/h3run/config.toml`.
 
-use super::args::GenerateArgs;
-use super::flags::{Fields, Flags};
-use super::keys::{LOSSY_KEYS, MACHINE_KEYS, SHOT_KEYS, WEIGHT_KEYS};
 use crate::error::{Error, Result};
+use crate::request::settings::parse::{self, Fields};
+use crate::request::settings::{
+    Layer, LossySettings, Preferences, SamplingPreferences, Settings, ShotSettings, WeightSettings, keys_of,
+};
 use crate::weights::read_text;
 use serde::Deserializer;
-use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 const FILE_BYTES_MAX: u64 = 2 << 20;
 const FORMAT_VERSION: u64 = 1;
 
-#[derive(Default)]
-pub struct Config {
-    pub path: PathBuf,
-    pub flags: Flags,
+/// Where the file would be. There is no such place if the user has no home folder.
+pub fn path() -> Option<PathBuf> {
+    let base = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(base.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("h3run/config.toml"))
 }
 
-impl Config {
-    /// `None` if the user has no home folder.
-    pub fn path() -> Option<PathBuf> {
-        let base = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-        Some(base.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("h3run/config.toml"))
-    }
-
-    /// It is empty if there is no such file.
-    pub fn load() -> Result<Self> {
-        let Some(path) = Self::path().filter(|path| path.symlink_metadata().is_ok()) else {
-            return Ok(Self::default());
-        };
-        let text = read_text(&path, FILE_BYTES_MAX)?;
-        let flags = parse(&text).map_err(|error| error.at(path.display()))?;
-        Ok(Self { path, flags })
-    }
+/// The saved defaults, which are empty if there is no such file.
+pub fn load() -> Result<Settings> {
+    let Some(path) = path().filter(|path| path.symlink_metadata().is_ok()) else { return Ok(Settings::default()) };
+    parse(&read_text(&path, FILE_BYTES_MAX)?).map_err(|error| error.at(path.display()))
 }
 
-fn parse(text: &str) -> Result<Flags> {
+fn parse(text: &str) -> Result<Settings> {
     let fields = toml::Deserializer::parse(text).and_then(|table| table.deserialize_map(Fields));
     let mut fields = fields
         .map_err(|error| Error::bad_input(error.to_string().trim_end()).remedy("mend it, or give --no-config"))?;
@@ -46,13 +34,14 @@ fn parse(text: &str) -> Result<Flags> {
         let error = Error::bad_input(format!("this h3run reads `version = {FORMAT_VERSION}`, not {version}"));
         return Err(error.remedy(if is_later { "upgrade it" } else { "write that, without quotes" }));
     }
-    let keys = [SHOT_KEYS, WEIGHT_KEYS, LOSSY_KEYS, MACHINE_KEYS, &["quality"]].concat();
-    let flags = Flags::from_fields(fields, &keys)?.try_map(|name, value| Ok(with_home(name, value)))?;
-    flags.parse::<GenerateArgs>().map(|_| flags)
-}
-
-/// No shell has seen these values, so `~/` is expanded here.
-fn with_home(name: &str, value: OsString) -> OsString {
-    let rest = Path::new(&value).strip_prefix("~").ok().filter(|_| name != "prompt");
-    rest.zip(std::env::home_dir()).map_or_else(|| value.clone(), |(rest, home)| home.join(rest).into())
+    let of_video = [keys_of::<ShotSettings>(), keys_of::<WeightSettings>(), keys_of::<LossySettings>()].concat();
+    let keys = [of_video, keys_of::<Preferences>(), keys_of::<SamplingPreferences>(), vec!["quality".into()]].concat();
+    let mut settings = parse::from_fields(&fields, &keys)?;
+    // No shell has seen these paths, so `~/` is expanded here.
+    for (_, path) in settings.paths_mut() {
+        if let (Ok(rest), Some(home)) = (path.strip_prefix("~"), std::env::home_dir()) {
+            *path = home.join(rest);
+        }
+    }
+    Ok(settings)
 }

@@ -1,10 +1,12 @@
 //! `h3run doctor`: what the checks find, as text or as JSON.
 
-use super::args::{DoctorArgs, TextFormat};
+use super::args::DoctorArgs;
 use super::terminal::print;
-use super::values::frames_in;
 use crate::doctor::{self, DoctorOptions, Section, Status};
 use crate::error::{Error, Result};
+use crate::request::RankOptions;
+use crate::request::settings::TextFormat;
+use crate::request::settings::values::frames_in;
 use h3run_plan::{FRAMES_MAX, Request, Schedule, round_frames};
 use serde_json::{Map, Value};
 
@@ -19,7 +21,7 @@ pub fn doctor(args: &DoctorArgs) -> Result {
         memory,
         read,
         request: request(args)?,
-        ranks: args.ranks.options()?,
+        ranks: RankOptions::new(&args.ranks)?,
     };
     // Text is printed as it comes, so that what was found survives a later check that hangs.
     let is_text = args.format == TextFormat::Text;

@@ -5,51 +5,32 @@ mod args;
 mod commands;
 mod config;
 mod doctor;
-mod flags;
-mod keys;
-mod like;
-mod lines;
-mod lossy;
+mod gather;
 mod messages;
-mod named_files;
-mod options;
 mod plan;
 mod prompt;
-mod ranks;
-mod record;
-mod settings;
+mod signals;
 mod stdin;
-mod takes;
 mod terminal;
 mod tune;
-mod values;
 
 pub use allocator::ExitingAllocator;
 
 use crate::error::Result;
+use crate::events::EventSink;
+use crate::request::settings::Settings;
+use crate::request::settings::parse::refusal_of;
 use args::{Cli, Command};
 use clap::error::{ContextKind, ErrorKind};
-use clap::{CommandFactory, FromArgMatches};
-use flags::{Flags, refusal_of};
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use std::process::ExitCode;
 use terminal::{print, say};
 
 /// Runs `h3run` with this process's arguments.
 pub fn main() -> ExitCode {
     allocator::exit_if_a_thread_cannot_start();
-    crate::events::listen(messages::tell);
-    let result = parse().and_then(|(cli, flags)| match cli.command {
-        None => commands::generate(flags),
-        Some(Command::Plan(args)) => plan::plan(args.format, flags.without(&["format"])),
-        Some(Command::Prompt(_)) => prompt::prompt(flags),
-        Some(Command::Pull(args)) => commands::pull(args.refresh, flags.without(&["refresh"])),
-        Some(Command::Demo(args)) => commands::demo(args, flags.without(&["keep-model"])),
-        Some(Command::Decode(args)) => commands::decode(&args.latents, flags),
-        Some(Command::Doctor(args)) => doctor::doctor(&args),
-        Some(Command::Tune(_)) => tune::tune(flags),
-        Some(Command::Completions { shell }) => completions(shell),
-    });
-    match result {
+    let _attached = EventSink::new(messages::tell).attach();
+    match run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             say(format_args!("error: {error}"));
@@ -58,19 +39,41 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// Also returns the flags of the command or subcommand as a list.
-fn parse() -> Result<(Cli, Flags)> {
-    let command = Cli::command();
-    let parsed = command.clone().try_get_matches().and_then(|matches| {
-        let own = matches.subcommand().and_then(|(name, matches)| Some((command.find_subcommand(name)?, matches)));
-        let (own_command, own_matches) = own.unwrap_or((&command, &matches));
-        Ok((Cli::from_arg_matches(&matches)?, Flags::typed(own_command, own_matches)))
-    });
-    parsed.map_err(|error| {
+fn run() -> Result {
+    let matches = Cli::command().try_get_matches().map_err(|error| {
         let flag = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
-        let refusal = refusal_of(flag.trim_start_matches('-')).filter(|_| error.kind() == ErrorKind::UnknownArgument);
-        refusal.unwrap_or_else(|| error.exit())
-    })
+        match refusal_of(flag.trim_start_matches('-')) {
+            Some(refusal) if error.kind() == ErrorKind::UnknownArgument => refusal,
+            _ => error.exit(),
+        }
+    })?;
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let typed = |settings| with_last_timesteps(settings, matches.subcommand().map_or(&matches, |(_, own)| own));
+    match cli.command {
+        None => commands::generate(typed(cli.settings)),
+        Some(Command::Plan(args)) => plan::plan(args.format, typed(args.settings)),
+        Some(Command::Prompt(settings)) => prompt::prompt(typed(*settings)),
+        Some(Command::Pull(args)) => commands::pull(args.refresh, typed(args.settings)),
+        Some(Command::Demo(args)) => commands::demo(*args),
+        Some(Command::Decode(args)) => commands::decode(*args),
+        Some(Command::Doctor(args)) => doctor::doctor(&args),
+        Some(Command::Tune(settings)) => tune::tune(typed(*settings)),
+        Some(Command::Completions { shell }) => completions(shell),
+    }
+}
+
+/// A repeated `--timesteps` adds to the list if it goes on falling. Otherwise it replaces the list, as most flags do.
+fn with_last_timesteps(mut settings: Settings, matches: &ArgMatches) -> Settings {
+    let timesteps = &mut settings.shot.schedule.timesteps;
+    timesteps.clear();
+    for occurrence in matches.get_occurrences::<f64>("timesteps").into_iter().flatten() {
+        let values = Vec::from_iter(occurrence.copied());
+        if timesteps.last().is_some_and(|&last| values[0] >= last) {
+            timesteps.clear();
+        }
+        timesteps.extend(values);
+    }
+    settings
 }
 
 fn completions(shell: clap_complete::Shell) -> Result {

@@ -1,10 +1,9 @@
 //! `-` in place of a file. Inputs are read more than once, so standard input is first copied to a temporary file.
 
-use super::flags::Flags;
-use super::keys::{INPUT_KEYS, OUTPUT_KEYS};
-use super::record::{join_file, split_file};
 use super::terminal::STDIN_COPY;
 use crate::error::{Error, Result};
+use crate::request::refuse_standard_output;
+use crate::request::settings::{Layer, Settings};
 use h3run_plan::Bytes;
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
@@ -13,44 +12,31 @@ use tempfile::TempDir;
 
 /// The temporary folder may be in memory.
 const BYTES_MAX: u64 = 1 << 30;
-const TEXT_KEYS: [&str; 4] = ["prompt-file", "batch", "film", "like"];
 
-/// The folder must be kept for as long as the flags are used.
-pub fn replace_dash(flags: Flags) -> Result<(Flags, Option<TempDir>)> {
+/// Puts the path of a copy in place of a `-`. Returns the copy's folder, which must outlast the settings.
+pub fn replace_dash(settings: &mut Settings) -> Result<Option<TempDir>> {
+    refuse_standard_output(settings)?;
     // A prompt of just a dash would be of no use.
-    let is_piped = flags.value("prompt").is_some_and(|prompt| prompt == "-") && !io::stdin().is_terminal();
-    let mut flags = if is_piped { flags.without(&["prompt"]) } else { flags };
-    is_piped.then(|| flags.push("prompt-file", "-"));
-    let mut copy: Option<(String, TempDir)> = None;
-    let flags = flags.try_map(|name, value| {
-        let (prefix, path) = split_file(name, &value);
-        if path != Path::new("-") {
-            return Ok(value);
-        }
-        refuse_as_output(name)?;
-        if !(TEXT_KEYS.contains(&name) || INPUT_KEYS.contains(&name)) || (path.is_file() && !is_piped) {
-            return Ok(value);
-        }
-        if let Some((first, _)) = &copy {
-            let error = Error::bad_input(format!("--{first} already reads standard input")).at(format!("--{name} -"));
-            return Err(error.remedy("give one of them a file"));
-        }
-        let folder = copy_stdin().map_err(|error| error.at(format!("--{name} -")))?;
-        let path = copy.insert((name.into(), folder)).1.path().join("stdin");
-        STDIN_COPY.get_or_init(|| path.display().to_string());
-        Ok(join_file(prefix, &path))
-    })?;
-    Ok((flags, copy.map(|(_, folder)| folder)))
-}
-
-/// For a flag whose value is `-`.
-pub fn refuse_as_output(name: &str) -> Result {
-    if !OUTPUT_KEYS.contains(&name) {
-        return Ok(());
+    let is_piped = settings.shot.prompt.as_deref() == Some("-") && !io::stdin().is_terminal();
+    if is_piped {
+        (settings.shot.prompt, settings.shot.prompt_file) = (None, Some("-".into()));
     }
-    let error =
-        Error::bad_input("outputs cannot go to standard output, since each gets its name only when it is whole");
-    Err(error.at(format!("--{name} -")).remedy("give a file or a folder; ./- is one of that name"))
+    let mut dashes = settings.shot.paths_mut();
+    dashes.extend(settings.takes.paths_mut());
+    dashes.retain(|(_, path)| *path == Path::new("-") && (is_piped || !path.is_file()));
+    match &mut dashes[..] {
+        [] => Ok(None),
+        [(name, path)] => {
+            let folder = copy_stdin().map_err(|error| error.at(format!("--{name} -")))?;
+            **path = folder.path().join("stdin");
+            STDIN_COPY.get_or_init(|| path.display().to_string());
+            Ok(Some(folder))
+        }
+        [(first, _), (second, _), ..] => {
+            let error = Error::bad_input(format!("--{first} already reads standard input")).at(format!("--{second} -"));
+            Err(error.remedy("give one of them a file"))
+        }
+    }
 }
 
 fn copy_stdin() -> Result<TempDir> {

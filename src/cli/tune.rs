@@ -1,17 +1,17 @@
 //! `h3run tune`: times the request's int8 matmuls again, and prints the table.
 
-use super::flags::Flags;
-use super::options::options;
-use super::settings::Settings;
+use super::gather::submission;
+use super::signals::Signals;
 use super::terminal::print;
+use crate::engine::{self, Engine};
 use crate::error::Result;
-use crate::pipeline::{Pipeline, Signals};
+use crate::request::settings::Settings;
 use crate::runtime::cuda::{Outcome, Timed};
 use crate::weights::Purpose;
 
-pub fn tune(typed: Flags) -> Result {
-    let settings = Settings::gather(typed, None)?;
-    let all = Pipeline::resolve(options(&settings)?, Purpose::Plan, Signals::handle()?)?.tune()?;
+pub fn tune(typed: Settings) -> Result {
+    let (submission, _stdin_copy) = submission(typed)?;
+    let all = engine::tune(&Engine::default().resolve(submission, Purpose::Plan, Signals::handle()?.control())?)?;
     if all.is_empty() {
         return print("This request has no int8 matmuls, so there is nothing to tune.");
     }

@@ -3,7 +3,7 @@
 use super::hashes::RecordedHash;
 use super::{Findings, Outcome, disk};
 use crate::error::{Error, ErrorKind, Result};
-use crate::events::{WeightsEvent, emit};
+use crate::events::{EventSink, WeightsEvent, emit};
 use crate::runtime::reader::{Files, Io};
 use crate::weights::hub;
 use crate::weights::{Header, Store};
@@ -98,7 +98,12 @@ pub fn check(Listing { folder, files, .. }: &Listing) -> Result<Outcome<FileFind
     let pool = pool.map_err(Error::no_thread)?;
     let jobs = files.par_iter().zip(&hashes).with_max_len(1);
     emit(WeightsEvent::HashingBegan { total_bytes });
-    let verdicts: Vec<_> = pool.install(|| jobs.map(|(path, hash)| examine(path, hash.as_ref())).collect());
+    let events = EventSink::of_this_thread();
+    let verdicts = jobs.map(|(path, hash)| {
+        let _attached = events.attach();
+        examine(path, hash.as_ref())
+    });
+    let verdicts: Vec<_> = pool.install(|| verdicts.collect());
     emit(WeightsEvent::HashingEnded);
 
     let (mut verified, mut unhashed, mut damaged) = (Vec::new(), Vec::new(), Vec::new());

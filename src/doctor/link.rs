@@ -1,9 +1,9 @@
 //! The link to the other ranks: whether they can join, how fast it is, and which interfaces NCCL has taken.
 
 use super::Findings;
+use crate::engine::ranks::of_software;
 use crate::error::{Error, Result};
-use crate::pipeline::estimate::LINK_BYTES_PER_SECOND;
-use crate::pipeline::ranks::of_software;
+use crate::job::estimate::LINK_BYTES_PER_SECOND;
 use crate::runtime::cuda::{Gpu, NcclLink, libraries};
 use crate::runtime::rendezvous::Meeting;
 use h3run_plan::Ranks;

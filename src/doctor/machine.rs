@@ -2,9 +2,9 @@
 
 use super::Findings;
 use crate::error::{Error, Result};
-use crate::pipeline::memory::Budget;
-use crate::pipeline::memory::system::HostMemory;
-use crate::pipeline::planner::Planner;
+use crate::job::planner::Planner;
+use crate::memory::Budget;
+use crate::memory::system::HostMemory;
 use crate::runtime::cuda::libraries::{self, Library};
 use crate::runtime::cuda::{Gpu, NoGpu};
 use h3run_plan::{Bytes, Device, Model, Request, Scope, Target};

@@ -17,8 +17,8 @@ mod work;
 pub use report::{Section, Status, names_with, verdict};
 
 use crate::error::Result;
-use crate::pipeline::memory::Budget;
-use crate::pipeline::ranks::RankOptions;
+use crate::memory::Budget;
+use crate::request::RankOptions;
 use crate::runtime::cuda::{self, Compilation, Families, Gpu, Images};
 use clap::ValueEnum;
 use h3run_plan::{Bytes, Model, Request};

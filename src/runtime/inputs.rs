@@ -5,3 +5,7 @@ use std::collections::BTreeMap;
 
 /// The bytes of each table.
 pub type Inputs = BTreeMap<Input, Vec<u8>>;
+
+pub fn bytes_of<T: bytemuck::Pod>(values: impl AsRef<[T]>) -> Vec<u8> {
+    bytemuck::cast_slice(values.as_ref()).into()
+}

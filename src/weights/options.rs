@@ -4,7 +4,7 @@ use super::names::QkvLayout;
 use std::path::PathBuf;
 
 /// The user's flags about the weights.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct WeightOptions {
     /// The source of every component that has no path of its own. `None` means the official release.
     pub model_path: Option<PathBuf>,
@@ -22,7 +22,7 @@ pub struct WeightOptions {
 }
 
 /// One `--lora`.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct LoraChoice {
     /// Local, or on the Hub.
     pub path: PathBuf,

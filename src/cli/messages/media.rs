@@ -1,6 +1,6 @@
 //! The words for events from reading pictures, clips and sounds.
 
-use super::pipeline::seconds;
+use super::job::seconds;
 use crate::cli::terminal::say;
 use crate::events::{CutReason, MediaEvent};
 

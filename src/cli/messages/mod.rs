@@ -1,13 +1,13 @@
 //! Puts the lower layers' events into words.
 
 mod doctor;
+mod job;
 mod media;
-mod pipeline;
 mod progress;
 mod runtime;
 mod weights;
 
-pub use pipeline::{describe, set_is_fresh};
+pub use job::{describe, set_is_fresh};
 
 use crate::events::Event;
 
@@ -16,7 +16,7 @@ pub fn tell(event: Event) {
         Event::Runtime(event) => runtime::tell(event),
         Event::Weights(event) => weights::tell(event),
         Event::Media(event) => media::tell(event),
-        Event::Pipeline(event) => pipeline::tell(event),
+        Event::Job(event) => job::tell(event),
         Event::Doctor(event) => doctor::tell(event),
     }
 }

@@ -1,5 +1,6 @@
 //! `h3run plan`: the plan of a request, explained.
 
+mod figures;
 mod ranks;
 mod summary;
 mod svg;
@@ -7,37 +8,41 @@ mod text;
 mod work;
 
 use super::args::PlanFormat;
-use super::flags::Flags;
-use super::options::options;
+use super::gather::submission;
 use super::prompt::warn_of_slips;
-use super::settings::Settings;
+use super::signals::Signals;
 use super::terminal::{print, say};
+use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::pipeline::{Pipeline, Signals};
+use crate::request::settings::Settings;
 use crate::weights::Purpose;
 use std::rc::Rc;
-use summary::{Summary, largest_shot};
+use summary::{largest_shot, summarise};
 
-pub fn plan(format: PlanFormat, typed: Flags) -> Result {
-    let (signals, settings) = (Signals::handle()?, Settings::gather(typed, None)?);
-    let mut pipeline = Pipeline::resolve(options(&settings)?, Purpose::Plan, signals)?;
-    warn_of_slips(&pipeline.takes);
-    let planned = pipeline.plan()?;
-    pipeline.rehearse(&planned)?;
+pub fn plan(format: PlanFormat, typed: Settings) -> Result {
+    let (signals, (submission, _stdin_copy)) = (Signals::handle()?, submission(typed)?);
+    let resolved = Engine::default().resolve(submission, Purpose::Plan, signals.control())?;
+    warn_of_slips(resolved.takes.iter().map(|take| &take.timeline));
+    let job = resolved.job(resolved.starts_from_scratch(), false)?;
+    resolved.rehearse(&job)?;
 
-    let (take, shot) = largest_shot(&pipeline);
-    if pipeline.takes.iter().any(|other| !Rc::ptr_eq(&other.shots[0].options, &take.shots[0].options)) {
+    let (take, shot) = largest_shot(&resolved);
+    if resolved.takes.iter().any(|other| !Rc::ptr_eq(&other.timeline, &take.timeline)) {
         say("note: this is the plan of the batch's largest clip");
     }
-    if pipeline.takes.len() > 1 {
-        say(format_args!("note: the work and the time are those of one take, out of {}", pipeline.takes.len()));
+    if resolved.takes.len() > 1 {
+        say(format_args!("note: the work and the time are those of one take, out of {}", resolved.takes.len()));
     }
-    if let Some(tokens) = shot.estimated_tokens() {
+    if shot.token_ids.is_empty()
+        && let Some(tokens) = shot.setup.estimated_tokens()
+    {
         say(format_args!("note: no tokenizer is at hand, so the prompt is taken as {tokens} tokens"));
     }
-    say(format_args!("Arithmetic: {}", pipeline.numerics(shot)));
-    let mut summary = Summary::new(&pipeline, &planned)?;
-    summary.ranks = (pipeline.ranks().count > 1).then(|| ranks::compare(&mut pipeline)).transpose()?;
+    say(format_args!("Arithmetic: {}", resolved.planners.numerics(shot)));
+    let mut summary = summarise(&resolved, &resolved.planners, &job)?;
+    if resolved.planners.ranks().count > 1 {
+        summary.ranks = Some(ranks::compare(&resolved)?);
+    }
     print(match format {
         PlanFormat::Text => text::render(&summary),
         PlanFormat::Json => serde_json::to_string_pretty(&summary).map_err(Error::failed)?,

@@ -2,7 +2,7 @@
 //!
 //! A stage repeats the same few moments thousands of times, so each is drawn once, in order of first appearance.
 
-use super::summary::{BufferSummary, StageSummary, Summary};
+use super::figures::{BufferSummary, StageSummary, Summary};
 use h3run_plan::Bytes;
 
 const WIDTH: f64 = 1040.0;

@@ -1,7 +1,6 @@
 //! The plan as a table.
 
-use super::ranks::RanksSummary;
-use super::summary::{StageSummary, Summary, TimeEstimate, Unread};
+use super::figures::{RanksSummary, StageSummary, Summary, TimeEstimate, Unread};
 use h3run_plan::Bytes;
 
 const BUFFERS_SHOWN: usize = 4;

@@ -1,20 +1,21 @@
 //! Adds up the memory, the reading and the arithmetic of a take's programs, stage by stage.
 
-use super::summary::{BufferSummary, StageSummary, TimeEstimate, Unread};
+use super::figures::{BufferSummary, StageSummary, TimeEstimate, Unread};
+use crate::engine::Resolved;
 use crate::error::Result;
-use crate::pipeline::estimate::{Rates, START_UP_SECONDS, StageEstimate, output_seconds, quantising_seconds};
-use crate::pipeline::planner::Plan;
-use crate::pipeline::{Pipeline, Take};
+use crate::job::estimate::{Rates, START_UP_SECONDS, StageEstimate, output_seconds, quantising_seconds};
+use crate::job::{MemoryPlan, ProgramSpec};
+use crate::request::Take;
 use crate::weights::{COMPONENTS, folder_of};
 use h3run_plan::{
-    Arithmetic, Bound, Buffer, Component, Demand, Device, Program, Request, Stage, StageLoads, TEXT_LAYERS, Traffic,
-    kept_share,
+    Arithmetic, Bound, Buffer, Component, Demand, Device, Ranks, Residency, Stage, StageLoads, TEXT_LAYERS, Traffic,
 };
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub struct Work<'a> {
-    pipeline: &'a Pipeline,
+    resolved: &'a Resolved,
+    memory: MemoryPlan,
     /// `None` if the doctor has not measured this GPU.
     measured: Option<Rates>,
     pub stages: BTreeMap<Stage, StageSummary>,
@@ -27,23 +28,35 @@ pub struct Work<'a> {
 }
 
 impl<'a> Work<'a> {
-    pub fn new(pipeline: &'a Pipeline) -> Self {
-        let (measured, (stages, pass_seconds, traffic, pass_sent_bytes, kinds, used_bytes)) =
-            (pipeline.machine.gpu().and_then(Rates::measured_on), Default::default());
-        Self { pipeline, measured, stages, pass_seconds, traffic, pass_sent_bytes, kinds, used_bytes }
+    pub fn new(resolved: &'a Resolved, memory: &MemoryPlan) -> Self {
+        Self {
+            resolved,
+            memory: memory.clone(),
+            measured: resolved.machine.gpu().and_then(Rates::measured_on),
+            stages: BTreeMap::new(),
+            pass_seconds: Vec::new(),
+            traffic: Traffic::default(),
+            pass_sent_bytes: 0,
+            kinds: BTreeSet::new(),
+            used_bytes: BTreeMap::new(),
+        }
     }
 
-    /// For a program that runs `count` times.
-    pub fn add(&mut self, program: &Program, request: &Request, plan: &Plan, count: u32) -> Result {
-        let (dit, rates) = (self.pipeline.dit(request), self.measured.clone().unwrap_or_default());
-        let ((bound, residency), demand) = (plan.bind(program)?, Demand::of(program));
-        let group_bytes = Vec::from_iter(program.groups.iter().map(|group| dit.checkpoint.read_bytes(group)));
-        let share = kept_share(&dit.planner.model.variant, dit.planner.target, request);
+    /// Adds a program that runs `count` times.
+    pub fn add(&mut self, spec: &ProgramSpec, count: u32) -> Result {
+        let (program, rates, share) = (&spec.trace(), self.measured.clone().unwrap_or_default(), spec.kept_share());
+        let (bound, demand) = (spec.plan_within(self.memory.program_bytes())?.verify(program)?, Demand::of(program));
+        // No file is opened here, so one digest stands for all of them.
+        let homes = self.memory.kept.homes(program, self.memory.forecast.arena_bytes, |_| 0);
+        let residency = Residency::with_homes(&bound, self.memory.program_bytes(), &homes);
+        self.memory.kept.note_filled(program, &residency, |_| 0);
+        let checkpoint = &self.resolved.checkpoint(&spec.request).weights;
+        let group_bytes = Vec::from_iter(program.groups.iter().map(|group| checkpoint.read_bytes(group)));
         for (index, (ops, loads)) in program.stages.iter().zip(&residency.stages).enumerate() {
-            let stage = StageSummary::new(&bound, loads, &demand, index, &group_bytes);
+            let stage = stage_summary(&bound, loads, &demand, index, &group_bytes);
             let StageEstimate { flops, moved_bytes, seconds, pass_seconds, traffic, pass_sent_bytes } =
                 rates.estimate(loads.ops_to_run(ops), stage.read_bytes, share);
-            let parts = loads.loads.iter().flat_map(|load| &program.groups[load.group as usize].parts);
+            let parts = loads.reads().flat_map(|load| &program.groups[load.group as usize].parts);
             let quantised_weights =
                 parts.filter(|part| part.quantise_on_load.is_some()).map(|part| part.elements).sum();
             let seconds = seconds.max(quantising_seconds(quantised_weights));
@@ -54,7 +67,9 @@ impl<'a> Work<'a> {
                 estimated_seconds: self.is_gpu().then_some(seconds * f64::from(count)),
                 ..stage
             };
-            self.stages.remove(&ops.id).into_iter().for_each(|known| stage.absorb(known));
+            if let Some(known) = self.stages.remove(&ops.id) {
+                absorb(&mut stage, known);
+            }
             self.stages.insert(ops.id, stage);
             self.pass_seconds.extend(pass_seconds.repeat(count as usize));
             self.traffic.add(traffic, count.into());
@@ -72,10 +87,10 @@ impl<'a> Work<'a> {
     }
 
     fn is_gpu(&self) -> bool {
-        self.pipeline.dits[0].planner.target.device == Device::Cuda
+        self.resolved.planners.each.first.target.device == Device::Cuda
     }
 
-    pub fn estimate(&self, take: &Take) -> Option<TimeEstimate> {
+    pub fn estimate(&self, take: &Take, ranks: Ranks) -> Option<TimeEstimate> {
         let (source, basis) = self.measured.as_ref().map_or_else(
             || ("gb10", "GB10's published rates; `h3run doctor` measures this GPU's".into()),
             |rates| {
@@ -87,7 +102,7 @@ impl<'a> Work<'a> {
             },
         );
         let of_stages: f64 = self.stages.values().filter_map(|stage| stage.estimated_seconds).sum();
-        let (start_up_seconds, output_seconds) = (START_UP_SECONDS, self.output_seconds(take));
+        let (start_up_seconds, output_seconds) = (START_UP_SECONDS, self.output_seconds(take, ranks));
         self.is_gpu().then(|| TimeEstimate {
             seconds: start_up_seconds + of_stages + output_seconds,
             start_up_seconds,
@@ -98,18 +113,22 @@ impl<'a> Work<'a> {
         })
     }
 
-    fn output_seconds(&self, take: &Take) -> f64 {
-        let Pipeline { machine, options, .. } = self.pipeline;
+    fn output_seconds(&self, take: &Take, ranks: Ranks) -> f64 {
+        let (Resolved { machine, submission, .. }, timeline) = (self.resolved, &take.timeline);
         match self.stages.get(&Stage::VideoDecode).and_then(|stage| stage.estimated_seconds) {
-            Some(decoding) if self.pipeline.ranks().is_leader() => {
-                output_seconds(machine.gpu(), take.canvas, take.frames(), options.quality, decoding)
-            }
+            Some(decoding) if ranks.is_leader() => output_seconds(
+                machine.gpu(),
+                timeline.canvas,
+                timeline.frames(),
+                submission.settings.run.quality(),
+                decoding,
+            ),
             _ => 0.0,
         }
     }
 
     pub fn never_read(&self) -> Vec<Unread> {
-        let (model, runs) = (self.pipeline.model(), |stage: Stage| self.stages.contains_key(&stage));
+        let (model, runs) = (self.resolved.model(), |stage: Stage| self.stages.contains_key(&stage));
         let (is_cut, has_light_decoder) =
             (model.text_encoder.num_hidden_layers == TEXT_LAYERS, model.variant.has_light_decoder);
         let unread = COMPONENTS.into_iter().filter_map(|component| {
@@ -129,7 +148,7 @@ impl<'a> Work<'a> {
                 _ => return None,
             };
             let used = self.used_bytes.iter().filter(|((own, _), _)| *own == component).map(|(_, bytes)| bytes);
-            let stored_bytes = self.pipeline.dits[0].checkpoint.stored_bytes(component);
+            let stored_bytes = self.resolved.checkpoints.first.weights.stored_bytes(component);
             let bytes = stored_bytes.map(|stored_bytes| stored_bytes.saturating_sub(used.sum()));
             Some(Unread { component: folder_of(component), what, bytes })
         });
@@ -137,48 +156,54 @@ impl<'a> Work<'a> {
     }
 }
 
-impl StageSummary {
-    fn new(bound: &Bound, loads: &StageLoads, demand: &Demand, stage: usize, group_bytes: &[u64]) -> Self {
-        let (name, moments) = &demand.stages[stage];
-        let planned = bound.stage(stage);
-        let mut buffers: Vec<_> = (0..demand.names.len())
-            .map(|index| {
-                let Buffer { ref name, offset_bytes, capacity_bytes } = *bound.buffer(index as u32);
-                let is_alive = moments.iter().map(|alive| alive.contains(&index)).collect();
-                BufferSummary { name: name.to_string(), offset_bytes, capacity_bytes, is_alive }
-            })
-            .collect();
-        buffers.push(BufferSummary {
-            name: format!("{name}.resident_layers"),
-            offset_bytes: planned.peak_bytes,
-            capacity_bytes: loads.tail_bytes,
-            is_alive: vec![loads.tail_bytes > 0; moments.len()],
-        });
-        buffers.retain(|buffer| buffer.is_alive.contains(&true));
-        buffers.sort_by_key(|buffer| Reverse(buffer.capacity_bytes));
-        Self {
-            name: name.name(),
-            peak_bytes: planned.peak_bytes + loads.tail_bytes,
-            lower_bound_bytes: planned.lower_bound_bytes + loads.tail_bytes,
-            read_bytes: loads.loads.iter().map(|load| group_bytes[load.group as usize]).sum(),
-            flops: BTreeMap::new(),
-            moved_bytes: 0,
-            estimated_seconds: None,
-            reused_layers: loads.reused_layers,
-            resident_layers: loads.resident_layers,
-            buffers,
-            moments: moments.len(),
-        }
+fn stage_summary(
+    bound: &Bound,
+    loads: &StageLoads,
+    demand: &Demand,
+    stage: usize,
+    group_bytes: &[u64],
+) -> StageSummary {
+    let (name, moments) = &demand.stages[stage];
+    let planned = bound.stage(stage);
+    let mut buffers: Vec<_> = (0..demand.names.len())
+        .map(|index| {
+            let Buffer { ref name, offset_bytes, capacity_bytes } = *bound.buffer(index as u32);
+            let is_alive = moments.iter().map(|alive| alive.contains(&index)).collect();
+            BufferSummary { name: name.to_string(), offset_bytes, capacity_bytes, is_alive }
+        })
+        .collect();
+    buffers.push(BufferSummary {
+        name: format!("{name}.resident_layers"),
+        offset_bytes: loads.tail_offset_bytes,
+        capacity_bytes: loads.tail_bytes,
+        is_alive: vec![loads.tail_bytes > 0; moments.len()],
+    });
+    buffers.retain(|buffer| buffer.is_alive.contains(&true));
+    buffers.sort_by_key(|buffer| Reverse(buffer.capacity_bytes));
+    StageSummary {
+        name: name.name(),
+        peak_bytes: loads.tail_offset_bytes + loads.tail_bytes,
+        lower_bound_bytes: planned.lower_bound_bytes + loads.tail_bytes,
+        read_bytes: loads.reads().map(|load| group_bytes[load.group as usize]).sum(),
+        flops: BTreeMap::new(),
+        moved_bytes: 0,
+        estimated_seconds: None,
+        reused_layers: loads.reused_layers,
+        resident_layers: loads.resident_layers,
+        buffers,
+        moments: moments.len(),
     }
+}
 
-    /// Adds the same stage of another program. The memory that is shown is that of the larger.
-    fn absorb(&mut self, mut other: Self) {
-        if other.peak_bytes > self.peak_bytes {
-            std::mem::swap(self, &mut other);
-        }
-        other.flops.into_iter().for_each(|(kind, flops)| *self.flops.entry(kind).or_default() += flops);
-        self.read_bytes += other.read_bytes;
-        self.moved_bytes += other.moved_bytes;
-        self.estimated_seconds = self.estimated_seconds.zip(other.estimated_seconds).map(|(own, other)| own + other);
+/// Adds the same stage of another program. The memory that is shown is that of the larger.
+fn absorb(stage: &mut StageSummary, mut other: StageSummary) {
+    if other.peak_bytes > stage.peak_bytes {
+        std::mem::swap(stage, &mut other);
     }
+    for (kind, flops) in other.flops {
+        *stage.flops.entry(kind).or_default() += flops;
+    }
+    stage.read_bytes += other.read_bytes;
+    stage.moved_bytes += other.moved_bytes;
+    stage.estimated_seconds = stage.estimated_seconds.zip(other.estimated_seconds).map(|(own, other)| own + other);
 }

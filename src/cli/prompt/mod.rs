@@ -4,39 +4,42 @@ mod labels;
 mod skeleton;
 mod slips;
 
-use super::flags::Flags;
-use super::options::options;
-use super::settings::Settings;
+use super::gather::submission;
 use super::terminal::{print, say};
 use crate::error::Result;
-use crate::pipeline::{Shot, Take, last_name, list_takes};
+use crate::request::settings::Settings;
+use crate::request::{Defaults, Problems, Timeline, measure_lines};
+use crate::store::files::last_name;
+use std::rc::Rc;
 
 /// Prints a skeleton for each shot. It needs the input files, and no weights.
-pub fn prompt(typed: Flags) -> Result {
-    let settings = Settings::gather(typed, None)?;
-    let takes = list_takes(&options(&settings)?)?;
-    for (index, (take, position, shot)) in distinct_shots(&takes).enumerate() {
-        let names = Vec::from_iter(shot.files.iter().map(|file| last_name(&file.path)));
-        let continues = if position == 0 { take.earlier.is_some() } else { !shot.options.is_cut };
-        let text = skeleton::skeleton(&shot.request, &names, continues, shot.options.prompt.as_deref());
-        shot.options.place.iter().for_each(|place| say(format_args!("For {place}:")));
+pub fn prompt(typed: Settings) -> Result {
+    let (submission, _stdin_copy) = submission(typed)?;
+    let mut problems = Problems::new(&submission);
+    let lines = measure_lines(&submission, Defaults::USUAL, &mut problems)?;
+    problems.settle()?;
+    for (index, setup) in lines.values().flat_map(|line| &line.timeline.setups).enumerate() {
+        let names = Vec::from_iter(setup.files.iter().map(|file| last_name(&file.path)));
+        let continues = setup.edit.as_ref().is_some_and(|edit| edit.givens.past.is_some());
+        let text = skeleton::skeleton(&setup.size, &names, continues, setup.spec.prompt.as_deref());
+        if let Some(place) = &setup.spec.place {
+            say(format_args!("For {place}:"));
+        }
         print(format_args!("{}{text}", if index > 0 { "\n" } else { "" }))?;
     }
-    warn_of_slips(&takes);
+    warn_of_slips(lines.values().map(|line| &line.timeline));
     Ok(())
 }
 
-pub fn warn_of_slips(takes: &[Take]) {
-    for (_, _, Shot { options, request, .. }) in distinct_shots(takes) {
-        let place = options.place.as_ref().map(|place| format!("{place}: ")).unwrap_or_default();
-        for slip in options.prompt.iter().flat_map(|prompt| slips::slips(prompt, request)) {
+pub fn warn_of_slips<'a>(timelines: impl Iterator<Item = &'a Rc<Timeline>>) {
+    let mut timelines = Vec::from_iter(timelines);
+    // The seeds of a line share one.
+    timelines.dedup_by(|one, other| Rc::ptr_eq(one, other));
+    for setup in timelines.iter().flat_map(|timeline| &timeline.setups) {
+        let Some(prompt) = &setup.spec.prompt else { continue };
+        let place = setup.spec.place.as_ref().map(|place| format!("{place}: ")).unwrap_or_default();
+        for slip in slips::slips(prompt, &setup.size) {
             say(format_args!("warning: {place}{slip}"));
         }
     }
-}
-
-/// Each line's shots once, however many seeds it has, with their takes and their places in them.
-fn distinct_shots(takes: &[Take]) -> impl Iterator<Item = (&Take, usize, &Shot)> {
-    let lines = takes.chunk_by(|a, b| a.line == b.line).map(|seeds| &seeds[0]);
-    lines.flat_map(|take| take.shots.iter().enumerate().map(move |(position, shot)| (take, position, shot)))
 }

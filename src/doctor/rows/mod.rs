@@ -14,10 +14,10 @@ mod tests;
 
 use super::work::{Work, kernels, signature};
 use super::{DISTRUST, FASTH3_SPARSITY, Findings};
+use crate::engine::trial::with_small_text_encoder;
+use crate::engine::trial::{Trial, TrialWeights, with_one_pass};
 use crate::error::{Error, Result};
 use crate::events::{DoctorEvent, emit};
-use crate::pipeline::trial::with_small_text_encoder;
-use crate::pipeline::trial::{Trial, TrialWeights, with_one_pass};
 use crate::runtime::backend::{Backend, View};
 use crate::runtime::cuda::Gpu;
 use crate::runtime::executor::{Probe, Sink};

@@ -1,7 +1,7 @@
 //! Sums the timings up into the rates from which `h3run plan` estimates any request.
 
 use super::{Family, KernelTime, Mode, Speed};
-use crate::pipeline::estimate::Rates;
+use crate::job::estimate::Rates;
 use h3run_plan::Stage;
 use std::collections::BTreeMap;
 

@@ -122,7 +122,9 @@ impl<'a> Interpreter<'a> {
 
     /// A stage may have no exchange for minutes, so this is also where the end of another rank is noticed.
     fn fence(&mut self) -> Result<usize> {
-        self.execution.link.iter().try_for_each(|link| link.check())?;
+        if let Some(link) = self.execution.link {
+            link.check()?;
+        }
         self.backend.fence()
     }
 

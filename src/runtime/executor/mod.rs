@@ -5,7 +5,7 @@ mod outbox;
 mod spool;
 mod timings;
 
-pub use outbox::{OUTBOX_BYTES, Sink};
+pub use outbox::{Discard, OUTBOX_BYTES, Sink};
 pub use spool::{Spool, SpoolWriter};
 pub use timings::{StageTiming, Timings};
 
@@ -105,6 +105,8 @@ impl Executor {
             0,
             "every plan has the workspace first"
         );
+        // A program that was cancelled may have left kernels in the queue, which would overwrite the new weights.
+        backend.drain()?;
         let (reader, outbox) =
             (Reader::new(execution.source, execution.weights, &execution.residency.stages), Outbox::new());
         outbox.serve(sink, || {

@@ -21,6 +21,15 @@ pub trait Sink: Send {
     }
 }
 
+/// The sink of a run whose results nobody wants.
+pub struct Discard;
+
+impl Sink for Discard {
+    fn accept(&mut self, _: Output, _: &[u8]) -> Result {
+        Ok(())
+    }
+}
+
 struct Parcel {
     output: Output,
     block: Vec<u8>,

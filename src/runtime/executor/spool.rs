@@ -58,6 +58,11 @@ impl Spool {
                 *size_bytes = (offset_bytes + tensor.shape.extent_bytes()).max(*size_bytes);
             }
         }
+        self.reserve(sizes_bytes)
+    }
+
+    /// The same for items of known sizes, whose program has yet to be traced.
+    pub fn reserve(&mut self, sizes_bytes: impl IntoIterator<Item = (Spooled, u64)>) -> Result {
         let (mut places_bytes, mut end_bytes) = (Vec::new(), self.end_bytes);
         for (item, size_bytes) in sizes_bytes {
             if self.places_bytes.get(&item).is_none_or(|place| place.end - place.start < size_bytes) {

@@ -4,6 +4,7 @@ use crate::error::{Error, Result};
 use rustix::fs::{Stat, fstat, stat};
 use std::ffi::{CString, OsStr};
 use std::fs::File;
+use std::hash::{Hash, Hasher};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -25,7 +26,6 @@ impl FileIdentity {
     ///
     /// That is the time of the last change of any kind, since a copy can restore the time of modification.
     pub fn check(&self) -> Result {
-        let key = |status: &Stat| (status.st_ino, status.st_size, status.st_ctime, status.st_ctime_nsec);
         if stat(&*self.path).is_ok_and(|now| key(&now) == key(&self.status)) {
             return Ok(());
         }
@@ -33,4 +33,14 @@ impl FileIdentity {
         let error = Error::bad_file(path, "it was changed, replaced or removed after the run began");
         Err(error.remedy("run the command again, and leave its files alone until it ends"))
     }
+}
+
+impl Hash for FileIdentity {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        key(&self.status).hash(hasher);
+    }
+}
+
+fn key(status: &Stat) -> impl PartialEq + Hash + use<> {
+    (status.st_ino, status.st_size, status.st_ctime, status.st_ctime_nsec)
 }

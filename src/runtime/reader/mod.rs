@@ -64,14 +64,19 @@ pub struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub fn new(source: &'a dyn ByteSource, weights: &'a WeightPieces, stages: &[StageLoads]) -> Self {
-        let (mut loads, mut first_load_of_stage) = (Vec::new(), Vec::new());
-        for (index, stage) in stages.iter().enumerate() {
+        let (mut loads, mut first_load_of_stage, mut pieces_missing) = (Vec::new(), Vec::new(), Vec::new());
+        for (stage, own) in stages.iter().enumerate() {
             first_load_of_stage.push(loads.len());
-            loads.extend(stage.loads.iter().map(|&load| (index, load)));
+            for (index, &load) in own.loads.iter().enumerate() {
+                loads.push((stage, load));
+                let is_filled = own.filled.contains(&index);
+                pieces_missing.push(if is_filled { 0 } else { weights.groups[load.group as usize].len() });
+            }
         }
-        let pieces_missing = loads.iter().map(|(_, load)| weights.groups[load.group as usize].len()).collect();
         let mut first_load_of_group = vec![0; weights.groups.len()];
-        loads.iter().enumerate().rev().for_each(|(index, (_, load))| first_load_of_group[load.group as usize] = index);
+        for (index, (_, load)) in loads.iter().enumerate().rev() {
+            first_load_of_group[load.group as usize] = index;
+        }
         let state =
             State { next: (0, 0), position: None, pieces_missing, read_bytes: vec![0; stages.len()], end: None };
         Self { source, weights, loads, first_load_of_stage, first_load_of_group, state: Monitor::new(state) }
@@ -156,6 +161,9 @@ impl<'a> Reader<'a> {
     }
 
     fn take_next(&self, state: &mut State) -> Option<(usize, &'a [Piece])> {
+        while state.pieces_missing.get(state.next.0) == Some(&0) {
+            state.next = (state.next.0 + 1, 0);
+        }
         let (load, first) = state.next;
         let all = &self.weights.groups[self.loads.get(load)?.1.group as usize];
         let pieces = pieces::one_read(&all[first..]);
@@ -166,10 +174,12 @@ impl<'a> Reader<'a> {
     /// Reads and converts a piece. Returns the offsets in `staging` of its values and of any scales.
     fn stage(&self, piece: &Piece, checks_values: bool, staging: &mut [u8]) -> Result<[usize; 2]> {
         let wanted = self.read(piece, staging)?;
-        piece.file.and_then(|file| self.weights.identities.get(file)).map_or(Ok(()), FileIdentity::check)?;
+        if let Some(identity) = piece.file.and_then(|file| self.weights.identities.get(file)) {
+            identity.check()?;
+        }
         // Some kernels would hide a NaN or an infinity, as a clamp or a conversion to bytes does.
         let is_damaged = checks_values && !convert::is_finite(piece.conversion.from, &staging[wanted.clone()]);
-        if let Some(file) = piece.file.filter(|_| is_damaged) {
+        if is_damaged && let Some(file) = piece.file {
             let error = Error::failed("some of its weights are not finite").at(self.weights.files[file].display());
             return Err(error.remedy("it is probably damaged, so download it again"));
         }

@@ -2,6 +2,7 @@
 
 use super::{Conversion, FileIdentity, READ_BYTES};
 use h3run_plan::QuantiseOnLoad;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 
 #[derive(Debug, Default)]
@@ -13,6 +14,21 @@ pub struct WeightPieces {
     pub tables: Vec<u8>,
     /// The pieces of each of the program's groups.
     pub groups: Vec<Vec<Piece>>,
+}
+
+impl WeightPieces {
+    /// A hash of all that decides the bytes which the reader would put into one group's place.
+    pub fn digest(&self, group: usize) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        for piece in &self.groups[group] {
+            match piece.file {
+                Some(file) => (&self.files[file], self.identities.get(file), piece.offset_bytes).hash(&mut hasher),
+                None => self.tables[piece.offset_bytes as usize..][..piece.bytes].hash(&mut hasher),
+            }
+            (piece.bytes, piece.conversion.from, piece.target_offset_bytes, piece.factor.to_bits()).hash(&mut hasher);
+        }
+        hasher.finish()
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -1,0 +1,167 @@
+//! Turns what a shot is given into latents: by reading them, or by running the VAEs' encoders.
+
+use super::runner::Runner;
+use crate::error::{Error, Result};
+use crate::job::{Piece, ProgramSpec};
+use crate::media::Fit;
+use crate::media::footage::Picture;
+use crate::output::FrameBuffer;
+use crate::request::edit::{Edit, Given, OVERLAP_LATENTS, Recording};
+use crate::request::{Shot, samples_in};
+use crate::runtime::executor::{Sink, SpoolWriter};
+use crate::runtime::inputs::{Inputs, bytes_of};
+use crate::store::latents::{LatentShape, Reel};
+use h3run_plan::{
+    AUDIO_CHANNELS, AUDIO_HOP_SAMPLES, Condition, Input, Item, Modality, Model, OVERLAP_FRAMES, Output, Request,
+    Spooled,
+};
+
+/// What the steps before a shot's sampling have made of what it is given.
+#[derive(Default)]
+pub struct GivenRows {
+    /// It lasts from the first segment of a source that is rescaled to the last.
+    scaler: Option<Scaler>,
+    encoded: Encoded,
+}
+
+impl GivenRows {
+    pub fn rescale_source(&mut self, runner: &mut Runner, shot: &Shot, piece: &Piece) -> Result {
+        let source = shot.setup.edit.as_ref().and_then(|edit| edit.givens.source.as_ref()?.latents());
+        let file = source.expect("only a source of latents is rescaled");
+        let scaler = match &mut self.scaler {
+            Some(scaler) => scaler,
+            None => {
+                // The source is the first of the things to encode.
+                let (item, size, canvas) = (pixels_of(0), file.shape.canvas, shot.request.canvas());
+                runner
+                    .spool
+                    .reserve([(item, 3 * u64::from(canvas[0] * canvas[1]) * u64::from(shot.request.frames))])?;
+                let (frames, pixels) = (FrameBuffer::new(size), runner.spool.writer(item));
+                self.scaler.insert(Scaler { frames, size, canvas, fit: shot.setup.fit, pixels })
+            }
+        };
+        runner.decode(piece, &Reel::new(file.clone()), scaler)
+    }
+
+    pub fn encode(&mut self, runner: &mut Runner, shot: &Shot, spec: &ProgramSpec) -> Result {
+        let (edit, request) = (shot.setup.edit.as_ref().expect("only an edit has media to encode"), &shot.request);
+        let (program, mut inputs) = (runner.trace(spec)?, Inputs::new());
+        for (item, (given, condition)) in (0..).zip(edit.to_encode(request)) {
+            // The pixels of latents are in the spool already.
+            if let Some(footage) = condition.footage
+                && let Some(clip) = recording(edit, given).clip()
+            {
+                let start = if matches!(given, Given::Past) { clip.picture.frames - OVERLAP_FRAMES } else { 0 };
+                let (mut pixels, stop) = (runner.spool.writer(pixels_of(item)), &runner.resolved.control.stop);
+                clip.for_each_frame(start..start + footage.frames, footage.size, edit.givens.fit, stop, |frame| {
+                    pixels.write(&frame.rgb)
+                })?;
+            }
+            if condition.sound_latents > 0 {
+                inputs.insert(Input::Sound(item), bytes_of(samples(edit, given, condition)?.concat()));
+            }
+        }
+        runner.run(spec, &program, inputs, &mut self.encoded)
+    }
+
+    /// The given rows of the video and of the audio, with zeros where nothing is given. `scene` is all that the shot
+    /// continues.
+    pub fn into_rows(
+        self,
+        model: &Model,
+        edit: &Edit,
+        request: &Request,
+        scene: Option<&Reel>,
+    ) -> Result<[Vec<f32>; 2]> {
+        let shape = LatentShape::new(model, request);
+        let mut rows = Modality::BOTH.map(|modality| vec![0.0; shape.elements(modality)]);
+        for modality in Modality::BOTH {
+            let file = edit.source_for(modality, request).and_then(Recording::latents);
+            if let Some(file) = file.filter(|file| modality == Modality::Audio || file.shape.canvas == shape.canvas) {
+                rows[modality as usize] = Reel::new(file.clone()).rows(modality, 0..shape.latents(modality))?;
+            }
+        }
+        let mut encoded = self.encoded.0.map(Vec::into_iter);
+        for (given, condition) in edit.to_encode(request) {
+            let counts = [condition.footage_rows(), condition.sound_rows()];
+            for (modality, count) in Modality::BOTH.into_iter().zip(counts).filter(|(_, count)| *count > 0) {
+                let values = encoded[modality as usize].by_ref().take(count as usize * shape.row_width(modality));
+                let mut values = Vec::from_iter(values);
+                if let (Given::Soundtrack, Some(part)) = (given, &edit.givens.soundtrack) {
+                    values = part.without_margins(&values);
+                }
+                overwrite_start(&mut rows[modality as usize], &values, modality);
+            }
+        }
+        let Some(scene) = scene else { return Ok(rows) };
+        for modality in Modality::BOTH {
+            // The scene's last latents may have been encoded without the rest of the song, or from another sound.
+            if modality == Modality::Audio && edit.givens.soundtrack.is_some() {
+                continue;
+            }
+            let end = scene.shape.latents(modality);
+            let overlap = scene.rows(modality, end - OVERLAP_LATENTS[modality as usize]..end)?;
+            overwrite_start(&mut rows[modality as usize], &overlap, modality);
+        }
+        Ok(rows)
+    }
+}
+
+fn pixels_of(item: u32) -> Spooled {
+    Spooled::own(Item::Input(Input::Pixels(item)))
+}
+
+fn recording(edit: &Edit, given: Given) -> &Recording {
+    let recording = if matches!(given, Given::Past) { edit.past_recording() } else { edit.givens.source.as_ref() };
+    recording.expect("only what is given is encoded")
+}
+
+/// The sound to encode. A clip with no sound gives silence.
+fn samples(edit: &Edit, given: Given, condition: Condition) -> Result<[Vec<f32>; 2]> {
+    if let (Given::Soundtrack, Some(part)) = (given, &edit.givens.soundtrack) {
+        return part.read_samples();
+    }
+    let clip = recording(edit, given).clip().expect("the sound of latents needs no encoding");
+    let start = if matches!(given, Given::Past) { samples_in(clip.picture.frames - OVERLAP_FRAMES) } else { 0 };
+    clip.read_sound(start..start + u64::from(condition.sound_latents * AUDIO_HOP_SAMPLES))
+}
+
+/// Copies `start` over the first rows. The audio's are the left channel's and then the right's, so it has two starts.
+fn overwrite_start(rows: &mut [f32], start: &[f32], modality: Modality) {
+    let runs = if modality == Modality::Audio { AUDIO_CHANNELS as usize } else { 1 };
+    for (run, start) in rows.chunks_mut(rows.len() / runs).zip(start.chunks(start.len() / runs)) {
+        run[..start.len()].copy_from_slice(start);
+    }
+}
+
+/// The rows of all the clips, and those of all the sounds.
+#[derive(Default)]
+struct Encoded([Vec<f32>; 2]);
+
+impl Sink for Encoded {
+    fn accept(&mut self, output: Output, bytes: &[u8]) -> Result {
+        let Output::Encoded(modality) = output else { return Err(Error::unexpected(output)) };
+        self.0[modality as usize].extend(bytes.as_chunks().0.iter().copied().map(f32::from_ne_bytes));
+        Ok(())
+    }
+}
+
+/// Takes decoded frames to the canvas, and leaves them for the encoder.
+struct Scaler {
+    frames: FrameBuffer,
+    size: [u32; 2],
+    canvas: [u32; 2],
+    fit: Fit,
+    pixels: SpoolWriter,
+}
+
+impl Sink for Scaler {
+    fn accept(&mut self, output: Output, bytes: &[u8]) -> Result {
+        if output != Output::Frames {
+            return Ok(());
+        }
+        self.frames.push(bytes, |rgb| {
+            self.pixels.write(&self.fit.apply(&Picture { size: self.size, rgb: rgb.into() }, self.canvas).rgb)
+        })
+    }
+}

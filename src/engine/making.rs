@@ -1,0 +1,141 @@
+//! One take that the leader is making: its open files, and what each step leaves for the next.
+
+use super::given_rows::GivenRows;
+use super::records::manifest;
+use super::runner::Runner;
+use super::states::States;
+use super::tags::about_take;
+use crate::error::{Error, Result};
+use crate::events::{JobEvent, emit};
+use crate::job::{Piece, ProgramSpec, TakeStart};
+use crate::output::Movie;
+use crate::request::Take;
+use crate::store::destinations::{FileKind, reserve_number};
+use crate::store::files::Reservation;
+use crate::store::latents::{About, LatentFile, Reel};
+use std::path::PathBuf;
+
+pub struct Making<'a> {
+    pub states: &'a States<'a>,
+    pub start: &'a TakeStart,
+    /// The start's take, with the number that its files have been given.
+    pub take: Take,
+    pub movie: Movie,
+    /// The latents of each scene, as far as its shots have been joined.
+    pub reels: Vec<Reel>,
+    /// What has been encoded for the next shot.
+    pub given: GivenRows,
+    about: About,
+    _number: Reservation,
+}
+
+impl<'a> Making<'a> {
+    pub fn begin(states: &'a States<'a>, start: &'a TakeStart) -> Result<Self> {
+        let (resolved, about) = (states.resolved, about_take(states, &start.take)?);
+        let (destinations, _number) = reserve_number(&start.take.destinations, &about, &resolved.file_uses)?;
+        for file in destinations.files()?.iter().filter(|file| !file.is_numbered) {
+            resolved.file_uses.check_again(&destinations.name_of(file)?)?;
+        }
+        let take = Take { destinations, ..start.take.clone() };
+        let of_first_scene = about.starting_at(take.timeline.scenes[0].frames.start);
+        let movie = Movie::begin(&take, resolved.model(), &of_first_scene, &resolved.submission.settings.run)?;
+        let reels = Vec::from_iter(take.timeline.earlier_latents().cloned().map(Reel::new));
+        Ok(Self { states, start, take, movie, reels, given: GivenRows::default(), about, _number })
+    }
+
+    pub fn announce_shot(&self, index: usize) {
+        let (shot, count, is_made) = (&self.take.shots[index], self.take.shots.len(), self.start.is_sampled(index));
+        emit(JobEvent::ShotBegan {
+            number: index + 1,
+            count,
+            place: shot.setup.spec.place.as_deref(),
+            seed: shot.seed,
+            is_made,
+        });
+    }
+
+    pub fn announce_resuming(&self, shot: usize) {
+        let (passes_done, passes) = (self.start.first_passes[shot], self.take.shots[shot].passes());
+        emit(JobEvent::Resuming { passes_done, passes, state: &self.states.of(&self.take)[shot].path });
+    }
+
+    pub fn rescale_source(&mut self, runner: &mut Runner, shot: usize, piece: &Piece) -> Result {
+        let shot = &self.take.shots[shot];
+        self.given.rescale_source(runner, shot, piece).map_err(|error| shot.setup.blame(error))
+    }
+
+    pub fn encode_media(&mut self, runner: &mut Runner, shot: usize, program: &ProgramSpec) -> Result {
+        let shot = &self.take.shots[shot];
+        self.given.encode(runner, shot, program).map_err(|error| shot.setup.blame(error))
+    }
+
+    /// Opens a shot's state, which must have had just these passes.
+    pub fn saved_state(&self, shot: usize, passes_done: u32) -> Result<LatentFile> {
+        let state = &self.states.of(&self.take)[shot];
+        match state.load(self.states.resolved.model(), &self.take.shots[shot].request)? {
+            Some(saved) if saved.about.passes_done == passes_done => Ok(saved),
+            _ => Err(Error::bad_file(&state.path, "it changed after the run began").remedy("run the command again")),
+        }
+    }
+
+    pub fn join_shot(&mut self, shot: usize, scene: usize) -> Result {
+        let file = self.saved_state(shot, self.take.shots[shot].passes())?.into();
+        match self.reels.get_mut(scene) {
+            Some(reel) => reel.append(file),
+            None => self.reels.push(Reel::new(file)),
+        }
+        Ok(())
+    }
+
+    pub fn save_latents(&self, scene: usize) -> Result {
+        let Some(file) = self.take.destinations.latents_of_scene(scene) else { return Ok(()) };
+        let name = self.take.destinations.name_of(&file)?;
+        if !file.is_numbered {
+            self.states.resolved.file_uses.check_again(&name)?;
+        }
+        self.reels[scene].write(name.begin()?, &self.about.starting_at(self.take.timeline.scenes[scene].frames.start))
+    }
+
+    pub fn copy_clip(&mut self, runner: &Runner) -> Result {
+        self.movie.copy_clip(&self.take.timeline, &runner.resolved.control.stop, || runner.keep_alive())
+    }
+
+    pub fn begin_scene(&mut self, scene: usize) {
+        self.movie.begin_scene(&self.take.timeline.scenes[scene].frames);
+    }
+
+    pub fn dump_latents(&mut self, scene: usize) -> Result {
+        self.reels[scene].for_each_part(&mut |bytes| self.movie.dump_latents(bytes))
+    }
+
+    /// Returns the video's path, or else those of the latents.
+    pub fn finish(self, keeps_states: bool) -> Result<Vec<PathBuf>> {
+        let Self { states, take, movie, _number, .. } = self;
+        let first_frame = take.timeline.soundtrack_first_frame;
+        let video = movie.finish(first_frame..first_frame + take.timeline.frames())?;
+        // A soundtrack and a continued clip, which the first shot names, have been read again for the MP4.
+        if let Some(first) = take.shots.first() {
+            states.check_inputs_unchanged(first)?;
+        }
+        let files = take.destinations.files()?;
+        let paths = match (video, manifest(states, &take)?) {
+            (Some(video), Some(manifest)) => vec![manifest.commit(video)?],
+            (Some(video), None) => vec![video.commit()?],
+            (None, manifest) => {
+                if let Some(manifest) = manifest {
+                    manifest.enter_latents()?;
+                }
+                files.iter().map(|file| file.path.clone()).collect()
+            }
+        };
+        for file in
+            files.iter().filter(|file| file.is_numbered && file.kind != FileKind::Video && !paths.contains(&file.path))
+        {
+            emit(JobEvent::SideFileNumbered { flag: file.kind.flag(), path: &file.path });
+        }
+        if !keeps_states {
+            states.remove(&take);
+        }
+        Ok(paths)
+    }
+}

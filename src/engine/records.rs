@@ -1,0 +1,74 @@
+//! What a command keeps on record of its takes, and what it learns from the records of earlier runs.
+
+use super::states::States;
+use crate::error::Result;
+use crate::request::Take;
+use crate::store::files::own_names::MANIFEST;
+use crate::store::fingerprint::Fingerprint;
+use crate::store::resume::{Manifest, Standing, State, TakeRecord, find_finished, older_entries};
+use std::collections::{BTreeMap, HashMap};
+
+/// A take's place on record. A batch's manifest stays beside its outputs, and one of several seeds has a marker until
+/// its command ends. A lone take always makes a new video, and so has neither.
+pub fn manifest(states: &States, take: &Take) -> Result<Option<Manifest>> {
+    let is_batch = states.resolved.submission.is_batch();
+    if !is_batch && states.resolved.takes.len() == 1 {
+        return Ok(None);
+    }
+    let (folder, destinations) = (take.destinations.folder()?, take.destinations.clone());
+    let (line, seed) = (take.numbers.line, take.numbers.seed);
+    let record = TakeRecord { destinations, line, seed, prompt: take.prompt(), states: states.of(take).into() };
+    let path = if is_batch { folder.join(MANIFEST) } else { record.marker().into() };
+    Ok(Some(Manifest { take: record, path, folder, key: key_of(states, take) }))
+}
+
+/// A hash of all that decides what is in a take's files. What goes into it is a part of the manifest's format.
+fn key_of(states: &States, take: &Take) -> String {
+    let mut key = Fingerprint::new().with(Vec::from_iter(states.of(take).iter().map(|state| &state.fingerprint)));
+    if take.destinations.paths.video.is_some() {
+        // The shots' fingerprints leave the decoders out, so that a change to those loses no sampling.
+        let (shot, resolved) = (&take.shots[0], states.resolved);
+        let config = &resolved.checkpoint(&shot.request).weights.config;
+        let statistics = [&config.video_statistics, &config.audio_statistics];
+        key = key
+            .with((&states.weights[&shot.kind()].decoders, resolved.planners.numerics(shot).tags(), mp4_format(states)))
+            .with(statistics.map(|own| [&own.latents_mean, &own.latents_std]));
+    }
+    key.finish()
+}
+
+/// The settings that change the MP4 but not its frames.
+fn mp4_format(states: &States) -> (u8, bool) {
+    let run = &states.resolved.submission.settings.run;
+    (run.quality() as u8, !run.preferences.no_metadata)
+}
+
+/// Whether each take is finished. `--fresh` first discards all that earlier runs have done.
+pub fn standings(states: &States) -> Result<Vec<Standing>> {
+    let (takes, is_fresh) = (&states.resolved.takes, states.resolved.submission.settings.takes.fresh);
+    if is_fresh {
+        states.all().for_each(State::remove);
+    }
+    let (mut manifests, mut by_old_key) = (Vec::new(), HashMap::new());
+    for (index, take) in takes.iter().enumerate() {
+        let Some(manifest) = manifest(states, take)? else {
+            return Ok(vec![Standing::Unfinished(take.destinations.clone())]);
+        };
+        older_entries::upgrade_marker(&manifest)?;
+        by_old_key.insert(older_entries::version_1_key(&manifest, mp4_format(states))?, index);
+        manifests.push(manifest);
+    }
+    for file in BTreeMap::from_iter(manifests.iter().map(|manifest| (&manifest.path, manifest))).into_values() {
+        if is_fresh {
+            file.forget(|key| by_old_key.contains_key(key) || manifests.iter().any(|own| own.key == key))?;
+        }
+        for entry in file.read()? {
+            if let Some(&index) = by_old_key.get(&entry.key)
+                && manifests[index].path == file.path
+            {
+                older_entries::upgrade(&manifests[index], &entry, &states.weights_of(&takes[index].shots))?;
+            }
+        }
+    }
+    find_finished(&manifests, &states.resolved.file_uses)
+}

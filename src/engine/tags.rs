@@ -1,0 +1,150 @@
+//! What a take's MP4 and its latents say about how they were made. It is enough to make them again.
+
+use super::states::States;
+use crate::error::Result;
+use crate::events::{JobEvent, emit};
+use crate::job::first_frame_segment;
+use crate::request::{Setup, Shot, Take, shot_record};
+use crate::store::files::last_name;
+use crate::store::fingerprint::FileRecord;
+use crate::store::latents::{About, SavedSoundtrack};
+use h3run_plan::{Numerics, Request};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
+/// The metadata of a finished take. A film's gives its first shot's settings, and then each shot's in `shots`.
+pub fn about_take(states: &States, take: &Take) -> Result<About> {
+    let (Some(last), timeline) = (take.shots.last(), &take.timeline) else { return about_decoding(states, take) };
+    let (mut settings, mut shots) = (settings(states, take, &take.shots[0])?, Vec::new());
+    if timeline.is_film {
+        shots = take.shots.iter().map(|shot| shot_settings(states, shot, true)).collect::<Result<_>>()?;
+    }
+    settings.extend(given_fields(json!({
+        "num_frames": timeline.frames(),
+        "continue": timeline.earlier.as_ref().map(|earlier| last_name(earlier.path())),
+        "shots": shots,
+        "weights": states.weights_of(&take.shots),
+    })));
+    let (settings, soundtrack) = (Value::Object(settings).to_string(), saved_soundtrack(states, take, 0)?);
+    let of_last = about_shot(states, take, take.shots.len() - 1, last.passes())?;
+    Ok(About { prompt: take.prompt(), settings, soundtrack, ..of_last })
+}
+
+/// The metadata of one shot's state.
+pub fn about_shot(states: &States, take: &Take, index: usize, passes_done: u32) -> Result<About> {
+    let (shot, submission) = (&take.shots[index], &states.resolved.submission);
+    let mut about = About {
+        fingerprint: states.of(take)[index].fingerprint.clone(),
+        passes_done,
+        passes: shot.passes(),
+        prompt: shot.setup.spec.prompt.clone().unwrap_or_default(),
+        settings: Value::Object(settings(states, take, shot)?).to_string(),
+        soundtrack: saved_soundtrack(states, take, take.timeline.first_frame_of(index))?,
+        no_metadata: submission.settings.run.preferences.no_metadata,
+        ..About::default()
+    };
+    let weights = &submission.weights;
+    about.set_decoders(&[&weights.model_path, &weights.vae, &weights.audio_vae].map(remembered));
+    Ok(about)
+}
+
+/// A path of weights as latents remember it. A local one is made absolute, and a Hub id stays as it is.
+fn remembered(path: &Option<PathBuf>) -> Option<PathBuf> {
+    path.as_ref().and_then(|path| if path.exists() { std::path::absolute(path).ok() } else { Some(path.clone()) })
+}
+
+fn saved_soundtrack(states: &States, take: &Take, first_frame: u32) -> Result<Option<SavedSoundtrack>> {
+    let Some(soundtrack) = &take.timeline.soundtrack else { return Ok(None) };
+    let path = std::path::absolute(&soundtrack.path).ok().filter(|path| path.to_str().is_some());
+    Ok(Some(SavedSoundtrack { file: states.stamps.record(&soundtrack.path)?, path, first_frame }))
+}
+
+/// For `--like`: warns of each part of the weights that is not what the earlier video was made with.
+pub fn compare_weights(states: &States) {
+    let used = states.weights_of(states.resolved.shots());
+    for (flag, expected) in &states.resolved.submission.expected_weights {
+        let Some(used) = used.get(flag) else { continue };
+        if let Some(file) = expected.iter().find(|file| !used.iter().any(|own| own.matches(file))) {
+            emit(JobEvent::WeightsDiffer { flag, name: &file.name });
+        }
+    }
+}
+
+/// The metadata of the latents that are decoded, amended for the decoder and the soundtrack that are used now.
+fn about_decoding(states: &States, Take { timeline, .. }: &Take) -> Result<About> {
+    let (planners, file) = (&states.resolved.planners, timeline.earlier_latents());
+    let mut about = file.map(|file| file.about.clone()).unwrap_or_default();
+    let needs = first_frame_segment(planners, timeline.canvas, timeline.frames()).needs();
+    about.set_decoder_tags(Numerics::of_decoder(&planners.model().variant, &needs.outline).tags());
+    if let Some(soundtrack) = &timeline.soundtrack {
+        note_new_soundtrack(&mut about, states.stamps.record(&soundtrack.path)?);
+    }
+    Ok(about)
+}
+
+/// The settings of the device, the weights, the arithmetic and one shot.
+fn settings(states: &States, take: &Take, shot: &Shot) -> Result<Map<String, Value>> {
+    let resolved = states.resolved;
+    let of_run = json!({
+        "version": 1, "h3run": env!("CARGO_PKG_VERSION"), "device": resolved.machine.tag(),
+        "lossy": resolved.planners.numerics(shot).tags(), "weights": states.weights_of([shot]),
+        "run_flags": resolved.submission.run_flags(),
+        "soundtrack": take.timeline.soundtrack.as_ref().map(|soundtrack| last_name(&soundtrack.path)),
+    });
+    // The description cannot hold a NUL, so such a prompt is given exactly among the flags.
+    let has_nul = shot.setup.spec.prompt.as_ref().is_some_and(|prompt| prompt.contains('\0'));
+    Ok(given_fields(of_run).chain(shot_settings(states, shot, has_nul)?).collect())
+}
+
+/// The settings of one shot. Its flags are those that were given, and then the seed and the size as they were resolved.
+fn shot_settings(states: &States, shot: &Shot, with_prompt: bool) -> Result<Map<String, Value>> {
+    let (Shot { setup, seed, shifts, .. }, Request { width, height, frames, schedule, .. }) = (shot, &shot.request);
+    let (size, (mut flags, paths)) = (setup.spec.settings.size, shot_record(&setup.spec.settings));
+    flags.extend([
+        format!("--seed={seed}"),
+        format!("--width={width}"),
+        format!("--height={height}"),
+        format!("--num-frames={frames}"),
+    ]);
+    if with_prompt && let Some(prompt) = &setup.spec.prompt {
+        flags.push(format!("--prompt={prompt}"));
+    }
+    let files = paths.iter().map(|(_, path)| states.stamps.record(path)).collect::<Result<Vec<_>>>()?;
+    // The flags give only a file's last name, so two files of one name can be told apart only by their order.
+    let has_namesakes = files.iter().any(|file| files.iter().any(|other| other.name == file.name && other != file));
+    let rounded = |sigmas: &[f32]| Vec::from_iter(sigmas.iter().map(|&sigma| (f64::from(sigma) * 1e6).round() / 1e6));
+    let mut settings = Map::from_iter(given_fields(json!({
+        "seed": seed, "width": width, "height": height, "num_frames": frames, "passes": schedule.passes(),
+        "video_sigmas": rounded(schedule.video_sigmas()), "audio_sigmas": rounded(schedule.audio_sigmas()),
+        "video_shift": shifts[0], "audio_shift": shifts[1], "sampler": schedule.method().tag(),
+        "flags": flags, "files": BTreeSet::from_iter(&files), "files_in_order": has_namesakes.then_some(&files),
+        "aspect": size.aspect, "is_shape_default": (!size.has_shape()).then_some(true),
+        "fit": uses_fit(setup).then_some(setup.fit.name()),
+    })));
+    settings.insert("inputs".into(), setup.files.iter().map(|file| last_name(&file.path)).collect());
+    Ok(settings)
+}
+
+/// Whether the shot has a keyframe or a source, or continues a file.
+fn uses_fit(Setup { spec, edit, .. }: &Setup) -> bool {
+    let has_past = edit.as_ref().is_some_and(|edit| edit.past_recording().is_some());
+    has_past || spec.settings.edit.source.is_some() || !spec.settings.inputs.keyframes().is_empty()
+}
+
+/// Notes a sound that decoding is given, unless the latents were sampled to it.
+fn note_new_soundtrack(about: &mut About, sound: FileRecord) {
+    let mut settings = about.parsed_settings();
+    let files = settings.get("files").and_then(|files| Vec::<FileRecord>::deserialize(files).ok()).unwrap_or_default();
+    if !(settings.contains_key("soundtrack") && files.iter().any(|file| file.matches(&sound))) {
+        settings.extend(given_fields(json!({ "soundtrack": sound.name, "decoded_with_soundtrack": sound })));
+        about.set_settings(settings);
+    }
+}
+
+/// An object's fields, without those that are null or empty.
+fn given_fields(object: Value) -> impl Iterator<Item = (String, Value)> {
+    let fields = if let Value::Object(fields) = object { fields } else { Map::new() };
+    fields.into_iter().filter(|(_, value)| !value.is_null() && value.as_array().is_none_or(|list| !list.is_empty()))
+}

@@ -1,0 +1,137 @@
+//! The order of a job's steps. It is written here and nowhere else.
+
+use super::planners::Planners;
+use super::prompts::SharedPrompts;
+use super::segments::{frame_segments, sound_windows};
+use super::step::Step;
+use crate::output::preview::fitting_request;
+use crate::request::{Shot, Take};
+use h3run_plan::{AUDIO_HOP_SAMPLES, Ranks, Scope};
+
+/// A take, and how far earlier runs have got with it.
+#[derive(Clone)]
+pub struct TakeStart {
+    pub take: Take,
+    /// For each shot, the passes that are already saved.
+    pub first_passes: Vec<u32>,
+}
+
+/// The steps that this rank has to do with. A follower's list lacks the programs that the leader runs alone.
+pub fn steps(takes: &[TakeStart], planners: &Planners, has_previews: bool) -> Vec<Step> {
+    let (model, ranks, mut steps) = (planners.model(), planners.ranks(), Vec::new());
+    let prompts = SharedPrompts::new(takes.iter().flat_map(TakeStart::shots_to_run).collect());
+    for program in prompts.programs(planners) {
+        steps.push(Step::EncodePrompts { program, shots: prompts.shots.clone() });
+    }
+    if has_previews && !model.variant.has_light_preview && takes.iter().any(TakeStart::has_passes_left) {
+        let request = fitting_request(takes[0].take.timeline.canvas);
+        steps.push(Step::FitColours(planners.program(request, Scope::DecodeAlone)));
+    }
+
+    for (index, start @ TakeStart { take, first_passes }) in takes.iter().enumerate() {
+        let (timeline, paths) = (&take.timeline, &take.destinations.paths);
+        let decodes_at_once = decodes_with_sampling(take, ranks) && start.has_passes_left();
+        steps.push(Step::BeginTake { take: index });
+
+        for (scene, shots) in timeline.scenes.iter().map(|scene| scene.shots.clone()).enumerate() {
+            for shot in shots {
+                let (own, first_pass, is_sampled) = (&take.shots[shot], first_passes[shot], start.is_sampled(shot));
+                if timeline.is_film {
+                    steps.push(Step::AnnounceShot { shot });
+                }
+                if first_pass > 0 && !(timeline.is_film && is_sampled) {
+                    steps.push(Step::AnnounceResuming { shot });
+                }
+                if !is_sampled && let Some(canvas) = own.rescaled_canvas() {
+                    for piece in frame_segments(planners, canvas, own.request.frames) {
+                        steps.push(Step::RescaleSource { shot, piece });
+                    }
+                }
+                if !is_sampled && let Some(encoding) = own.encoding() {
+                    steps.push(Step::EncodeMedia { shot, program: planners.program(encoding, Scope::Encode) });
+                }
+                if start.runs_sampler(shot) {
+                    let scope = Scope::Sample { first_pass, decodes: decodes_at_once, shared: prompts.place_of(own) };
+                    let (program, feeds_movie) = (planners.sampling(own, scope), shot + 1 == take.shots.len());
+                    steps.push(Step::Sample { shot, scene, program, feeds_movie });
+                }
+                if !decodes_at_once || paths.dump.is_some() {
+                    steps.push(Step::JoinShot { shot, scene });
+                }
+            }
+            if paths.latents.is_some() {
+                steps.push(Step::SaveLatents { scene });
+            }
+        }
+
+        // Decoding comes last, since it is the one part that a killed run has to do again.
+        if paths.video.is_some() {
+            if timeline.earlier_clip().is_some() {
+                steps.push(Step::CopyClip);
+            }
+            for (scene, frames) in timeline.scenes.iter().map(|scene| scene.frames.len() as u32).enumerate() {
+                steps.push(Step::BeginScene { scene });
+                if decodes_at_once {
+                    let samples = take.shots[0].request.audio_latents() * AUDIO_HOP_SAMPLES;
+                    steps.push(Step::KeepSound { samples: 0..samples as usize });
+                } else {
+                    for piece in frame_segments(planners, timeline.canvas, frames) {
+                        steps.push(Step::Decode { scene, piece });
+                    }
+                    // With a soundtrack, only a dump has a use for the decoded sound.
+                    if timeline.soundtrack.is_none() || paths.dump.is_some() {
+                        for (piece, samples) in sound_windows(planners, timeline.canvas, frames) {
+                            steps.extend([Step::Decode { scene, piece }, Step::KeepSound { samples }]);
+                        }
+                    }
+                }
+                if paths.dump.is_some() {
+                    steps.push(Step::DumpLatents { scene });
+                }
+            }
+        }
+        if index + 1 == takes.len() {
+            steps.push(Step::ReleaseFollowers);
+        }
+        steps.push(Step::FinishTake { keeps_states: timeline.is_film });
+    }
+    steps.retain(|step| step.program().is_none_or(|program| program.runs_on_this_rank()));
+    steps
+}
+
+/// Whether one program both samples and decodes the take, so that one baked plan or envelope covers all of it.
+///
+/// Latents that are to be saved must be written between the two. Only the leader knows of that, so several ranks
+/// always use two programs.
+fn decodes_with_sampling(Take { timeline, destinations, .. }: &Take, ranks: Ranks) -> bool {
+    let is_one_shot = !timeline.is_film && timeline.earlier.is_none();
+    is_one_shot && destinations.paths.video.is_some() && destinations.paths.latents.is_none() && ranks == Ranks::ONE
+}
+
+/// What the program of one of the take's shots would do if it were made alone and from the start.
+pub fn whole_scope(take: &Take, ranks: Ranks) -> Scope {
+    Scope::Sample { first_pass: 0, decodes: decodes_with_sampling(take, ranks), shared: None }
+}
+
+impl TakeStart {
+    pub fn from_scratch(take: &Take) -> Self {
+        Self { take: take.clone(), first_passes: vec![0; take.shots.len()] }
+    }
+
+    pub fn is_sampled(&self, shot: usize) -> bool {
+        self.first_passes[shot] == self.take.shots[shot].passes()
+    }
+
+    fn has_passes_left(&self) -> bool {
+        (0..self.take.shots.len()).any(|shot| !self.is_sampled(shot))
+    }
+
+    /// A dump holds the last prompt's embeddings, so the last shot's program runs for it even with no pass left.
+    fn runs_sampler(&self, shot: usize) -> bool {
+        !self.is_sampled(shot) || (self.take.destinations.paths.dump.is_some() && shot + 1 == self.take.shots.len())
+    }
+
+    fn shots_to_run(&self) -> impl Iterator<Item = &Shot> {
+        self.take.shots.iter().enumerate().filter(|(index, _)| self.runs_sampler(*index)).map(|(_, shot)| shot)
+    }
+}

@@ -1,0 +1,75 @@
+//! A program that a step will run. Its ops take much memory, so it is traced only when they are needed.
+
+use super::estimate::Rates;
+use super::planner::{Needs, Plan, Planner};
+use super::time_left::PlannedSeconds;
+use crate::error::Result;
+use h3run_plan::{Program, Request, Scope, kept_share, sketch, trace_shared};
+use std::rc::Rc;
+
+pub struct ProgramSpec {
+    pub planner: Rc<Planner>,
+    pub request: Request,
+    /// The tokens whose rows of the embedding table it reads.
+    pub prompts: Vec<Rc<[u32]>>,
+    pub kind: ProgramKind,
+}
+
+pub enum ProgramKind {
+    /// A part of the work of one request. It is planned for `tokens_max`, so that requests of one shape share a plan.
+    Part { scope: Scope, tokens_max: u32 },
+    /// The text encoder and AdaLN for all these requests, as far as they use the DiT of the spec's own.
+    Shared { requests: Vec<Request>, needs: Rc<Needs> },
+}
+
+impl ProgramSpec {
+    pub fn trace(&self) -> Program {
+        let Self { planner, request, .. } = self;
+        match &self.kind {
+            ProgramKind::Part { scope, .. } => planner.trace(request, *scope),
+            ProgramKind::Shared { requests, .. } => {
+                trace_shared(&planner.model, &Vec::from_iter(requests), request.transformer(), planner.target)
+            }
+        }
+    }
+
+    /// A short stand-in with the same kernels and weights, and how many ops each of its own stands for.
+    pub fn sketch(&self) -> (Program, Vec<u64>) {
+        match self.kind {
+            ProgramKind::Part { scope, .. } => sketch(&self.planner.model, &self.request, self.planner.target, scope),
+            ProgramKind::Shared { .. } => (self.trace(), Vec::new()),
+        }
+    }
+
+    /// Programs that have the same needs get the same `Rc`.
+    pub fn needs(&self) -> Rc<Needs> {
+        match &self.kind {
+            ProgramKind::Part { scope, tokens_max } => {
+                self.planner.needs(&Request { tokens: *tokens_max, ..self.request.clone() }, *scope)
+            }
+            ProgramKind::Shared { needs, .. } => needs.clone(),
+        }
+    }
+
+    pub fn plan_within(&self, arena_bytes: u64) -> Result<Plan> {
+        self.planner.plan_within(&self.needs(), arena_bytes)
+    }
+
+    pub fn runs_on_this_rank(&self) -> bool {
+        let ProgramKind::Part { scope, .. } = self.kind else { return true };
+        self.planner.target.ranks.is_leader() || scope.has_followers(&self.planner.model.variant)
+    }
+
+    /// The share of attention's work that sparsity leaves.
+    pub fn kept_share(&self) -> f64 {
+        kept_share(&self.planner.model.variant, self.planner.target, &self.request)
+    }
+
+    pub fn seconds(&self, rates: &Rates) -> PlannedSeconds {
+        let estimate = || {
+            let (program, copies) = self.sketch();
+            PlannedSeconds::of(&program, &copies, rates, self.kept_share())
+        };
+        self.needs().seconds.get_or_init(estimate).clone()
+    }
+}

@@ -1,0 +1,79 @@
+//! The files and the earlier shots that a shot starts from.
+
+use super::recording::Recording;
+use super::soundtrack::SoundtrackPart;
+use crate::events::{MediaEvent, emit};
+use crate::media::{Fit, SourceClip};
+use crate::request::format::samples_in;
+use h3run_plan::{AUDIO_HOP_SAMPLES, Modality, OVERLAP_FRAMES, SAMPLE_RATE_HZ, audio_latents_in, video_latents_in};
+use std::rc::Rc;
+
+/// The latents that a shot shares with what it continues: the video's, and the audio's.
+pub const OVERLAP_LATENTS: [u32; 2] = [video_latents_in(OVERLAP_FRAMES), audio_latents_in(OVERLAP_FRAMES)];
+
+/// What a shot goes on from.
+#[derive(Clone)]
+pub enum Past {
+    /// The file of `--continue`.
+    Recording(Recording),
+    /// The shots before it in its film.
+    Shots,
+}
+
+/// What a shot is given.
+#[derive(Clone)]
+pub struct Givens {
+    pub source: Option<Recording>,
+    pub past: Option<Past>,
+    pub soundtrack: Option<SoundtrackPart>,
+    pub fit: Fit,
+}
+
+impl Givens {
+    pub(super) fn past_recording(&self) -> Option<&Recording> {
+        if let Some(Past::Recording(recording)) = &self.past { Some(recording) } else { None }
+    }
+
+    /// The clip whose own sound the shot goes on from.
+    pub(super) fn past_clip_for_sound(&self) -> Option<&SourceClip> {
+        if self.soundtrack.is_some() { None } else { self.past_recording()?.clip().map(Rc::as_ref) }
+    }
+
+    /// The latents of sound that the shot takes from its past. Those that a clip's sound does not fill are made anew.
+    pub(super) fn past_sound_latents(&self) -> u32 {
+        let missing_samples = self.past_clip_for_sound().map_or(0, SourceClip::missing_samples);
+        let overlap = u64::from(OVERLAP_LATENTS[Modality::Audio as usize]);
+        overlap.saturating_sub(missing_samples.div_ceil(AUDIO_HOP_SAMPLES.into())) as u32
+    }
+
+    pub(super) fn announce_missing_sound(&self) {
+        if let Some(clip) = self.past_clip_for_sound()
+            && clip.missing_samples() > 0
+        {
+            let samples = [clip.missing_samples(), clip.missing_samples().min(samples_in(OVERLAP_FRAMES))];
+            let [missing_seconds, generated_seconds] = samples.map(|count| count as f64 / f64::from(SAMPLE_RATE_HZ));
+            emit(MediaEvent::SoundGenerated { path: &clip.path, missing_seconds, generated_seconds });
+        }
+    }
+
+    /// For the fingerprint: names all that is done to the givens, beyond reading them as they are stored.
+    pub(super) fn conversions(&self, canvas: [u32; 2]) -> Vec<String> {
+        let mut all = Vec::new();
+        for (role, recording) in [("source", self.source.as_ref()), ("past", self.past_recording())] {
+            let own = recording.map(|recording| recording.conversions(canvas, self.fit)).unwrap_or_default();
+            all.extend(own.into_iter().map(|conversion| format!("{role}: {conversion}")));
+        }
+        if let Some(clip) = self.past_clip_for_sound()
+            && clip.missing_samples() > 0
+        {
+            all.push(format!("past: {} latents of sound", self.past_sound_latents()));
+        }
+        if let Some(part) = &self.soundtrack {
+            all.extend(part.track.sound.conversion.iter().map(|conversion| format!("soundtrack: {conversion}")));
+            if part.margins != [0, 0] || self.past.is_some() {
+                all.push(format!("soundtrack: margins {:?}", part.margins));
+            }
+        }
+        all
+    }
+}

@@ -1,0 +1,16 @@
+//! Shots that start from latents they are given: from a source, from the end of what they continue, or from a
+//! soundtrack.
+//!
+//! All of these are one mechanism. Each row starts as a mixture of its given value and noise, at the first sigma. A row
+//! outside the region is shown to the DiT as clean in every pass, and ends as it was given.
+
+mod givens;
+mod recording;
+mod region;
+mod shot_edit;
+mod soundtrack;
+
+pub use givens::{Givens, OVERLAP_LATENTS, Past};
+pub use recording::Recording;
+pub use shot_edit::{Edit, Given};
+pub use soundtrack::SoundtrackPart;

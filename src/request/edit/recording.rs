@@ -1,0 +1,88 @@
+//! The file of `--source` or `--continue`: saved latents, or any clip.
+
+use crate::error::{Error, Result};
+use crate::media::{Fit, SourceClip};
+use crate::store::fingerprint::Stamps;
+use crate::store::latents::{About, LatentFile};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::rc::Rc;
+
+#[derive(Clone)]
+pub enum Recording {
+    Latents(Rc<LatentFile>),
+    Clip(Rc<SourceClip>),
+}
+
+impl Recording {
+    /// A clip is measured only as far as `frames_max`.
+    pub fn open(path: &Path, frames_max: u32) -> Result<Self> {
+        if !is_safetensors(path) {
+            return Ok(Self::Clip(SourceClip::probe(path, frames_max)?.into()));
+        }
+        let file = LatentFile::open(path)?;
+        let About { passes_done, passes, .. } = file.about;
+        if passes_done < passes {
+            let problem = format!("these latents have had only {passes_done} of their {passes} passes");
+            return Err(Error::bad_file(path, problem).remedy("finish that run, with --save-latents"));
+        }
+        Ok(Self::Latents(file.into()))
+    }
+
+    pub fn path(&self) -> &Path {
+        match self {
+            Self::Latents(file) => &file.path,
+            Self::Clip(clip) => &clip.path,
+        }
+    }
+
+    pub fn size(&self) -> [u32; 2] {
+        match self {
+            Self::Latents(file) => file.shape.canvas,
+            Self::Clip(clip) => clip.picture.size,
+        }
+    }
+
+    pub fn frames(&self) -> u32 {
+        match self {
+            Self::Latents(file) => file.shape.frames,
+            Self::Clip(clip) => clip.picture.frames,
+        }
+    }
+
+    pub fn latents(&self) -> Option<&Rc<LatentFile>> {
+        if let Self::Latents(file) = self { Some(file) } else { None }
+    }
+
+    pub fn clip(&self) -> Option<&Rc<SourceClip>> {
+        if let Self::Clip(clip) = self { Some(clip) } else { None }
+    }
+
+    /// Says how its frames will be scaled, if they will be.
+    pub fn announce_fit(&self, canvas: [u32; 2], fit: Fit) {
+        fit.announce_scaling(self.path(), self.size(), canvas);
+    }
+
+    /// For fingerprints: names all that is done to its frames and its sound, beyond what `fit` says by itself.
+    pub fn conversions(&self, canvas: [u32; 2], fit: Fit) -> Vec<String> {
+        let mut conversions = self.clip().map(|clip| clip.conversions()).unwrap_or_default();
+        if fit != Fit::Crop && fit.crops(self.size(), canvas) {
+            conversions.push("crop".into());
+        }
+        conversions
+    }
+
+    /// What stands for it in a fingerprint. Latents count by their values alone, so saving the same ones again changes nothing.
+    pub fn stamp(&self, stamps: &Stamps) -> Result<String> {
+        self.latents().map_or_else(|| stamps.of(self.path()), |file| Ok(file.values_sha256.clone()))
+    }
+}
+
+/// A safetensors file has the length of its header in eight bytes, and then JSON. The name counts too, so that a damaged one
+/// is reported as latents and not as a clip.
+fn is_safetensors(path: &Path) -> bool {
+    let mut start = [0; 9];
+    let is_read = path.is_file() && File::open(path).and_then(|file| file.read_exact_at(&mut start, 0)).is_ok();
+    (is_read && matches!(start, [.., 0, 0, 0, 0, b'{'])) || path.extension().is_some_and(|end| end == "safetensors")
+}

@@ -1,0 +1,58 @@
+//! The JSON in a video's tags.
+
+use crate::media::Fit;
+use crate::request::settings::{Layer, Settings};
+use crate::store::fingerprint::{FileRecord, WeightRecords};
+use clap::ValueEnum;
+use serde::Deserialize;
+
+#[derive(Deserialize)]
+pub struct VideoTags {
+    pub version: u32,
+    #[serde(default)]
+    pub device: String,
+    #[serde(default)]
+    pub run_flags: Vec<String>,
+    #[serde(default)]
+    pub weights: WeightRecords,
+    #[serde(flatten)]
+    pub first_shot: ShotTags,
+    /// Only a film has these.
+    #[serde(default)]
+    pub shots: Vec<ShotTags>,
+    /// A sound that `h3run decode` was given, and that the picture was not made to fit.
+    pub decoded_with_soundtrack: Option<FileRecord>,
+}
+
+#[derive(Deserialize)]
+pub struct ShotTags {
+    /// The first release wrote none.
+    pub flags: Option<Vec<String>>,
+    #[serde(default)]
+    pub files: Vec<FileRecord>,
+    /// One for each flag that names a file. It is there only if two of the files have the same name.
+    #[serde(default)]
+    pub files_in_order: Vec<FileRecord>,
+    /// How its inputs met the canvas. The releases that wrote none stretched them.
+    fit: Option<String>,
+    /// The names of its inputs, which are all that the first release wrote of them.
+    #[serde(default)]
+    pub inputs: Vec<String>,
+}
+
+impl ShotTags {
+    /// The `--fit` that the shot was made with, unless `typed` gives it another input or another shape.
+    pub fn fit(&self, tagged: &Settings, typed: &Settings) -> Option<Fit> {
+        // The first release's inputs cannot be found, so they are always typed, and count as the same.
+        let is_first_release = self.flags.is_none() && !self.inputs.is_empty();
+        let has_same_inputs = is_first_release || (has_fitted_input(tagged) && !has_fitted_input(typed));
+        if !has_same_inputs || typed.shot.size.has_shape() {
+            return None;
+        }
+        Fit::from_str(self.fit.as_deref().unwrap_or("stretch"), false).ok()
+    }
+}
+
+fn has_fitted_input(Settings { shot, .. }: &Settings) -> bool {
+    !shot.inputs.keyframes().is_empty() || shot.edit.source.is_given() || shot.edit.r#continue.is_given()
+}

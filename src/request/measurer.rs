@@ -1,0 +1,232 @@
+//! Lays a take's shots out in time, and measures every file that they use. None of this needs the weights.
+
+use super::edit::{Edit, Givens, Past, Recording, SoundtrackPart};
+use super::format::samples_in;
+use super::measure::{self, Defaults};
+use super::settings::ShotSettings;
+use super::shot::Setup;
+use super::specs::{ShotSpec, TakeSpec};
+use super::timeline::{Scene, Timeline};
+use crate::error::{Error, Result};
+use crate::events::{JobEvent, emit};
+use crate::media::footage::Sound;
+use crate::media::{Fit, InputFile, Soundtrack};
+use h3run_plan::{
+    AUDIO_HOP_SAMPLES, CHUNK_FRAMES, FILM_FRAMES_MAX, FRAMES_MAX, OVERLAP_FRAMES, Request, audio_latents_in,
+};
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+/// Measuring a clip or a sound runs ffmpeg, so lines that name the same ones share the results.
+pub struct Measurer {
+    defaults: Defaults,
+    recordings: HashMap<(PathBuf, u32), Recording>,
+    soundtracks: HashMap<(PathBuf, u32), Soundtrack>,
+    inputs: Vec<MeasuredInputs>,
+}
+
+struct MeasuredInputs {
+    spec: Rc<ShotSpec>,
+    size: ([u32; 2], u32),
+    fit: Fit,
+    files: Rc<[InputFile]>,
+}
+
+/// A shot whose place is known, but not yet the length of the whole.
+struct PlacedShot {
+    size: Request,
+    source: Option<Recording>,
+    past: Option<Past>,
+    fit: Fit,
+    start_sample: u64,
+}
+
+impl Measurer {
+    pub fn new(defaults: Defaults) -> Self {
+        Self { defaults, recordings: HashMap::new(), soundtracks: HashMap::new(), inputs: Vec::new() }
+    }
+
+    /// A line's timeline, checked as far as that can be done without a checkpoint.
+    pub fn timeline(&mut self, spec: &TakeSpec) -> Result<Timeline> {
+        let (first, blame) = (&spec.shots[0], |flag: &str, error: Error| error.at(flag).on_line(&spec.place));
+        let earlier = match &first.settings.edit.r#continue {
+            Some(path) => Some(self.earlier(path).map_err(|error| blame("--continue", error))?),
+            None => None,
+        };
+        let canvas = self.canvas(spec, earlier.as_ref()).map_err(|error| error.on_line(&first.place))?;
+        let (mut scenes, mut placed) = (Vec::new(), Vec::new());
+        for (index, shot) in spec.shots.iter().enumerate() {
+            let own = self.place(spec, index, canvas, earlier.as_ref(), &mut scenes);
+            placed.push(own.map_err(|error| error.on_line(&shot.place))?);
+        }
+        let (mut soundtrack, mut heard) = (None, None);
+        if let Some(path) = &first.settings.edit.soundtrack {
+            let both = self.soundtracks(path, scenes[scenes.len() - 1].frames.end, spec.is_film);
+            [soundtrack, heard] = both.map_err(|error| blame("--soundtrack", error))?.map(Some);
+        }
+        let mut setups = Vec::new();
+        for (shot, placed) in spec.shots.iter().zip(placed) {
+            setups.push(self.setup(heard.clone(), shot, placed).map_err(|error| error.on_line(&shot.place))?.into());
+        }
+        let (fit, is_film) = (fit_of(spec, 0), spec.is_film);
+        let timeline =
+            Timeline { canvas, earlier, fit, setups, scenes, soundtrack, soundtrack_first_frame: 0, is_film };
+        check_outputs(&timeline, spec).map_err(|error| error.on_line(&spec.place))?;
+        Ok(timeline)
+    }
+
+    /// The first shot settles the canvas of the whole take.
+    fn canvas(&mut self, spec: &TakeSpec, earlier: Option<&Recording>) -> Result<[u32; 2]> {
+        let first = &spec.shots[0].settings;
+        let canvas = measure::canvas(first, earlier, self.source(first)?.as_ref(), self.defaults)?;
+        if let Some(earlier) = earlier {
+            earlier.announce_fit(canvas, fit_of(spec, 0));
+        }
+        Ok(canvas)
+    }
+
+    fn source(&mut self, settings: &ShotSettings) -> Result<Option<Recording>> {
+        let Some(path) = &settings.edit.source else { return Ok(None) };
+        self.recording(path, FRAMES_MAX).map(Some).map_err(|error| error.at("--source"))
+    }
+
+    fn recording(&mut self, path: &Path, frames_max: u32) -> Result<Recording> {
+        let key = (path.to_owned(), frames_max);
+        let recording = self.recordings.remove(&key).map_or_else(|| Recording::open(path, frames_max), Ok)?;
+        Ok(self.recordings.entry(key).or_insert(recording).clone())
+    }
+
+    /// The soundtrack as the MP4 gets it, and as the shots hear it. A film's shots hear a little past its end.
+    fn soundtracks(&mut self, path: &Path, frames: u32, is_film: bool) -> Result<[Soundtrack; 2]> {
+        let key = (path.to_owned(), frames);
+        let soundtrack = self.soundtracks.remove(&key).map_or_else(|| Soundtrack::probe(path, frames), Ok)?;
+        let mut heard = self.soundtracks.entry(key).or_insert(soundtrack.clone()).clone();
+        if is_film {
+            heard.sound = Sound::probe(path, frames + SoundtrackPart::LOOK_AHEAD_FRAMES)?;
+        }
+        Ok([soundtrack, heard])
+    }
+
+    fn earlier(&mut self, path: &Path) -> Result<Recording> {
+        let recording = self.recording(path, FILM_FRAMES_MAX)?;
+        if recording.frames() < OVERLAP_FRAMES {
+            let frames = recording.frames();
+            let problem = format!("it has only {frames} of the {OVERLAP_FRAMES} frames that a new shot starts from");
+            return Err(Error::bad_file(path, problem).remedy("give a longer one, or its last frame as --image"));
+        }
+        Ok(recording)
+    }
+
+    /// Settles a shot's length, and adds it to the last of `scenes` or to a new one.
+    fn place(
+        &mut self,
+        spec: &TakeSpec,
+        index: usize,
+        canvas: [u32; 2],
+        earlier: Option<&Recording>,
+        scenes: &mut Vec<Scene>,
+    ) -> Result<PlacedShot> {
+        let (settings, is_cut, fit) = (&spec.shots[index].settings, spec.shots[index].is_cut(), fit_of(spec, index));
+        let source = self.source(settings)?;
+        measure::check_same_canvas(&settings.size, &spec.shots[0].settings.size, canvas)?;
+        if let Some(source) = &source {
+            source.announce_fit(canvas, fit);
+        }
+        let size = Request::of_size(canvas, measure::length(settings, canvas, source.as_ref(), self.defaults)?);
+
+        let past = match (index, earlier) {
+            (0, Some(_)) if is_cut => {
+                return Err(Error::bad_input("the first shot has a cut").at("--continue").remedy("leave one out"));
+            }
+            (0, earlier) => earlier.cloned().map(Past::Recording),
+            _ if is_cut => None,
+            _ => Some(Past::Shots),
+        };
+        if index == 0 || is_cut {
+            let end = scenes.last().map_or(0, |scene| scene.frames.end);
+            let frames = match &past {
+                Some(Past::Recording(Recording::Clip(clip))) => {
+                    clip.picture.frames - OVERLAP_FRAMES..clip.picture.frames
+                }
+                Some(Past::Recording(latents)) => 0..latents.frames(),
+                _ => end..end,
+            };
+            scenes.push(Scene { shots: index..index, frames });
+        }
+        let scene = scenes.last_mut().expect("the first shot begins a scene");
+        let overlap = if past.is_some() { check_continuing(settings, &size, scene)? } else { 0 };
+        // The sound lies on the grid of the scene's audio latents, so no rounding adds up from shot to shot.
+        let latents_before = audio_latents_in(scene.frames.len() as u32) - audio_latents_in(overlap);
+        let start_sample = samples_in(scene.frames.start) + u64::from(latents_before) * u64::from(AUDIO_HOP_SAMPLES);
+        (scene.shots.end, scene.frames.end) = (index + 1, scene.frames.end + size.frames - overlap);
+        if scene.frames.end > FILM_FRAMES_MAX {
+            return Err(Error::bad_input("the video would last more than a day").remedy("make it in parts"));
+        }
+        Ok(PlacedShot { size, source, past, fit, start_sample })
+    }
+
+    fn setup(&mut self, soundtrack: Option<Soundtrack>, spec: &Rc<ShotSpec>, placed: PlacedShot) -> Result<Setup> {
+        let PlacedShot { mut size, source, past, fit, start_sample } = placed;
+        let soundtrack = soundtrack.map(|track| SoundtrackPart::new(track, start_sample, size.audio_latents()));
+        let edit = Edit::new(Givens { source, past, soundtrack, fit }, &spec.settings.edit, &size)?;
+        let files = self.files(spec, &size, fit)?;
+        size.conditions.items = files.iter().map(|file| file.condition).collect();
+        size.conditions.keeps_rows = edit.as_ref().map(|edit| edit.keeps_rows(&size)).unwrap_or_default();
+        Ok(Setup { spec: spec.clone(), size, files, fit, edit })
+    }
+
+    fn files(&mut self, spec: &Rc<ShotSpec>, request: &Request, fit: Fit) -> Result<Rc<[InputFile]>> {
+        let (size, own) = ((request.canvas(), request.frames), &spec.settings);
+        for known in &self.inputs {
+            let other = &known.spec.settings;
+            if (known.size, known.fit) == (size, fit) && (other.size, &other.inputs) == (own.size, &own.inputs) {
+                return Ok(known.files.clone());
+            }
+        }
+        let files: Rc<[InputFile]> = measure::input_files(own, request, fit)?.into();
+        self.inputs.push(MeasuredInputs { spec: spec.clone(), size, fit, files: files.clone() });
+        Ok(files)
+    }
+}
+
+/// How a shot's inputs meet the canvas. That depends on whether the first shot took the canvas from an input.
+fn fit_of(spec: &TakeSpec, index: usize) -> Fit {
+    let fit = spec.shots[index].settings.inputs.fit.unwrap_or_default();
+    if measure::follows_input(&spec.shots[0].settings) { fit.following() } else { fit }
+}
+
+/// Returns the frames that the shot shares with the scene so far.
+fn check_continuing(settings: &ShotSettings, request: &Request, scene: &Scene) -> Result<u32> {
+    if scene.frames.len() < OVERLAP_FRAMES as usize {
+        let problem = format!("the shot before has fewer than the {OVERLAP_FRAMES} frames that this one starts from");
+        return Err(Error::bad_input(problem).remedy(r#"make that one longer, or give this one "cut": true"#));
+    }
+    if request.frames <= OVERLAP_FRAMES {
+        let problem = format!(
+            "the length counts the {OVERLAP_FRAMES} frames that are continued, so {} would add nothing",
+            request.frames
+        );
+        let remedy = format!("give at least {}", OVERLAP_FRAMES + CHUNK_FRAMES);
+        return Err(Error::bad_input(problem).at("--num-frames").remedy(remedy));
+    }
+    if settings.inputs.image.is_some() {
+        let error = Error::bad_input("a shot that continues another already has its first frame").at("--image");
+        return Err(error.remedy(r#"give the picture as a --guide, or in a film add "cut": true"#));
+    }
+    Ok(OVERLAP_FRAMES)
+}
+
+fn check_outputs(timeline: &Timeline, spec: &TakeSpec) -> Result {
+    if spec.outputs.dump.is_some() && timeline.scenes.len() > 1 {
+        let error = Error::bad_input("a dump holds one run of latents, and this film has cuts").at("--dump");
+        return Err(error.remedy("use --save-latents, which writes a file for each scene"));
+    }
+    if spec.outputs.latents.is_some() {
+        let clip = timeline.earlier_clip().map(|clip| &clip.path);
+        for path in clip.into_iter().chain(timeline.soundtrack.as_ref().map(|track| &track.path)) {
+            emit(JobEvent::NotInLatents { path });
+        }
+    }
+    Ok(())
+}

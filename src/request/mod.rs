@@ -1,0 +1,39 @@
+//! From settings to takes. Each value is whole when it is made, and is not changed afterwards.
+//!
+//! ```text
+//! Settings --lines--> TakeSpec --measuring the inputs--> Timeline --the checkpoint's recipe--> Take, for each seed
+//! ```
+
+pub mod edit;
+mod format;
+pub mod like;
+pub mod lines;
+mod listing;
+mod measure;
+mod measurer;
+mod problems;
+pub mod prompt;
+mod ranks;
+mod record;
+mod seeds;
+pub mod settings;
+mod shot;
+mod sound_choice;
+mod specs;
+mod submission;
+mod take;
+mod timeline;
+
+pub use format::{format_of, samples_in};
+pub use listing::{MeasuredLine, measure_lines};
+pub use measure::Defaults;
+pub use problems::{Lines, Problems};
+pub use ranks::RankOptions;
+pub use record::shot_record;
+pub use seeds::DrawnSeeds;
+pub use shot::{Setup, Shot, ShotKind};
+pub use sound_choice::SoundChoice;
+pub use specs::{output_paths, refuse_standard_output};
+pub use submission::Submission;
+pub use take::{Take, one_shot_of_each_kind};
+pub use timeline::{Scene, Timeline};

@@ -1,0 +1,149 @@
+//! The settings that all the takes of a command share.
+
+use super::layer::{Layer, choices, group};
+use super::lossy::LossySettings;
+use super::ranks::RankSettings;
+use super::values::{COMMON, png_path, seeds};
+use crate::media::mp4::Quality;
+use clap::builder::{PathBufValueParser, TypedValueParser};
+use clap::{Args, ValueEnum};
+use h3run_plan::Bytes;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+const MESSAGES: &str = "Messages and previews";
+
+/// Which takes are made, and how far.
+#[derive(Args, Clone, Default)]
+#[command(next_help_heading = "Takes")]
+pub struct TakeSettings {
+    /// One take for each, with the text encoder read once: 1,2,5-8
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = seeds, conflicts_with = "seed")]
+    pub seeds: Vec<RangeInclusive<u64>>,
+    /// One take for each line, such as {"prompt": "A fox.", "seed": 1}. Other flags are the lines' defaults
+    #[arg(long, value_name = "FILE.jsonl")]
+    pub batch: Option<PathBuf>,
+    /// One video of many shots: a line for each, as in a batch. Each continues the last, unless it has "cut": true
+    #[arg(long, value_name = "FILE.jsonl", conflicts_with = "batch")]
+    pub film: Option<PathBuf>,
+    /// Takes every setting from this video's tags. Other flags override them
+    #[arg(long, value_name = "VIDEO.mp4")]
+    pub like: Option<PathBuf>,
+    /// Starts over, even if an earlier run of this command left its state
+    #[arg(long)]
+    pub fresh: bool,
+    /// Also writes the latents, for `h3run decode`, as soon as sampling ends
+    #[arg(long, value_name = "FILE")]
+    pub save_latents: Option<PathBuf>,
+    /// Stops once the latents are saved
+    #[arg(long, requires = "save_latents", conflicts_with_all = ["dump", "save_frames"])]
+    pub no_decode: bool,
+}
+
+/// Preferences that only a command which samples has a use for.
+#[derive(Args, Clone, Default)]
+pub struct SamplingPreferences {
+    /// Reports and skips a line that is bad or fails. The exit status is then not 0
+    #[arg(long, help_heading = "Takes")]
+    pub keep_going: bool,
+    /// Replaces this file after each pass with a strip of frames of the predicted video
+    #[arg(long, value_name = "FILE.png", value_parser = PathBufValueParser::new().try_map(png_path))]
+    #[arg(help_heading = MESSAGES)]
+    pub preview: Option<PathBuf>,
+    /// Makes no preview, not even on a terminal
+    #[arg(long, overrides_with = "preview", help_heading = MESSAGES)]
+    pub no_preview: bool,
+}
+
+#[derive(Args, Clone, Default)]
+pub struct RunSettings {
+    #[command(flatten)]
+    pub preferences: Preferences,
+    /// Plans for the envelope in this file, in place of the baked plans
+    #[arg(long, value_name = "FILE.toml", help_heading = "Run")]
+    pub plan: Option<PathBuf>,
+    /// Ignores the saved defaults in $XDG_CONFIG_HOME/h3run/config.toml
+    #[arg(long, help_heading = "Run")]
+    pub no_config: bool,
+    /// Of the MP4's picture [default: high]
+    #[arg(long, value_enum, help_heading = "Outputs")]
+    pub quality: Option<Quality>,
+    /// Also writes every frame as a PNG and the sound as a WAV, without loss
+    #[arg(long, value_name = "FOLDER", help_heading = "Outputs")]
+    pub save_frames: Option<PathBuf>,
+    /// Writes each stage's result to a safetensors file
+    #[arg(long, value_name = "FILE", help_heading = "Outputs")]
+    pub dump: Option<PathBuf>,
+    /// Writes times and memory to a JSON file, after a failure too
+    #[arg(long, value_name = "FILE", help_heading = "Outputs")]
+    pub report: Option<PathBuf>,
+    #[command(flatten)]
+    pub lossy: LossySettings,
+    #[command(flatten)]
+    pub ranks: RankSettings,
+}
+
+/// Settings that can be saved as defaults, and that change neither the frames nor the sound.
+#[derive(Args, Clone, Default)]
+#[command(next_help_heading = "Run")]
+pub struct Preferences {
+    /// A folder, in which nothing is overwritten; or an .mp4 file, which is replaced. It may hold {line} and {seed}
+    /// [default: outputs]
+    #[arg(short, long, value_name = "FOLDER|FILE", help_heading = COMMON, display_order = 2)]
+    pub output: Option<PathBuf>,
+    /// `auto` takes a GPU if there is one, and the CPU only for a small model [default: auto]
+    #[arg(long, value_enum)]
+    pub device: Option<DeviceChoice>,
+    /// Caps the whole forecast, as in 6GiB [default: what is available, less a reserve]
+    #[arg(long, value_name = "SIZE")]
+    pub memory: Option<Bytes>,
+    /// How weights are read. `direct` leaves the page cache alone, and `mapped` reads through it [default: auto]
+    #[arg(long, value_enum)]
+    pub io: Option<IoChoice>,
+    /// Leaves the prompt and the settings out of the MP4
+    #[arg(long, help_heading = "Outputs")]
+    pub no_metadata: bool,
+    /// `json` writes one event a line to standard error [default: text]
+    #[arg(long, value_enum, help_heading = MESSAGES)]
+    pub progress: Option<TextFormat>,
+    /// Says only warnings and errors
+    #[arg(short, long, help_heading = MESSAGES)]
+    pub quiet: bool,
+    /// Also lists the sigmas
+    #[arg(short, long, overrides_with = "quiet", help_heading = MESSAGES)]
+    pub verbose: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum DeviceChoice {
+    #[default]
+    Auto,
+    Cuda,
+    Cpu,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum IoChoice {
+    #[default]
+    Auto,
+    Direct,
+    Mapped,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum TextFormat {
+    Text,
+    Json,
+}
+
+choices!(DeviceChoice, IoChoice, Quality, TextFormat);
+group!(TakeSettings: seeds batch film like fresh save_latents no_decode);
+group!(SamplingPreferences: keep_going preview no_preview [preview no_preview]);
+group!(RunSettings: preferences plan no_config quality save_frames dump report lossy ranks);
+group!(Preferences: output device memory io no_metadata progress quiet verbose [quiet verbose]);
+
+impl RunSettings {
+    pub fn quality(&self) -> Quality {
+        self.quality.unwrap_or_default()
+    }
+}

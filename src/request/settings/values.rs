@@ -1,0 +1,175 @@
+//! The values of settings, from text and back. Each error says what to give instead.
+
+use super::layer::Value;
+use clap::builder::RangedI64ValueParser;
+use clap::value_parser;
+use h3run_plan::{Bytes, FRAMES_MAX, FRAMES_PER_SECOND};
+use std::ffi::{OsStr, OsString};
+use std::ops::RangeInclusive;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+/// The heading that `--help` begins with.
+pub const COMMON: &str = "Common flags";
+
+pub fn whole(min: u32, max: u32) -> RangedI64ValueParser<u32> {
+    value_parser!(u32).range(i64::from(min)..=i64::from(max))
+}
+
+fn number(text: &str, min: f64, max: f64) -> Result<f64, String> {
+    let number = text.trim().parse().ok().filter(|number| (min..=max).contains(number));
+    number.ok_or_else(|| format!("give a number from {min} to {max}"))
+}
+
+pub fn seconds(text: &str) -> Result<f64, String> {
+    number(text, 0.01, (FRAMES_MAX / FRAMES_PER_SECOND).into())
+}
+
+pub fn frames_in(seconds: f64) -> u32 {
+    (seconds * f64::from(FRAMES_PER_SECOND)).round() as u32
+}
+
+pub fn timestep(text: &str) -> Result<f64, String> {
+    number(text, 1.0, 1000.0)
+}
+
+pub fn shift(text: &str) -> Result<f64, String> {
+    number(text, 0.01, 100.0)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Seed {
+    Number(u64),
+    /// Each line of a batch gets one of its own.
+    Random,
+}
+
+pub fn seed(text: &str) -> Result<Seed, &'static str> {
+    if text == "random" {
+        Ok(Seed::Random)
+    } else {
+        text.parse().map(Seed::Number).map_err(|_| "give a whole number from 0 up, or random")
+    }
+}
+
+/// `7`, or `1-4` with both ends.
+pub fn seeds(text: &str) -> Result<RangeInclusive<u64>, &'static str> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let range = first.trim().parse().and_then(|first| Ok(first..=last.trim().parse()?));
+    range.ok().filter(|range| !range.is_empty()).ok_or("give whole numbers from 0 up, or rising ranges, as in 1,2,5-8")
+}
+
+/// `9:16`, `9/16` or `0.5625`, as width over height.
+pub fn aspect(text: &str) -> Result<f64, &'static str> {
+    let (width, height) = text.split_once([':', '/', 'x']).unwrap_or((text, "1"));
+    let ratio = number(width, 0.0, 1e9).and_then(|width| Ok(width / number(height, 0.0, 1e9)?));
+    ratio.ok().filter(|ratio| (0.25..=4.0).contains(ratio)).ok_or("give WIDTH:HEIGHT from 1:4 to 4:1, as in 9:16")
+}
+
+pub fn png_path(path: PathBuf) -> Result<PathBuf, &'static str> {
+    let is_png = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("png"));
+    if is_png { Ok(path) } else { Err("give a file name that ends in .png") }
+}
+
+pub fn share(text: &str) -> Result<f64, String> {
+    number(text, 0.0, 1.0)
+}
+
+pub fn lora_strength(text: &str) -> Result<f32, String> {
+    number(text, -100.0, 100.0).map(|strength| strength as f32)
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Address {
+    pub host: String,
+    pub port: u16,
+}
+
+/// `HOST:PORT`, where an IPv6 address has brackets.
+pub fn address(text: &str) -> Result<Address, &'static str> {
+    let address = text.trim().rsplit_once(':').and_then(|(host, port)| {
+        let host = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(host);
+        Some(Address { host: host.into(), port: port.parse().ok().filter(|&port| port > 0 && !host.is_empty())? })
+    });
+    address.ok_or("give HOST:PORT, as in 192.168.100.10:29500")
+}
+
+pub fn edit_strength(text: &str) -> Result<f64, &'static str> {
+    match text.trim().parse() {
+        Ok(strength @ 0.001..=1.0) => Ok(strength),
+        Ok(0.0) => Err("that would redo nothing; give a number from 0.001 to 1"),
+        _ => Err("give a number from 0.001 to 1"),
+    }
+}
+
+/// `START:END` in seconds. A side that is left out stands for that end of the video.
+pub fn span(text: &str) -> Result<[f64; 2], &'static str> {
+    const FORM: &str = "give START:END in seconds, as in 1.5:3";
+    let time = |text: &str, absent: f64| {
+        if text.trim().is_empty() { Ok(absent) } else { number(text, 0.0, f64::MAX).map_err(|_| FORM) }
+    };
+    let (start, end) = text.split_once(':').ok_or(FORM)?;
+    let span @ [start, end] = [time(start, 0.0)?, time(end, f64::MAX)?];
+    if start < end { Ok(span) } else { Err("that would redo nothing; give an END that comes after the START") }
+}
+
+/// `FRAME:FILE`. The file's own name may have colons, and need not be UTF-8.
+pub fn guide(text: OsString) -> Result<(i64, PathBuf), &'static str> {
+    let mut parts = text.as_bytes().splitn(2, |&byte| byte == b':');
+    let frame = parts.next().and_then(|frame| str::from_utf8(frame).ok()?.trim().parse().ok());
+    let path = parts.next().filter(|path| !path.is_empty()).map(|path| OsStr::from_bytes(path).into());
+    frame.zip(path).ok_or("give FRAME:FILE, as in 48:pose.png, or -1:end.png for the last frame")
+}
+
+/// Makes a type a [`Value`], given how to spell one.
+macro_rules! spelt {
+    ($($type:ty: $value:pat => $text:expr;)*) => {$(
+        impl Value for $type {
+            fn text(&self) -> String {
+                let $value = self;
+                $text
+            }
+        }
+    )*};
+}
+
+spelt! {
+    bool: value => value.to_string();
+    u32: number => number.to_string();
+    f32: number => number.to_string();
+    String: text => text.clone();
+    Bytes: size => size.to_string().replace(' ', "");
+    Address: Address { host, port } => format!("[{host}]:{port}");
+    Seed: seed => if let Seed::Number(number) = seed { number.to_string() } else { "random".into() };
+    RangeInclusive<u64>: range => format!("{}-{}", range.start(), range.end());
+    [f64; 2]: &[start, end] => if end == f64::MAX { format!("{start}:") } else { format!("{start}:{end}") };
+}
+
+impl Value for f64 {
+    const IS_LISTED: bool = true;
+
+    fn text(&self) -> String {
+        self.to_string()
+    }
+}
+
+impl Value for PathBuf {
+    fn text(&self) -> String {
+        self.display().to_string()
+    }
+
+    fn path(&mut self) -> Option<&mut PathBuf> {
+        Some(self)
+    }
+}
+
+/// A guide.
+impl Value for (i64, PathBuf) {
+    fn text(&self) -> String {
+        format!("{}:{}", self.0, self.1.display())
+    }
+
+    fn path(&mut self) -> Option<&mut PathBuf> {
+        Some(&mut self.1)
+    }
+}
