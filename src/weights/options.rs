@@ -1,6 +1,6 @@
 //! What a caller asks of [`Checkpoint::open`](super::Checkpoint::open).
 
-use super::names::QkvLayout;
+use super::formats::tensor_names::QkvLayout;
 use std::path::PathBuf;
 
 /// The user's flags about the weights.

@@ -1,9 +1,9 @@
 //! The schedule that a checkpoint or a LoRA was trained for, read from the files beside it or recognised by its name.
 
-use super::files::file_name;
+use super::formats::output_heads;
 use super::model_name::ModelName;
-use super::output_heads;
-use super::store::Store;
+use super::sources::local_files::file_name;
+use super::sources::store::Store;
 use crate::error::{Error, Result};
 use crate::events::{RecipeClue, WeightsEvent, emit};
 use h3run_plan::SamplerMethod;

@@ -79,7 +79,7 @@ pub fn write_light_decoder(folder: &Path) -> io::Result<()> {
     let parts = groups.iter().filter(|group| group.component == Component::LightDecoder).flat_map(|group| &group.parts);
     let tensors = Vec::from_iter(parts.map(|part| (part, random_bytes(Component::LightDecoder, part))));
     std::fs::create_dir_all(folder.join(folder_of(Component::LightDecoder)))?;
-    std::fs::write(folder.join(super::light_decoder::COMFY_FILE), serialize(&tensors)?)
+    std::fs::write(folder.join(super::search::light_decoder::COMFY_FILE), serialize(&tensors)?)
 }
 
 fn descriptions(model: &Model) -> [(String, Value); 9] {

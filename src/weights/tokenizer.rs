@@ -1,8 +1,8 @@
 //! Turns a prompt into token ids, with no chat template and no start or end token.
 
 use super::components::OFFICIAL_ID;
-use super::store::Store;
-use super::stores::Stores;
+use super::sources::store::Store;
+use super::sources::store_pool::StorePool;
 use crate::error::{Error, ErrorKind, Result};
 use serde::Deserialize;
 use std::collections::BTreeMap;
@@ -42,7 +42,7 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     /// Opens what `--tokenizer` names: the file, its folder, or a whole checkpoint.
-    pub fn given(stores: &Stores, path: &Path, vocab_size: u32) -> Result<Self> {
+    pub fn given(stores: &StorePool, path: &Path, vocab_size: u32) -> Result<Self> {
         if path.is_file() {
             let (store, file) = Store::beside(path)?;
             return Self::read(store, file, SETTINGS_FILE, vocab_size);
@@ -70,7 +70,7 @@ impl Tokenizer {
 
     /// The official release's tokenizer. It is fetched once, and comes from the Hub's cache after that.
     pub fn official(vocab_size: u32) -> Result<Self> {
-        Self::given(&Stores::default(), Path::new(OFFICIAL_ID), vocab_size).map_err(|error| match error.kind() {
+        Self::given(&StorePool::default(), Path::new(OFFICIAL_ID), vocab_size).map_err(|error| match error.kind() {
             ErrorKind::Interrupted => error,
             _ => Error::bad_input("these weights have no tokenizer, and fetching one failed")
                 .caused_by(error)
@@ -129,7 +129,7 @@ mod tests {
     }
 
     fn tokenize(path: &Path, text: &str, vocab_size: u32) -> Result<Vec<u32>> {
-        Tokenizer::given(&Stores::default(), path, vocab_size)?.encode(text)
+        Tokenizer::given(&StorePool::default(), path, vocab_size)?.encode(text)
     }
 
     #[test]

@@ -1,9 +1,9 @@
 //! A source of files: a local folder, or a repository on the Hub.
 
-use super::components::{COMFY_ID, OFFICIAL_ID};
-use super::files::{missing_file, read_text};
 use super::hub;
+use super::local_files::{missing_file, read_text};
 use crate::error::{Error, ErrorKind, Result};
+use crate::weights::components::{COMFY_ID, OFFICIAL_ID};
 use serde::de::DeserializeOwned;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;

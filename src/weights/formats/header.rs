@@ -1,8 +1,8 @@
 //! The header of a safetensors file, checked against the file's length.
 
-use super::files::{missing_file, unreadable_file};
 use crate::error::{Error, Result};
 use crate::runtime::reader::{Conversion, FileIdentity};
+use crate::weights::sources::local_files::{missing_file, unreadable_file};
 use h3run_plan::{Bytes, DType};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};

@@ -1,7 +1,7 @@
 //! PEFT's settings for an adapter. PEFT saves them beside the weights, and diffusers in the file's metadata.
 
-use super::names::{unwrappings, without_torch_wrappers};
 use crate::error::{Error, Result};
+use crate::weights::formats::tensor_names::{unwrappings, without_torch_wrappers};
 use fancy_regex::Regex;
 use serde::Deserialize;
 use serde::de::{Deserializer, MapAccess, Visitor};

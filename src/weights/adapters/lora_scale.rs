@@ -3,13 +3,13 @@
 //! In falling order of precedence: a module's own alpha tensor, PEFT's config beside the file, the same config in the
 //! file's metadata, one alpha in the metadata, and the alpha of a file that is known by its name.
 
-use super::catalog::Catalog;
-use super::files::{file_name, weight_files};
 use super::lora_names::stored_module;
 use super::peft::{CONFIG_FILE, PeftConfig};
-use super::recipe::Recipe;
 use crate::error::{Error, Result};
 use crate::events::ScaleDoubt;
+use crate::weights::formats::catalog::Catalog;
+use crate::weights::recipe::Recipe;
+use crate::weights::sources::local_files::{file_name, weight_files};
 use h3run_plan::FUSED_QKV;
 use std::collections::BTreeSet;
 use std::path::Path;

@@ -1,22 +1,22 @@
 //! Opens a checkpoint: first the components that are at hand, and then, after one download, those that have no config.
 
-use super::checkpoint::{Checkpoint, Config};
-use super::components::OFFICIAL_ID;
-use super::files::file_name;
-use super::find::{ComponentError, Finder, Location};
-use super::light_decoder;
-use super::lora::{GATE, LoraFile};
-use super::lora_scale::is_named_by_peft;
-use super::opened::OpenedComponent;
-use super::options::{DecoderChoice, LoraChoice, Purpose, WeightOptions};
-use super::peft::CONFIG_FILE;
-use super::quantised;
-use super::recipe::Recipe;
-use super::statistics::Statistics;
-use super::store::Store;
-use super::stores::Stores;
+use super::component::OpenedComponent;
+use super::{Checkpoint, Config};
 use crate::error::{Error, Result};
 use crate::events::{ScaleDoubt, WeightsEvent};
+use crate::weights::adapters::lora::{GATE, LoraFile};
+use crate::weights::adapters::lora_scale::is_named_by_peft;
+use crate::weights::adapters::peft::CONFIG_FILE;
+use crate::weights::components::OFFICIAL_ID;
+use crate::weights::formats::quantised;
+use crate::weights::formats::statistics::Statistics;
+use crate::weights::options::{DecoderChoice, LoraChoice, Purpose, WeightOptions};
+use crate::weights::recipe::Recipe;
+use crate::weights::search::finder::{ComponentError, Finder, Location};
+use crate::weights::search::light_decoder;
+use crate::weights::sources::local_files::file_name;
+use crate::weights::sources::store::Store;
+use crate::weights::sources::store_pool::StorePool;
 use h3run_plan::{Component, LIGHT_DECODER_CHANNELS, Model};
 use std::cell::OnceCell;
 use std::path::Path;
@@ -67,7 +67,7 @@ impl Checkpoint {
             options,
             components: Vec::new(),
             loras: Vec::new(),
-            stores: Stores::new(purpose == Purpose::Refresh),
+            stores: StorePool::new(purpose == Purpose::Refresh),
             base: OnceCell::new(),
             needs_encoders: false,
             announcements: Vec::new(),

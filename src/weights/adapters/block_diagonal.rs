@@ -1,10 +1,10 @@
 //! Finds the LoRAs of a fused qkv that are three LoRAs side by side, as ComfyUI's copies of the Turbo LoRAs are. Two
 //! thirds of their `up` are zeros, which need not be multiplied.
 
-use super::catalog::StoredTensor;
-use super::header::dtype_of;
-use super::names::{QkvLayout, RowSelection};
 use crate::error::Result;
+use crate::weights::formats::catalog::StoredTensor;
+use crate::weights::formats::header::dtype_of;
+use crate::weights::formats::tensor_names::{QkvLayout, RowSelection};
 use h3run_plan::DType;
 use rayon::prelude::*;
 

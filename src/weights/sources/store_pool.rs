@@ -8,13 +8,14 @@ use std::path::Path;
 use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
 
+/// The stores that one checkpoint has opened on the Hub.
 #[derive(Default)]
-pub struct Stores {
+pub struct StorePool {
     refresh: bool,
     on_hub: RefCell<Vec<Rc<Store>>>,
 }
 
-impl Stores {
+impl StorePool {
     /// With `refresh`, each repository is opened at its newest commit and not at the cached one.
     pub fn new(refresh: bool) -> Self {
         Self { refresh, ..Self::default() }

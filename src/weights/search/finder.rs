@@ -1,13 +1,13 @@
 //! Finds each component: in a folder that has a config, or among loose files such as ComfyUI's.
 
-use super::catalog::Catalog;
-use super::components::{COMFY_ID, OFFICIAL_ID, flag_of, folder_of, is_dit};
-use super::files::{file_name, weight_files};
-use super::names::QkvLayout;
-use super::store::Store;
-use super::stores::Stores;
 use crate::error::{Error, Result};
 use crate::events::{PickReason, WeightsEvent};
+use crate::weights::components::{COMFY_ID, OFFICIAL_ID, flag_of, folder_of, is_dit};
+use crate::weights::formats::catalog::Catalog;
+use crate::weights::formats::tensor_names::QkvLayout;
+use crate::weights::sources::local_files::{file_name, weight_files};
+use crate::weights::sources::store::Store;
+use crate::weights::sources::store_pool::StorePool;
 use h3run_plan::{Component, TEXT_LAYERS};
 use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
@@ -54,7 +54,7 @@ type SearchResult = Result<(Location, Option<WeightsEvent<'static>>), ComponentE
 pub struct Finder<'a> {
     /// H3 has one DiT for text and keyframes (FL2VA), and another for references (Ref2VA).
     pub has_references: bool,
-    pub stores: &'a Stores,
+    pub stores: &'a StorePool,
 }
 
 impl Finder<'_> {

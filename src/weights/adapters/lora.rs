@@ -2,15 +2,15 @@
 //! can be used.
 
 use super::block_diagonal::is_block_diagonal;
-use super::catalog::Catalog;
-use super::files::{file_name, weight_files};
 use super::lora_names::{qkv_layout, translate_all, weight_names};
 use super::lora_scale::DeclaredScale;
-use super::names::{QkvLayout, translate};
-use super::recipe::Recipe;
-use super::store::Store;
 use crate::error::{Error, Result};
 use crate::events::WeightsEvent;
+use crate::weights::formats::catalog::Catalog;
+use crate::weights::formats::tensor_names::{QkvLayout, translate};
+use crate::weights::recipe::Recipe;
+use crate::weights::sources::local_files::{file_name, weight_files};
+use crate::weights::sources::store::Store;
 use h3run_plan::{Adapter, Component, FUSED_QKV, Model, TimeCurve};
 use std::collections::BTreeMap;
 use std::path::Path;

@@ -1,12 +1,12 @@
 //! Maps the tensors that a program names to byte ranges of files. No other tensor has to exist.
 
-use super::catalog::{Catalog, StoredTensor};
-use super::checkpoint::Checkpoint;
-use super::header::dtype_of;
-use super::lora::LoraFile;
-use super::names::RowSelection;
+use super::Checkpoint;
 use crate::error::{Error, Result};
 use crate::runtime::reader::{Conversion, Piece, WeightPieces};
+use crate::weights::adapters::lora::LoraFile;
+use crate::weights::formats::catalog::{Catalog, StoredTensor};
+use crate::weights::formats::header::dtype_of;
+use crate::weights::formats::tensor_names::RowSelection;
 use h3run_plan::{Component, DType, Group, Part, QuantiseOnLoad};
 use safetensors::Dtype;
 use std::ops::Range;

@@ -5,16 +5,16 @@
 
 use super::lora::LoraFile;
 use super::lora_names::qkv_layout;
-use super::names::{QkvLayout, RowSelection};
-use super::qkv_order::shown_by_lora;
 use crate::error::Result;
 use crate::events::{QkvReason, WeightsEvent};
+use crate::weights::formats::qkv_order::shown_by_lora;
+use crate::weights::formats::tensor_names::{QkvLayout, RowSelection};
 use h3run_plan::{FUSED_QKV, Model, TimeCurve};
 
 impl LoraFile {
     /// The user's word comes first, then the file's metadata, its weights, the DiT that it must have been trained on,
     /// and last its style of names. Returns what the user should be told.
-    pub(super) fn choose_qkv_layout(
+    pub fn choose_qkv_layout(
         &mut self,
         given: Option<QkvLayout>,
         model: &Model,
@@ -44,7 +44,7 @@ impl LoraFile {
     }
 
     /// The order that was chosen, where it is not the one that the file's header suggests.
-    pub(super) fn unusual_qkv_layout(&self) -> Result<Option<QkvLayout>> {
+    pub fn unusual_qkv_layout(&self) -> Result<Option<QkvLayout>> {
         let layout = self.catalog.qkv_layout;
         Ok((layout != qkv_layout(self.catalog.header(0)?)).then_some(layout))
     }

@@ -1,13 +1,13 @@
 //! Finds TAEH3, the light video decoder: where the user says, in ComfyUI's folder, or at its author's address.
 
-use super::files::{file_name, weight_files};
-use super::find::holds;
-use super::hub::{PinnedFile, Settings};
-use super::options::{DecoderChoice, Purpose};
-use super::store::Store;
+use super::finder::holds;
 use crate::error::{Error, Result};
 use crate::events::{PickReason, WeightsEvent, emit};
 use crate::runtime::cache;
+use crate::weights::options::{DecoderChoice, Purpose};
+use crate::weights::sources::hub::{PinnedFile, Settings};
+use crate::weights::sources::local_files::{file_name, weight_files};
+use crate::weights::sources::store::Store;
 use h3run_plan::Component::LightDecoder;
 use std::path::PathBuf;
 

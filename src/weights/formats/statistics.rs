@@ -1,6 +1,6 @@
 //! The statistics with which a VAE's latents are normalised.
 
-use super::components::folder_of;
+use crate::weights::components::folder_of;
 use h3run_plan::Component;
 use serde::Deserialize;
 use std::collections::BTreeMap;

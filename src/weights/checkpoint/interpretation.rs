@@ -3,9 +3,9 @@
 //! The JSON written here is part of a released format: if it changes by a byte, interrupted runs start again from the
 //! beginning. So the keys and their order are spelt out, and not derived from the structs.
 
-use super::checkpoint::Checkpoint;
-use super::names::QkvLayout;
+use super::Checkpoint;
 use crate::error::Result;
+use crate::weights::formats::tensor_names::QkvLayout;
 use h3run_plan::{Component, DitDims, Model, TextDims};
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use std::path::Path;

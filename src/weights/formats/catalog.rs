@@ -3,9 +3,9 @@
 //! A header is read only when it is needed, so that only the shards which a request uses have to exist.
 
 use super::header::Header;
-use super::names::{QkvLayout, RowSelection, translate, unfuse};
-use super::store::Store;
+use super::tensor_names::{QkvLayout, RowSelection, translate, unfuse};
 use crate::error::{Error, Result};
+use crate::weights::sources::store::Store;
 use h3run_plan::Component;
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;

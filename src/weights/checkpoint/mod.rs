@@ -1,16 +1,23 @@
 //! An opened checkpoint, and the questions that the rest of h3run asks of it.
+//!
+//! `assemble` opens one from its components and LoRAs, and `locate` maps a program's tensors to byte ranges of its files.
 
-use super::components::flag_of;
-use super::lora::LoraFile;
-use super::opened::OpenedComponent;
-use super::options::WeightOptions;
-use super::recipe::Recipe;
-use super::statistics::Statistics;
-use super::store::Store;
-use super::stores::Stores;
-use super::tokenizer::Tokenizer;
+mod assemble;
+mod component;
+mod interpretation;
+mod locate;
+
 use crate::error::Result;
 use crate::events::{WeightsEvent, emit};
+use crate::weights::adapters::lora::LoraFile;
+use crate::weights::components::flag_of;
+use crate::weights::formats::statistics::Statistics;
+use crate::weights::options::WeightOptions;
+use crate::weights::recipe::Recipe;
+use crate::weights::sources::store::Store;
+use crate::weights::sources::store_pool::StorePool;
+use crate::weights::tokenizer::Tokenizer;
+use component::OpenedComponent;
 use h3run_plan::{Component, Group, Model};
 use std::cell::OnceCell;
 use std::rc::Rc;
@@ -26,16 +33,16 @@ pub struct Config {
 pub struct Checkpoint {
     pub config: Config,
     pub recipe: Recipe,
-    pub(super) options: WeightOptions,
-    pub(super) components: Vec<OpenedComponent>,
-    pub(super) loras: Vec<LoraFile>,
-    pub(super) stores: Stores,
+    options: WeightOptions,
+    components: Vec<OpenedComponent>,
+    loras: Vec<LoraFile>,
+    stores: StorePool,
     /// The store of `--model-path`, or of the official release. It is opened only if it is given or needed.
-    pub(super) base: OnceCell<Rc<Store>>,
+    base: OnceCell<Rc<Store>>,
     /// Whether the request has pictures, clips or sounds, and so needs the vision tower and the VAEs' encoders.
-    pub(super) needs_encoders: bool,
+    needs_encoders: bool,
     /// Held back until [`Self::announce`], so that a trial opening stays silent.
-    pub(super) announcements: Vec<WeightsEvent<'static>>,
+    announcements: Vec<WeightsEvent<'static>>,
 }
 
 impl Checkpoint {
@@ -53,7 +60,7 @@ impl Checkpoint {
     ///
     /// A local folder that has no weight file at all holds only a model's description, which is enough for a plan. Once
     /// it has one, it counts as at hand, so that the files that are missing or damaged are reported.
-    pub(super) fn is_at_hand(&self, component: Component, name: &str) -> Result<bool> {
+    fn is_at_hand(&self, component: Component, name: &str) -> Result<bool> {
         let Some(OpenedComponent { catalog, .. }) = self.component(component) else { return Ok(false) };
         if catalog.store.is_hub() {
             return Ok(catalog.store.path(catalog.file_of(name)?).exists());
@@ -63,7 +70,7 @@ impl Checkpoint {
     }
 
     /// `None` if the component was assumed or is not needed. A checkpoint has one DiT, which either DiT's name finds.
-    pub(super) fn component(&self, component: Component) -> Option<&OpenedComponent> {
+    fn component(&self, component: Component) -> Option<&OpenedComponent> {
         self.components.iter().find(|opened| flag_of(opened.component) == flag_of(component))
     }
 
@@ -117,7 +124,7 @@ impl Checkpoint {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::weights::files::weight_files;
+    use crate::weights::sources::local_files::weight_files;
     use crate::weights::{Purpose, tiny};
     use std::path::Path;
 

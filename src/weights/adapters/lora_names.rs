@@ -1,10 +1,12 @@
 //! Translates the tensor names of a LoRA file, in any trainer's style, to `<diffusers module>.<role>`.
 
-use super::catalog::{TensorEntries, TensorEntry};
-use super::header::Header;
-use super::names::{QkvLayout, RowSelection, TORCH_WRAPPERS, translate, unfuse, unwrappings, without_torch_wrappers};
-use super::output_heads;
 use crate::error::{Error, Result};
+use crate::weights::formats::catalog::{TensorEntries, TensorEntry};
+use crate::weights::formats::header::Header;
+use crate::weights::formats::output_heads;
+use crate::weights::formats::tensor_names::{
+    QkvLayout, RowSelection, TORCH_WRAPPERS, translate, unfuse, unwrappings, without_torch_wrappers,
+};
 use h3run_plan::{Component, Model};
 
 /// Maps the ending of a stored name to the tensor's role. `down` and `up` are the two factors of a LoRA branch.

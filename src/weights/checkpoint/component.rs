@@ -1,17 +1,17 @@
 //! One component that has been found: its tensors, and its dimensions, from its config or else from their shapes.
 
-use super::catalog::Catalog;
-use super::components::{flag_of, folder_of};
-use super::files::file_name;
-use super::find::{ComponentError, Location, holds};
-use super::infer;
-use super::names::{QkvLayout, RowSelection};
-use super::output_heads;
-use super::qkv_order;
-use super::statistics::Statistics;
-use super::store::Store;
 use crate::error::{Error, Result};
 use crate::events::{QkvReason, WeightsEvent};
+use crate::weights::components::{flag_of, folder_of};
+use crate::weights::formats::catalog::Catalog;
+use crate::weights::formats::infer;
+use crate::weights::formats::output_heads;
+use crate::weights::formats::qkv_order;
+use crate::weights::formats::statistics::Statistics;
+use crate::weights::formats::tensor_names::{QkvLayout, RowSelection};
+use crate::weights::search::finder::{ComponentError, Location, holds};
+use crate::weights::sources::local_files::file_name;
+use crate::weights::sources::store::Store;
 use h3run_plan::{AudioDims, Component, DitDims, Model, TextDims, TimeCurve, VideoDims, VisionDims};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;

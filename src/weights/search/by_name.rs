@@ -1,9 +1,9 @@
 //! Finds a weight file in ComfyUI's folders, or in a checkpoint's, by its name alone.
 
-use super::files::weight_files;
-use super::options::WeightOptions;
-use super::store::Store;
 use crate::error::{Error, Result};
+use crate::weights::options::WeightOptions;
+use crate::weights::sources::local_files::weight_files;
+use crate::weights::sources::store::Store;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 

@@ -6,7 +6,7 @@
 
 use super::catalog::{Catalog, StoredTensor};
 use super::header::dtype_of;
-use super::names::{QkvLayout, RowSelection};
+use super::tensor_names::{QkvLayout, RowSelection};
 use crate::runtime::quantise::decode;
 use crate::runtime::reader::Conversion;
 use h3run_plan::{DType, Heads};

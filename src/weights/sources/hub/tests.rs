@@ -1,4 +1,4 @@
-#[path = "../../../tests/common/hub_server.rs"]
+#[path = "../../../../tests/common/hub_server.rs"]
 mod hub_server;
 
 use std::fs::{self, File};

@@ -1,0 +1,11 @@
+//! Files that change the DiT's weights: LoRAs and LoKrs, in any trainer's style, with PEFT's settings for them.
+//!
+//! [`lora::LoraFile`] opens either kind.
+
+mod block_diagonal;
+mod lokr;
+pub mod lora;
+mod lora_names;
+mod lora_order;
+pub mod lora_scale;
+pub mod peft;

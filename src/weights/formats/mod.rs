@@ -1,0 +1,13 @@
+//! What weight files hold: safetensors headers, and each publisher's tensor names, row orders and quantisation.
+//!
+//! A [`catalog::Catalog`] lists one component's tensors under their diffusers names. The rest of h3run uses no others.
+
+pub mod catalog;
+pub mod format_tag;
+pub mod header;
+pub mod infer;
+pub mod output_heads;
+pub mod qkv_order;
+pub mod quantised;
+pub mod statistics;
+pub mod tensor_names;

@@ -1,0 +1,5 @@
+//! Finds the file or folder that holds a component or a LoRA, from a path, a Hub id or a bare name.
+
+pub mod by_name;
+pub mod finder;
+pub mod light_decoder;
