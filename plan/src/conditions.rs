@@ -1,7 +1,7 @@
 //! The pictures, clips and sounds that a request starts from, as far as their sizes go.
 
 use crate::Component;
-use crate::request::*;
+use crate::geometry::*;
 
 /// A clip must give the vision tower two frames.
 pub const CLIP_FRAMES_MIN: u32 = VISION_FRAME_STEP + 1;

@@ -1,84 +1,18 @@
-//! The sampler: how the latents move from one noise level to the next, and what it carries from pass to pass.
-//!
-//! Every tensor that it carries has a name. All of them leave the arena after each pass and are saved under those
-//! names, which is what lets an interrupted run resume to the same bytes.
+//! The sampler: how the latents move from one noise level to the next.
 
 use crate::DType::F32;
 use crate::trace::Tracer;
-use crate::{DitDims, Elementwise, Input, Item, Op, Output, Request, SamplerMethod, Schedule, Spooled, Tensor};
+use crate::{
+    DitDims, Elementwise, Input, Item, Modality, Op, Output, Request, SamplerMethod, SamplerState, Schedule, Spooled,
+    Tensor,
+};
 use std::cell::Cell;
 use std::ops::Range;
 
 /// A skipped pass extrapolates no further than this many times the distance between the two latest full passes.
 const EXTRAPOLATION_MAX: f32 = 2.0;
 
-/// H3 denoises the video and the audio together, each on its own noise levels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Modality {
-    Video,
-    Audio,
-}
-
-impl Modality {
-    pub const BOTH: [Self; 2] = [Self::Video, Self::Audio];
-}
-
-/// A tensor that the sampler carries from pass to pass. It has the shape of its modality's latents.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum SamplerState {
-    /// These start as noise.
-    Latents(Modality),
-    /// The DiT's output in the latest full pass. This and the next exist only if passes are skipped, and start as
-    /// zeros.
-    Velocity(Modality),
-    /// Its output in the full pass before that one.
-    PreviousVelocity(Modality),
-    /// The clean latents that the latest pass predicted. Only `res_multistep` has them, and they start as zeros.
-    Denoised(Modality),
-}
-
 impl SamplerState {
-    pub const LATENTS: [Self; 2] = [Self::Latents(Modality::Video), Self::Latents(Modality::Audio)];
-    /// All the others, which a finished take no longer needs.
-    pub const HISTORY: [Self; 6] = [
-        Self::Velocity(Modality::Video),
-        Self::PreviousVelocity(Modality::Video),
-        Self::Velocity(Modality::Audio),
-        Self::PreviousVelocity(Modality::Audio),
-        Self::Denoised(Modality::Video),
-        Self::Denoised(Modality::Audio),
-    ];
-
-    /// Its name in files of saved state, which cannot change.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Latents(Modality::Video) => "latents",
-            Self::Latents(Modality::Audio) => "audio_latents",
-            Self::Velocity(Modality::Video) => "velocity",
-            Self::Velocity(Modality::Audio) => "audio_velocity",
-            Self::PreviousVelocity(Modality::Video) => "previous_velocity",
-            Self::PreviousVelocity(Modality::Audio) => "previous_audio_velocity",
-            Self::Denoised(Modality::Video) => "denoised",
-            Self::Denoised(Modality::Audio) => "audio_denoised",
-        }
-    }
-
-    pub fn modality(self) -> Modality {
-        let (Self::Latents(modality)
-        | Self::Velocity(modality)
-        | Self::PreviousVelocity(modality)
-        | Self::Denoised(modality)) = self;
-        modality
-    }
-
-    /// Its rows and columns in the arena.
-    pub fn size(self, dims: &DitDims, request: &Request) -> [u32; 2] {
-        match self.modality() {
-            Modality::Video => [request.video_rows(), dims.patch_width()],
-            Modality::Audio => [request.audio_rows(), dims.audio_in_channels],
-        }
-    }
-
     pub(crate) fn upload(self, p: &mut Tracer, dims: &DitDims, request: &Request) -> Tensor {
         let [rows, cols] = self.size(dims, request);
         p.upload(self.name(), Input::State(self), F32, rows, cols)

@@ -3,15 +3,7 @@
 //! A tile of queries attends exactly to the tiles of keys whose mean scores stand out. Each other tile is not dropped,
 //! but counts as if all its keys were its mean key.
 
-use crate::{NO_ROW, Request, TILE_ROWS, Target, Variant};
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Sol {
-    /// A tile is kept if its score is this many standard deviations above the mean.
-    pub tau: f32,
-    /// Shorter sequences stay dense, since they would gain little.
-    pub min_rows: u32,
-}
+use crate::{NO_ROW, Request, Sol, TILE_ROWS, Target, Variant};
 
 /// The tiles that are exact whatever their scores, apart from each tile's two neighbours and itself.
 #[derive(Clone, Copy, Debug)]

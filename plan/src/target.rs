@@ -1,6 +1,6 @@
 //! The device and the arithmetic that a program is traced for.
 
-use crate::{DType, Ranks, Sol};
+use crate::{DType, Ranks};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -19,6 +19,15 @@ pub enum MatmulPrecision {
     Fp8,
     /// 4 bits for the rows of video, and at least 8 for those of text and audio.
     Nvfp4,
+}
+
+/// The settings of Sol-Attn.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Sol {
+    /// A tile is kept if its score is this many standard deviations above the mean.
+    pub tau: f32,
+    /// Shorter sequences stay dense, since they would gain little.
+    pub min_rows: u32,
 }
 
 /// What a program depends on besides the model and the request. The budget is not here: it cannot change a result.

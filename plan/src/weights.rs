@@ -1,19 +1,8 @@
 //! The weights that a program needs, in groups that arrive and leave together.
 
 use crate::layout::ALIGNMENT_BYTES;
-use crate::{Base, DType, MatmulPrecision, Shape, Target, Tensor, Variant};
+use crate::{Base, Component, DType, MatmulPrecision, Shape, Target, Tensor, Variant};
 use std::ops::Range;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Component {
-    TextEncoder,
-    Transformer,
-    TransformerRef,
-    VideoVae,
-    AudioVae,
-    /// TAEH3, which can stand in for the video VAE's decoder.
-    LightDecoder,
-}
 
 /// One tensor of the checkpoint or of a LoRA, and what it becomes in its group.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,11 +1,11 @@
 //! The memory that CUDA itself takes, against what every forecast allows for it.
 
-use super::{Findings, Outcome, all_kernels, lack_of_memory};
+use super::Findings;
 use crate::error::Result;
 use crate::pipeline::memory::system::HostMemory;
 use crate::pipeline::planner::CUDA_BYTES;
-use crate::runtime::cuda::Gpu;
 use crate::runtime::cuda::context::{overhead_bytes, used_bytes};
+use crate::runtime::cuda::{Gpu, Images};
 use h3run_plan::Bytes;
 use serde::Serialize;
 use std::fmt;
@@ -19,16 +19,12 @@ pub struct Context {
     used_before_bytes: Option<u64>,
 }
 
-/// Call it before anything else makes the context.
-pub fn measure(gpu: &Gpu, cap: Option<Bytes>) -> Result<Outcome<Context>> {
-    if let Some(reason) = lack_of_memory(gpu, cap)? {
-        return Ok(Outcome::Skipped(reason));
-    }
-    let images = all_kernels(gpu)?;
-    let used_before_bytes = (!gpu.is_unified).then(|| used_bytes(gpu)).transpose()?;
+/// Measures what CUDA takes. This must run before anything else makes the context.
+pub fn measure(gpu: &Gpu, images: &Images) -> Result<Context> {
+    let used_before_bytes = if gpu.is_unified { None } else { Some(used_bytes(gpu)?) };
     let free_bytes = || if gpu.is_unified { Ok(HostMemory::read()?.available_bytes) } else { gpu.free_bytes() };
-    let measured_bytes = overhead_bytes(gpu, &images, free_bytes)?;
-    Ok(Outcome::Found(Context { measured_bytes, allowance_bytes: CUDA_BYTES, used_before_bytes }))
+    let measured_bytes = overhead_bytes(gpu, images, free_bytes)?;
+    Ok(Context { measured_bytes, allowance_bytes: CUDA_BYTES, used_before_bytes })
 }
 
 impl Findings for Context {

@@ -1,8 +1,9 @@
 //! How fast the run's own reader gets bytes off the disk, past the page cache.
 
 use super::files::Listing;
+use super::staging::staging;
 use super::{Findings, Outcome};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::runtime::backend::Uploader;
 use crate::runtime::random::Generator;
 use crate::runtime::reader::{self, Conversion, Files, Io, Piece, Reader, WeightPieces};
@@ -116,15 +117,6 @@ impl Uploader for Drain {
     fn send(&mut self, _: Range<usize>, _: u64) -> Result {
         Ok(())
     }
-}
-
-/// Aligned for direct reads, and present, so that no page fault is timed.
-pub fn staging(bytes: usize) -> Result<MmapMut> {
-    let mut map =
-        MmapMut::map_anon(bytes).map_err(|error| Error::failed(format!("no memory to read into: {error}")))?;
-    _ = map.advise(memmap2::Advice::HugePage);
-    map.fill(0);
-    Ok(map)
 }
 
 /// In seconds.

@@ -1,7 +1,8 @@
 //! Whether a model's files are what was published.
 
 use super::hashes::RecordedHash;
-use super::{Findings, Outcome, disk};
+use super::staging::staging;
+use super::{Findings, Outcome};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{WeightsEvent, emit};
 use crate::runtime::reader::{Files, Io};
@@ -134,7 +135,7 @@ fn examine(path: &Path, hash: Option<&RecordedHash>) -> Result {
     }
     let found = path.metadata().map_err(unreadable)?;
     let Some(hash) = hash.filter(|_| found.is_file()) else { return Ok(()) };
-    let (files, mut buffer) = (Files::open(&[path.into()], Io::Direct)?, disk::staging(BUFFER_BYTES)?);
+    let (files, mut buffer) = (Files::open(&[path.into()], Io::Direct)?, staging(BUFFER_BYTES)?);
     let advance = |bytes| emit(WeightsEvent::HashingAdvanced { bytes });
     let matches = hash.matches(&files, found.len(), &mut buffer, advance).map_err(unreadable)?;
     emit(WeightsEvent::FileHashed { bytes: found.len() });

@@ -1,10 +1,9 @@
 //! Every CUDA kernel against its reference on the CPU.
 
-use super::{DISTRUST, Findings, Outcome, all_kernels, lack_of_memory};
+use super::report::{DISTRUST, Findings};
 use crate::error::{Error, Result};
-use crate::runtime::cuda::Gpu;
 use crate::runtime::cuda::parity::{CASES, Parity};
-use h3run_plan::Bytes;
+use crate::runtime::cuda::{Gpu, Images};
 use serde::Serialize;
 use std::fmt;
 
@@ -20,14 +19,11 @@ struct Case {
     problem: Option<String>,
 }
 
-pub fn check(gpu: &Gpu, cap: Option<Bytes>) -> Result<Outcome<Kernels>> {
-    if let Some(reason) = lack_of_memory(gpu, cap)? {
-        return Ok(Outcome::Skipped(reason));
-    }
-    let mut parity = Parity::new(gpu, &all_kernels(gpu)?)?;
+pub fn check(gpu: &Gpu, images: &Images) -> Result<Kernels> {
+    let mut parity = Parity::new(gpu, images)?;
     let cases =
         CASES.iter().map(|&(name, case)| Case { name, problem: case(&mut parity).err().map(|e| e.to_string()) });
-    Ok(Outcome::Found(Kernels { cases: cases.collect(), launches: parity.launches() }))
+    Ok(Kernels { cases: cases.collect(), launches: parity.launches() })
 }
 
 impl Kernels {

@@ -11,6 +11,7 @@ mod parts;
 mod report;
 mod rows;
 mod speed;
+mod staging;
 mod whole_run;
 mod work;
 
@@ -25,10 +26,6 @@ use h3run_plan::{Bytes, Model, Request};
 use report::{Findings, Outcome, Sections};
 use std::path::PathBuf;
 
-/// What every comparison with the CPU says when it fails.
-const DISTRUST: &str = "Videos from this GPU cannot be trusted. Report this as a bug, with all of this output.";
-
-const FASTH3_SPARSITY: f64 = 0.9;
 /// Enough for the process, the compiler and the CUDA context, and for operands of a few MiB.
 const SMALL_CHECK_BYTES: Bytes = Bytes(1 << 30);
 
@@ -83,7 +80,7 @@ pub fn run(options: &DoctorOptions, on_added: &mut dyn FnMut(&Section) -> Result
     let gpu = found.as_ref().map_err(|_| "there is no usable GPU");
 
     // This is measured first and reported later, because the next two checks make the context.
-    let context = options.unless_skipped(Check::Context, gpu, |gpu| context::measure(gpu, cap));
+    let context = options.unless_skipped(Check::Context, gpu, |gpu| with_all_kernels(gpu, cap, context::measure));
     report.add("software", Ok(Outcome::Found(machine::software(&found, options.requires_gpu || meeting.is_some()))))?;
     report.add("memory", machine::memory(gpu.ok(), cap, &model, request).map(Outcome::Found))?;
     let ready =
@@ -110,7 +107,8 @@ pub fn run(options: &DoctorOptions, on_added: &mut dyn FnMut(&Section) -> Result
     // A wrong result leaves the GPU usable, but after a kernel faults, every later CUDA call of the process fails.
     let has_faulted = "a kernel faulted in an earlier check, and CUDA cannot go on; name that check in --skip";
     let usable = || ready.and_then(|gpu| if cuda::context::is_usable(gpu) { Ok(gpu) } else { Err(has_faulted) });
-    report.add("kernels", options.unless_skipped(Check::Kernels, usable(), |gpu| kernels::check(gpu, cap)))?;
+    let check = |gpu| with_all_kernels(gpu, cap, kernels::check);
+    report.add("kernels", options.unless_skipped(Check::Kernels, usable(), check))?;
     let check = |gpu| Outcome::unless_too_large(whole_run::check(gpu, cap));
     report.add("pipeline", options.unless_skipped(Check::Pipeline, usable(), check))?;
     let check = |gpu| Outcome::unless_too_large(rows::check(gpu, cap, &model, request));
@@ -136,9 +134,13 @@ fn lack_of_memory(gpu: &Gpu, cap: Option<Bytes>) -> Result<Option<String>> {
     Ok((budget.bytes < SMALL_CHECK_BYTES.0).then(|| format!("it needs {SMALL_CHECK_BYTES}, and there is {budget}")))
 }
 
-/// Compiles every kernel that the GPU has, within the memory of a small check.
-fn all_kernels(gpu: &Gpu) -> Result<Images> {
-    Compilation::start(gpu, Families::all(gpu), SMALL_CHECK_BYTES.0 / 2)?.finish()
+/// Runs a check with small operands on every kernel that the GPU has, unless there is too little memory for it.
+fn with_all_kernels<T>(gpu: &Gpu, cap: Option<Bytes>, check: fn(&Gpu, &Images) -> Result<T>) -> Result<Outcome<T>> {
+    if let Some(reason) = lack_of_memory(gpu, cap)? {
+        return Ok(Outcome::Skipped(reason));
+    }
+    let images = Compilation::start(gpu, Families::all(gpu), SMALL_CHECK_BYTES.0 / 2)?.finish()?;
+    check(gpu, &images).map(Outcome::Found)
 }
 
 impl DoctorOptions {

@@ -2,6 +2,7 @@
 
 use super::Findings;
 use super::files::Listing;
+use super::work::FASTH3_SPARSITY;
 use crate::error::{Error, Result};
 use crate::weights::{Checkpoint, ComponentError, Purpose, WeightOptions};
 use h3run_plan::{Component, Device, Request, Schedule, Target, round_frames, trace};
@@ -55,7 +56,7 @@ fn missing_shards(folder: &Path) -> Result<Vec<String>> {
     let checkpoint =
         Checkpoint::open(options.clone(), Component::Transformer, false, Purpose::Plan).or_else(|error| {
             // A FastH3 file may leave its sparsity to a flag. Any value needs the same tensors.
-            let sparse = WeightOptions { sparsity: Some(super::FASTH3_SPARSITY), ..options };
+            let sparse = WeightOptions { sparsity: Some(FASTH3_SPARSITY), ..options };
             Checkpoint::open(sparse, Component::Transformer, false, Purpose::Plan).map_err(|_| error)
         })?;
     let (schedule, frames) = (Schedule::even(1, [1.0; 2]).map_err(Error::failed)?, round_frames(1));

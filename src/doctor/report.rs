@@ -5,6 +5,9 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use std::fmt::Display;
 
+/// What every comparison with the CPU says when it fails.
+pub const DISTRUST: &str = "Videos from this GPU cannot be trusted. Report this as a bug, with all of this output.";
+
 /// What a check found. Its `Display` is the text under the check's title.
 pub trait Findings: Display + Serialize {
     /// What is wrong, if anything.

@@ -3,7 +3,7 @@
 //! The kernels have checks of their own. This one covers what lies between them: direct reads into pinned memory,
 //! copies on the readers' streams, the fences that free a slot of the ring, and the downloads.
 
-use super::{DISTRUST, Findings};
+use super::report::{DISTRUST, Findings};
 use crate::error::{Error, Result};
 use crate::pipeline::prompt::present;
 use crate::pipeline::trial::{Trial, TrialWeights};

@@ -5,6 +5,9 @@ use h3run_plan::{
 };
 use serde::Serialize;
 
+/// The share of tiles that FastH3 was trained to skip. Sparse attention is checked and timed at it.
+pub const FASTH3_SPARSITY: f64 = 0.9;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Family {

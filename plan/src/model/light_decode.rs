@@ -5,7 +5,7 @@
 
 use super::video_decode::probe;
 use crate::DType::{F16, F32, I32, U8};
-use crate::request::{CHUNK_LATENTS, LATENT_FRAMES, LATENT_PIXELS, TAIL_LATENTS};
+use crate::geometry::{CHUNK_LATENTS, LATENT_FRAMES, LATENT_PIXELS, TAIL_LATENTS};
 use crate::trace::Tracer;
 use crate::weights::GroupBuilder;
 use crate::{

@@ -1,11 +1,12 @@
 //! A linear layer's weights as they lie in their group: floats or quantised, with the factors of any LoRAs beside them.
 
 use super::lora::Loras;
+use super::module_rows::ModuleRows;
 use crate::DType::{self, F4, F8, F32};
 use crate::weights::GroupBuilder;
 use crate::{
-    Activations, Dequantise, Device, FUSED_QKV, MatmulPrecision, NVFP4_BLOCK_COLS, NVFP4_TILE, Part,
-    QUANTISED_COLS_MAX, QuantFormat, QuantiseOnLoad, ROTATION_MAX, StoredQuantisation, Tensor,
+    Activations, Dequantise, Device, FUSED_QKV, MatmulPrecision, NVFP4_BLOCK_COLS, NVFP4_TILE, QUANTISED_COLS_MAX,
+    QuantFormat, QuantiseOnLoad, ROTATION_MAX, StoredQuantisation, Tensor,
 };
 use std::ops::Range;
 
@@ -56,30 +57,6 @@ pub struct StoredRows {
     pub block_scales: Option<Tensor>,
     pub row_scales: Option<Tensor>,
     pub col_scales: Option<Tensor>,
-}
-
-/// Neighbouring rows of one linear module of the checkpoint, and their place among a layer's outputs.
-#[derive(Clone)]
-pub struct ModuleRows<'a> {
-    pub name: &'a str,
-    /// Of the whole module.
-    pub module_rows: u32,
-    pub rows: Range<u32>,
-    pub first_output: u32,
-    stored: Option<StoredQuantisation>,
-}
-
-impl ModuleRows<'_> {
-    pub fn outputs(&self) -> Range<u32> {
-        self.first_output..self.first_output + self.rows.len() as u32
-    }
-
-    /// Has these rows of one of the module's tensors read into `place`. `row_shape` is its shape after the first axis.
-    pub fn fill<'w>(&self, w: &'w mut GroupBuilder, place: Tensor, suffix: &str, row_shape: &[u32]) -> &'w mut Part {
-        let part = w.fill(place, &format!("{}.{suffix}", self.name), &[&[self.module_rows], row_shape].concat());
-        part.rows = Some(self.rows.clone()).filter(|rows| *rows != (0..self.module_rows));
-        part
-    }
 }
 
 impl Linear {

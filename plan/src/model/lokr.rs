@@ -4,7 +4,7 @@
 //! A row of `x` is cut into blocks as wide as `w2`. `w1` mixes those blocks, and `w2` turns each mixed block into a
 //! block of outputs. That takes the layer's own arithmetic divided by the number of blocks.
 
-use super::linear::ModuleRows;
+use super::module_rows::ModuleRows;
 use crate::trace::Tracer;
 use crate::weights::GroupBuilder;
 use crate::{DType, Elementwise, Kernel, Lokr, LokrFactor, Matmul, MixBlocks, Tensor};

@@ -4,8 +4,8 @@
 //! The results of all their `down` matmuls lie side by side in one matrix, the *inner* one. LoKrs have no part
 //! in that, and are added one by one.
 
-use super::linear::ModuleRows;
 use super::lokr::LokrBranch;
+use super::module_rows::ModuleRows;
 use crate::trace::Tracer;
 use crate::weights::GroupBuilder;
 use crate::{DType, Elementwise, Kernel, Matmul, Tensor};

@@ -17,6 +17,7 @@ mod lokr;
 mod lora;
 mod matmul;
 mod modulation;
+mod module_rows;
 mod prepare;
 mod self_attention;
 mod shared_attention;
@@ -29,15 +30,16 @@ mod vision;
 
 pub use adaln::RowClass;
 pub use light_decode::LIGHT_DECODER_CHANNELS;
-pub use video_decode::{PIXEL_MEAN, PIXEL_STD};
+pub use video_decode::{PIXEL_MEAN, PIXEL_STD, Segment};
 
 use crate::numerics::source_dtype;
 use crate::trace::{Detail, Tracer};
 use crate::{
-    AUDIO_CHANNELS, Component, DType, Group, Input, Modality, Model, Op, Outline, Output, Program, Ranks, Request,
-    SamplerState, Stage, Target, Tensor, Variant,
+    AUDIO_CHANNELS, Component, DType, Device, Group, Input, Modality, Model, Op, Outline, Output, Program, Ranks,
+    Request, SamplerState, Stage, Target, Tensor, Variant, round_frames,
 };
 use denoise::Encoded;
+use std::collections::BTreeMap;
 
 /// The part of a request that a program carries out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,17 +61,6 @@ pub enum Scope {
     DecodeAlone,
     /// Only the audio decoder, on this many latents of each channel.
     DecodeSound { latents: u32 },
-}
-
-/// Some whole chunks of a clip, with the two latents that follow them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Segment {
-    pub is_first: bool,
-    pub is_last: bool,
-}
-
-impl Segment {
-    pub const WHOLE: Self = Self { is_first: true, is_last: true };
 }
 
 impl Scope {
@@ -242,4 +233,17 @@ pub fn trace_shared(model: &Model, requests: &[&Request], dit: Component, target
         }));
     p.stage(Stage::Modulation, |p| adaln::tabulate_all(p, &model.transformer, &owners));
     p.finish().0
+}
+
+impl Model {
+    /// The shape of each of the DiT's tensors, unpacked. The model has passed its check.
+    pub fn dit_shapes(&self) -> BTreeMap<String, Vec<u32>> {
+        let variant =
+            Variant { time_curve: self.variant.time_curve, sparsity: self.variant.sparsity, ..Variant::default() };
+        let request = Request::of_size([32, 32], round_frames(1));
+        let groups = groups_of(&Self { variant, ..self.clone() }, &request, Target::new(Device::Cpu), Scope::WHOLE);
+        let parts =
+            groups.into_iter().filter(|group| group.component == Component::Transformer).flat_map(|group| group.parts);
+        parts.map(|part| (part.name, part.shape)).collect()
+    }
 }

@@ -10,14 +10,25 @@ use super::shares::Shares;
 use super::stack::{Rows, Stack};
 use crate::Component::VideoVae;
 use crate::DType::{self, F16, F32, I32, U8};
-use crate::request::*;
+use crate::geometry::*;
 use crate::trace::Tracer;
 use crate::weights::{Declared, GroupBuilder};
 use crate::{
-    Elementwise, Gather, Input, Item, Kernel, MatmulPrecision, Modality, Op, Output, Segment, Shape, Spooled, Stitch,
+    Elementwise, Gather, Input, Item, Kernel, MatmulPrecision, Modality, Op, Output, Request, Shape, Spooled, Stitch,
     StitchGeometry, Tensor, Tiling, VideoDims,
 };
 use std::ops::Range;
+
+/// Some whole chunks of a clip, with the two latents that follow them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Segment {
+    pub is_first: bool,
+    pub is_last: bool,
+}
+
+impl Segment {
+    pub const WHOLE: Self = Self { is_first: true, is_last: true };
+}
 
 /// The first latent of a chunk stands for one frame, so the other three that it decodes to are dropped.
 const PADDING_FRAMES: u32 = LATENT_FRAMES - 1;

@@ -4,7 +4,7 @@
 use super::affine::rescale;
 use super::causal_cnn::{CausalCnn, INPUT_CHANNELS, Volume};
 use crate::DType::{self, F32, I32, U8};
-use crate::request::*;
+use crate::geometry::*;
 use crate::tensor::chunks;
 use crate::trace::Tracer;
 use crate::{

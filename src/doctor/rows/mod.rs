@@ -12,8 +12,8 @@ mod sol;
 #[cfg(test)]
 mod tests;
 
-use super::work::{Work, kernels, signature};
-use super::{DISTRUST, FASTH3_SPARSITY, Findings};
+use super::report::{DISTRUST, Findings};
+use super::work::{FASTH3_SPARSITY, Work, kernels, signature};
 use crate::error::{Error, Result};
 use crate::events::{DoctorEvent, emit};
 use crate::pipeline::trial::with_small_text_encoder;

@@ -1,7 +1,7 @@
 //! The time that the vision tower, the video encoder and the audio encoder take over a run's inputs.
 
+use super::tally::{StageTime, tally};
 use super::timer::Timer;
-use super::{StageTime, tally};
 use crate::error::{Error, Result};
 use crate::pipeline::trial::with_small_text_encoder;
 use h3run_plan::{

@@ -3,13 +3,14 @@
 
 mod encoders;
 mod rates;
+mod tally;
 #[cfg(test)]
 pub mod tests;
 mod text;
 mod timer;
 
-use super::work::{Family, Work, kernels, signature};
-use super::{FASTH3_SPARSITY, Findings};
+use super::Findings;
+use super::work::{FASTH3_SPARSITY, Family};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{DoctorEvent, emit};
 use crate::pipeline::memory::Budget;
@@ -19,10 +20,11 @@ use crate::runtime::cuda::Gpu;
 use encoders::EncodedInput;
 use h3run_plan::{
     ARCHITECTURE_8BIT_MIN, Adapter, Bytes, Device, MatmulPrecision, Model, NVFP4_ARCHITECTURES, Preset, Request, Scope,
-    Stage, StageOps, Target, kept_share,
+    Stage, Target, kept_share,
 };
 use serde::Serialize;
-use timer::{Samples, Timer};
+use tally::{KernelTime, StageTime, tally};
+use timer::Timer;
 
 /// The last layer ends differently, so two are needed. A third gives a median.
 const LAYERS: u32 = 3;
@@ -67,30 +69,6 @@ struct Mode {
     /// FastH3 has a schedule of its own, and a draft's passes differ from one another, so those have none.
     request_seconds: Option<f64>,
     stages: Vec<StageTime>,
-}
-
-#[derive(Serialize)]
-struct StageTime {
-    name: Stage,
-    /// The longer of the next two, since they overlap.
-    seconds: f64,
-    kernel_seconds: f64,
-    /// If the disk was measured.
-    read_seconds: Option<f64>,
-    /// The slowest first. In the DiT they are those of one pass.
-    steps: Vec<KernelTime>,
-}
-
-/// All the calls of one kernel on one kind of tensor.
-#[derive(Serialize)]
-struct KernelTime {
-    /// These two are of the call with the most rows.
-    #[serde(flatten)]
-    work: Work,
-    call_seconds: f64,
-    calls: u32,
-    seconds: f64,
-    total_flops: f64,
 }
 
 pub fn measure(
@@ -243,33 +221,6 @@ fn read_bytes(planner: &Planner, request: &Request) -> Result<Vec<u64>> {
         let parts = stage.loads.iter().flat_map(|load| &program.groups[load.group as usize].parts);
         parts.map(|part| part.published.bytes_of(part.elements)).sum()
     })))
-}
-
-fn tally(stage: &StageOps, samples: &Samples, kept_share: f64) -> Result<Vec<KernelTime>> {
-    let mut steps: Vec<KernelTime> = Vec::new();
-    for kernel in kernels(stage) {
-        let work = Work::of(kernel, kept_share);
-        let untimed = || Error::failed(format!("{work:?} of {} was not timed, which is a bug", stage.id));
-        let seconds = samples.get(&signature(kernel)).map(|all| all[all.len() / 2]).ok_or_else(untimed)?;
-        let Some(step) = steps.iter_mut().find(|step| step.work.is_same_step(&work)) else {
-            steps.push(KernelTime { total_flops: work.flops, work, call_seconds: seconds, calls: 1, seconds });
-            continue;
-        };
-        (step.calls, step.seconds) = (step.calls + 1, step.seconds + seconds);
-        step.total_flops += work.flops;
-        if work.shape[0] > step.work.shape[0] {
-            (step.work, step.call_seconds) = (work, seconds);
-        }
-    }
-    steps.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
-    Ok(steps)
-}
-
-impl StageTime {
-    fn sum_over(&self, family: Family, of: impl Fn(&KernelTime) -> f64) -> f64 {
-        // `sum` would give -0.0 for a family with no steps, and that prints with its sign.
-        self.steps.iter().filter(|step| step.work.family == family).fold(0.0, |sum, step| sum + of(step))
-    }
 }
 
 impl Findings for Speed {

@@ -1,6 +1,8 @@
 //! The sums, on given times. No test depends on a measured one.
 
+use super::timer::Samples;
 use super::*;
+use crate::doctor::work::{kernels, signature};
 use crate::runtime::executor::Sink;
 use crate::runtime::testing::gpu;
 use crate::testing::allocations::share_hot_threads;

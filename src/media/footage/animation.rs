@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use super::checks::{Decoded, damaged};
+use super::checks::{Decoded, damaged, decode};
 use super::picture::Picture;
 use super::samples::{Levels, Samples};
-use super::still::{Format, Still, decode};
+use super::still::{Format, Still};
 use super::truncation::cut_short;
 use super::{png, webp};
 use crate::error::Result;
@@ -41,6 +41,6 @@ pub fn frames(path: &Path, first: usize) -> Result<impl Iterator<Item = Result<P
     }
     Ok(std::iter::repeat_with(move || {
         let levels = draw_next().map_err(|cause| damaged(path, cause))?;
-        Ok(Samples { header, levels, colours: colours.clone() }.into_picture())
+        Ok(Samples { header, levels, colours: colours.clone() }.into())
     }))
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufReader, Read};
 use std::path::Path;
 
 use crate::error::{Error, Result};
@@ -30,6 +30,11 @@ pub fn check_size(path: &Path, [width, height]: [u32; 2]) -> Result {
 
 /// What a picture's decoder gives, before [`damaged`] names the file.
 pub type Decoded<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+/// Gives the file to a decoder, and names it in any error.
+pub fn decode<T>(path: &Path, decoder: impl FnOnce(BufReader<File>) -> Decoded<T>) -> Result<T> {
+    decoder(BufReader::new(open_file(path)?)).map_err(|cause| damaged(path, cause))
+}
 
 pub fn damaged(path: &Path, cause: impl Display) -> Error {
     let cause = cause.to_string();

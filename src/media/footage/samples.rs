@@ -1,16 +1,13 @@
 //! A picture as its decoder gives it, before its colours, its alpha and its orientation are applied.
 
+use image::ImageDecoder;
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, RgbImage};
 
 use super::checks::Decoded;
-use super::colour::{Colours, WHITE};
-use super::picture::Picture;
+use super::colour::Colours;
 
 /// JPEG and WebP are decoded in whole blocks of up to this many pixels each way.
 const BLOCK_PIXELS: u64 = 32;
-/// Colours are converted this many pixels at a time.
-const RUN_PIXELS: usize = 4096;
 
 /// What a picture's file says before its pixels.
 #[derive(Clone, Copy, Debug)]
@@ -18,7 +15,7 @@ pub struct Header {
     /// As stored, before it is turned upright.
     pub size: [u32; 2],
     pub orientation: Orientation,
-    /// The most memory that decoding it and making a [`Picture`] of it take at once.
+    /// The most memory that decoding it and making a `Picture` of it take at once.
     pub reading_bytes: u64,
 }
 
@@ -58,23 +55,6 @@ impl Levels {
 
     pub fn is_transparent(&self) -> bool {
         is_transparent(&self.values, self.channels)
-    }
-}
-
-impl Samples {
-    /// As a viewer shows it: upright, in sRGB, and over white.
-    pub fn into_picture(self) -> Picture {
-        let Self { header, levels: Levels { channels, values }, colours } = self;
-        let mut rgb = Vec::with_capacity(values.len() / channels);
-        for run in values.chunks(channels * RUN_PIXELS) {
-            colours.paint(&Vec::from_iter(run.chunks_exact(channels).map(rgba_of)), WHITE, &mut rgb);
-        }
-        // Turning the picture takes a second copy, in place of this one.
-        drop(values);
-        let rgb = RgbImage::from_raw(header.size[0], header.size[1], rgb.into_flattened());
-        let mut image = DynamicImage::from(rgb.expect("there are three levels for each pixel"));
-        image.apply_orientation(header.orientation);
-        Picture { size: header.upright_size(), rgb: image.into_bytes() }
     }
 }
 

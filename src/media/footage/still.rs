@@ -1,12 +1,10 @@
 //! Finds a picture's format by its contents, and hands the file to that format's reader.
 
-use std::fs::File;
-use std::io::BufReader;
 use std::path::Path;
 
 use image::ImageFormat;
 
-use super::checks::{Decoded, check_size, damaged, open_file, read_start};
+use super::checks::{check_size, damaged, decode, read_start};
 use super::colour::Colours;
 use super::heif::Heif;
 use super::samples::{Header, Samples};
@@ -83,11 +81,6 @@ impl<'a> Still<'a> {
         }
         Ok(Samples { header, levels, colours })
     }
-}
-
-/// Gives the file to a decoder, and names it in any error.
-pub fn decode<T>(path: &Path, decoder: impl FnOnce(BufReader<File>) -> Decoded<T>) -> Result<T> {
-    decoder(BufReader::new(open_file(path)?)).map_err(|cause| damaged(path, cause))
 }
 
 /// HEIC and AVIF share MP4's container, and are told from it by the brands that it begins with.

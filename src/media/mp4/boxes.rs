@@ -1,4 +1,4 @@
-//! Finds boxes in an MP4 file, reading only their headers.
+//! Finds boxes in an MP4 file, reading only their headers, and builds those that `mp4_atom` has no type for.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
@@ -46,4 +46,12 @@ fn first_box(mut file: &File, within: &Body) -> io::Result<(FourCC, Body)> {
         Some(end) => Ok((kind, start..end)),
         None => Err(io::Error::new(ErrorKind::InvalidData, format!("the box at byte {} is too long", within.start))),
     }
+}
+
+/// Builds a box whose body is `parts`, one after another.
+pub fn raw_box(kind: &[u8; 4], parts: &[&[u8]]) -> io::Result<Vec<u8>> {
+    const HEADER_BYTES: usize = 8;
+    let box_bytes = HEADER_BYTES + parts.iter().map(|part| part.len()).sum::<usize>();
+    let size = u32::try_from(box_bytes).map_err(io::Error::other)?.to_be_bytes();
+    Ok([&[&size[..], kind], parts].concat().concat())
 }

@@ -7,6 +7,7 @@ use std::io;
 
 use mp4_atom::{self as mp4, Atom, Encode, esds};
 
+use super::boxes::raw_box;
 use super::format::Mp4Format;
 use super::scratch::Extent;
 use super::tags::Tags;
@@ -150,13 +151,6 @@ impl SampleTable {
             ..Default::default()
         }
     }
-}
-
-pub fn raw_box(kind: &[u8; 4], parts: &[&[u8]]) -> io::Result<Vec<u8>> {
-    const HEADER_BYTES: usize = 8;
-    let box_bytes = HEADER_BYTES + parts.iter().map(|part| part.len()).sum::<usize>();
-    let size = u32::try_from(box_bytes).map_err(io::Error::other)?.to_be_bytes();
-    Ok([&[&size[..], kind], parts].concat().concat())
 }
 
 /// Builds the parts that the picture and sound tracks have in common.

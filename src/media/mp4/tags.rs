@@ -6,8 +6,7 @@ use std::path::Path;
 
 use mp4_atom::{self as mp4, Encode, FourCC};
 
-use super::boxes::{self, Body};
-use super::mux::raw_box;
+use super::boxes::{self, Body, raw_box};
 use crate::error::{Error, Result};
 use crate::media::footage::open_file;
 

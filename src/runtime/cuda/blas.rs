@@ -59,6 +59,9 @@ functions!(CublasLt {
     ) -> Status;
 });
 
+/// The package with cuBLASLt. Its number is the toolkit's: it has had cuBLAS 13.1 since CUDA 13.0 Update 2.
+pub(super) const CUBLAS_PACKAGE: &str = "libcublas-13-0";
+
 fn library() -> Result<&'static Loaded<CublasLt>> {
     static LIBRARY: OnceLock<Option<Loaded<CublasLt>>> = OnceLock::new();
     let version_of = |api: &CublasLt| {
@@ -67,9 +70,7 @@ fn library() -> Result<&'static Loaded<CublasLt>> {
         Some([number / 10_000, number / 100 % 100, number % 100])
     };
     let loaded = LIBRARY.get_or_init(|| loader::load("cublasLt", version_of)).as_ref();
-    loaded.ok_or_else(|| {
-        loader::unusable("cuBLASLt (libcublasLt.so.13) is not installed", super::libraries::CUBLAS_PACKAGE)
-    })
+    loaded.ok_or_else(|| loader::unusable("cuBLASLt (libcublasLt.so.13) is not installed", CUBLAS_PACKAGE))
 }
 
 /// Fails if cuBLASLt is missing.

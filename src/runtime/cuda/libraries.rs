@@ -1,6 +1,6 @@
 //! Whether NVIDIA's libraries are installed, and which ones this process finds.
 
-use super::blas::{self, Blas};
+use super::blas::{self, Blas, CUBLAS_PACKAGE};
 use super::driver::{DeviceSpan, Gpu};
 use super::loader::Version;
 use super::nccl::SPARK_VERSION_MIN;
@@ -8,8 +8,6 @@ use crate::error::{Error, Result};
 
 /// The first cuBLASLt with kernels that are tuned for GB10.
 const TUNED_CUBLASLT: Version = [13, 1, 0];
-/// NVIDIA numbers its packages by the toolkit. This one has had cuBLAS 13.1 since CUDA 13.0 Update 2.
-pub(super) const CUBLAS_PACKAGE: &str = "libcublas-13-0";
 /// On Arm, an earlier NCCL can lose the slots that its network thread frees, and then hangs.
 const ARM_SAFE_NCCL: Version = [2, 29, 3];
 const NCCL_REMEDY: &str = "install the newest libnccl2, or add its folder to LD_LIBRARY_PATH";

@@ -1,7 +1,9 @@
 //! A follower's side: it calls until the leader listens, and then waits for the answer.
 
 use super::line::Line;
-use super::{Answer, Fingerprints, Hello, Meeting, Peers, Wait, differs};
+use super::meeting::{Meeting, Wait};
+use super::message::{Answer, Fingerprints, Hello};
+use super::peers::Peers;
 use crate::error::{Error, Result};
 use h3run_plan::LEADER;
 use std::io;
@@ -20,14 +22,10 @@ pub fn join(meeting: &Meeting, fingerprints: Fingerprints, wait: &Wait) -> Resul
     };
     line.write(&Hello { h3run_rank: rank, fingerprints }).map_err(|_| unanswered())?;
     loop {
-        match line.read().map_err(|_| unanswered())? {
-            Some(Answer::Id(id)) => {
-                return Ok((hex::decode(id).map_err(|_| unanswered())?, Peers(vec![(LEADER, line.stream)])));
-            }
-            Some(Answer::Differs { rank, parts }) => return Err(differs(rank, &parts)),
-            Some(Answer::RankIsTaken) => {
-                let error = Error::bad_input(format!("another process has already joined as rank {rank}"));
-                return Err(error.at("--rank").remedy("give each its own"));
+        match line.read::<Answer>().map_err(|_| unanswered())? {
+            Some(answer) => {
+                let id = answer.into_id(rank)?.ok_or_else(unanswered)?;
+                return Ok((id, Peers(vec![(LEADER, line.stream)])));
             }
             None if wait.goes_on()? => {}
             None => {

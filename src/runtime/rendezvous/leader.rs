@@ -1,7 +1,9 @@
 //! The leader's side: it listens until every follower has come, and compares their fingerprints with its own.
 
 use super::line::Line;
-use super::{Answer, COUNT_PART, Fingerprints, Hello, Meeting, Peers, Wait, differs, is_closed};
+use super::meeting::{Meeting, Wait};
+use super::message::{Answer, COUNT_PART, Fingerprints, Hello, differs};
+use super::peers::{Peers, is_closed};
 use crate::error::{Error, Result};
 use std::collections::{BTreeMap, VecDeque};
 use std::io::ErrorKind;

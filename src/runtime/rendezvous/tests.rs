@@ -2,9 +2,11 @@
 
 use super::line::LINE_BYTES_MAX;
 use super::*;
+use crate::error::Error;
 use crate::error::ErrorKind::{BadInput, Failed};
+use h3run_plan::Ranks;
 use std::io::Write;
-use std::net::TcpListener;
+use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::thread::{self, JoinHandle};
 
 const ID: [u8; 3] = [1, 2, 3];

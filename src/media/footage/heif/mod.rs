@@ -11,10 +11,9 @@ use std::path::{Path, PathBuf};
 use image::metadata::Orientation;
 use mp4_atom::{Atom, Auxc, Clap, Colr, Imir, Irot};
 
-use super::checks::{Decoded, damaged};
+use super::checks::{Decoded, damaged, decode};
 use super::colour::Colours;
 use super::samples::{Header, Levels};
-use super::still::decode;
 use super::truncation::check_whole;
 use crate::error::Result;
 use items::Items;

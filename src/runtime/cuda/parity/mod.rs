@@ -3,6 +3,7 @@
 //! Every tensor has an allocation of its own, so that the simulator and compute-sanitizer see an overrun.
 
 pub(super) mod attention;
+mod cases;
 mod convolution;
 mod ends;
 mod int8;
@@ -10,6 +11,8 @@ mod layer;
 pub(super) mod nvfp4;
 pub mod operands;
 pub(super) mod sol;
+
+pub use cases::CASES;
 
 use super::arguments::Operand;
 use super::compile::Images;
@@ -27,38 +30,6 @@ use operands::{Data, decode, encode, run_on_cpu};
 use std::sync::Arc;
 
 const WORKSPACE_BYTES: u64 = 1 << 20;
-
-pub type Case = fn(&mut Parity) -> Result;
-
-/// The names appear in the doctor's JSON, so scripts may rely on them.
-pub const CASES: &[(&str, Case)] = &[
-    ("products", layer::matmul),
-    ("8-bit products", layer::linear_in_8_bits),
-    ("widening packed weights", layer::dequantise),
-    ("norms", layer::norm),
-    ("norms that add and quantise", layer::add_norm_and_quantise),
-    ("norms and rotation of q and k", layer::qk_norm_rope),
-    ("SwiGLU", layer::swiglu),
-    ("gated residuals", layer::residual),
-    ("attention", attention::exact),
-    ("attention with large scores", attention::scores_that_would_overflow_a_plain_softmax),
-    ("means of tiles", attention::tile_means),
-    ("selecting tiles", attention::selection),
-    ("sparse attention", attention::sparse),
-    ("8-bit attention", attention::in_8_bits),
-    ("elementwise steps", ends::elementwise_and_gather),
-    ("LoKr's mixing of blocks", ends::mix_blocks),
-    ("stitching tiles", ends::stitch),
-    ("the audio decoder's kernels", ends::audio_kernels),
-    ("the encoders' kernels", ends::encoder_kernels),
-    ("Sol-Attn's routing", sol::routing),
-    ("Sol-Attn", sol::attention),
-    ("quantising to NVFP4", nvfp4::quantising),
-    ("NVFP4 matmuls", nvfp4::matmul),
-    ("convolutions", convolution::convolve),
-    ("the pixel shuffle", convolution::pixel_shuffle),
-    ("causal convolutions and group norms", convolution::causal),
-];
 
 /// Runs kernels on the GPU, over seeded operands.
 pub struct Parity {
