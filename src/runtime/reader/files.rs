@@ -16,7 +16,8 @@ const FOLIO_BYTES_MAX: u64 = 2 << 20;
 pub enum Io {
     /// Bypasses the page cache, which on unified memory competes with the GPU.
     Direct,
-    /// Reads through the page cache, which then serves later passes and later runs.
+    /// Copies from the page cache with `pread`, and leaves the pages there for later passes and later runs. Despite the
+    /// name, nothing is mapped: a mapping raises SIGBUS if the file shrinks or the disk fails during the copy.
     Mapped,
 }
 
@@ -55,7 +56,6 @@ impl Files {
 }
 
 impl ByteSource for Files {
-    /// Nothing is mapped, since a mapping raises SIGBUS if the file shrinks or the disk fails during the copy.
     fn read_at(&self, file: usize, buffer: &mut [u8], offset_bytes: u64) -> io::Result<usize> {
         let file = &self.files[file];
         if self.io == Io::Mapped {

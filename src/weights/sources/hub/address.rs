@@ -1,13 +1,12 @@
 //! URLs: building the Hub's, and resolving those to which it redirects.
 
-use percent_encoding::{AsciiSet, CONTROLS, NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ureq::http::Uri;
+use url::Url;
 
 const ESCAPED_IN_SEGMENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-/// These characters are illegal in a URL, but some servers send them unescaped, and browsers accept that.
-const ESCAPED_IN_LOCATION: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
 
-/// `None` unless the text is a whole http or https URL.
+/// Parses a whole http or https URL. Any other text gives `None`.
 pub fn parse(text: &str) -> Option<Uri> {
     let url: Uri = text.parse().ok()?;
     (matches!(url.scheme_str()?, "http" | "https") && !url.host()?.is_empty()).then_some(url)
@@ -26,42 +25,20 @@ pub fn have_same_origin(a: &Uri, b: &Uri) -> bool {
     origin(a) == origin(b)
 }
 
-/// Adds segments to the path of `base`. A slash within a segment is escaped.
+/// Adds segments to the path of `base`. They are escaped as `huggingface_hub` escapes them, which is more than `Url`
+/// would, and a slash within one is escaped too.
 pub fn below<'a>(base: &Uri, segments: impl IntoIterator<Item = &'a str>) -> String {
+    let (scheme, authority) =
+        (base.scheme_str().unwrap_or_default(), base.authority().map_or("", |part| part.as_str()));
     let escaped = segments.into_iter().map(|segment| format!("/{}", utf8_percent_encode(segment, ESCAPED_IN_SEGMENT)));
-    format!("{}{}{}", root(base), base.path().trim_end_matches('/'), String::from_iter(escaped))
+    format!("{scheme}://{authority}{}{}", base.path().trim_end_matches('/'), String::from_iter(escaped))
 }
 
-/// Resolves a `Location` header against the URL that sent it, as RFC 3986 describes in section 5.
+/// Resolves a `Location` header against the URL that sent it, as a browser does.
 pub fn resolve(base: &Uri, location: &str) -> Option<Uri> {
-    let location = utf8_percent_encode(location.split('#').next()?, ESCAPED_IN_LOCATION).to_string();
-    let (path, query) = location.split_at(location.find('?').unwrap_or(location.len()));
-    let has_scheme = path.split('/').next()?.contains(':');
-    let path = match path {
-        _ if has_scheme => return parse(&location),
-        _ if path.starts_with("//") => return parse(&format!("{}:{location}", base.scheme_str()?)),
-        _ if path.starts_with('/') => path.into(),
-        "" => base.path().into(),
-        _ => format!("{}/{path}", base.path().rsplit_once('/')?.0),
-    };
-    parse(&format!("{}/{}{query}", root(base), without_dot_segments(&path)))
-}
-
-fn root(url: &Uri) -> String {
-    format!("{}://{}", url.scheme_str().unwrap_or_default(), url.authority().map_or("", |part| part.as_str()))
-}
-
-/// The result has no leading slash.
-fn without_dot_segments(absolute_path: &str) -> String {
-    let mut kept = Vec::new();
-    for segment in absolute_path.split('/').skip(1) {
-        match segment {
-            "." => {}
-            ".." => _ = kept.pop(),
-            _ => kept.push(segment),
-        }
-    }
-    kept.join("/")
+    let mut url = Url::parse(&base.to_string()).ok()?.join(location).ok()?;
+    url.set_fragment(None);
+    parse(url.as_str())
 }
 
 #[cfg(test)]
@@ -77,6 +54,7 @@ mod tests {
             ("/x/./y/../z?next=http://a/../b#part", "https://hub.test/x/z?next=http://a/../b"),
             ("x y", "https://hub.test/a/b/x%20y"),
             ("../../../x", "https://hub.test/x"),
+            ("/x?a=%27b%27&Signature=c~d_e-%2B", "https://hub.test/x?a=%27b%27&Signature=c~d_e-%2B"),
             ("?r", "https://hub.test/a/b/c?r"),
         ] {
             assert_eq!(resolve(&base, location).unwrap().to_string(), expected);
