@@ -30,8 +30,7 @@ use names::{Commit, Id, RepoPath};
 pub use pinned::PinnedFile;
 use progress::DownloadProgress;
 pub use settings::Settings;
-
-static NEVER_STOP: AtomicBool = AtomicBool::new(false);
+use wait::never_stop;
 
 /// Whether text has the form owner/name, optionally followed by @revision.
 pub fn is_id(text: &str) -> bool {
@@ -74,7 +73,7 @@ impl Repo {
         // Unchanged files are linked into the new snapshot at once, because a run chooses its layout and its files by
         // what is cached.
         for file in old.files().iter().filter(|file| !repo.snapshot.has(file)) {
-            let remote = repo.describe(file, &NEVER_STOP)?;
+            let remote = repo.describe(file, &never_stop())?;
             if let Some(remote) = remote.filter(|remote| download::is_finished(&repo.snapshot, remote)) {
                 repo.snapshot.link(file, &remote.etag)?;
             }
@@ -91,7 +90,7 @@ impl Repo {
 
     fn at_newest_commit(id: Id, settings: &Settings) -> Result<Self> {
         let client = Client::new(&id, settings)?;
-        let revision = client.revision(id.revision.as_str(), &NEVER_STOP)?;
+        let revision = client.revision(id.revision.as_str(), &never_stop())?;
         let snapshot = Snapshot::create(&settings.cache, &id, revision.commit)?;
         Ok(Self { id, client, snapshot, listing: revision.files.into(), replaced_commit: None })
     }
@@ -109,7 +108,7 @@ impl Repo {
     /// Whether the repository has a file. Nothing is fetched.
     pub fn offers(&self, file: &str) -> Result<bool> {
         let file = RepoPath::parse(file)?;
-        Ok(self.snapshot.has(&file) || self.describe(&file, &NEVER_STOP)?.is_some())
+        Ok(self.snapshot.has(&file) || self.describe(&file, &never_stop())?.is_some())
     }
 
     /// The snapshot folder, in which fetched files appear under their repository paths.
@@ -123,8 +122,8 @@ impl Repo {
         if self.snapshot.has(&file) {
             return Ok(true);
         }
-        let Some(remote) = self.describe(&file, &NEVER_STOP)? else { return Ok(false) };
-        download::run(&self.client, &self.snapshot, &remote, &DownloadProgress::silent(), &NEVER_STOP)?;
+        let Some(remote) = self.describe(&file, &never_stop())? else { return Ok(false) };
+        download::run(&self.client, &self.snapshot, &remote, &DownloadProgress::silent(), &never_stop())?;
         Ok(true)
     }
 

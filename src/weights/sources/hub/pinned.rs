@@ -1,9 +1,10 @@
 //! Fetches one small file that is not on the Hub, and is known by its hash. It obeys the Hub's settings for proxies,
 //! timeouts and offline mode, and never sends the token.
 
+use super::address;
 use super::settings::Settings;
 use super::transport::{Failure, Transport};
-use super::{NEVER_STOP, address};
+use super::wait::never_stop;
 use crate::error::{Error, Result};
 use crate::events::{WeightsEvent, emit};
 use crate::runtime::cache;
@@ -46,7 +47,7 @@ impl PinnedFile<'_> {
 
     fn download(&self, settings: &Settings) -> Result<Vec<u8>, Failure> {
         let url = address::parse(self.url).ok_or_else(|| Failure::Transient("it is no URL".into()))?;
-        let mut response = Transport::new(settings).send(&Method::GET, &url, None, 0, &NEVER_STOP)?;
+        let mut response = Transport::new(settings).send(&Method::GET, &url, None, 0, &never_stop())?;
         if !response.status().is_success() {
             return Err(Failure::Transient(format!("the server answered {}", response.status())));
         }

@@ -55,7 +55,7 @@ impl TestHub {
     }
 
     fn fetch(&self, files: &[&str]) -> Result {
-        self.open(ID)?.fetch(&files.iter().map(|&file| file.into()).collect::<Vec<_>>(), &NEVER_STOP)
+        self.open(ID)?.fetch(&files.iter().map(|&file| file.into()).collect::<Vec<_>>(), &never_stop())
     }
 
     fn served(&self, file: &str) -> PathBuf {
@@ -359,7 +359,7 @@ fn only_the_remainder_needs_space() {
     let hub = TestHub::new();
     write(hub.partial(), [b'a'; 1000]);
     let repo = hub.open(ID).unwrap();
-    let remote = repo.describe(&RepoPath::parse(SHARD).unwrap(), &NEVER_STOP).unwrap().unwrap();
+    let remote = repo.describe(&RepoPath::parse(SHARD).unwrap(), &never_stop()).unwrap().unwrap();
     assert_eq!(download::remaining_bytes(&repo.snapshot, &remote), 999_000);
 }
 

@@ -9,6 +9,11 @@ use crate::error::{Error, Result};
 
 pub const POLL_PERIOD: Duration = Duration::from_millis(50);
 
+/// A stop flag that nobody else can set, for the short requests that only their timeout ends.
+pub fn never_stop() -> AtomicBool {
+    AtomicBool::new(false)
+}
+
 pub fn check(stop: &AtomicBool) -> Result {
     if stop.load(Ordering::Relaxed) { Err(Error::interrupted()) } else { Ok(()) }
 }
