@@ -39,6 +39,7 @@ macro_rules! envelopes {
     };
 }
 
+/// The requests of the README's commands and tables. Any other is planned at start, in about 0.2 s.
 pub const BAKED_ENVELOPES: &[BakedEnvelope] = envelopes![
     "480p-5s": Official Exact,
     "768p-5s": Official Exact,
@@ -48,20 +49,12 @@ pub const BAKED_ENVELOPES: &[BakedEnvelope] = envelopes![
     "comfy-768p-5s": Comfy Exact,
     "comfy-768p-5s-keyframes": Comfy Exact,
     "comfy-768p-15s": Comfy Exact,
-    "fast-768p-5s": Official Fast,
-    "fast-768p-5s-keyframes": Official Fast,
-    "draft-768p-5s": Official Draft,
-    "draft-768p-5s-keyframes": Official Draft,
     "comfy-fast-768p-5s": Comfy Fast,
     "comfy-fast-768p-5s-keyframes": Comfy Fast,
     "comfy-draft-768p-5s": Comfy Draft,
-    "comfy-draft-768p-5s-keyframes": Comfy Draft,
     "comfy-turbo-768p-5s": ComfyTurbo Exact,
-    "comfy-turbo-768p-5s-keyframes": ComfyTurbo Exact,
     "comfy-turbo-fast-768p-5s": ComfyTurbo Fast,
-    "comfy-turbo-fast-768p-5s-keyframes": ComfyTurbo Fast,
     "comfy-turbo-draft-768p-5s": ComfyTurbo Draft,
-    "comfy-turbo-draft-768p-5s-keyframes": ComfyTurbo Draft,
 ];
 
 impl BakedEnvelope {

@@ -1,4 +1,4 @@
-//! Named sets of lossy options. Plans are baked for each.
+//! Named sets of lossy options.
 
 use crate::{Device, MatmulPrecision, Sol, Target};
 

@@ -44,9 +44,8 @@ fn the_plan_gives_the_work_an_estimate_and_the_smallest_budget() {
     let [exact, fast, draft] = ["exact", "fast", "draft"].map(|preset| json(&format!("--preset {preset}")));
     let seconds = |plan: &Value| plan["estimate"]["seconds"].as_f64().unwrap();
     assert!(seconds(&draft) < seconds(&fast) && seconds(&fast) < 0.4 * seconds(&exact));
-    for (plan, name) in [(&exact, "768p-5s,"), (&fast, "fast-768p-5s,"), (&draft, "draft-768p-5s,")] {
-        assert!(plan["planned_at"] == "build" && plan["plan"].as_str().unwrap().starts_with(name), "{}", plan["plan"]);
-    }
+    assert!(exact["plan"].as_str().unwrap().starts_with("768p-5s,"), "{}", exact["plan"]);
+    assert_eq!([&exact, &fast, &draft].map(|plan| &plan["planned_at"]), ["build", "start", "start"]);
     assert_eq!(exact["estimate"]["source"], "gb10");
 
     // Each of 49 passes has 50 blocks, which attend over 38,222 rows with 56 heads of 128.

@@ -118,7 +118,7 @@ fn a_baked_plan_is_not_used_for_a_request_that_needs_far_less() {
 }
 
 #[test]
-fn each_preset_has_a_baked_plan_for_each_usual_set_of_weights() {
+fn each_baked_plan_for_768p_serves_its_own_weights_and_preset() {
     for source in BAKED_ENVELOPES.iter().filter(|source| source.name.ends_with("768p-5s")) {
         for passes in [4, 8, 49] {
             let mut request = request([1344, 768], 124, 512, passes);
