@@ -150,12 +150,16 @@ fn a_name_that_is_too_long_is_refused_before_any_work() {
 #[test]
 fn a_failed_allocation_exits_with_3() {
     let sandbox = Sandbox::new();
-    for kilobytes in (10_000..250_000).step_by(20_000) {
-        let run = sandbox.limited(&format!("-d {kilobytes}"), &format!("--model-path model -p fox {SMALL}"));
-        if run.status != Some(0) {
-            run.fails(3, &["memory"]);
-        }
+    let run_within =
+        |kilobytes: u32| sandbox.limited(&format!("-d {kilobytes}"), &format!("--model-path model -p fox {SMALL}"));
+    let runs = (10_000..250_000).step_by(20_000).map(run_within);
+    let failures = Vec::from_iter(runs.filter(|run| run.status != Some(0)));
+    // An orderly refusal also exits with 3, so the allocator's own message must be among them.
+    assert!(failures.iter().any(|run| run.stderr.contains("the system refused an allocation")));
+    for run in failures {
+        run.fails(3, &["memory"]);
     }
+    run_within(4_000_000).succeeds();
 }
 
 #[test]

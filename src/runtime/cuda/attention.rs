@@ -163,18 +163,35 @@ fn quantised(launcher: &Launcher, k: &QuantisedAttention<Operand>) -> Result {
 mod tests {
     use super::*;
     use crate::runtime::cuda::grid::LAUNCH_FLOPS_MAX;
+    use h3run_plan::{Device, Kernel, Model, Op, ROWS_MAX, Ranks, Request, Scope, Stage, Target, sketch};
+
+    /// The heads that one attention op of the real DiT has, on one of `count` ranks.
+    fn heads_of_a_launch(count: u32) -> Heads {
+        let target = Target { ranks: Ranks { rank: 0, count }, ..Target::new(Device::Cuda) };
+        let (program, _) = sketch(&Model::official(), &Request::of_size([1344, 768], 124), target, Scope::WHOLE);
+        let denoise = program.stages.iter().find(|stage| stage.id == Stage::Denoise).unwrap();
+        let found = denoise.ops.iter().find_map(|op| match op {
+            Op::Compute(Kernel::Attention(AttentionKernel::Exact(attention))) => Some(attention.heads),
+            _ => None,
+        });
+        found.unwrap()
+    }
 
     #[test]
     fn no_launch_takes_half_a_second_at_gb10s_rate_and_each_fills_the_gpu() {
         const FLOPS_PER_SECOND: f64 = 75e12;
         const RESIDENT_BLOCKS: u32 = 2 * 48;
-        for rows in [38_222, 109_000, 220_000, h3run_plan::ROWS_MAX] {
-            let flops = attention_block_flops(QUERIES, rows, 128);
-            let all = Vec::from_iter(slices([rows.div_ceil(QUERIES), 56, 1], LAUNCH_FLOPS_MAX / flops));
-            let blocks = all.iter().map(|slice| slice.blocks.iter().product::<u32>());
-            let waves = blocks.clone().max().unwrap().div_ceil(RESIDENT_BLOCKS);
-            assert!(f64::from(waves * RESIDENT_BLOCKS) * flops as f64 / FLOPS_PER_SECOND < 0.5, "{rows} rows");
-            assert!(blocks.min().unwrap() >= RESIDENT_BLOCKS, "{rows} rows");
+        assert_eq!(heads_of_a_launch(1).query, 14);
+        for heads in Model::official().transformer.rank_counts().map(heads_of_a_launch) {
+            for rows in [38_222, 109_000, 220_000, ROWS_MAX] {
+                let flops = attention_block_flops(QUERIES, rows, heads.size);
+                let all = Vec::from_iter(slices([rows.div_ceil(QUERIES), heads.query, 1], LAUNCH_FLOPS_MAX / flops));
+                let blocks = all.iter().map(|slice| slice.blocks.iter().product::<u32>());
+                let waves = blocks.clone().max().unwrap().div_ceil(RESIDENT_BLOCKS);
+                let seconds = f64::from(waves * RESIDENT_BLOCKS) * flops as f64 / FLOPS_PER_SECOND;
+                assert!(seconds < 0.5, "{rows} rows, {heads:?}");
+                assert!(blocks.min().unwrap() >= RESIDENT_BLOCKS, "{rows} rows, {heads:?}");
+            }
         }
     }
 }
