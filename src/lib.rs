@@ -27,3 +27,12 @@ pub mod for_benchmarks {
     pub use crate::runtime::reader::{Conversion, Files, Io, Piece, Reader, WeightPieces};
     pub use crate::weights::{Header, tiny::write as write_random_model, tiny::write_light_decoder};
 }
+
+/// The parsers that the targets in `fuzz/` call. It may change in any release.
+#[doc(hidden)]
+pub mod for_fuzzing {
+    pub use crate::media::footage::{Clip, Picture};
+    pub use crate::media::mp4::Tags;
+    pub use crate::runtime::rendezvous::{Answer, Hello, Line};
+    pub use crate::weights::{Header, parse_format_tag};
+}

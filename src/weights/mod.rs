@@ -26,6 +26,7 @@ mod tokenizer;
 
 pub use checkpoint::{Checkpoint, Config};
 pub use components::{COMPONENTS, flag_of, folder_of};
+pub use formats::format_tag::parse as parse_format_tag;
 pub use formats::header::{Header, dtype_of};
 pub use formats::statistics::Statistics;
 pub use formats::tensor_names::QkvLayout;
