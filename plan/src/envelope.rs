@@ -99,9 +99,13 @@ impl Envelope {
             })
         };
         let mut demand = Demand::default();
-        programs().for_each(|program| demand.add(&program));
+        for program in programs() {
+            demand.add(&program);
+        }
         let layout = demand.place();
-        programs().try_for_each(|program| bind(&program, &layout).map(drop))?;
+        for program in programs() {
+            bind(&program, &layout)?;
+        }
 
         let largest = layout.largest_stage();
         if largest.peak_bytes > self.arena_max.0 {
@@ -134,17 +138,19 @@ impl Envelope {
             return Err("an envelope has `keyframes` or up to 12 `references`, but not both".into());
         }
         let keyframe = |role| Condition { role, footage: Some(Footage { size, frames: 1 }), sound_latents: 0 };
-        let keyframes = [Role::FirstFrame, Role::LastFrame].map(keyframe).into_iter().filter(|_| self.keyframes);
+        let keyframes =
+            if self.keyframes { vec![keyframe(Role::FirstFrame), keyframe(Role::LastFrame)] } else { Vec::new() };
         let references = self.references.iter().map(|reference| Condition {
             role: Role::Reference,
             footage: reference.size.map(|size| Footage { size, frames: reference.frames.unwrap_or(1) }),
             sound_latents: if reference.sound { plain.audio_latents() + 1 } else { 0 },
         });
-        let items = Vec::from_iter(keyframes.chain(references));
+        let items = Vec::from_iter(keyframes.into_iter().chain(references));
         crate::conditions::check(&items)?;
         let (conditions, label_tokens) = Conditions::with_assumed_labels(items);
         let request = Request { tokens: tokens.saturating_add(label_tokens), conditions, ..plain };
-        request.check().map(|()| request)
+        request.check()?;
+        Ok(request)
     }
 
     /// The requests that each make some buffer its largest. No single canvas does that for all buffers: for example, a

@@ -114,9 +114,13 @@ impl<'a> Lifetimes<'a> {
         self.died.clear();
         for_each_value(op, |value| {
             let buffer = self.program.values[value].buffer;
-            self.born.extend((self.uses_so_far[value] == 0).then_some(buffer));
+            if self.uses_so_far[value] == 0 {
+                self.born.push(buffer);
+            }
             self.uses_so_far[value] += 1;
-            self.died.extend((self.uses_so_far[value] == self.uses[value]).then_some(buffer));
+            if self.uses_so_far[value] == self.uses[value] {
+                self.died.push(buffer);
+            }
         });
         (&self.born, &self.died)
     }

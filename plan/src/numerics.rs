@@ -68,17 +68,32 @@ impl Numerics {
             QuantisedNetwork { format: stored.format, is_rotated, network }
         }));
         weights.retain(|weights| !(variant.has_light_decoder && weights.network == Network::VideoDecoder));
-        let mut steps = Vec::from_iter((!weights.is_empty()).then_some(LossyStep::QuantisedWeights(weights)));
-        steps.extend((variant.time_curve != TimeCurve::Embedded).then_some(LossyStep::PrunedAdaLn));
+        let mut steps = Vec::new();
+        if !weights.is_empty() {
+            steps.push(LossyStep::QuantisedWeights(weights));
+        }
+        if variant.time_curve != TimeCurve::Embedded {
+            steps.push(LossyStep::PrunedAdaLn);
+        }
         let matmuls = outline.quantised_matmuls.iter();
         steps.extend(matmuls.map(|&(stage, dtype)| LossyStep::QuantisedMatmuls { stage, dtype }));
-        steps.extend(target.is_attention_8bit.then_some(LossyStep::Attention8Bit));
-        steps.extend(variant.sparsity.map(|sparsity| LossyStep::SparseAttention { sparsity }));
+        if target.is_attention_8bit {
+            steps.push(LossyStep::Attention8Bit);
+        }
+        if let Some(sparsity) = variant.sparsity {
+            steps.push(LossyStep::SparseAttention { sparsity });
+        }
         let (shortcuts, passes) = (request.schedule.shortcuts(), request.schedule.passes());
         let (sol, skipped) = (Sol::used_by(variant, target, request), passes - request.schedule.full_passes());
-        steps.extend(sol.map(|Sol { tau, .. }| LossyStep::SolAttention { tau, exact_passes: shortcuts.exact_passes }));
-        steps.extend((skipped > 0).then_some(LossyStep::SkippedPasses { shortcuts, skipped, passes }));
-        steps.extend(variant.has_light_decoder.then_some(LossyStep::LightDecoder));
+        if let Some(Sol { tau, .. }) = sol {
+            steps.push(LossyStep::SolAttention { tau, exact_passes: shortcuts.exact_passes });
+        }
+        if skipped > 0 {
+            steps.push(LossyStep::SkippedPasses { shortcuts, skipped, passes });
+        }
+        if variant.has_light_decoder {
+            steps.push(LossyStep::LightDecoder);
+        }
         Self(steps)
     }
 

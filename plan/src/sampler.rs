@@ -133,12 +133,17 @@ impl<'a> Sampler<'a> {
         if self.keeps_rows {
             self.restore_kept_rows(p, pass);
         }
-        let velocities = self.velocities.filter(|_| self.schedule.is_full(pass)).into_iter().flatten();
-        let changed = velocity_states(self.modality).into_iter().zip(velocities);
-        let changed = changed.chain(self.denoised.map(|denoised| (SamplerState::Denoised(self.modality), denoised)));
-        for (state, tensor) in changed.chain([(SamplerState::Latents(self.modality), self.latents)]) {
-            p.push(Op::Download(Output::State { state, pass }, tensor));
+        let mut download = |state, tensor| p.push(Op::Download(Output::State { state, pass }, tensor));
+        if self.schedule.is_full(pass)
+            && let Some([latest, previous]) = self.velocities
+        {
+            download(SamplerState::Velocity(self.modality), latest);
+            download(SamplerState::PreviousVelocity(self.modality), previous);
         }
+        if let Some(denoised) = self.denoised {
+            download(SamplerState::Denoised(self.modality), denoised);
+        }
+        download(SamplerState::Latents(self.modality), self.latents);
         self.clean.take()
     }
 

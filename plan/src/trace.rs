@@ -168,7 +168,9 @@ impl<'a> Tracer<'a> {
 
     pub fn push(&mut self, op: Op) {
         self.program.list_bytes += self.copies.get() * size_of::<Op>() as u64;
-        self.op_copies.extend((self.detail == Detail::Outline).then(|| self.copies.get()));
+        if self.detail == Detail::Outline {
+            self.op_copies.push(self.copies.get());
+        }
         self.stage.ops.push(op);
     }
 

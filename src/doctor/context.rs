@@ -46,9 +46,10 @@ impl fmt::Display for Context {
             Some(_) => ("the kernels and cuBLASLt", "cuMemGetInfo"),
         };
         writeln!(f, "{what} take {measured} by {source}, and the allowance is {allowance}")?;
-        self.used_before_bytes.iter().try_for_each(|&bytes| {
-            writeln!(f, "the bare context and other programs take {}, which no budget includes", Bytes(bytes))
-        })
+        if let Some(bytes) = self.used_before_bytes {
+            writeln!(f, "the bare context and other programs take {}, which no budget includes", Bytes(bytes))?;
+        }
+        Ok(())
     }
 }
 

@@ -44,7 +44,7 @@ struct Damage {
 
 /// Lists every file in a model's folder, or in the cached snapshot of a Hub id.
 pub fn list(model_path: &Path) -> Result<Listing> {
-    let hub_id = model_path.to_str().filter(|_| Store::is_hub_id(model_path));
+    let hub_id = Store::hub_id(model_path);
     let folder = match hub_id {
         Some(id) => {
             let settings = hub::Settings { offline: true, ..hub::Settings::from_env()? };
@@ -55,7 +55,10 @@ pub fn list(model_path: &Path) -> Result<Listing> {
                     .remedy(format!("the doctor downloads nothing, so run `h3run pull --model-path {id}` first"));
             hub::Repo::open(id, settings).map_err(|_| absent)?.folder().into()
         }
-        None => Store::open("--model-path", model_path).map(|_| model_path.to_owned())?,
+        None => {
+            Store::open("--model-path", model_path)?;
+            model_path.to_owned()
+        }
     };
     let mut files = Vec::new();
     walk(&folder, &mut BTreeSet::new(), &mut files)?;
@@ -134,7 +137,10 @@ fn examine(path: &Path, hash: Option<&RecordedHash>) -> Result {
         Header::read_or(path, &remedy_for_damage(path))?;
     }
     let found = path.metadata().map_err(unreadable)?;
-    let Some(hash) = hash.filter(|_| found.is_file()) else { return Ok(()) };
+    let Some(hash) = hash else { return Ok(()) };
+    if !found.is_file() {
+        return Ok(());
+    }
     let (files, mut buffer) = (Files::open(&[path.into()], Io::Direct)?, staging(BUFFER_BYTES)?);
     let advance = |bytes| emit(WeightsEvent::HashingAdvanced { bytes });
     let matches = hash.matches(&files, found.len(), &mut buffer, advance).map_err(unreadable)?;
@@ -162,6 +168,9 @@ impl fmt::Display for FileFindings {
             let caveat = if is_weights(Path::new(file)) { " (its header and length are sound)" } else { "" };
             writeln!(f, "no recorded hash: {file}{caveat}")?;
         }
-        damaged.iter().try_for_each(|damage| writeln!(f, "damaged: {}", damage.problem))
+        for damage in damaged {
+            writeln!(f, "damaged: {}", damage.problem)?;
+        }
+        Ok(())
     }
 }

@@ -22,7 +22,7 @@ impl RecordedHash {
         // Only a name directly in `blobs/` counts. A blob may itself link into `blobs/XX/`, where the names look
         // similar but are not the file's SHA-256.
         let of_blob = |step: &PathBuf| {
-            step.parent().filter(|folder| folder.ends_with("blobs")).and(Self::parse(step.file_name()?.to_str()?))
+            if step.parent()?.ends_with("blobs") { Self::parse(step.file_name()?.to_str()?) } else { None }
         };
         let steps = links(path);
         steps.iter().find_map(of_blob).or_else(|| steps.iter().find_map(|step| Self::noted_for(step)))

@@ -42,7 +42,9 @@ impl fmt::Display for Kernels {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (all, wrong) = (self.cases.len(), self.failures().count());
         writeln!(f, "{} of {all} cases agree with the CPU, over {} launches", all - wrong, self.launches)?;
-        self.failures().try_for_each(|(name, problem)| writeln!(f, "{name}: {problem}"))?;
+        for (name, problem) in self.failures() {
+            writeln!(f, "{name}: {problem}")?;
+        }
         if wrong > 0 {
             writeln!(f, "{DISTRUST}")?;
         }

@@ -107,7 +107,10 @@ impl fmt::Display for Link {
         let way = if interfaces.is_empty() { "no network interface".into() } else { interfaces.join(" and ") };
         writeln!(f, "rank {rank} of {count}, with NCCL {nccl}")?;
         writeln!(f, "{:.2} GB/s each way, over {way}", bytes_per_second / 1e9)?;
-        self.problem().iter().try_for_each(|problem| writeln!(f, "{problem}"))
+        if let Some(problem) = self.problem() {
+            writeln!(f, "{problem}")?;
+        }
+        Ok(())
     }
 }
 

@@ -59,12 +59,15 @@ pub fn software(found: &Result<Gpu, NoGpu>, requires_gpu: bool) -> Software {
 
 impl Findings for Software {
     fn problem(&self) -> Option<Error> {
+        if !self.is_needed {
+            return None;
+        }
         let first = [&self.driver, &self.nvrtc, &self.cublaslt].into_iter().find_map(|found| found.problem.clone());
-        first.filter(|_| self.is_needed).map(Error::failed)
+        first.map(Error::failed)
     }
 
     fn warning(&self) -> Option<String> {
-        self.gpu.as_ref().and_then(|_| libraries::cublaslt_warning())
+        if self.gpu.is_some() { libraries::cublaslt_warning() } else { None }
     }
 
     fn is_partial(&self) -> bool {
@@ -127,6 +130,9 @@ impl fmt::Display for Memory {
         if let Some(bytes) = self.forecast_bytes {
             writeln!(f, "forecast  {} for the timed request, on the official weights", Bytes(bytes))?;
         }
-        self.refusal.iter().try_for_each(|refusal| writeln!(f, "{refusal}"))
+        if let Some(refusal) = &self.refusal {
+            writeln!(f, "{refusal}")?;
+        }
+        Ok(())
     }
 }

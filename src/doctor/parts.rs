@@ -89,8 +89,15 @@ impl fmt::Display for PartFindings {
         if self.missing.is_empty() && self.undecided.is_empty() {
             return writeln!(f, "every tensor that a text-to-video run reads is there");
         }
-        self.undecided.iter().try_for_each(|problem| writeln!(f, "not checked: {problem}"))?;
-        self.missing.iter().try_for_each(|problem| writeln!(f, "missing: {problem}"))?;
-        self.remedy.iter().try_for_each(|remedy| writeln!(f, "{remedy}"))
+        for problem in &self.undecided {
+            writeln!(f, "not checked: {problem}")?;
+        }
+        for problem in &self.missing {
+            writeln!(f, "missing: {problem}")?;
+        }
+        if let Some(remedy) = &self.remedy {
+            writeln!(f, "{remedy}")?;
+        }
+        Ok(())
     }
 }

@@ -134,7 +134,10 @@ impl fmt::Display for WholeRun {
         for result @ Comparison { name, error } in &self.results {
             writeln!(f, "{}", result.problem().unwrap_or_else(|| format!("{name}: within {error:.1e} of the CPU")))?;
         }
-        self.problem().map_or(Ok(()), |_| writeln!(f, "{DISTRUST}"))
+        if self.problem().is_some() {
+            writeln!(f, "{DISTRUST}")?;
+        }
+        Ok(())
     }
 }
 

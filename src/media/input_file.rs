@@ -61,7 +61,7 @@ impl InputFile {
     }
 
     pub fn reference(kind: ReferenceKind, path: &Path, sizing: &Sizing) -> Result<Self> {
-        let clip = (kind == ReferenceKind::Video).then(|| Clip::probe(path, sizing.frames_max)).transpose()?;
+        let clip = if kind == ReferenceKind::Video { Some(Clip::probe(path, sizing.frames_max)?) } else { None };
         let footage = match &clip {
             Some(clip) => Some(reference_footage(path, clip, sizing.clip_short_edge)?),
             None if kind == ReferenceKind::Image => {
@@ -91,12 +91,11 @@ impl InputFile {
             return Err(Error::bad_input(format!("it lies {place} of the video's {length} frames")).remedy(remedy));
         }
         let (frame, kind) = (frame.rem_euclid(length.into()) as u32, MediaKind::of(path)?);
-        let clip = matches!(kind, MediaKind::Clip).then(|| Clip::probe(path, FRAMES_MAX)).transpose()?;
+        let clip = if kind == MediaKind::Clip { Some(Clip::probe(path, FRAMES_MAX)?) } else { None };
         let footage = match &clip {
             Some(clip) => Some((clip.size, guide_frames(path, clip, length - frame)?)),
-            None => {
-                matches!(kind, MediaKind::Picture).then(|| Picture::size_of(path)).transpose()?.map(|size| (size, 1))
-            }
+            None if kind == MediaKind::Picture => Some((Picture::size_of(path)?, 1)),
+            None => None,
         };
         if let Some((size, _)) = footage {
             fit.announce(path, size, canvas);

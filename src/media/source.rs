@@ -55,12 +55,19 @@ impl SourceClip {
         self.picture.for_each_frame(frames.start..end, |frame| {
             if stop.load(Relaxed) { Err(Error::interrupted()) } else { visit(last.insert(fit.apply(&frame, canvas))) }
         })?;
-        last.iter().cycle().take((frames.end - end) as usize).try_for_each(visit)
+        if let Some(last) = &last {
+            for _ in end..frames.end {
+                visit(last)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn read_sound(&self, samples: Range<u64>) -> Result<[Vec<f32>; 2]> {
-        let silence = || [(); 2].map(|()| vec![0.0; (samples.end - samples.start) as usize]);
-        self.sound.as_ref().map_or_else(|| Ok(silence()), |sound| sound.read(samples.clone()))
+        match &self.sound {
+            Some(sound) => sound.read(samples),
+            None => Ok([(); 2].map(|()| vec![0.0; (samples.end - samples.start) as usize])),
+        }
     }
 
     /// Its first `samples` samples at 32 kHz.
@@ -69,10 +76,11 @@ impl SourceClip {
             return sound.for_each_block(SAMPLE_RATE_HZ, samples, visit);
         }
         let silence = vec![0.0; SAMPLE_RATE_HZ as usize];
-        let starts = (0..samples).step_by(silence.len());
-        starts
-            .map(|start| &silence[..silence.len().min((samples - start) as usize)])
-            .try_for_each(|block| visit([block; 2]))
+        for start in (0..samples).step_by(silence.len()) {
+            let block = &silence[..silence.len().min((samples - start) as usize)];
+            visit([block; 2])?;
+        }
+        Ok(())
     }
 }
 

@@ -108,7 +108,9 @@ impl Recipe {
 
     /// Says so if a run does not use the model's own sampler.
     pub fn note_other_sampler(&self, used: SamplerMethod) {
-        if let Some(own) = self.method().tag().filter(|_| used != self.method()) {
+        if used != self.method()
+            && let Some(own) = self.method().tag()
+        {
             emit(WeightsEvent::OwnSamplerOverridden { own, used: used.tag().unwrap_or("euler") });
         }
     }

@@ -90,12 +90,10 @@ impl Activations<Tensor> {
         mut consumers: impl Iterator<Item = &'a Linear> + Clone,
     ) -> Self {
         let form = consumers.clone().find_map(|consumer| consumer.quantisation_for(precision));
-        Self {
-            values: self.values.filter(|_| consumers.any(|consumer| reads_floats(consumer, precision))),
-            quantised: form.and(self.quantised),
-            scales: form.and(self.scales),
-            block_scales: form.and(self.block_scales),
-            rotation: form.map_or(1, |form| form.rotation),
+        let values = if consumers.any(|consumer| reads_floats(consumer, precision)) { self.values } else { None };
+        match form {
+            Some(form) => Self { values, rotation: form.rotation, ..self },
+            None => Self { values, quantised: None, scales: None, block_scales: None, rotation: 1 },
         }
     }
 

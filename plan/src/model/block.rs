@@ -85,13 +85,13 @@ fn up_and_activate(p: &mut Tracer, mlp: &Mlp, up: &PreparedLinear, hidden: Hidde
     }
     let x = up.forward(p, "up", hidden.normed);
     let y = Activations::buffers(p, INNER, x.values.shape.rows, hidden.precision, [&mlp.down]);
-    p.run(match y.values.filter(|_| mlp.up.outputs == mlp.down.inputs) {
-        Some(y) => Kernel::Elementwise(Elementwise {
+    p.run(match y.values {
+        Some(y) if mlp.up.outputs == mlp.down.inputs => Kernel::Elementwise(Elementwise {
             bias: x.bias,
             activation: ActivationFn::GeluTanh,
             ..Elementwise::copy(x.values, y)
         }),
-        None => Kernel::SwiGlu(SwiGlu { x, y }),
+        _ => Kernel::SwiGlu(SwiGlu { x, y }),
     });
     y
 }
@@ -108,7 +108,9 @@ fn input_for(
 ) -> Activations<Tensor> {
     let form = consumer.quantisation_for(precision);
     if form.is_none() {
-        branch.inspect(|&branch| p.run(Kernel::Residual(Residual { x, branch, classes })));
+        if let Some(branch) = branch {
+            p.run(Kernel::Residual(Residual { x, branch, classes }));
+        }
         return Activations::plain(x);
     }
     let y = Activations::quantised_buffers(p, INNER[precision as usize], [x.shape.rows, consumer.inputs], form);

@@ -115,7 +115,9 @@ pub fn sample(
             PassKind::Skipped => [video, audio].iter().flatten().for_each(|sampler| sampler.step_without_dit(p, pass)),
         }
         let [clean, _] = [video, audio].map(|sampler| sampler?.end_pass(p, pass));
-        clean.inspect(|&clean| preview(p, request, prepared, clean, pass));
+        if let Some(clean) = clean {
+            preview(p, request, prepared, clean, pass);
+        }
         p.push(Op::EndPass(pass));
     }
     Some([video?.latents, audio?.latents])

@@ -75,11 +75,13 @@ pub fn decode(p: &mut Tracer, request: &Request, latents: Tensor, segment: Segme
     let mut decoding = Decoding { decoder: &decoder, request, memories: [None; 3], is_probed: true };
     let indices = decoding.upload_indices(p);
     let carry = |level: usize| Spooled::own(Item::DecoderCarry(level as u32));
-    for (level, spec) in LEVELS.iter().enumerate().filter(|_| !segment.is_first) {
-        let pixels: u32 = decoding.size_at(level).iter().product();
-        let memory = p.buffer(spec.buffers[0], p.target.float(F16), BLOCKS * pixels, spec.channels);
-        p.push(Op::Restore(carry(level), 0, memory));
-        decoding.memories[level] = Some(memory);
+    if !segment.is_first {
+        for (level, spec) in LEVELS.iter().enumerate() {
+            let pixels: u32 = decoding.size_at(level).iter().product();
+            let memory = p.buffer(spec.buffers[0], p.target.float(F16), BLOCKS * pixels, spec.channels);
+            p.push(Op::Restore(carry(level), 0, memory));
+            decoding.memories[level] = Some(memory);
+        }
     }
     // The tail of a segment is the start of the next, which decodes it.
     let latent_frames = request.latent_frames() - if segment.is_last { 0 } else { TAIL_LATENTS };
@@ -90,8 +92,10 @@ pub fn decode(p: &mut Tracer, request: &Request, latents: Tensor, segment: Segme
         p.push(Op::Download(Output::Frames, frames));
         p.push(Op::EndTile);
     }
-    for (level, memory) in decoding.memories.into_iter().flatten().enumerate().filter(|_| !segment.is_last) {
-        p.push(Op::Save(carry(level), 0, memory));
+    if !segment.is_last {
+        for (level, memory) in decoding.memories.into_iter().flatten().enumerate() {
+            p.push(Op::Save(carry(level), 0, memory));
+        }
     }
 }
 

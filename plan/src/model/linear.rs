@@ -120,10 +120,10 @@ impl Linear {
 
         // Weights that become NVFP4 keep the rotation that they have, in the file or as int8.
         let is_nvfp4 = w.matmuls == MatmulPrecision::Nvfp4 && w.target.uses_nvfp4();
-        let nvfp4 = quantisation
-            .or(stored[0].quantisation)
-            .filter(|_| is_nvfp4)
-            .map(|form| Quantisation { format: QuantFormat::Nvfp4, ..form });
+        let nvfp4 = match quantisation.or(stored[0].quantisation) {
+            Some(form) if is_nvfp4 => Some(Quantisation { format: QuantFormat::Nvfp4, ..form }),
+            _ => None,
+        };
         let converted = (nvfp4.is_some() && !is_stored_as(&stored, nvfp4)).then(|| reserve_nvfp4(w, outputs, inputs));
         Self { stored, bias: None, loras, dtype: computed_dtype, outputs, inputs, quantisation, nvfp4, converted }
     }
@@ -135,7 +135,10 @@ impl Linear {
 
     /// The form of both operands for rows of this precision. `None` means that the matmul is exact.
     pub fn quantisation_for(&self, precision: RowPrecision) -> Option<Quantisation> {
-        self.nvfp4.filter(|_| precision == RowPrecision::FourBit).or(self.quantisation)
+        match precision {
+            RowPrecision::FourBit => self.nvfp4.or(self.quantisation),
+            RowPrecision::AboveFourBit => self.quantisation,
+        }
     }
 }
 
@@ -219,7 +222,9 @@ impl StoredRows {
                 piece.fill(w, place, suffix, &[place.shape.cols]).published = place.shape.dtype;
             };
             fill(values.rows(&rows).as_stored(), "weight");
-            block_scales.inspect(|scales| fill(scales.rows(&rows), "weight_scale"));
+            if let Some(scales) = block_scales {
+                fill(scales.rows(&rows), "weight_scale");
+            }
             let column = row_scales.cols(&rows).reshape(rows.len() as u32);
             fill(column, if is_nvfp4 { "weight_scale_2" } else { "weight_scale" });
         }

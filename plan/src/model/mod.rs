@@ -159,12 +159,16 @@ fn decode(p: &mut Tracer, model: &Model, request: &Request, latents: impl FnOnce
         decode_frames(p, model, request, video, Segment::WHOLE);
         audio
     });
-    audio.inspect(|&audio| p.stage(Stage::AudioDecode, |p| audio_decode::decode(p, &model.audio_vae, audio)));
+    if let Some(audio) = audio {
+        p.stage(Stage::AudioDecode, |p| audio_decode::decode(p, &model.audio_vae, audio));
+    }
 }
 
 fn decode_frames(p: &mut Tracer, model: &Model, request: &Request, latents: Option<Tensor>, segment: Segment) {
     if model.variant.has_light_decoder {
-        latents.inspect(|&latents| light_decode::decode(p, request, latents, segment));
+        if let Some(latents) = latents {
+            light_decode::decode(p, request, latents, segment);
+        }
     } else {
         let size = SamplerState::Latents(Modality::Video).size(&model.transformer, request);
         let latents = shares::broadcast(p, "latents", latents, DType::F32, size);

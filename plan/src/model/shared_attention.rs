@@ -69,7 +69,8 @@ fn share_input(
         let (rows, forms) = (start..start + forms.row_count(), forms.only_for(precision, [&w.qkv].into_iter()));
         transfers.extend(shares.within(&rows).to_everyone(|rows| {
             let part = forms.rows(rows);
-            let floats = part.values.filter(|_| part.quantised.is_none() || w.qkv.loras.has_lokr());
+            let needs_floats = part.quantised.is_none() || w.qkv.loras.has_lokr();
+            let floats = if needs_floats { part.values } else { None };
             [floats, part.quantised, part.scales, part.block_scales].into_iter().flatten().collect()
         }));
         if let Some(inner) = lora_inner

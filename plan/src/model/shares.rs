@@ -120,7 +120,9 @@ impl Shares {
             return None;
         }
         let whole = p.buffer(name, dtype, self.rows(), cols);
-        own.inspect(|own| fill(p, whole.rows(own)));
+        if let Some(own) = &own {
+            fill(p, whole.rows(own));
+        }
         p.exchange(self.of_peers().map(|(peer, rows)| Transfer::receive(peer, whole.rows(&rows))));
         Some(whole)
     }

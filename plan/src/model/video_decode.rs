@@ -99,7 +99,9 @@ pub fn decode(p: &mut Tracer, dims: &VideoDims, request: &Request, latents: Tens
         for (chunk, (hidden, part)) in batch.clone().filter_map(|chunk| Some((chunk, own_part_of(chunk)?))) {
             decoder.embed(p, hidden, latents, chunk, &part);
         }
-        hidden.inspect(|&hidden| decoder.run_blocks(p, &layers, hidden));
+        if let Some(hidden) = hidden {
+            decoder.run_blocks(p, &layers, hidden);
+        }
         for chunk in batch.clone() {
             let tiles = shares.within(&rows_of(chunk)).gather(
                 p,
@@ -107,7 +109,9 @@ pub fn decode(p: &mut Tracer, dims: &VideoDims, request: &Request, latents: Tens
                 dtype,
                 decoder.ends.project.weight.outputs,
                 |p, tiles| {
-                    own_part_of(chunk).inspect(|&(hidden, _)| decoder.project(p, tiles, hidden));
+                    if let Some((hidden, _)) = own_part_of(chunk) {
+                        decoder.project(p, tiles, hidden);
+                    }
                 },
             );
             if let Some(tiles) = tiles {
@@ -116,7 +120,9 @@ pub fn decode(p: &mut Tracer, dims: &VideoDims, request: &Request, latents: Tens
             }
         }
     }
-    carry.inspect(|&carry| p.push(Op::Save(CARRY, 0, carry)));
+    if let Some(carry) = carry {
+        p.push(Op::Save(CARRY, 0, carry));
+    }
 }
 
 impl Decoder<'_> {

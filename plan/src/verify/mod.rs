@@ -147,7 +147,10 @@ impl<'a> ArenaModel<'a> {
                     let [first, second] = stage.slots_bytes;
                     let slot = self.program.groups[group as usize].half;
                     let slot_bytes = slot.map_or(first.min(second), |slot| stage.slots_bytes[slot]);
-                    let room_bytes = stage.kept.filter(|_| is_kept).map_or(slot_bytes, |(_, place)| place.bytes);
+                    let room_bytes = match stage.kept {
+                        Some((_, place)) if is_kept => place.bytes,
+                        _ => slot_bytes,
+                    };
                     require(
                         self.program.groups[group as usize].bytes <= room_bytes,
                         Culprit::Group(group),

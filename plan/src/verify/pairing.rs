@@ -25,8 +25,8 @@ pub fn check_exchanges(programs: &[Program]) -> Result<(), Unpaired> {
             for transfer in std::mem::take(&mut waiting[rank]) {
                 let Transfer { direction, peer, tensor } = transfer;
                 let answers = |other: &Transfer| other.peer as usize == rank && other.direction == Direction::Receive;
-                let of_peer =
-                    waiting.get(peer as usize).filter(|_| direction == Direction::Send && peer as usize != rank);
+                let is_sent_to_other = direction == Direction::Send && peer as usize != rank;
+                let of_peer = if is_sent_to_other { waiting.get(peer as usize) } else { None };
                 let Some(index) = of_peer.and_then(|all| all.iter().position(answers)) else {
                     waiting[rank].push(transfer);
                     continue;
@@ -41,5 +41,8 @@ pub fn check_exchanges(programs: &[Program]) -> Result<(), Unpaired> {
         }
     }
     let stuck = waiting.iter().enumerate().find_map(|(rank, own)| Some((rank, own.first()?.peer)));
-    stuck.map_or(Ok(()), |(rank, peer)| Err(Unpaired { rank, peer, problem: "would wait for ever" }))
+    match stuck {
+        Some((rank, peer)) => Err(Unpaired { rank, peer, problem: "would wait for ever" }),
+        None => Ok(()),
+    }
 }

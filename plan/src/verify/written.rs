@@ -33,7 +33,9 @@ impl Written {
             self.add_run(span_bytes(tensor));
         }
         // A single row is dense, but it may also be the last row of a rectangle.
-        if let Some(rectangle) = Rectangle::of(tensor).filter(|_| tensor.shape.stride > tensor.shape.cols) {
+        if tensor.shape.stride > tensor.shape.cols
+            && let Some(rectangle) = Rectangle::of(tensor)
+        {
             self.add_rectangle(rectangle);
         }
     }

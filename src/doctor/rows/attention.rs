@@ -85,8 +85,10 @@ impl Attended {
         let (Shape { rows, cols, .. }, size) = (self.queries.shape, self.head_cols);
         let sample = Sample::of(self.queries, choose(rows, SEEDED_ROWS, generator));
         let (queries, heads) = (sample.download(backend)?, cols as usize / size);
-        let sparsity =
-            self.pattern.map(|pattern| Sparsity::download(backend, pattern, rows, &sample.rows)).transpose()?;
+        let sparsity = match self.pattern {
+            Some(pattern) => Some(Sparsity::download(backend, pattern, rows, &sample.rows)?),
+            None => None,
+        };
         let empty = |_| Softmax { peak: f32::NEG_INFINITY, total: 0.0, sums: vec![0.0; size] };
         let mut softmaxes = Vec::from_iter(queries.chunks(size).map(empty));
 
@@ -147,7 +149,10 @@ impl Sparsity {
             }
         }
         let query_tiles = Vec::from_iter(query_rows.iter().map(|&row| tile_of_row[row as usize]));
-        let pooled = pattern.pooled.map(|pooled| PooledKeys::download(backend, pooled, &query_tiles)).transpose()?;
+        let pooled = match pattern.pooled {
+            Some(pooled) => Some(PooledKeys::download(backend, pooled, &query_tiles)?),
+            None => None,
+        };
         let kept = Sample::of(pattern.kept, query_tiles).download(backend)?;
         Ok(Self { tile_of_row, kept, head_bytes: kept_bytes(tiles) as usize, pooled })
     }

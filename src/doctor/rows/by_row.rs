@@ -34,10 +34,14 @@ pub fn expect(
                 Err(error) => failure = Some(error),
             }
         }
-        outputs.extend(access.is_result().then(|| sample.clone()));
+        if access.is_result() {
+            outputs.push(sample.clone());
+        }
         data
     });
-    failure.map_or(Ok(()), Err)?;
+    if let Some(error) = failure {
+        return Err(error);
+    }
     check_classes(&operands)?;
 
     let results = outputs.into_iter().zip(run_on_cpu(&operands, threads)?).map(|(sample, values)| {

@@ -275,7 +275,9 @@ impl fmt::Display for Rows {
             all - wrong,
             self.rows
         )?;
-        self.failures().try_for_each(|failure| writeln!(f, "{failure}"))?;
+        for failure in self.failures() {
+            writeln!(f, "{failure}")?;
+        }
         match self.cases.iter().max_by(|a, b| a.share_of_limit.total_cmp(&b.share_of_limit)) {
             Some(case) if wrong == 0 => {
                 writeln!(f, "nearest to its limit, at {:.0} %: {case}", 100.0 * case.share_of_limit)

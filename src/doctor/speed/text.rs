@@ -13,7 +13,9 @@ impl fmt::Display for Speed {
         if self.has_wrong_results {
             writeln!(f, "These times are from a GPU that gave wrong results, so they may mislead.")?;
         }
-        self.non_finite.iter().try_for_each(|problem| writeln!(f, "{problem}"))?;
+        if let Some(problem) = &self.non_finite {
+            writeln!(f, "{problem}")?;
+        }
         writeln!(f, "{width}x{height}, {frames} frames, {rows} rows. A few layers ran, on random weights.")?;
         writeln!(f, "The tensor-core kernels are those on {}.", self.kernels)?;
         for (index, mode) in modes.iter().enumerate() {
@@ -28,14 +30,17 @@ impl fmt::Display for Speed {
         let lora =
             lora.as_ref().map(|lora| (&lora.mode, format!("{} and a LoRA of rank {}", lora.mode.flags, lora.rank)));
         if let Some((mode, title)) = &lora {
-            let mut passes = mode.stages.iter().filter(|stage| stage.name == Stage::Denoise);
-            passes.try_for_each(|stage| stage.tabulate(f, &format!("A DiT pass with {title}")))?;
+            for stage in mode.stages.iter().filter(|stage| stage.name == Stage::Denoise) {
+                stage.tabulate(f, &format!("A DiT pass with {title}"))?;
+            }
         }
         for (mode, stage) in draft.iter().flat_map(|mode| mode.stages.iter().map(move |stage| (mode, stage))) {
             let title = if stage.name == Stage::Denoise { "A DiT pass" } else { "The light decoder" };
             stage.tabulate(f, &format!("{title} with {}", mode.flags))?;
         }
-        encoders.iter().try_for_each(|input| write!(f, "{input}"))?;
+        for input in encoders {
+            write!(f, "{input}")?;
+        }
         writeln!(f, "\nExpected for {passes} passes, on a GPU that stays this cool:")?;
         for (mode, title) in modes.iter().map(|mode| (mode, mode.flags.clone())).chain(lora) {
             let Some(seconds) = mode.request_seconds else { continue };
@@ -48,7 +53,10 @@ impl fmt::Display for Speed {
         if modes.iter().flat_map(|mode| &mode.stages).any(|stage| stage.read_seconds.is_none()) {
             writeln!(f, "The disk was not measured, so these leave out the reading of weights.")?;
         }
-        untimed.iter().try_for_each(|reason| writeln!(f, "Not timed: {reason}"))
+        for reason in untimed {
+            writeln!(f, "Not timed: {reason}")?;
+        }
+        Ok(())
     }
 }
 

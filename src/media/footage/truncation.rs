@@ -62,7 +62,8 @@ fn is_cut(file: &File) -> io::Result<bool> {
 
 fn head_at(file: &File, offset_bytes: u64) -> io::Result<Head> {
     let mut head = [0; HEAD_BYTES];
-    file.read_at(&mut head, offset_bytes).map(|_| head)
+    file.read_at(&mut head, offset_bytes)?;
+    Ok(head)
 }
 
 fn big_endian(bytes: &[u8]) -> u64 {

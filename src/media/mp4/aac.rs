@@ -76,8 +76,10 @@ impl Encoder {
     fn encode_segment(&self, samples: Range<usize>, rate_hz: u32, scratch: &Scratch) -> io::Result<Vec<Vec<u8>>> {
         let mut encoder = AacEncoder::new(AacEncoderConfig { bitrate_bps: BITS_PER_SECOND, ..Default::default() });
         for start in samples.clone().step_by(BLOCK_SAMPLES) {
-            let bytes = self.blocks.get(start / BLOCK_SAMPLES).map(|&block| scratch.read(block)).transpose()?;
-            let mut pairs: Vec<[f32; 2]> = bytemuck::pod_collect_to_vec(&bytes.unwrap_or_default());
+            let mut pairs: Vec<[f32; 2]> = match self.blocks.get(start / BLOCK_SAMPLES) {
+                Some(&block) => bytemuck::pod_collect_to_vec(&scratch.read(block)?),
+                None => Vec::new(),
+            };
             pairs.resize(BLOCK_SAMPLES.min(samples.end - start), [0.0; 2]);
             encoder.push_pcm(pairs.as_flattened(), 2, rate_hz).map_err(io::Error::other)?;
         }

@@ -16,7 +16,10 @@ pub fn children(file: &File, parent: Body) -> impl Iterator<Item = io::Result<(F
     let mut rest = parent;
     std::iter::from_fn(move || {
         // QuickTime may end a list with four bytes of zeros.
-        let child = (rest.end.saturating_sub(rest.start) >= HEADER_BYTES_MIN).then(|| first_box(file, &rest))?;
+        if rest.end.saturating_sub(rest.start) < HEADER_BYTES_MIN {
+            return None;
+        }
+        let child = first_box(file, &rest);
         rest.start = child.as_ref().map_or(rest.end, |(_, body)| body.end);
         Some(child)
     })
@@ -25,8 +28,13 @@ pub fn children(file: &File, parent: Body) -> impl Iterator<Item = io::Result<(F
 /// The body of the first box of this kind in `parent`.
 pub fn child(file: &File, parent: Body, kind: impl Into<FourCC>) -> io::Result<Option<Body>> {
     let kind = kind.into();
-    let found = children(file, parent).find(|child| child.as_ref().map_or(true, |child| child.0 == kind));
-    Ok(found.transpose()?.map(|(_, body)| body))
+    for child in children(file, parent) {
+        let (found, body) = child?;
+        if found == kind {
+            return Ok(Some(body));
+        }
+    }
+    Ok(None)
 }
 
 /// Reads a range whose size the caller has checked.

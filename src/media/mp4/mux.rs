@@ -32,8 +32,14 @@ pub struct Movie {
 
 impl Movie {
     pub fn new(format: Mp4Format) -> Self {
-        let (frames, packets, key_frame_numbers, sequence_parameters, picture_parameters) = Default::default();
-        Self { format, frames, packets, key_frame_numbers, sequence_parameters, picture_parameters }
+        Self {
+            format,
+            frames: Vec::new(),
+            packets: Vec::new(),
+            key_frame_numbers: Vec::new(),
+            sequence_parameters: Vec::new(),
+            picture_parameters: Vec::new(),
+        }
     }
 
     pub fn add_frame(&mut self, sample: Extent, frame: h264::FrameInfo) {

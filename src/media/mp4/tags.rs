@@ -55,9 +55,16 @@ impl Tags {
         let Some(items) = boxes::child(file, meta.clone(), b"ilst")? else { return Ok(Self::default()) };
         let keys = boxes::child(file, meta, b"keys")?;
         let text = |kind: &[u8; 4], key: &str| {
-            let kind = keys.clone().map_or(Ok(Some(kind.into())), |keys| kind_of_key(file, keys, key))?;
-            let item = kind.map(|kind| boxes::child(file, items.clone(), kind)).transpose()?.flatten();
-            item.map_or(Ok(String::new()), |item| read_text(file, item))
+            let kind = match &keys {
+                Some(keys) => kind_of_key(file, keys.clone(), key)?,
+                None => Some(kind.into()),
+            };
+            if let Some(kind) = kind
+                && let Some(item) = boxes::child(file, items.clone(), kind)?
+            {
+                return read_text(file, item);
+            }
+            Ok(String::new())
         };
         Ok(Self {
             prompt: text(PROMPT_ITEM, "description")?,

@@ -80,7 +80,8 @@ fn every_canvas_of_an_envelope_fits_at_the_least_and_the_greatest_length() {
             if source.preset == Preset::Exact && source.weights != h3run_plan::BakedFor::ComfyTurbo { 1 } else { 19 };
         for canvas in default_canvases(short_edge.unwrap()).into_iter().step_by(step) {
             for (frames, tokens, roles) in [(22, 1, &KEYFRAMES[1..]), (frames_max, tokens_max, &KEYFRAMES)] {
-                let items = roles.iter().filter(|_| keyframes).map(|&role| input(role, canvas, 1, 0));
+                let roles = if keyframes { roles } else { &[] };
+                let items = roles.iter().map(|&role| input(role, canvas, 1, 0));
                 let mut request = with(request(canvas, frames, tokens, steps_max - 1), items);
                 request.schedule = request.schedule.with_shortcuts(source.preset.full_every(steps_max - 1), None);
                 let demand = outline(&model, &request, source.preset.target(), Scope::WHOLE).demand;

@@ -23,10 +23,10 @@ pub fn convolve(kernel: Convolve<Matrix>, workspace: &Workspace) {
                 // Frames are counted from the oldest of `earlier`.
                 let end = earlier_frames + frame * window.time_stride as usize + 1;
                 let Some(seen) = (end + tap / (taps * taps)).checked_sub(window_frames) else { continue };
-                let (source, seen) = earlier
-                    .as_ref()
-                    .filter(|_| seen < earlier_frames)
-                    .map_or_else(|| (&x, seen - earlier_frames), |earlier| (earlier, seen));
+                let (source, seen) = match &earlier {
+                    Some(earlier) if seen < earlier_frames => (earlier, seen),
+                    _ => (&x, seen - earlier_frames),
+                };
                 let mut is_inside = [false; LANES];
                 for lane in 0..tile.rows() {
                     if let Some(pixel) = source_pixel(window, first + lane, [tap / taps % taps, tap % taps]) {

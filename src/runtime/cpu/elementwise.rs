@@ -8,7 +8,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 pub fn elementwise(Elementwise { x, scale, bias, y, activation, factor, accumulate }: Elementwise<Matrix>) {
     y.for_each_row(|row, y: &mut [f32]| {
         let bytes = x.as_ref().filter(|x| x.dtype() == DType::U8).map(|x| x.row_of::<u8>(row));
-        let floats = x.as_ref().filter(|_| bytes.is_none()).map(|x| x.row(row));
+        let floats = x.as_ref().filter(|x| x.dtype() != DType::U8).map(|x| x.row(row));
         let [scale, bias] = [&scale, &bias].map(|operand| operand.as_ref().map(|m| m.row(row.min(m.rows() - 1))));
         for (col, y) in y.iter_mut().enumerate() {
             let at = |operand: Option<&[f32]>, absent| operand.map_or(absent, |operand| operand[col]);

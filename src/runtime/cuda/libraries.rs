@@ -31,9 +31,13 @@ pub fn nvrtc() -> Result<Library> {
 /// With a GPU, this also checks that the library starts. Without one, it can only be loaded.
 pub fn cublaslt(gpu: Option<&Gpu>) -> Result<Library> {
     let [major, minor, patch] = blas::version()?;
-    gpu.map(Gpu::context).transpose()?;
+    if let Some(gpu) = gpu {
+        gpu.context()?;
+    }
     let (started, path) = (Blas::new(DeviceSpan { address: 0, bytes: 0 }), loaded("libcublasLt.so"));
-    gpu.and(Some(started)).transpose()?;
+    if gpu.is_some() {
+        started?;
+    }
     Ok(Library { version: format!("{major}.{minor}.{patch}"), path })
 }
 

@@ -108,15 +108,22 @@ impl NcclLink {
         let (sent, received) = (memory.span(0..bytes), memory.span(bytes..2 * bytes));
         sent.write(stream, &host)?;
         let round = || self.transfer([Transfer::send(next, sent), Transfer::receive(previous, received)].into_iter());
-        // The first round also waits for the slower rank, so it is not timed.
-        let took = round()
-            .map(|()| Instant::now())
-            .and_then(|began| (0..rounds).try_for_each(|_| round()).map(|()| began.elapsed()));
-        let read = took.and_then(|took| received.read(stream, &mut host).map(|()| took));
+        let mut time_rounds = || -> Result<_> {
+            // The first round also waits for the slower rank, so it is not timed.
+            round()?;
+            let began = Instant::now();
+            for _ in 0..rounds {
+                round()?;
+            }
+            let took = began.elapsed();
+            received.read(stream, &mut host)?;
+            Ok(took)
+        };
+        let took = time_rounds();
         if self.is_stuck() {
             std::mem::forget(memory);
         }
-        Ok((read?, host.into_iter().eq(pattern(previous))))
+        Ok((took?, host.into_iter().eq(pattern(previous))))
     }
 
     /// Ends the link after the last transfer. The leader goes last, so that nothing it sent is cut off.
@@ -139,7 +146,14 @@ impl NcclLink {
             communicator.begin_group(stream, transfers)?;
             self.wait(began, || communicator.is_ready())?;
             done.record(stream)?;
-            self.wait(began, || Ok(has_happened(done)? || communicator.is_ready().map(|_| false)?))
+            self.wait(began, || {
+                if has_happened(done)? {
+                    return Ok(true);
+                }
+                // Asking NCCL brings out an error that would keep the event from ever happening.
+                communicator.is_ready()?;
+                Ok(false)
+            })
         })
     }
 
@@ -217,10 +231,9 @@ impl Link for NcclLink {
     }
 
     fn check(&self) -> Result {
-        self.peers.gone().next().map_or(Ok(()), |rank| {
-            Err(Error::failed(format!("rank {rank} has ended"))
-                .remedy("see its messages, and then start every rank again, or rank 0 alone with --num-gpus 1"))
-        })
+        let Some(rank) = self.peers.gone().next() else { return Ok(()) };
+        Err(Error::failed(format!("rank {rank} has ended"))
+            .remedy("see its messages, and then start every rank again, or rank 0 alone with --num-gpus 1"))
     }
 }
 

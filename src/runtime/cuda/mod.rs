@@ -70,7 +70,9 @@ struct CudaUploader {
 
 /// Names a library that is missing or too old, with what to install, before anything is fetched or allocated.
 pub fn check_libraries() -> Result {
-    nvrtc::version().and_then(|_| blas::version()).map(drop)
+    nvrtc::version()?;
+    blas::version()?;
+    Ok(())
 }
 
 /// Loads the kernels, and makes every allocation. A family that `images` lacks is compiled when a program needs it.

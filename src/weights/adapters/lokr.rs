@@ -19,9 +19,8 @@ impl LoraFile {
         let size = [w1.rows.saturating_mul(w2.rows), w1.cols.saturating_mul(w2.cols)];
         let needed = [outputs, self.branch_inputs(name, module, size[1], inputs, model)?];
         let head_rows = model.transformer.attention_head_dim.into();
-        let row_order = row_selection(self.catalog.find(name)?.name, self.catalog.qkv_layout)
-            .runs(outputs.into(), head_rows)
-            .filter(|_| size == needed);
+        let selection = row_selection(self.catalog.find(name)?.name, self.catalog.qkv_layout);
+        let row_order = if size == needed { selection.runs(outputs.into(), head_rows) } else { None };
         let Some(row_order) = row_order else {
             let problem =
                 format!("and its `lokr_w2` make a matrix of the shape {size:?}, and this DiT needs {needed:?}");

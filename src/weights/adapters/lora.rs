@@ -154,13 +154,14 @@ impl LoraFile {
             _ => name.into(),
         };
         let mut shape = self.target_shape(name, &target, model, shapes)?;
-        let module = target.strip_suffix(".weight").filter(|_| shape.len() == 2 && !target.contains("adaln_t_table"));
-        let Some(module) = module else {
-            return if rank.is_some() {
-                Err(self.refusal(name, "is a factor of a tensor that is no matrix"))
-            } else {
-                self.expect(name, &shape).map(|()| None)
-            };
+        let is_matrix = shape.len() == 2 && !target.contains("adaln_t_table");
+        let module = match target.strip_suffix(".weight") {
+            Some(module) if is_matrix => module,
+            _ if rank.is_some() => return Err(self.refusal(name, "is a factor of a tensor that is no matrix")),
+            _ => {
+                self.expect(name, &shape)?;
+                return Ok(None);
+            }
         };
 
         let first_factor = if rank.is_some() { &format!("{module}.down") } else { name };
@@ -243,9 +244,8 @@ impl LoraFile {
         if name.ends_with(".weight") {
             return Ok(self.strength);
         }
-        let Some(alpha) = name.strip_suffix(".down").map_or(Ok(None), |module| self.alpha_of(module))? else {
-            return Ok(1.0);
-        };
+        let Some(module) = name.strip_suffix(".down") else { return Ok(1.0) };
+        let Some(alpha) = self.alpha_of(module)? else { return Ok(1.0) };
         let ratio = alpha / self.catalog.find(name)?.matrix_size()[0] as f32;
         Ok(f32::from_bits(ratio.to_bits() & 0x7f_ffff | 1f32.to_bits()))
     }

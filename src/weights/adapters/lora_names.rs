@@ -88,7 +88,7 @@ fn check_kind(header: &Header, names: &[String]) -> Result {
         let plain = split(stored_name).map_or(stored_name.clone(), |(module, role)| format!("{module}.{role}"));
         let (name, _) = translate(Component::Transformer, &plain, QkvLayout::Stacked);
         let is_head = ["proj_out.weight", "proj_out.weight.diff", "proj_out.up"].contains(&name.as_str());
-        if let Some((info, _)) = header.find(stored_name).filter(|_| is_head) {
+        if is_head && let Some((info, _)) = header.find(stored_name) {
             output_heads::check(&header.path, stored_name, &info.shape, head_rows)?;
         }
         if let Some((_, kind)) = OTHER_KINDS.iter().find(|(part, _)| stored_name.contains(part)) {

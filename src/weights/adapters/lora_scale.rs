@@ -119,8 +119,10 @@ impl DeclaredScale {
             }
         }
 
-        let is_needed = alphas.is_empty() && self.doubts.is_empty() && !ranks.is_empty();
-        let Some(alpha) = number(KOHYA_ALPHA_KEY).filter(|_| is_needed) else { return Ok(()) };
+        if !alphas.is_empty() || !self.doubts.is_empty() || ranks.is_empty() {
+            return Ok(());
+        }
+        let Some(alpha) = number(KOHYA_ALPHA_KEY) else { return Ok(()) };
         // kohya's converter gives the factors diffusers' names, and multiplies the scale into them.
         let is_renamed = header.metadata("ss_network_module").is_some() && has_name_with(".lora_A");
         let trained_rank = number("ss_network_dim").or(ranks.first().map(|&rank| rank as f32));
@@ -143,10 +145,13 @@ impl DeclaredScale {
         let declared_alpha = config.alpha.matched(&module).or(self.alpha);
         let declared_rank = config.rank.matched(&module).or(config.rank.default);
         // Unlike other trainers, PEFT also scales a LoKr whose factors are whole.
-        let Some(rank) = rank.or(declared_rank.filter(|_| config.is_lokr)) else { return Ok(1.0) };
+        let rank = if config.is_lokr { rank.or(declared_rank) } else { rank };
+        let Some(rank) = rank else { return Ok(1.0) };
         let alpha = own_alpha.or(declared_alpha).unwrap_or(rank);
-        let rank = match declared_rank.filter(|_| own_alpha.is_none() && declared_alpha.is_some()) {
+        let uses_declared_alpha = own_alpha.is_none() && declared_alpha.is_some();
+        let rank = match declared_rank {
             None => rank,
+            Some(_) if !uses_declared_alpha => rank,
             // A converter has put the adapters of q, k and v side by side.
             Some(declared) if rank == declared || (rank == 3.0 * declared && name.contains(FUSED_QKV)) => declared,
             // A converter has multiplied the scale in, and declared a scale of 1 in terms of one of the ranks.

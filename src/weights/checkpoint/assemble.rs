@@ -96,7 +96,7 @@ impl Checkpoint {
                 format!("the light decoder takes latents of {LIGHT_DECODER_CHANNELS} channels, and this DiT's differ");
             return Err(Error::bad_input(problem).remedy("give --decoder full"));
         }
-        let base = model_path.as_ref().and(self.base.get()).map(Rc::as_ref);
+        let base = if model_path.is_some() { self.base.get().map(Rc::as_ref) } else { None };
         let is_previewed = *wants_light_preview && self.config.model.transformer.in_channels == LIGHT_DECODER_CHANNELS;
         let path = match decoder {
             DecoderChoice::Full if is_previewed => light_decoder::at_hand(base, &mut self.announcements),
@@ -173,7 +173,9 @@ impl Checkpoint {
                     Err(error) => return Err(blame(error)),
                 }
             }
-            unfetched.extend((!cached.exists()).then(|| (store, file.into())));
+            if !cached.exists() {
+                unfetched.push((store, file.into()));
+            }
             *path = cached;
         }
         Ok(unfetched)

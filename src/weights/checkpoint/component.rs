@@ -126,11 +126,15 @@ impl OpenedComponent {
         given: Option<QkvLayout>,
         dims: &DitDims,
     ) -> Result<Option<WeightsEvent<'static>>> {
-        let first = self.catalog.is_listed().then(|| self.catalog.entries()).transpose()?;
-        let first = first.and_then(|entries| entries.get("transformer_blocks.0.attn.to_q.weight"));
+        let first = if self.catalog.is_listed() {
+            self.catalog.entries()?.get("transformer_blocks.0.attn.to_q.weight")
+        } else {
+            None
+        };
         if first.is_none_or(|entry| entry.rows == RowSelection::All) {
-            given.inspect(|&layout| self.catalog.set_qkv_layout(layout));
-            return Ok(given.map(|_| WeightsEvent::QkvLayoutIgnored));
+            let Some(layout) = given else { return Ok(None) };
+            self.catalog.set_qkv_layout(layout);
+            return Ok(Some(WeightsEvent::QkvLayoutIgnored));
         }
         let (usual, name) = (self.catalog.qkv_layout, file_name(&self.catalog.path()));
         let has_known_origin =
@@ -219,14 +223,17 @@ impl OpenedComponent {
 
     /// The original release's VAE configs give no widths, so those are inferred from the tensors, here and for audio.
     pub fn video_vae(&self) -> Result<VideoDims, ComponentError> {
-        let fields = self.fields().filter(|_| !self.is_original);
-        fields.map_or_else(|| Ok(infer::video(&self.catalog, Model::official().vae)?), |fields| self.parse(fields))
+        match self.fields() {
+            Some(fields) if !self.is_original => self.parse(fields),
+            _ => Ok(infer::video(&self.catalog, Model::official().vae)?),
+        }
     }
 
     pub fn audio_vae(&self) -> Result<AudioDims, ComponentError> {
-        let fields = self.fields().filter(|_| !self.is_original);
-        fields
-            .map_or_else(|| Ok(infer::audio(&self.catalog, Model::official().audio_vae)?), |fields| self.parse(fields))
+        match self.fields() {
+            Some(fields) if !self.is_original => self.parse(fields),
+            _ => Ok(infer::audio(&self.catalog, Model::official().audio_vae)?),
+        }
     }
 
     /// A VAE's statistics, from its config or from the tensors that ComfyUI adds. An official file without its config

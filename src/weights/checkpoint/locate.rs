@@ -116,18 +116,20 @@ impl Checkpoint {
         }
 
         let stored = catalog.find(&name)?;
-        let runs = match part.rows_of_prompt {
-            Some(prompt) => check_shape(&stored, part, head_rows)
-                .map(|_| prompts[prompt as usize].iter().map(|&id| u64::from(id)..u64::from(id) + 1).collect())?,
-            None => check_shape(&stored, part, head_rows)?,
-        };
+        let mut runs = check_shape(&stored, part, head_rows)?;
+        if let Some(prompt) = part.rows_of_prompt {
+            runs = prompts[prompt as usize].iter().map(|&id| u64::from(id)..u64::from(id) + 1).collect();
+        }
         let conversion @ Conversion { from, to } = check_type(&stored, part)?;
         let file = weights.files.iter().position(|known| *known == stored.header.path).unwrap_or_else(|| {
             weights.files.push(stored.header.path.clone());
             weights.identities.push(stored.header.identity.clone());
             weights.files.len() - 1
         });
-        let factor = self.lora_source(part)?.map_or(Ok(1.0), |(lora, name)| lora.load_factor(&name))?;
+        let factor = match self.lora_source(part)? {
+            Some((lora, name)) => lora.load_factor(&name)?,
+            None => 1.0,
+        };
         let (cols, mut rows_done) = (part.shape[1..].iter().map(|&size| u64::from(size)).product::<u64>(), 0);
         for run in runs {
             let (source_bytes, target_bytes) = (run.start * cols * from.bytes(), rows_done * cols * to.bytes());
@@ -156,7 +158,10 @@ impl Checkpoint {
             }
             let stored = catalog.find(name)?;
             let is_scalar = stored.info.shape.iter().all(|&size| size == 1);
-            return is_scalar.then(|| Ok(vec![stored.floats()?[0]; part.elements as usize])).transpose();
+            if !is_scalar {
+                return Ok(None);
+            }
+            return Ok(Some(vec![stored.floats()?[0]; part.elements as usize]));
         }
         let differences = self.differences(name, part, head_rows)?;
         if differences.is_empty() {
@@ -171,8 +176,11 @@ impl Checkpoint {
 
     /// What each LoRA adds to a vector, with that LoRA's strength.
     fn differences(&self, name: &str, part: &Part, head_rows: u64) -> Result<Vec<(f32, Vec<f32>)>> {
+        if part.shape.len() != 1 {
+            return Ok(Vec::new());
+        }
         let (name, mut differences) = (format!("{name}.diff"), Vec::new());
-        for lora in self.loras.iter().filter(|_| part.shape.len() == 1) {
+        for lora in &self.loras {
             if lora.catalog.has(&name)? {
                 differences.push((lora.strength, read_vector(&lora.catalog.find(&name)?, part, head_rows)?));
             }
@@ -195,25 +203,32 @@ fn check_shape(stored: &StoredTensor, part: &Part, head_rows: u64) -> Result<Vec
         stored.info.shape.first().map_or(0, |&rows| rows as u64),
     );
     let mut shape = stored.shape();
-    shape.iter_mut().take(1).for_each(|first| *first = rows.count(total));
+    if let Some(first) = shape.first_mut() {
+        *first = rows.count(total);
+    }
     // A column of scales may be stored as a vector.
-    shape.extend((shape.len() == 1 && part.name.contains(".weight_scale")).then_some(1));
+    if shape.len() == 1 && part.name.contains(".weight_scale") {
+        shape.push(1);
+    }
     let is_tiled = part.dtype == DType::F8 && part.name.ends_with(".weight_scale");
     let runs = rows
         .runs(total, head_rows)
         .map(|runs| part.rows.iter().fold(runs, select_rows))
         .filter(|runs| !is_tiled || runs.iter().all(|run| run.end.is_multiple_of(SCALE_TILE_ROWS)));
-    runs.filter(|_| shape.into_iter().eq(part.shape.iter().map(|&size| u64::from(size)))).ok_or_else(|| {
-        let fused = if matches!(rows, RowSelection::Qkv { parts, .. } if parts.end - parts.start == 1) {
-            " for each of q, k and v"
-        } else {
-            ""
-        };
-        stored.header.mismatch(format!(
-            "`{}` has the shape {:?}, and the model needs {:?}{fused}",
-            stored.name, stored.info.shape, part.shape
-        ))
-    })
+    if let Some(runs) = runs
+        && shape.into_iter().eq(part.shape.iter().map(|&size| u64::from(size)))
+    {
+        return Ok(runs);
+    }
+    let fused = if matches!(rows, RowSelection::Qkv { parts, .. } if parts.end - parts.start == 1) {
+        " for each of q, k and v"
+    } else {
+        ""
+    };
+    Err(stored.header.mismatch(format!(
+        "`{}` has the shape {:?}, and the model needs {:?}{fused}",
+        stored.name, stored.info.shape, part.shape
+    )))
 }
 
 /// Keeps only the `wanted` ones of the rows that `runs` list, counted in that order.
@@ -242,10 +257,14 @@ fn check_type(stored: &StoredTensor, part: &Part) -> Result<Conversion> {
         DType::F8 => Some("F8_E4M3"),
         _ => Some("U8"),
     };
-    from.filter(|_| is_float && only_type.is_none()).map(|from| Conversion { from, to }).ok_or_else(|| {
-        let (name, dtype, accepted) = (stored.name, stored.info.dtype, only_type.unwrap_or("F32, BF16 or F16"));
-        let remedy = "use the official release, or a file whose quantised layers have ComfyUI's format tags";
-        Error::bad_file(&stored.header.path, format!("`{name}` is stored as {dtype:?}, and must be {accepted}"))
-            .remedy(remedy)
-    })
+    if let Some(from) = from
+        && is_float
+        && only_type.is_none()
+    {
+        return Ok(Conversion { from, to });
+    }
+    let (name, dtype, accepted) = (stored.name, stored.info.dtype, only_type.unwrap_or("F32, BF16 or F16"));
+    let remedy = "use the official release, or a file whose quantised layers have ComfyUI's format tags";
+    Err(Error::bad_file(&stored.header.path, format!("`{name}` is stored as {dtype:?}, and must be {accepted}"))
+        .remedy(remedy))
 }

@@ -148,7 +148,7 @@ impl Catalog {
 
     /// The header, if the component is a single file and that file is on this machine.
     pub fn sole_header(&self) -> Result<Option<&Header>> {
-        (self.index.is_none() && self.is_listed()).then(|| self.header(0)).transpose()
+        if self.index.is_none() && self.is_listed() { self.header(0).map(Some) } else { Ok(None) }
     }
 
     /// The file that must be fetched for a tensor.

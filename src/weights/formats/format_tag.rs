@@ -21,7 +21,9 @@ pub fn parse(tag: &Value) -> Result<StoredQuantisation, (String, &'static str)> 
     // As in ComfyUI, a field may also be under `params`, and one at the top wins.
     if let Some(Value::Object(nested)) = fields.get("params").cloned() {
         fields.remove("params");
-        nested.into_iter().for_each(|(key, value)| _ = fields.entry(key).or_insert(value));
+        for (key, value) in nested {
+            fields.entry(key).or_insert(value);
+        }
     }
     fields.retain(|key, value| !value.is_null() && !DESCRIPTIVE_FIELDS.contains(&key.as_str()));
 
@@ -57,7 +59,9 @@ pub fn parse(tag: &Value) -> Result<StoredQuantisation, (String, &'static str)> 
 
 /// Removes a field that `read` understands. Any other stays, to be refused.
 fn take<T>(fields: &mut Map<String, Value>, key: &str, read: impl Fn(&Value) -> Option<T>) -> Option<T> {
-    read(fields.get(key)?).inspect(|_| _ = fields.remove(key))
+    let value = read(fields.get(key)?)?;
+    fields.remove(key);
+    Some(value)
 }
 
 fn flag(value: &Value) -> Option<bool> {

@@ -123,8 +123,8 @@ impl Header {
     /// Reads a part of a tensor. The offset is from the start of the file.
     pub fn bytes_at(&self, offset_bytes: u64, count: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0; count];
-        let read = read_uncached(&self.file, &mut bytes, offset_bytes);
-        read.map(|()| bytes).map_err(|error| unreadable_file(&self.path, error))
+        read_uncached(&self.file, &mut bytes, offset_bytes).map_err(|error| unreadable_file(&self.path, error))?;
+        Ok(bytes)
     }
 
     /// Reads a small tensor as floats. Integers are accepted too, because some trainers save alpha as one.

@@ -112,7 +112,9 @@ impl Finder<'_> {
             candidates = vec![(String::new(), original)];
         }
         candidates.push((format!("{partition}/"), original));
-        candidates.extend((!is_dit(component)).then(|| (format!("{other}/"), original)));
+        if !is_dit(component) {
+            candidates.push((format!("{other}/"), original));
+        }
 
         // The official repository holds the same weights in both layouts, so prefer the layout of which most is cached.
         if store.is_hub() {

@@ -20,7 +20,7 @@ pub enum Store {
 impl Store {
     /// Opens the folder or Hub id that was given to `flag`. Errors name that flag.
     pub fn open(flag: &str, path: &Path) -> Result<Self> {
-        let problem = match path.to_str().filter(|_| Self::is_hub_id(path)) {
+        let problem = match Self::hub_id(path) {
             Some(id) => return Self::on_hub(id, false).map_err(|error| neither_local_nor_on_hub(flag, id, error)),
             None if path.is_dir() => return Ok(Self::Folder(path.into())),
             None if path.exists() => {
@@ -43,12 +43,19 @@ impl Store {
     /// A local folder of the same spelling wins, so that a mistyped file name in it is reported as such.
     pub fn split_hub_file(path: &Path) -> Option<(&str, &str)> {
         let is_remote = path.extension()? == "safetensors" && !path.parent()?.exists();
-        hub::split_file_id(path.to_str().filter(|_| is_remote)?)
+        if is_remote { hub::split_file_id(path.to_str()?) } else { None }
     }
 
-    /// A local path that exists takes precedence over a Hub id of the same spelling.
+    /// The path as a Hub id, if it has that form. A local path that exists takes precedence.
+    pub fn hub_id(path: &Path) -> Option<&str> {
+        if path.symlink_metadata().is_ok() {
+            return None;
+        }
+        path.to_str().filter(|text| hub::is_id(text))
+    }
+
     pub fn is_hub_id(path: &Path) -> bool {
-        path.symlink_metadata().is_err() && path.to_str().is_some_and(hub::is_id)
+        Self::hub_id(path).is_some()
     }
 
     /// The store of the folder that holds `path`, and the name of `path` within it.

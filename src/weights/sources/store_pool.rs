@@ -1,6 +1,5 @@
 //! Opens each Hub repository once, so that all of a run's files come from one commit of it and are fetched together.
 
-use super::hub;
 use super::store::{Store, neither_local_nor_on_hub};
 use crate::error::Result;
 use std::cell::RefCell;
@@ -23,7 +22,7 @@ impl StorePool {
 
     /// Opens the folder or Hub id that was given to `flag`. Errors name that flag.
     pub fn open(&self, flag: &str, path: &Path) -> Result<Rc<Store>> {
-        match path.to_str().filter(|_| Store::is_hub_id(path)) {
+        match Store::hub_id(path) {
             Some(id) => self.open_on_hub(id).map_err(|error| neither_local_nor_on_hub(flag, id, error)),
             None => Store::open(flag, path).map(Rc::new),
         }
@@ -42,13 +41,17 @@ impl StorePool {
     /// Fetches each repository's files together, so that their total size is reported and the disk space is checked
     /// before any download starts. Local files among `files` are ignored.
     pub fn fetch(&self, files: &[(Rc<Store>, String)], stop: &AtomicBool) -> Result {
-        self.on_hub.borrow().iter().try_for_each(|store| {
+        for store in self.on_hub.borrow().iter() {
             let own = files.iter().filter(|(owner, _)| Rc::ptr_eq(owner, store)).map(|(_, file)| file.clone());
-            store.fetch(&Vec::from_iter(own), stop)
-        })
+            store.fetch(&Vec::from_iter(own), stop)?;
+        }
+        Ok(())
     }
 
     pub fn finish_refresh(&self) -> Result {
-        self.on_hub.borrow().iter().filter_map(|store| store.repo()).try_for_each(hub::Repo::finish_refresh)
+        for repo in self.on_hub.borrow().iter().filter_map(|store| store.repo()) {
+            repo.finish_refresh()?;
+        }
+        Ok(())
     }
 }

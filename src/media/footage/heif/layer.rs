@@ -56,7 +56,8 @@ impl Layer {
     }
 
     pub fn check_size(&self, path: &Path) -> Result {
-        check_size(path, self.size).and(check_size(path, self.tile_size))
+        check_size(path, self.size)?;
+        check_size(path, self.tile_size)
     }
 
     /// The most memory that [`Self::read`] takes at once: the picture, and one tile.

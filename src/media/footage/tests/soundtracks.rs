@@ -45,7 +45,9 @@ fn the_sound_of_our_own_mp4_does_not_shift() {
     }
     let format = Mp4Format { width: 32, height: 32, frames_per_second: 24, sample_rate_hz: 32_000 };
     let mut writer = Mp4Writer::new(tempfile::tempfile().unwrap(), format, Quality::High).unwrap();
-    (0..22).for_each(|_| writer.push_frame(&[0; 32 * 32 * 3]).unwrap());
+    for _ in 0..22 {
+        writer.push_frame(&[0; 32 * 32 * 3]).unwrap();
+    }
     writer.push_sound([&[[0.0; 8000], [0.5; 8000]].concat(); 2]).unwrap();
     let clip = tempfile::NamedTempFile::new().unwrap();
     writer.finish(clip.as_file(), &Tags::default()).unwrap();

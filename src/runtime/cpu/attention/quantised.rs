@@ -64,7 +64,9 @@ pub fn attend(QuantisedAttention { queries, quantised, value_means, pattern }: Q
             for row in rows_of(table, query_tile, rows) {
                 let tile_rows = (0..tiles).filter(is_kept).map(|tile| head * tiles + tile);
                 let exact_log2 = attend_one(queries.row_mut(row), &quantised, tile_rows, &value_means.row(0)[col..]);
-                pooled.inspect(|pooled| pooled.add_to(queries.row_mut(row), exact_log2));
+                if let Some(pooled) = pooled {
+                    pooled.add_to(queries.row_mut(row), exact_log2);
+                }
             }
         }
     });

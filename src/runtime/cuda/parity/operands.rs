@@ -80,13 +80,17 @@ pub fn run_on_cpu(kernel: &Kernel<Data>, threads: usize) -> Result<Vec<Vec<f32>>
         let view = View { offset_bytes: end_bytes, shape: Shape::dense(dtype, data.shape.rows, data.shape.cols) };
         end_bytes += view.shape.extent_bytes().next_multiple_of(256);
         uploads.push((view.offset_bytes, encode(dtype, &data.values)));
-        outputs.extend(access.is_result().then_some(view));
+        if access.is_result() {
+            outputs.push(view);
+        }
         view
     });
 
     let mut backend = crate::runtime::cpu::open(end_bytes, 0..WORKSPACE_BYTES)?.backend;
     backend.poison(0..end_bytes)?;
-    uploads.iter().try_for_each(|(offset_bytes, bytes)| backend.upload(*offset_bytes, bytes))?;
+    for (offset_bytes, bytes) in &uploads {
+        backend.upload(*offset_bytes, bytes)?;
+    }
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build();
     pool.map_err(Error::no_thread)?.install(|| backend.run(&placed))?;
     Result::from_iter(outputs.into_iter().map(|View { offset_bytes, shape }| {

@@ -60,11 +60,15 @@ impl Bench<'_> {
         let placed = matmul.map(&mut |&shape, access| {
             let start_bytes = end_bytes;
             end_bytes += shape.extent_bytes().next_multiple_of(ALIGNMENT_BYTES);
-            inputs.extend((access == Access::Read).then_some((start_bytes, shape)));
+            if access == Access::Read {
+                inputs.push((start_bytes, shape));
+            }
             (start_bytes, Operand::new(self.arena.span(start_bytes..start_bytes + shape.extent_bytes()), shape))
         });
         let mut generator = Generator::new(14);
-        inputs.into_iter().try_for_each(|(start_bytes, shape)| self.fill(start_bytes, shape, &mut generator))?;
+        for (start_bytes, shape) in inputs {
+            self.fill(start_bytes, shape, &mut generator)?;
+        }
 
         let (k, shape) = (placed.map(&mut |&(_, operand), _| operand), Int8Shape::of(matmul));
         let (offered, mut expected) = (self.launcher.blas.candidate_count(&int8::sums_of(&k)), None);

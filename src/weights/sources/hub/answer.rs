@@ -38,7 +38,7 @@ pub fn requested_pause(response: &Response<Body>) -> Option<Duration> {
             let mut pairs = limit.split(';').filter_map(|pair| pair.split_once('='));
             pairs.find(|(key, _)| key.trim() == name)?.1.trim().parse::<u32>().ok()
         };
-        parameter("t").filter(|_| parameter("r") == Some(0))
+        if parameter("r") == Some(0) { parameter("t") } else { None }
     });
     let retry_seconds = header(response, "retry-after").and_then(|text| text.trim().parse().ok());
     // Both are whole seconds and may be rounded down, so one more avoids arriving just too early.

@@ -95,7 +95,7 @@ impl Snapshot {
     fn listing(&self) -> Option<serde_json::Map<String, serde_json::Value>> {
         let json = fs::read(self.repo_folder.join(format!("trees/{}.json", self.commit.as_str()))).ok()?;
         let tree: serde_json::Value = serde_json::from_slice(&json).ok()?;
-        tree["files"].as_object().filter(|_| tree["format_version"] == 1).cloned()
+        if tree["format_version"] == 1 { tree["files"].as_object().cloned() } else { None }
     }
 
     pub fn blob(&self, etag: &Etag) -> PathBuf {
@@ -199,7 +199,8 @@ pub fn open_for_writing(path: &Path) -> io::Result<File> {
 
 fn create_parent(path: &Path) -> io::Result<&Path> {
     let parent = path.parent().ok_or(ErrorKind::InvalidInput)?;
-    fs::create_dir_all(parent).map(|()| parent)
+    fs::create_dir_all(parent)?;
+    Ok(parent)
 }
 
 fn write_atomically(path: &Path, text: &str) -> io::Result<()> {

@@ -229,7 +229,7 @@ impl Client {
     /// it.
     fn send(&self, method: &Method, url: &Uri, from_byte: u64, stop: &AtomicBool) -> Result<Response<Body>, Failure> {
         let is_token_wanted = self.is_endpoint(url) && !self.is_token_rejected.load(Ordering::Relaxed);
-        if let Some(token) = self.settings.token.as_deref().filter(|_| is_token_wanted) {
+        if is_token_wanted && let Some(token) = self.settings.token.as_deref() {
             let mut response = self.transport.send(method, url, Some(token), from_byte, stop)?;
             if response.status() != 401 {
                 return Ok(response);

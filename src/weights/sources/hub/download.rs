@@ -186,6 +186,10 @@ fn chunks(mut reader: impl Read) -> impl Iterator<Item = io::Result<Vec<u8>>> {
         }
         let read = reader.read(&mut buffer);
         has_failed = read.is_err();
-        read.map(|bytes| (bytes > 0).then(|| buffer[..bytes].to_vec())).transpose()
+        match read {
+            Ok(0) => None,
+            Ok(bytes) => Some(Ok(buffer[..bytes].to_vec())),
+            Err(error) => Some(Err(error)),
+        }
     })
 }

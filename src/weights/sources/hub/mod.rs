@@ -54,7 +54,8 @@ impl Repo {
         let id = Id::parse(id)?;
         let Some(snapshot) = Snapshot::find(&settings.cache, &id) else {
             let repo = Self::at_newest_commit(id, &settings)?;
-            return repo.snapshot.write_ref(&repo.id).map(|()| repo);
+            repo.snapshot.write_ref(&repo.id)?;
+            return Ok(repo);
         };
         let client = Client::new(&id, &settings)?;
         Ok(Self { id, client, snapshot, listing: OnceLock::new(), replaced_commit: None })
@@ -149,7 +150,10 @@ impl Repo {
             self.snapshot.check_space(needed_bytes)?;
             progress = DownloadProgress::begin(needed_bytes, self.folder(), &self.client.model_page());
         }
-        missing.iter().try_for_each(|remote| download::run(&self.client, &self.snapshot, remote, &progress, stop))
+        for remote in &missing {
+            download::run(&self.client, &self.snapshot, remote, &progress, stop)?;
+        }
+        Ok(())
     }
 
     fn describe(&self, file: &RepoPath, stop: &AtomicBool) -> Result<Option<RemoteFile>> {

@@ -44,7 +44,10 @@ impl Proxies {
     pub(super) fn for_url(&self, url: &Uri) -> Result<Option<Proxy>> {
         let (variable, scheme) = if address::is_encrypted(url) { (&self.https, "https") } else { (&self.http, "http") };
         let is_excepted = self.exceptions.split(',').any(|exception| matches(exception.trim(), url));
-        let Some(Variable { name, value }) = variable.as_ref().filter(|_| !is_excepted) else { return Ok(None) };
+        if is_excepted {
+            return Ok(None);
+        }
+        let Some(Variable { name, value }) = variable else { return Ok(None) };
         let problem = match Proxy::new(&if value.contains("://") { value.clone() } else { format!("http://{value}") }) {
             Ok(proxy) if matches!(proxy.protocol(), ProxyProtocol::Http | ProxyProtocol::Https) => {
                 return Ok(Some(proxy));

@@ -55,12 +55,13 @@ impl Settings {
             None
         };
 
-        let timeout_seconds = first(&["HF_HUB_DOWNLOAD_TIMEOUT"]).map_or(Ok(10), |text| {
-            text.trim().parse::<u32>().ok().filter(|&seconds| seconds > 0).ok_or_else(|| {
+        let timeout_seconds = match first(&["HF_HUB_DOWNLOAD_TIMEOUT"]) {
+            None => 10,
+            Some(text) => text.trim().parse::<u32>().ok().filter(|&seconds| seconds > 0).ok_or_else(|| {
                 Error::bad_input(format!("HF_HUB_DOWNLOAD_TIMEOUT is {text:?}"))
                     .remedy("set it to a whole number of seconds")
-            })
-        })?;
+            })?,
+        };
         Ok(Self {
             cache,
             endpoint: first(&["HF_ENDPOINT"]).unwrap_or_else(|| "https://huggingface.co".into()),
