@@ -3,12 +3,12 @@
 use crate::Component;
 use crate::geometry::*;
 
-/// A clip must give the vision tower two frames.
+/// The shortest clip in a prompt, which gives the vision tower two frames.
 pub const CLIP_FRAMES_MIN: u32 = VISION_FRAME_STEP + 1;
-/// The vision tower sees two frames of each second, and takes them in pairs.
+/// The distance between the frames that the vision tower sees. It gets two of each second, and takes them in pairs.
 pub const VISION_FRAME_STEP: u32 = FRAMES_PER_SECOND / 2;
 pub const VISION_BLOCK_FRAMES: u32 = 2;
-/// Two by two of the tower's patches make one token, of [`PATCH_PIXELS`] a side.
+/// The side of one of the vision tower's patches. Two by two of them make one token, of [`PATCH_PIXELS`] a side.
 pub const VISION_PATCH_PIXELS: u32 = 16;
 pub const VISION_PATCHES_PER_TOKEN: u32 = 4;
 pub const VISION_PATCH_VALUES: u32 = 3 * VISION_BLOCK_FRAMES * VISION_PATCH_PIXELS * VISION_PATCH_PIXELS;
@@ -21,14 +21,14 @@ pub enum Role {
     FirstFrame,
     LastFrame,
     Reference,
-    /// It lies at this frame of the video. The text encoder does not see it.
+    /// An input that is placed at a frame of the video. The text encoder does not see it.
     Guide {
         frame: u32,
-        /// Its sound goes on for this many latents past the end of the video. They are encoded and then dropped,
-        /// since the last ones that are used depend on them.
+        /// The latents of its sound past the end of the video. They are encoded and then dropped, since the last ones
+        /// that are used depend on them.
         extra_sound_latents: u32,
     },
-    /// It is encoded on its own, to give the latents that an edit starts from.
+    /// An input that is encoded on its own, to give the latents that an edit starts from.
     Source,
 }
 
@@ -37,16 +37,16 @@ pub enum Role {
 pub struct Footage {
     /// Width and height.
     pub size: [u32; 2],
-    /// One for a picture.
+    /// The length, which is one for a picture.
     pub frames: u32,
 }
 
-/// Its rows in the packed sequence are those of its sound, and then those of its footage.
+/// One picture, clip or sound. Its rows in the packed sequence are those of its sound, and then those of its footage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Condition {
     pub role: Role,
     pub footage: Option<Footage>,
-    /// For one channel. Zero for no sound.
+    /// The sound's latents in one channel, or zero for no sound.
     pub sound_latents: u32,
 }
 
@@ -64,7 +64,8 @@ impl Footage {
         self.frames == 1
     }
 
-    /// A clip is cut down to `17n + 5` frames. Up to 17 frames give a tail alone, and up to 21 are padded to 22.
+    /// The chunks that are encoded before the tail. A clip is cut down to `17n + 5` frames: up to 17 frames give a tail
+    /// alone, and up to 21 are padded to 22.
     pub fn whole_chunks(self) -> u32 {
         if self.frames <= CHUNK_FRAMES { 0 } else { (self.frames.saturating_sub(TAIL_FRAMES) / CHUNK_FRAMES).max(1) }
     }
@@ -78,7 +79,7 @@ impl Footage {
         if self.is_still() { 1 } else { self.whole_chunks() * CHUNK_LATENTS + TAIL_LATENTS }
     }
 
-    /// In the packed sequence.
+    /// Its rows in the packed sequence.
     pub fn rows(self) -> u32 {
         self.latent_frames() * (self.size[0] / PATCH_PIXELS) * (self.size[1] / PATCH_PIXELS)
     }
@@ -122,7 +123,7 @@ impl Condition {
         self.footage.map_or(0, Footage::rows)
     }
 
-    /// For one channel.
+    /// The latents that the audio encoder makes for one channel, including those that are dropped.
     pub fn encoded_sound_latents(self) -> u32 {
         let Role::Guide { extra_sound_latents, .. } = self.role else { return self.sound_latents };
         self.sound_latents + extra_sound_latents
@@ -135,7 +136,8 @@ impl Condition {
 }
 
 impl Conditions {
-    /// For a plan made without a tokenizer. Also gives the tokens that come before the prompt's own.
+    /// Conditions whose labels have an assumed length, for a plan made without a tokenizer. Also returns the number of
+    /// tokens that come before the prompt's own.
     pub fn with_assumed_labels(items: Vec<Condition>) -> (Self, u32) {
         /// More than any label with its markers takes, such as `<Audio 1>: <Video 1>: <10.2 seconds>`.
         const LABEL_TOKENS: u32 = 24;
@@ -148,7 +150,7 @@ impl Conditions {
         (conditions, tokens)
     }
 
-    /// Each with its index among the items.
+    /// Each picture or clip, with its index among the items.
     pub fn footage(&self) -> impl Iterator<Item = (u32, Footage)> {
         (0..).zip(&self.items).filter_map(|(index, item)| Some((index, item.footage?)))
     }

@@ -22,11 +22,11 @@ pub struct Arithmetic {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Cost {
-    /// `None` for a kernel whose speed is bound by memory.
+    /// The kernel's arithmetic, or `None` if its speed is bound by memory.
     pub flops: Option<(Arithmetic, f64)>,
     /// The bf16 matmul within an int8 one.
     pub lora_flops: Option<(Arithmetic, f64)>,
-    /// Each operand is counted once, and twice if it is updated. Scratch is left out.
+    /// The memory traffic. Each operand is counted once, and twice if it is updated. Scratch is left out.
     pub bytes: u64,
 }
 
@@ -41,7 +41,7 @@ pub fn kept_share(variant: &Variant, target: Target, request: &Request) -> f64 {
 }
 
 impl Cost {
-    /// Sparse attention is credited with only the `kept_share` of dense attention's arithmetic.
+    /// The cost of one kernel. Sparse attention is credited with only the `kept_share` of dense attention's arithmetic.
     pub fn of(kernel: &Kernel<Tensor>, kept_share: f64) -> Self {
         let mut bytes = 0;
         let kernel = kernel.map(|&Tensor { shape, .. }, access| {
@@ -109,7 +109,7 @@ impl fmt::Display for Arithmetic {
     }
 }
 
-/// The taps that lie before the first frame are skipped.
+/// The arithmetic of a convolution. The taps that lie before the first frame are skipped.
 fn convolution_flops(&Convolve { x, earlier, weight, y, window, .. }: &Convolve<Shape>) -> f64 {
     let (pixels, frame_cols) = (window.output_size().iter().product::<u32>(), window.taps.pow(2) * x.cols);
     let earlier_frames = earlier.map_or(0, |earlier| earlier.rows / (window.height * window.width));

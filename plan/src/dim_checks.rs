@@ -36,7 +36,7 @@ fn count(field: &str, value: u32, max: u32) -> Checked {
     require((1..=max).contains(&value), field, &format!("be from 1 to {max}, not {value}"))
 }
 
-/// The kernels move eight elements at a time.
+/// Checks the width of a matrix, which the kernels move eight elements at a time.
 fn width(field: &str, value: u32) -> Checked {
     count(field, value, 1 << 16)?;
     require(value.is_multiple_of(8), field, &format!("be a multiple of 8, not {value}"))

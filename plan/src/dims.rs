@@ -93,7 +93,7 @@ impl Model {
         Self::from_toml(include_str!("../envelopes/models/official.toml"))
     }
 
-    /// For the files that are compiled in, which the tests parse.
+    /// Parses a description that is compiled in. It panics on a bad one, which the tests rule out.
     pub fn from_toml(text: &'static str) -> Self {
         toml::from_str(text).expect("a built-in model description is valid")
     }

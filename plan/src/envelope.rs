@@ -25,9 +25,9 @@ pub enum EnvelopeError {
 pub struct Envelope {
     pub version: u32,
     pub device: Device,
-    /// For the arena alone, with no resident layers.
+    /// The budget for the arena alone, with no resident layers.
     pub arena_max: Bytes,
-    /// Of the prompt alone.
+    /// The most tokens in the prompt's own text.
     pub tokens_max: u32,
     pub steps_max: u32,
     pub frames_max: u32,
@@ -47,9 +47,9 @@ pub struct Envelope {
 #[derive(Clone, Copy, Debug, serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Reference {
-    /// As resized. Absent for a sound alone.
+    /// The size after resizing. A sound alone has none.
     pub size: Option<[u32; 2]>,
-    /// Absent for a picture.
+    /// The length of a clip. A picture has none.
     pub frames: Option<u32>,
     #[serde(default)]
     pub sound: bool,

@@ -8,7 +8,8 @@ pub struct Forecast {
     pub arena_bytes: u64,
     /// The host buffers that weights pass through on their way from the disk.
     pub staging_bytes: u64,
-    /// For what cannot be placed in the arena: the process, the ops, the MP4 encoders and the CUDA context.
+    /// The allowance for what cannot be placed in the arena: the process, the ops, the MP4 encoders and the CUDA
+    /// context.
     pub allowance_bytes: u64,
 }
 

@@ -25,20 +25,21 @@ pub const PREVIEW_FRAMES_MAX: u32 = 4;
 // The limits keep every count within 32 bits, and the list of ops within a few hundred MiB.
 pub const EDGE_PIXELS_MAX: u32 = 3840;
 pub const FRAMES_MAX: u32 = 3609;
-/// A day. It bounds all the shots of a video together, and any clip that they continue.
+/// The longest film: a day. It bounds all the shots of a video together, and any clip that they continue.
 pub const FILM_FRAMES_MAX: u32 = 24 * 3600 * FRAMES_PER_SECOND;
-/// The prompt with its pictures: all the positions that the text encoder has.
+/// The longest prompt, with its pictures. The text encoder has no more positions.
 pub const TOKENS_MAX: u32 = 262_144;
 pub const PASSES_MAX: u32 = 500;
 pub const ROWS_MAX: u32 = 1 << 21;
 pub const ROW_PASSES_MAX: u64 = 1 << 26;
 
-/// `frames` must be `17n + 5`.
+/// The latent frames of a clip. `frames` must be `17n + 5`.
 pub const fn video_latents_in(frames: u32) -> u32 {
     (frames - TAIL_FRAMES) / CHUNK_FRAMES * CHUNK_LATENTS + TAIL_LATENTS
 }
 
-/// For one channel. Rounded, so the sound may be up to 8.3 ms longer or shorter than the picture.
+/// The audio latents of a clip, in one channel. They are rounded, so the sound may be up to 8.3 ms longer or shorter
+/// than the picture.
 pub const fn audio_latents_in(frames: u32) -> u32 {
     (frames * AUDIO_LATENTS_PER_SECOND + FRAMES_PER_SECOND / 2) / FRAMES_PER_SECOND
 }

@@ -3,7 +3,7 @@
 use crate::Stage;
 use std::borrow::Cow;
 
-/// Of every buffer and every weight matrix. cuBLASLt asks this much of its workspace.
+/// The alignment of every buffer and every weight matrix. cuBLASLt asks this much of its workspace.
 pub const ALIGNMENT_BYTES: u64 = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

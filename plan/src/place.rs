@@ -41,9 +41,9 @@ impl<'a> Placer<'a> {
         }
     }
 
-    /// The workspace comes first, which the executor relies on. Then comes what crosses stages, the longest-lived
-    /// first, so that a small stage stays low and has the rest of the arena in one piece for resident layers. The
-    /// others go largest first.
+    /// The order in which buffers are first placed. The workspace comes first, which the executor relies on. Then comes
+    /// what crosses stages, the longest-lived first, so that a small stage stays low and has the rest of the arena in
+    /// one piece for resident layers. The others go largest first.
     fn first_order(&self) -> Vec<usize> {
         let mut order: Vec<usize> = (0..self.stages.len()).collect();
         order[1..].sort_by_key(|&buffer| {

@@ -2,7 +2,8 @@
 
 use crate::{Device, MatmulPrecision, Sol, Target};
 
-/// A shorter schedule is a few-step model's, or close to one, and skipping its passes costs too much quality.
+/// The shortest schedule in which a preset skips passes. A shorter one is a few-step model's, or close to one, and
+/// would lose too much quality.
 pub const SKIPPING_PASSES_MIN: u32 = 16;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -14,7 +15,7 @@ pub enum Preset {
 }
 
 impl Preset {
-    /// For a GPU that has every kind of tensor core.
+    /// The preset's arithmetic on a GPU that has every kind of tensor core.
     pub fn target(self) -> Target {
         let exact = Target::new(Device::Cuda);
         let fast = Target {

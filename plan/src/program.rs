@@ -39,7 +39,7 @@ pub enum Input {
     /// For each patch, the four learned position embeddings to interpolate, and their weights.
     VisionSources,
     VisionShares,
-    /// The next four each normalise something, with a row of offsets and a row of factors.
+    /// This and the next three each normalise something, with a row of offsets and a row of factors.
     VisionLevels,
     PixelLevels,
     VideoNormalisation,
@@ -88,7 +88,7 @@ pub struct Spooled {
 }
 
 impl Spooled {
-    /// For an item that only the running take has, and that the next one overwrites.
+    /// The key of an item that only the running take has, and that the next one overwrites.
     pub const fn own(item: Item) -> Self {
         Self { take: u32::MAX, item }
     }
@@ -114,7 +114,7 @@ pub enum Op {
     Compute(Kernel<Tensor>),
     Upload(Input, Tensor),
     Download(Output, Tensor),
-    /// To and from the spool, at an offset in bytes within the item.
+    /// This and `Restore` copy to and from the spool, at an offset in bytes within the item.
     Save(Spooled, u64, Tensor),
     Restore(Spooled, u64, Tensor),
     /// Transfers to and from other ranks, which all run at once. The op ends when the last of them does.
@@ -163,7 +163,7 @@ pub struct StageOps {
     pub ops: Vec<Op>,
     /// The slots through which weights stream.
     pub ring: Value,
-    /// They differ only where layers stream in halves.
+    /// The size of each slot. They differ only where layers stream in halves.
     pub slots_bytes: [u64; RING_SLOTS],
     /// The small group that stays for the whole stage, and its place.
     pub kept: Option<(u32, Value)>,
@@ -196,7 +196,7 @@ impl Program {
         self.ops().filter_map(|op| if let Op::Exchange(transfers) = op { Some(&transfers[..]) } else { None })
     }
 
-    /// An input that is uploaded several times is listed as often.
+    /// Each upload of an input. One that is uploaded several times is listed as often.
     pub fn inputs(&self) -> impl Iterator<Item = (Input, &Tensor)> {
         self.ops().filter_map(|op| if let Op::Upload(input, tensor) = op { Some((*input, tensor)) } else { None })
     }

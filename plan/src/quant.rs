@@ -2,7 +2,7 @@
 
 use crate::DType;
 
-/// Every format has one f32 scale for each row.
+/// A format of quantised weights. Every format has one f32 scale for each row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum QuantFormat {
     Int8,

@@ -9,7 +9,7 @@ pub struct Request {
     pub width: u32,
     pub height: u32,
     pub frames: u32,
-    /// Of the prompt, with the labels and vision blocks that come before it.
+    /// The tokens of the prompt, with the labels and vision blocks that come before it.
     pub tokens: u32,
     pub schedule: Schedule,
     pub conditions: Conditions,
@@ -27,7 +27,7 @@ pub struct RequestShape {
 }
 
 impl Request {
-    /// For a program that does not run the DiT, and so depends only on the size.
+    /// A request for a program that does not run the DiT, and so depends only on the size.
     pub fn of_size([width, height]: [u32; 2], frames: u32) -> Self {
         let schedule = Schedule::even(1, [1.0; 2]).expect("one pass is a schedule");
         Self { width, height, frames, tokens: 1, schedule, conditions: Conditions::default() }
@@ -81,7 +81,7 @@ impl Request {
         AUDIO_CHANNELS * self.audio_latents()
     }
 
-    /// The packed sequence: text, then each condition, then audio, then video.
+    /// The rows of the packed sequence: text, then each condition, then audio, then video.
     pub fn rows(&self) -> u32 {
         self.tokens
             + self.conditions.sound_rows()
@@ -90,7 +90,7 @@ impl Request {
             + self.video_rows()
     }
 
-    /// The video's rows come last.
+    /// The video's rows in the packed sequence, which are its last.
     pub fn video_range(&self) -> Range<u32> {
         self.rows() - self.video_rows()..self.rows()
     }

@@ -107,7 +107,7 @@ impl<'a> Sampler<'a> {
 
     /// Mixes some rows of clean latents with fresh noise, to the next pass's level.
     fn renoise(&self, p: &mut Tracer, pass: u32, clean: Tensor) {
-        // It takes the buffer that `res_multistep` uses at this point, so that one plan serves both.
+        // The noise takes the buffer that `res_multistep` uses at this point, so that one plan serves both.
         let (noise, sigma) = (p.buffer_like("prediction", F32, clean), self.sigma(pass + 1));
         let offset_bytes = u64::from(pass) * self.latents.shape.extent_bytes() + clean.offset_bytes;
         p.push(Op::Restore(Spooled::own(Item::PassNoise(self.modality)), offset_bytes, noise));

@@ -8,7 +8,7 @@ use crate::{DitDims, Modality, Request};
 /// A tensor that the sampler carries from pass to pass. It has the shape of its modality's latents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SamplerState {
-    /// These start as noise.
+    /// The noisy latents, which start as pure noise.
     Latents(Modality),
     /// The DiT's output in the latest full pass. This and the next exist only if passes are skipped, and start as
     /// zeros.
@@ -21,7 +21,7 @@ pub enum SamplerState {
 
 impl SamplerState {
     pub const LATENTS: [Self; 2] = [Self::Latents(Modality::Video), Self::Latents(Modality::Audio)];
-    /// All the others, which a finished take no longer needs.
+    /// Every state but the latents. A finished take no longer needs these.
     pub const HISTORY: [Self; 6] = [
         Self::Velocity(Modality::Video),
         Self::PreviousVelocity(Modality::Video),

@@ -13,7 +13,8 @@ pub struct Schedule {
     method: SamplerMethod,
 }
 
-/// They are ordered by the buffers that they need, so a plan with room for one also serves those before it.
+/// How a pass moves the latents. The methods are ordered by the buffers that they need, so a plan with room for one
+/// also serves those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum SamplerMethod {
     #[default]
@@ -25,7 +26,7 @@ pub enum SamplerMethod {
 }
 
 impl SamplerMethod {
-    /// For fingerprints and tags. Euler has none, since state that was saved without one must still be found.
+    /// Its name in fingerprints and tags. Euler has none, since state that was saved without one must still be found.
     pub fn tag(self) -> Option<&'static str> {
         match self {
             Self::Euler => None,
@@ -72,7 +73,7 @@ impl Schedule {
         }
     }
 
-    /// `exact_passes` defaults to a fifth of the passes.
+    /// Runs the DiT in one of every `full_every` passes after the `exact_passes`, which default to a fifth of them.
     pub fn with_shortcuts(self, full_every: u32, exact_passes: Option<u32>) -> Self {
         let exact_passes = exact_passes.unwrap_or(self.passes() / 5).min(self.passes());
         // A skipped pass needs a full one before it and the last one after it.
@@ -127,7 +128,7 @@ impl Schedule {
         self.video_sigmas.len() as u32 - 1
     }
 
-    /// One for each pass, and a final zero.
+    /// The video's noise levels: one for each pass, and a final zero.
     pub fn video_sigmas(&self) -> &[f32] {
         &self.video_sigmas
     }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-/// In the order in which they run.
+/// A part of a run that has the arena to itself. Stages are listed in the order in which they run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Stage {
     /// Qwen3-VL's vision tower, for a request with pictures or clips.
@@ -20,7 +20,7 @@ pub enum Stage {
 }
 
 impl Stage {
-    /// These names appear in released JSON and in the fingerprint of saved state, so they cannot change.
+    /// The stage's name. It appears in released JSON and in the fingerprint of saved state, so it cannot change.
     pub const fn name(self) -> &'static str {
         match self {
             Self::Vision => "vision",

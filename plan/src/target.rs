@@ -26,7 +26,7 @@ pub enum MatmulPrecision {
 pub struct Sol {
     /// A tile is kept if its score is this many standard deviations above the mean.
     pub tau: f32,
-    /// Shorter sequences stay dense, since they would gain little.
+    /// The shortest sequence that uses it. Shorter ones stay dense, since they would gain little.
     pub min_rows: u32,
 }
 
@@ -34,24 +34,26 @@ pub struct Sol {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Target {
     pub device: Device,
-    /// These three mean nothing on the CPU, which computes in f32.
+    /// The arithmetic of the DiT's matmuls. This and the two flags below mean nothing on the CPU, which computes in
+    /// f32.
     pub matmuls: MatmulPrecision,
     pub is_attention_8bit: bool,
-    /// Without it, the video decoder's matmuls are int8 only if its file is.
+    /// Whether the video decoder's matmuls are int8 even if its file is not.
     pub is_decoder_int8: bool,
-    /// It is ignored for a DiT that has FastH3's own sparse attention.
+    /// Sol-Attn's settings. They are ignored for a DiT that has FastH3's own sparse attention.
     pub sol: Option<Sol>,
     /// Rows that go through a matmul at once. That of one group of heads is narrower, and takes more in proportion.
     pub chunk_rows: u32,
     /// The video decoder takes as many whole chunks of frames as have this many tiles, and at least one.
     pub batch_tiles: u32,
-    /// Their count must be one of [`DitDims::rank_counts`](crate::DitDims::rank_counts). It changes no result.
+    /// This rank, and the number of ranks, which must be one of [`DitDims::rank_counts`](crate::DitDims::rank_counts)
+    /// and changes no result.
     pub ranks: Ranks,
 }
 
 impl Target {
-    /// At 8,192 rows a matmul takes twenty times as long as fetching its weights from memory, and at 32 tiles the
-    /// decoder computes for longer than it takes to stream.
+    /// The default settings. At 8,192 rows a matmul takes twenty times as long as fetching its weights from memory, and
+    /// at 32 tiles the decoder computes for longer than it takes to stream.
     pub const fn new(device: Device) -> Self {
         Self {
             device,

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-/// The numbers are shared with `kernels/common.cuh`.
+/// The type of a tensor's elements. The numbers are shared with `kernels/common.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum DType {
     F32 = 0,
@@ -62,7 +62,7 @@ impl Shape {
         self.rows as u64 * self.cols as u64
     }
 
-    /// From the first element to the end of the last.
+    /// The bytes from the first element to the end of the last.
     pub const fn extent_bytes(self) -> u64 {
         self.dtype.bytes_of((self.rows as u64 - 1) * self.stride as u64 + self.cols as u64)
     }

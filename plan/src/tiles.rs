@@ -54,7 +54,7 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    /// A chunk is decoded together with the start of the next.
+    /// The latent frames that are decoded at once: a chunk, and the start of the next.
     pub const LATENT_FRAMES: u32 = CHUNK_LATENTS + TAIL_LATENTS;
 
     pub fn new(dims: &VideoDims, request: &Request) -> Self {

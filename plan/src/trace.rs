@@ -29,7 +29,7 @@ pub(crate) struct Tracer<'a> {
     detail: Detail,
     /// How many ops of the whole program each op that is being recorded stands for.
     copies: Rc<Cell<u64>>,
-    /// In an outline, that number for each op so far.
+    /// In an outline: how many ops of the whole program each op so far stands for.
     op_copies: Vec<u64>,
     program: Program,
     stage: StageOps,
@@ -63,7 +63,7 @@ impl<'a> Tracer<'a> {
         }
     }
 
-    /// Also returns, for an outline, how many ops of the whole program each of its ops stands for.
+    /// Returns the program and, for an outline, how many ops of the whole program each of its ops stands for.
     pub fn finish(self) -> (Program, Vec<u64>) {
         (self.program, self.op_copies)
     }
@@ -174,7 +174,7 @@ impl<'a> Tracer<'a> {
         self.stage.ops.push(op);
     }
 
-    /// With no transfer there is no op, so one rank alone has none.
+    /// Records an exchange. With no transfer there is no op, so one rank alone has none.
     pub fn exchange(&mut self, transfers: impl IntoIterator<Item = Transfer>) {
         let mut transfers = Vec::from_iter(transfers);
         transfers.shrink_to_fit();
@@ -224,8 +224,8 @@ impl<'a> Tracer<'a> {
         self.repeat(0..count.div_ceil(size)).map(move |index| index * size..count.min((index + 1) * size))
     }
 
-    /// For a loop in which all iterations but the first and the last record the same ops on the same buffers. In an
-    /// outline, the second iteration stands for all of those. The loop must be run to its end.
+    /// The indices of a loop in which all iterations but the first and the last record the same ops on the same
+    /// buffers. In an outline, the second iteration stands for all of those. The loop must be run to its end.
     pub fn repeat(&self, mut indices: Range<u32>) -> impl Iterator<Item = u32> + use<> {
         let (copies, outer_copies, start) = (self.copies.clone(), self.copies.get(), indices.start);
         let is_cut = self.detail == Detail::Outline && indices.len() > 3;
@@ -238,8 +238,8 @@ impl<'a> Tracer<'a> {
         })
     }
 
-    /// The same for a loop whose iterations are of a few kinds. An outline has the first, the second and the last
-    /// iteration of each kind.
+    /// Like [`Self::repeat`], for a loop whose iterations are of a few kinds. An outline has the first, the second and
+    /// the last iteration of each kind.
     pub fn repeat_by_kind<K: Copy + PartialEq, F: Fn(u32) -> K>(
         &self,
         indices: Range<u32>,

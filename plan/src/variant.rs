@@ -18,9 +18,9 @@ pub struct Variant {
     pub time_curve: TimeCurve,
     /// With FastH3's gates: the share of video tiles that a tile of video does not attend to.
     pub sparsity: Option<f64>,
-    /// The audio VAE's convolutions have a plain `weight`, in place of a direction and a gain.
+    /// Whether the audio VAE's convolutions have a plain `weight`, in place of a direction and a gain.
     pub is_audio_norm_folded: bool,
-    /// TAEH3 decodes the video, in place of the video VAE.
+    /// Whether TAEH3 decodes the video, in place of the video VAE.
     pub has_light_decoder: bool,
     /// Whether the light decoder makes a preview after each pass.
     pub has_light_preview: bool,
@@ -31,9 +31,9 @@ pub struct StoredQuantisation {
     pub format: QuantFormat,
     /// ConvRot's group of columns, or 1.
     pub rotation: u32,
-    /// AWQ's factor for each input.
+    /// Whether it has AWQ's factor for each input.
     pub has_input_scales: bool,
-    /// The file asks that this layer's matmul not be quantised.
+    /// Whether the file asks that this layer's matmul not be quantised.
     pub wants_full_precision: bool,
 }
 
@@ -42,7 +42,7 @@ pub struct StoredQuantisation {
 pub struct Adapter {
     /// An index into the run's LoRAs.
     pub lora: u32,
-    /// `None` for a difference that is stored whole.
+    /// The rank, or `None` for a difference that is stored whole.
     pub rank: Option<u32>,
     pub inputs: u32,
     /// The strength, times alpha over the rank.
@@ -68,7 +68,7 @@ pub struct Lokr {
 pub struct LokrFactor {
     pub rows: u32,
     pub cols: u32,
-    /// `None` if it is stored whole, and not as two low-rank matrices.
+    /// The rank of the two matrices that make the factor, or `None` if it is stored whole.
     pub rank: Option<u32>,
 }
 

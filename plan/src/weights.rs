@@ -17,13 +17,13 @@ pub struct Part {
     pub elements: u64,
     /// An index into the run's LoRAs, if it comes from one.
     pub lora: Option<u32>,
-    /// If only some of its rows go to this place: which ones.
+    /// The tensor's rows that go to this place, if not all of them do.
     pub rows: Option<Range<u32>>,
     /// For an embedding table: the index of a prompt. Only the rows of that prompt's tokens are read, in their order.
     pub rows_of_prompt: Option<u32>,
-    /// Its rows are quantised as they arrive.
+    /// How its rows are quantised as they arrive, if they are.
     pub quantise_on_load: Option<QuantiseOnLoad>,
-    /// It arrives as bf16 and is quantised later, so the file may have it in any type of floats.
+    /// Whether it arrives as bf16 and is quantised later. The file may then have it in any type of floats.
     pub is_quantised_on_device: bool,
 }
 
@@ -40,8 +40,8 @@ pub struct Group {
     pub component: Component,
     pub parts: Vec<Part>,
     pub bytes: u64,
-    /// A DiT layer streams as two groups, its attention and its MLP, so that the ring is one layer long and not two.
-    /// This says which half a group is, and so which of the ring's slots it takes.
+    /// Which half of a DiT layer it is, and so which of the ring's slots it takes. Such a layer streams as two groups,
+    /// its attention and its MLP, so that the ring is one layer long and not two.
     pub half: Option<usize>,
     /// The ranges of its bytes that are not read from a file, but computed from those that are.
     pub converted: Vec<Range<u64>>,
@@ -66,7 +66,7 @@ pub(crate) struct GroupBuilder<'a> {
     group: Group,
     pub variant: &'a Variant,
     pub target: Target,
-    /// This and `matmuls` apply to the tensors that are declared after they are set.
+    /// The type in the published files. This and `matmuls` apply to the tensors that are declared after they are set.
     pub published: DType,
     pub matmuls: MatmulPrecision,
 }
@@ -102,7 +102,7 @@ impl<'a> GroupBuilder<'a> {
         self.vectors(&[name], len)
     }
 
-    /// A row for each name.
+    /// Several vectors as one matrix, with a row for each name.
     pub fn vectors(&mut self, names: &[impl AsRef<str>], len: u32) -> Tensor {
         let tensor = self.reserve(DType::F32, names.len() as u32, len);
         for (row, name) in (0..).zip(names) {

@@ -14,8 +14,9 @@ use std::fmt;
 pub struct Context {
     measured_bytes: u64,
     allowance_bytes: u64,
-    /// Only on a GPU with memory of its own. Its free memory cannot be read without a context, so the bare context
-    /// is in this figure, together with other programs. A run's budget is read likewise, and so leaves both out.
+    /// The memory that was in use beforehand, on a GPU with memory of its own. Its free memory cannot be read without a
+    /// context, so the bare context is in this figure, together with other programs. A run's budget is read likewise,
+    /// and so leaves both out.
     used_before_bytes: Option<u64>,
 }
 
@@ -28,7 +29,8 @@ pub fn measure(gpu: &Gpu, images: &Images) -> Result<Context> {
 }
 
 impl Findings for Context {
-    /// It is no failure, because any program that allocates at the same time moves the figure.
+    /// Warns of an excess over the allowance. That is no failure, because any program that allocates at the same time
+    /// moves the figure.
     fn warning(&self) -> Option<String> {
         let excess = Bytes(self.measured_bytes.checked_sub(self.allowance_bytes).filter(|&bytes| bytes > 0)?);
         Some(format!(

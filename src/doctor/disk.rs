@@ -24,9 +24,9 @@ use std::time::{Duration, Instant};
 
 /// What a temporary file must leave free.
 const MARGIN_BYTES: u64 = 1 << 30;
-/// It is written this much at a time, and no more of it is ever in the page cache.
+/// The temporary file is written this much at a time, and no more of it is ever in the page cache.
 const BLOCK_BYTES: u64 = 32 << 20;
-/// On a slow disk, the file ends where it has got to by then.
+/// The time limit for writing the temporary file. On a slow disk, the file is left shorter.
 const WRITING_MAX: Duration = Duration::from_secs(15);
 const TMPFS_MAGIC: rustix::fs::FsWord = 0x0102_1994;
 
@@ -59,13 +59,13 @@ pub fn measure(model: Option<&Listing>, Bytes(wanted_bytes): Bytes) -> Result<Ou
         }
     };
     match write_temporary(&folder, wanted_bytes) {
-        // It has no name, so it goes with the process however that ends.
+        // The file has no name, so it goes with the process however that ends.
         Ok((file, bytes)) => found(&folder, true, &[(format!("/proc/self/fd/{}", file.as_raw_fd()).into(), bytes)]),
         Err(error) => Ok(Outcome::Skipped(format!("no file to read could be made in {}: {error}", folder.display()))),
     }
 }
 
-/// Each with how much of it to read. Holes would be read without the disk.
+/// The files to read, each with how much of it. Holes are of no use, since they would be read without the disk.
 fn largest_files(paths: &[PathBuf], mut wanted_bytes: u64) -> Option<Vec<(PathBuf, u64)>> {
     let mut sizes = Vec::from_iter(paths.iter().filter_map(|path| {
         let found = path.metadata().ok().filter(|found| found.is_file() && 512 * found.blocks() >= found.len())?;
@@ -91,7 +91,7 @@ fn write_temporary(folder: &Path, wanted_bytes: u64) -> io::Result<(File, u64)> 
         let (free, needed) = (Bytes(free), Bytes(needed));
         return Err(io::Error::other(format!("it has {free} free, and needs {needed}; make room, or lower --read")));
     }
-    // Some disks compress.
+    // The bytes are random, since some disks compress.
     let mut generator = Generator::new(0);
     let block = Vec::from_iter((0..BLOCK_BYTES.min(wanted_bytes)).map(|_| (256.0 * generator.uniform()) as u8));
     let (mut file, mut written_bytes, began) = (tempfile::tempfile_in(folder)?, 0, Instant::now());
@@ -99,14 +99,14 @@ fn write_temporary(folder: &Path, wanted_bytes: u64) -> io::Result<(File, u64)> 
         let bytes = BLOCK_BYTES.min(wanted_bytes - written_bytes);
         file.write_all(&block[..bytes as usize])?;
         file.sync_data()?;
-        // Advice may be refused.
+        // It does no harm if the file system refuses the advice.
         _ = fadvise(&file, 0, None, Advice::DontNeed);
         written_bytes += bytes;
     }
     Ok((file, written_bytes))
 }
 
-/// Staging memory that leads nowhere.
+/// An uploader that discards what it is given.
 struct Drain(MmapMut);
 
 impl Uploader for Drain {
@@ -119,7 +119,7 @@ impl Uploader for Drain {
     }
 }
 
-/// In seconds.
+/// The seconds that the reader takes to read `spans`.
 fn time_reading(spans: &[(PathBuf, u64)]) -> Result<f64> {
     let copy = Conversion { from: DType::U8, to: DType::U8 };
     let pieces = spans.iter().enumerate().flat_map(|(file, span)| Piece::new(Some(file), 0, copy, 0).split(span.1));

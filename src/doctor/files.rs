@@ -15,7 +15,7 @@ use std::fmt;
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// One core hashes about 2 GB/s, so this many threads keep up with any disk.
+/// The most threads that hash. One core hashes about 2 GB/s, so these keep up with any disk.
 const THREADS_MAX: usize = 8;
 const BUFFER_BYTES: usize = 8 << 20;
 
@@ -75,7 +75,8 @@ fn is_weights(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == "safetensors")
 }
 
-/// Each linked folder is visited only once. Hidden entries are skipped, since they belong to git or to the downloader.
+/// Lists the files below a folder. Each linked folder is visited only once. Hidden entries are skipped, since they
+/// belong to git or to the downloader.
 fn walk(folder: &Path, seen: &mut BTreeSet<PathBuf>, files: &mut Vec<PathBuf>) -> Result {
     let unreadable = |error: io::Error| Error::bad_file(folder, "cannot list it").caused_by(error);
     if !seen.insert(folder.canonicalize().map_err(unreadable)?) {
@@ -120,8 +121,8 @@ pub fn check(Listing { folder, files, .. }: &Listing) -> Result<Outcome<FileFind
     Ok(Outcome::Found(FileFindings { folder: folder.display().to_string(), verified, unhashed, damaged }))
 }
 
-/// The damaged file must be deleted first. A downloader skips a file that it believes it has, and the Hub's cache would
-/// link the same blob again.
+/// How to replace a damaged file. It must be deleted first: a downloader skips a file that it believes it has, and the
+/// Hub's cache would link the same blob again.
 fn remedy_for_damage(path: &Path) -> String {
     match path.canonicalize() {
         Ok(real) => format!("download it again, after deleting {}", real.display()),

@@ -16,8 +16,9 @@ const GIT_FILE_BYTES_MAX: u64 = 64 << 20;
 pub struct RecordedHash(String);
 
 impl RecordedHash {
-    /// In the Hub's cache, the hash is the name of the blob that `path` links to. Otherwise it is in the metadata that
-    /// `hf download --local-dir` wrote for `path`, or for any link target on the way to the file.
+    /// The hash that the downloader recorded. In the Hub's cache, it is the name of the blob that `path` links to.
+    /// Otherwise it is in the metadata that `hf download --local-dir` wrote for `path`, or for any link target on the
+    /// way to the file.
     pub fn recorded_for(path: &Path) -> Option<Self> {
         // Only a name directly in `blobs/` counts. A blob may itself link into `blobs/XX/`, where the names look
         // similar but are not the file's SHA-256.

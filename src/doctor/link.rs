@@ -15,7 +15,8 @@ use std::path::Path;
 /// About what one exchange of a 768p pass sends.
 const ROUND_BYTES: u64 = 64 << 20;
 const ROUNDS: u32 = 4;
-/// Between Sparks, TCP over the fast cable reaches about 5 GB/s, and RDMA 13.
+/// The rate below which the link counts as slow. Between Sparks, TCP over the fast cable reaches about 5 GB/s, and RDMA
+/// 13.
 const SLOW_BYTES_PER_SECOND: f64 = 8e9;
 
 #[derive(Serialize)]
@@ -23,10 +24,10 @@ pub struct Link {
     rank: u32,
     count: u32,
     nccl: String,
-    /// In each direction, with both in use.
+    /// The rate in each direction, with both in use.
     bytes_per_second: f64,
     is_intact: bool,
-    /// Those that carried a good part of the bytes. There is none between the GPUs of one machine.
+    /// The interfaces that carried a good part of the bytes. There is none between the GPUs of one machine.
     interfaces: Vec<String>,
     /// What is wrong with the way that this machine is set up.
     #[serde(skip)]
@@ -54,8 +55,8 @@ pub fn measure(gpu: &Gpu, meeting: &Meeting) -> Result<Link> {
     Ok(Link { rank, count, nccl, bytes_per_second, is_intact, interfaces, setup_warnings })
 }
 
-/// A Spark shows one cable as two RoCE devices, each of which carries half of its rate. A device lists its addresses as
-/// GIDs, where those of IPv4 are mapped into IPv6.
+/// The active RoCE devices that have no IPv4 address. A Spark shows one cable as two RoCE devices, each of which
+/// carries half of its rate. A device lists its addresses as GIDs, where those of IPv4 are mapped into IPv6.
 fn roce_without_address(root: &Path) -> BTreeSet<String> {
     let read = |path: &Path| std::fs::read_to_string(path).unwrap_or_default();
     let mut names = BTreeSet::new();

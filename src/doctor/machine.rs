@@ -38,7 +38,8 @@ struct Installed {
     problem: Option<String>,
 }
 
-/// Without a GPU, what is missing is named but is no failure: small models run on the CPU.
+/// Finds the driver and the libraries. Without a GPU, what is missing is named but is no failure: small models run on
+/// the CPU.
 pub fn software(found: &Result<Gpu, NoGpu>, requires_gpu: bool) -> Software {
     let gpu = found.as_ref().ok();
     let driver = found.as_ref().map_err(|reason| Error::failed(reason).remedy(DRIVER_REMEDY));

@@ -26,7 +26,7 @@ use h3run_plan::{Bytes, Model, Request};
 use report::{Findings, Outcome, Sections};
 use std::path::PathBuf;
 
-/// Enough for the process, the compiler and the CUDA context, and for operands of a few MiB.
+/// The memory of a small check: the process, the compiler, the CUDA context, and operands of a few MiB.
 const SMALL_CHECK_BYTES: Bytes = Bytes(1 << 30);
 
 pub struct DoctorOptions {
@@ -67,7 +67,10 @@ pub enum KernelChoice {
 /// Calls `on_added` after each check.
 pub fn run(options: &DoctorOptions, on_added: &mut dyn FnMut(&Section) -> Result) -> Result<Vec<Section>> {
     let (request, cap) = (&options.request, options.memory);
-    let listing = options.model_path.as_deref().map(files::list).transpose()?;
+    let listing = match &options.model_path {
+        Some(path) => Some(files::list(path)?),
+        None => None,
+    };
     let meeting = options.ranks.meeting()?;
     let (model, mut found) = (Model::official(), Gpu::find(options.ranks.local_rank()));
     let mut has_own_kernels = true;
@@ -86,7 +89,7 @@ pub fn run(options: &DoctorOptions, on_added: &mut dyn FnMut(&Section) -> Result
     let ready =
         gpu.and_then(|gpu| if report.has_failed("software") { Err("the software is not complete") } else { Ok(gpu) });
     report.add("context", options.unless_skipped(Check::Context, ready, |_| context))?;
-    // It comes before the long checks, so that no rank has to wait for another's.
+    // The link comes before the long checks, so that no rank has to wait for another's.
     if let Some(meeting) = &meeting {
         report.add(
             "link",

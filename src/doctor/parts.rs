@@ -21,7 +21,8 @@ pub struct PartFindings {
     undecided: Vec<String>,
 }
 
-/// A model on the Hub is opened by its folder in the cache, so that nothing can be fetched.
+/// Checks that the model has every part. A model on the Hub is opened by its folder in the cache, so that nothing can
+/// be fetched.
 pub fn check(Listing { folder, hub_id, .. }: &Listing) -> PartFindings {
     let (mut missing, mut undecided) = (Vec::new(), Vec::new());
     // Opening a whole checkpoint stops at its first absent part, so each part is first looked for alone.

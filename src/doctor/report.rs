@@ -56,7 +56,7 @@ pub struct Sections<'a> {
 }
 
 impl Status {
-    /// These names appear in released JSON.
+    /// The status as released JSON spells it.
     pub fn name(self) -> &'static str {
         match self {
             Self::Ok => "ok",
@@ -68,7 +68,8 @@ impl Status {
 }
 
 impl<T> Outcome<T> {
-    /// A comparison that has no room to run says nothing about the GPU. The `memory` check is the one that fails.
+    /// Counts a check that does not fit as skipped, since that says nothing about the GPU. The `memory` check is the
+    /// one that fails.
     pub fn unless_too_large(found: Result<T>) -> Result<Self> {
         match found {
             Err(error) if error.kind() == ErrorKind::DoesNotFit => Ok(Self::Skipped(error.to_string())),
@@ -92,8 +93,12 @@ impl Sections<'_> {
         };
         let warning = found.as_ref().and_then(T::warning);
         json["status"] = status.name().into();
-        problem.iter().for_each(|problem| json["reason"] = problem.to_string().into());
-        warning.iter().for_each(|warning| json["warning"] = warning.as_str().into());
+        if let Some(problem) = &problem {
+            json["reason"] = problem.to_string().into();
+        }
+        if let Some(warning) = &warning {
+            json["warning"] = warning.as_str().into();
+        }
         let section = Section { name, status, text, warning, json, problem };
         (self.on_added)(&section)?;
         self.all.push(section);
@@ -105,7 +110,7 @@ impl Sections<'_> {
     }
 }
 
-/// A bad file of the user's is bad input, and any other problem is a failure.
+/// The doctor's result. A bad file of the user's is bad input, and any other problem is a failure.
 pub fn verdict(sections: &[Section]) -> Result {
     let kinds = Vec::from_iter(sections.iter().filter_map(|section| section.problem.as_ref().map(Error::kind)));
     if kinds.is_empty() {
@@ -115,7 +120,7 @@ pub fn verdict(sections: &[Section]) -> Result {
     Err(Error::new(kind, format!("these checks failed: {}", names_with(sections, Status::Failed))))
 }
 
-/// In alphabetical order, with commas between them.
+/// The names of the checks with this status, in alphabetical order and with commas between them.
 pub fn names_with(sections: &[Section], status: Status) -> String {
     let mut names =
         Vec::from_iter(sections.iter().filter(|section| section.status == status).map(|section| section.name));

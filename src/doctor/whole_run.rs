@@ -17,9 +17,10 @@ use serde::Serialize;
 use std::collections::BTreeMap;
 use std::fmt;
 
-/// The GPU computes in 16 bits and the CPU in f32, which makes them differ by about 1e-2.
+/// The limit for the relative error. The GPU computes in 16 bits and the CPU in f32, which makes them differ by about
+/// 1e-2.
 const ERROR_MAX: f64 = 4e-2;
-/// With two, the DiT's layers are read a second time into slots that the first pass has used.
+/// The passes that are run. In the second, the DiT's layers are read again into slots that the first has used.
 const PASSES: u32 = 2;
 const MID_GREY: f32 = 127.5;
 
@@ -35,7 +36,7 @@ pub struct WholeRun {
 #[derive(Serialize)]
 struct Comparison {
     name: &'static str,
-    /// Relative to the CPU's result. It is NaN if either side has one, which JSON shows as null.
+    /// The error relative to the CPU's result. It is NaN if either side has one, which JSON shows as null.
     error: f64,
 }
 

@@ -29,9 +29,9 @@ pub struct Work {
     pub shape: Vec<u32>,
     #[serde(skip)]
     pub arithmetic: Option<Arithmetic>,
-    /// Zero for a kernel whose speed is bound by memory.
+    /// The arithmetic, or zero for a kernel whose speed is bound by memory.
     pub flops: f64,
-    /// Each operand is counted once, and twice if it is updated.
+    /// The memory traffic. Each operand is counted once, and twice if it is updated.
     pub bytes: u64,
 }
 
@@ -39,13 +39,13 @@ pub fn kernels(stage: &StageOps) -> impl Iterator<Item = &Kernel<Tensor>> {
     stage.ops.iter().filter_map(|op| if let Op::Compute(kernel) = op { Some(kernel) } else { None })
 }
 
-/// Equal for kernels that take the same time, wherever their operands lie.
+/// A key that is equal for kernels that take the same time, wherever their operands lie.
 pub fn signature(kernel: &Kernel<Tensor>) -> String {
     format!("{:?}", kernel.map(|tensor, _| tensor.shape))
 }
 
 impl Work {
-    /// `kept_share` is that of [`Cost::of`].
+    /// Describes a kernel. `kept_share` is that of [`Cost::of`].
     pub fn of(kernel: &Kernel<Tensor>, kept_share: f64) -> Self {
         let (Cost { flops, lora_flops, bytes }, mut result) =
             (Cost::of(kernel, kept_share), Shape::dense(DType::F32, 0, 0));
@@ -112,7 +112,7 @@ impl Work {
         }
     }
 
-    /// The chunks of one step differ only in their rows.
+    /// Whether the two are chunks of one step, which differ only in their rows.
     pub fn is_same_step(&self, other: &Self) -> bool {
         (self.name, &self.dtype, &self.shape[1..]) == (other.name, &other.dtype, &other.shape[1..])
     }

@@ -13,7 +13,7 @@ pub struct EncoderInputs {
 }
 
 impl EncoderInputs {
-    /// There are no patches unless it `is_in_prompt`.
+    /// Empty inputs for one picture or clip. It gets patches only if it `is_in_prompt`.
     pub fn new(footage: Footage, is_in_prompt: bool) -> Self {
         let pixels =
             Vec::with_capacity(footage.encoded_frames() as usize * 3 * (footage.size[0] * footage.size[1]) as usize);
@@ -35,8 +35,9 @@ impl EncoderInputs {
         self.frames_pushed += 1;
     }
 
-    /// A patch spans a pair of frames, and is laid out as `[channel, frame, y, x]`. The first frame of a pair is
-    /// written to both places, so that a picture, or a clip's unpaired last frame, is paired with itself.
+    /// Cuts a frame into patches. A patch spans a pair of frames, and is laid out as `[channel, frame, y, x]`. The
+    /// first frame of a pair is written to both places, so that a picture, or a clip's unpaired last frame, is paired
+    /// with itself.
     fn add_patches(&mut self, frame: &Picture, index: u32) {
         const SIDE: usize = VISION_PATCH_PIXELS as usize;
         let block_bytes = self.patches.len() / self.footage.vision_blocks() as usize;

@@ -6,8 +6,8 @@ use crate::events::{MediaEvent, emit};
 use h3run_plan::PATCH_PIXELS;
 use std::path::Path;
 
-/// Rounding a canvas to multiples of 32 changes a 16:9 picture's ratio by 1.6 %, which nobody sees. Only a
-/// larger difference than this is cropped by default, or reported.
+/// The largest difference in ratio that is neither cropped by default nor reported. Rounding a canvas to multiples of
+/// 32 changes a 16:9 picture's ratio by 1.6 %, which nobody sees.
 const UNNOTICED_STRETCH: f64 = 0.02;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -26,7 +26,7 @@ pub enum Fit {
 }
 
 impl Fit {
-    /// For a canvas that takes its shape from an input.
+    /// The fit for a canvas that takes its shape from an input.
     pub fn following(self) -> Self {
         if self == Self::Auto { Self::Follow } else { self }
     }
@@ -36,7 +36,7 @@ impl Fit {
         clap::ValueEnum::to_possible_value(&self).expect("no value is skipped").get_name().into()
     }
 
-    /// If not, it is stretched.
+    /// Whether a picture of this size is cropped to the canvas, and not stretched.
     pub fn crops(self, size: [u32; 2], canvas: [u32; 2]) -> bool {
         match self {
             Self::Auto => stretch_share(size, canvas) > UNNOTICED_STRETCH,
@@ -83,7 +83,7 @@ impl Fit {
         true
     }
 
-    /// The same, for a file that the user may expect to keep its size.
+    /// Like [`Self::announce`], for a file that the user may expect to keep its size.
     pub fn announce_scaling(self, path: &Path, size: [u32; 2], canvas: [u32; 2]) {
         if !self.announce(path, size, canvas) && size != canvas {
             emit(MediaEvent::Scaled { path, size, canvas });

@@ -26,7 +26,7 @@ const LOOK_AHEAD_FRAMES: u32 = FRAMES_PER_SECOND;
 pub struct InputFile {
     pub condition: Condition,
     pub path: PathBuf,
-    /// Footage without one is a picture.
+    /// The clip, unless the file is a picture or a sound.
     clip: Option<Clip>,
     /// Either `Stretch` or `Crop`.
     fit: Fit,
@@ -82,7 +82,7 @@ impl InputFile {
         Self::new(path, condition, clip, Fit::Stretch, sound)
     }
 
-    /// `frame` counts from the end if it is negative. Only the size of `request` counts.
+    /// Measures a guide at `frame`, which counts from the end if it is negative. Only the size of `request` matters.
     pub fn guide(frame: i64, path: &Path, request: &Request) -> Result<Self> {
         let (length, canvas, fit) = (request.frames, request.canvas(), Fit::Crop);
         if !(-i64::from(length)..length.into()).contains(&frame) {
@@ -164,7 +164,7 @@ impl InputFile {
     }
 }
 
-/// A clip may have a sound, and a file that `is_sound` must.
+/// Measures a file's sound. A clip may have one, and a file that `is_sound` must.
 fn sound_of(path: &Path, clip: Option<&Clip>, is_sound: bool, frames_max: u32) -> Result<Option<Sound>> {
     match clip {
         Some(clip) => clip.sound(frames_max),
@@ -173,7 +173,7 @@ fn sound_of(path: &Path, clip: Option<&Clip>, is_sound: bool, frames_max: u32) -
     }
 }
 
-/// The last one is padded with silence.
+/// The latents of a sound. The last is padded with silence.
 fn latents_of(sound: Option<&Sound>) -> u32 {
     sound.map_or(0, |sound| sound.samples.div_ceil(AUDIO_HOP_SAMPLES.into()) as u32)
 }
@@ -192,7 +192,7 @@ fn reference_footage(path: &Path, clip: &Clip, short_edge: u32) -> Result<Footag
     Ok(footage)
 }
 
-/// A guide keeps its first `17n + 5` frames, or one if it has fewer than five. They must fit within `room`.
+/// The frames that a guide keeps: its first `17n + 5`, or one if it has fewer than five. They must fit within `room`.
 fn guide_frames(path: &Path, clip: &Clip, room: u32) -> Result<u32> {
     let frames = if clip.frames < TAIL_FRAMES { 1 } else { floor_frames(clip.frames) };
     if frames > room {

@@ -8,7 +8,7 @@ use image::{ExtendedColorType, ImageEncoder};
 
 use super::footage::Picture;
 
-/// WAV's sizes have 32 bits. This leaves room for the header, and is 4.6 hours at 32 kHz.
+/// The longest sound that WAV's 32-bit sizes allow, with room for the header. It is 4.6 hours at 32 kHz.
 const WAV_SAMPLES_MAX: u64 = (u32::MAX as u64 - 1024) / size_of::<[f32; 2]>() as u64;
 
 /// Writes 8-bit RGB, compressed for speed rather than size.
@@ -33,7 +33,7 @@ pub struct WavWriter {
 }
 
 impl WavWriter {
-    /// `file` must be empty.
+    /// Begins a WAV in `file`, which must be empty.
     pub fn new(file: File, sample_rate_hz: u32) -> io::Result<Self> {
         // The header also states the bytes per second.
         if !(1..=u32::MAX / size_of::<[f32; 2]>() as u32).contains(&sample_rate_hz) {

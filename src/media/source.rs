@@ -42,7 +42,8 @@ impl SourceClip {
         if missing > ROUNDING_SAMPLES_MAX { missing } else { 0 }
     }
 
-    /// The last frame stands in for any of `frames` that lie past the end.
+    /// Calls `visit` with each of `frames`, fitted to the canvas. The last frame stands in for any that lie past the
+    /// end.
     pub fn for_each_frame(
         &self,
         frames: Range<u32>,
@@ -70,7 +71,7 @@ impl SourceClip {
         }
     }
 
-    /// Its first `samples` samples at 32 kHz.
+    /// Calls `visit` with the first `samples` samples at 32 kHz, a block at a time.
     pub fn for_each_sound_block(&self, samples: u64, mut visit: impl FnMut([&[f32]; 2]) -> Result) -> Result {
         if let Some(sound) = &self.sound {
             return sound.for_each_block(SAMPLE_RATE_HZ, samples, visit);
@@ -103,7 +104,8 @@ impl Soundtrack {
         Ok(Self { path: path.into(), sound })
     }
 
-    /// Its own rate if the MP4 can have that, and otherwise the next higher one, up to 48 kHz.
+    /// The rate of the MP4's sound: the file's own if an MP4 can have that, and otherwise the next higher one, up to 48
+    /// kHz.
     pub fn mp4_rate_hz(&self) -> u32 {
         [SAMPLE_RATE_HZ, 44_100].into_iter().find(|&rate_hz| rate_hz >= self.sound.rate_hz).unwrap_or(48_000)
     }

@@ -3,13 +3,13 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-/// `None` if the user has no home folder.
+/// The path of a file in h3run's cache, or `None` if the user has no home folder.
 pub fn path(file: &str) -> Option<PathBuf> {
     let base = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     Some(base.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("h3run").join(file))
 }
 
-/// Another process sees the old file or the whole new one, and never a part.
+/// Writes a file so that another process sees the old one or the whole new one, and never a part.
 pub fn write(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     std::fs::create_dir_all(folder)?;

@@ -5,7 +5,7 @@ use h3run_plan::{DType, NVFP4_BLOCK_COLS};
 
 pub const E4M3_MAX: f32 = 448.0;
 const E2M1_MAX: f32 = 6.0;
-/// A smaller scale cannot be inverted, and its values become zeros.
+/// The smallest scale. A smaller one cannot be inverted, and its values become zeros.
 const SCALE_MIN: f32 = 1e-30;
 /// The exponent biases of f32 and e4m3 differ by this.
 const E4M3_BIAS: u32 = 120;

@@ -8,7 +8,7 @@ const BLOCK: usize = 16;
 pub struct Generator(Mt);
 
 impl Generator {
-    /// As in PyTorch, only the low 32 bits of the seed count.
+    /// A seeded generator. As in PyTorch, only the low 32 bits of the seed count.
     pub fn new(seed: u64) -> Self {
         Self(Mt::new(seed as u32))
     }
@@ -18,7 +18,8 @@ impl Generator {
         (self.0.next_u32() & 0xff_ffff) as f32 / (1 << 24) as f32
     }
 
-    /// `count` must be a multiple of 16, as every latent's size is. PyTorch treats other counts differently.
+    /// Normally distributed numbers. `count` must be a multiple of 16, as every latent's size is. PyTorch treats other
+    /// counts differently.
     pub fn normal(&mut self, count: usize) -> Vec<f32> {
         assert!(count.is_multiple_of(BLOCK));
         let mut values: Vec<f32> = (0..count).map(|_| self.uniform()).collect();

@@ -5,7 +5,7 @@ use h3run_plan::Component;
 pub const OFFICIAL_ID: &str = "MiniMaxAI/MiniMax-H3";
 pub const COMFY_ID: &str = "Comfy-Org/MiniMax-H3";
 
-/// Those of the official release.
+/// The components of the official release.
 pub const COMPONENTS: [Component; 5] = [
     Component::TextEncoder,
     Component::Transformer,

@@ -3,7 +3,7 @@
 use fancy_regex::Regex;
 use std::sync::LazyLock;
 
-/// A larger number is taken for the length of its training.
+/// The most steps that a name can mean. A larger number is taken for the length of the model's training.
 const STEPS_MAX: u32 = 32;
 const NUMBER_WORDS: [&str; 8] = ["one", "two", "three", "four", "five", "six", "seven", "eight"];
 
@@ -32,7 +32,7 @@ macro_rules! regex {
     }};
 }
 
-/// In lower case, with underscores for hyphens and spaces.
+/// A model's name in lower case, with underscores for hyphens and spaces.
 pub struct ModelName(String);
 
 impl ModelName {
@@ -40,7 +40,7 @@ impl ModelName {
         Self(name.to_lowercase().replace(['-', ' '], "_"))
     }
 
-    /// A number at the end of `word` must be whole, so that `turbo4` is not found in `turbo48`.
+    /// Whether the name has `word`. A number at its end must be whole, so that `turbo4` is not found in `turbo48`.
     pub fn has(&self, word: &str) -> bool {
         let is_digit = |letter: char| letter.is_ascii_digit();
         self.0.split(word).skip(1).any(|after| !(word.ends_with(is_digit) && after.starts_with(is_digit)))

@@ -24,7 +24,7 @@ pub struct WeightOptions {
 /// One `--lora`.
 #[derive(Clone)]
 pub struct LoraChoice {
-    /// Local, or on the Hub.
+    /// A local path, or a file on the Hub.
     pub path: PathBuf,
     pub strength: f32,
     /// The order of its fused qkv rows, if the user gave one.

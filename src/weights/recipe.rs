@@ -33,18 +33,18 @@ pub struct Recipe {
     #[serde(skip)]
     counted: Option<String>,
     pub passes: Option<u32>,
-    /// On a scale of 0 to 1000, before the shift is applied.
+    /// The timestep of each pass, on a scale of 0 to 1000 and before the shift is applied.
     pub timesteps: Vec<f64>,
     pub shifts: [f64; 2],
     pub sparsity: Option<f64>,
-    /// The model expects fresh noise at every pass.
+    /// Whether the model expects fresh noise at every pass.
     renoises: bool,
     /// The alpha to use if the LoRA's file declares none.
     pub alpha: Option<f32>,
     /// The `alpha` of another file, whose name this one's begins with.
     #[serde(skip)]
     pub namesakes_alpha: Option<f32>,
-    /// These four say which names the recipe applies to, as `recipes.toml` explains.
+    /// This and the next three fields say which names the recipe applies to, as `recipes.toml` explains.
     words: Vec<String>,
     unless: Vec<String>,
     steps: Option<u32>,
@@ -99,7 +99,7 @@ impl Recipe {
         if self.renoises { SamplerMethod::Renoise } else { SamplerMethod::default() }
     }
 
-    /// `None` for a model that was not recognised as one with a schedule or a sampler of its own.
+    /// What to tell the user, if the model was recognised as one with a schedule or a sampler of its own.
     pub(super) fn announcement(&self) -> Option<WeightsEvent<'static>> {
         let Some(clue) = self.clue.clone() else { return self.renoises.then_some(WeightsEvent::SchedulersRenoise) };
         let (name, passes) = (self.name.clone(), self.own_passes());
@@ -115,7 +115,8 @@ impl Recipe {
         }
     }
 
-    /// For a run whose number of passes the user has not chosen.
+    /// Warns that the passes were taken from a name, or that a file looks like an unknown few-step model. It is for a
+    /// run whose number of passes the user has not chosen.
     pub fn warn_of_unknown_schedules(&self) {
         if let Some(name) = &self.counted {
             emit(WeightsEvent::PassesTakenFromName { name, passes: self.own_passes() });

@@ -18,8 +18,8 @@ use std::io;
 use std::path::Path;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
-/// The real DiT's residual stream exceeds 1e6, which overflows f16. These tensors are scaled up so that the tiny
-/// model's does too.
+/// The tensors that write to the residual stream. The real DiT's exceeds 1e6, which overflows f16, and these are scaled
+/// up so that the tiny model's does too.
 const RESIDUAL_WRITERS: [&str; 5] = ["proj_in.", "audio_proj_in.", "token_refiner.final_norm", "to_out.0", "ff.net.2"];
 const RESIDUAL_GAIN: f32 = (1 << 19) as f32;
 

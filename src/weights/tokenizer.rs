@@ -20,7 +20,7 @@ pub const SETTINGS_FILE: &str = "tokenizer_config.json";
 const H3_TOKENS: [&str; 7] =
     ["<d>", "</d>", "<|cutoff|>", "<|lyrics_start|>", "<|lyrics_end|>", "<|caption_start|>", "<|caption_end|>"];
 
-/// With the model's type fixed as BPE, the library does not make a generic copy of the whole vocabulary, which is slow.
+/// A tokenizer whose model is fixed as BPE. That spares the library a slow, generic copy of the whole vocabulary.
 type BpeTokenizer = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 
 #[derive(Default, Deserialize)]
@@ -28,7 +28,7 @@ struct TokenizerConfig {
     #[serde(default)]
     added_tokens_decoder: BTreeMap<u32, AddedToken>,
     additional_special_tokens: Option<Vec<String>>,
-    /// The same list, as transformers 5 saves it. Earlier versions save an empty map here.
+    /// The special tokens as transformers 5 saves them. Earlier versions save an empty map here.
     #[serde(default)]
     extra_special_tokens: serde_json::Value,
 }

@@ -3,7 +3,7 @@
 use super::Access::{self, Read, Update, Write};
 use crate::ForcedTiles;
 
-/// 8-bit attention needs FP8 tensor cores: sm_89 or later.
+/// The first architecture with FP8 tensor cores, which 8-bit attention needs.
 pub const ARCHITECTURE_8BIT_MIN: u32 = 89;
 /// In [`SelectTiles`] and [`RouteTiles`], a CUDA block scores the tiles of keys for this many tiles of queries at once.
 pub const RANKED_TILES: u32 = 16;
@@ -85,7 +85,7 @@ pub struct RouteTiles<T> {
     pub pooled_scores: T,
     pub pooled_values: T,
     pub heads: Heads,
-    /// Of the whole sequence, from which the last tile's length follows.
+    /// The rows of the whole sequence, from which the last tile's length follows.
     pub rows: u32,
     pub exact: ForcedTiles,
     pub tau: f32,
@@ -96,9 +96,9 @@ pub struct RouteTiles<T> {
 pub struct PooledKey<T> {
     /// `[tiles, heads]`: the base-2 logarithm of its softmax weight. It is minus infinity if every tile is kept.
     pub scores: T,
-    /// A row for each tile, as wide as q.
+    /// The pooled value: a row for each tile, as wide as q.
     pub values: T,
-    /// One row. The scores are relative to this centre of the keys, so the exact scores must be too.
+    /// The centre of the keys, in one row. The pooled scores are relative to it, so the exact scores must be too.
     pub key_means: T,
 }
 
@@ -111,7 +111,7 @@ pub struct Pattern<T> {
     pub kept: T,
     /// Only this many leading tiles can be made to attend to every tile. They take longest, so a GPU starts them first.
     pub dense_tiles: u32,
-    /// Without it, the tiles that are not kept count for nothing.
+    /// What stands in for the tiles that are not kept. Without it, they count for nothing.
     pub pooled: Option<PooledKey<T>>,
 }
 
@@ -132,9 +132,9 @@ pub struct SparseAttention<T> {
 /// head, ordered by head. A tile that is not full is padded with zeros.
 #[derive(Clone, Copy, Debug)]
 pub struct QuantisedTiles<T> {
-    /// Rotated and in int8, as `[key, channel]`. Each run of 16 keys is interleaved, as the MMAs need them.
+    /// The keys, rotated and in int8, as `[key, channel]`. Each run of 16 keys is interleaved, as the MMAs need them.
     pub keys: T,
-    /// In e4m3 and transposed, as `[channel, key]`.
+    /// The values, in e4m3 and transposed, as `[channel, key]`.
     pub values: T,
     /// In f32: the keys' scale, the values' scale, and the number of rows in the tile.
     pub tile_info: T,
@@ -156,9 +156,9 @@ pub struct QuantiseTiles<T> {
 pub struct QuantisedAttention<T> {
     pub queries: T,
     pub quantised: QuantisedTiles<T>,
-    /// These are added back to the result. The keys' means are not needed, because they shift all of a query's scores
-    /// by the same amount, which the softmax ignores. With a [`PooledKey`], the keys must have been centred on its
-    /// means.
+    /// The means of the values, which are added back to the result. The keys' means are not needed, because they shift
+    /// all of a query's scores by the same amount, which the softmax ignores. With a [`PooledKey`], the keys must have
+    /// been centred on its means.
     pub value_means: T,
     pub pattern: Option<Pattern<T>>,
 }

@@ -21,7 +21,7 @@ pub struct Convolve<T> {
     pub weight: T,
     pub bias: Option<T>,
     pub residual: Option<T>,
-    /// Its channels are a multiple of 2.
+    /// The result, whose channels are a multiple of 2.
     pub y: T,
     /// A row for each patch of each frame of `y`: the sum of each channel, and then the sum of its squares.
     pub moments: Option<T>,
@@ -34,19 +34,19 @@ pub struct Convolve<T> {
 /// The factors that normalise each group of channels in each frame. All three operands are f32.
 #[derive(Clone, Debug)]
 pub struct GroupNorm<T> {
-    /// As [`Convolve`] writes them.
+    /// The sums and the sums of squares, as [`Convolve`] writes them.
     pub moments: T,
     /// Two rows: the norm's weight and its bias.
     pub affine: T,
     /// A row for each frame: the scale of each channel, and then its shift.
     pub y: T,
-    /// Of one frame.
+    /// The pixels in one frame.
     pub pixels: u32,
     pub groups: u32,
     pub eps: f32,
 }
 
-/// `kernels/convolution.cu` declares the same struct.
+/// The geometry of a convolution over frames. `kernels/convolution.cu` declares the same struct.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
 pub struct ConvWindow {
@@ -64,7 +64,7 @@ pub struct ConvWindow {
     pub padding_mode: PaddingMode,
 }
 
-/// The numbers are shared with `kernels/convolution.cu`.
+/// What a convolution reads outside the frame. The numbers are shared with `kernels/convolution.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum PaddingMode {
@@ -85,7 +85,7 @@ impl ConvWindow {
 }
 
 impl<T> Convolve<T> {
-    /// With none of the optional steps.
+    /// A convolution with none of the optional steps.
     pub fn new(x: T, weight: T, y: T, window: ConvWindow) -> Self {
         let (has_relu, accumulate) = (false, false);
         Self {

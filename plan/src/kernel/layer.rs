@@ -35,17 +35,17 @@ pub struct Matmul<T> {
 #[derive(Clone, Copy, Debug)]
 pub struct Int8Matmul<T> {
     pub x: T,
-    /// One column.
+    /// The scale of each row of `x`, as one column.
     pub x_scales: T,
     pub weight: T,
-    /// One row.
+    /// The scale of each output, as one row.
     pub weight_scales: T,
     pub bias: Option<T>,
     /// The LoRA branch's second matmul. Both operands are bf16, and their width is a multiple of 8.
     pub lora_inner: Option<T>,
     pub lora_up: Option<T>,
     pub y: T,
-    /// The result is taken as `[value; gate]`, and `y` is `value * silu(gate)`.
+    /// Whether the result is taken as `[value; gate]`, so that `y` is `value * silu(gate)`.
     pub has_swiglu: bool,
     /// Room for the i32 sums of some rows, for a GPU on which cuBLASLt and a second kernel beat the fused one.
     pub sums: T,
@@ -90,7 +90,7 @@ pub struct Norm<T> {
     pub weight: T,
     pub scale: Option<T>,
     pub shift: Option<T>,
-    /// A layer norm subtracts the mean; an RMS norm does not.
+    /// Whether the mean is subtracted, as in a layer norm and not in an RMS norm.
     pub centred: bool,
     pub eps: f32,
 }
@@ -124,12 +124,12 @@ pub struct QkNormRope<T> {
     /// A row of `[cos; sin]` for each position, used cyclically if `qkv` has more rows. With n cosines, element i of a
     /// head pairs with element i + n.
     pub rope: Option<T>,
-    /// For Sol-Attn, which would otherwise read all the rows again: a row for each tile that `qkv` reaches into. Each
-    /// row of the result adds its share to its tile's mean, in order, so the means do not depend on the chunks.
+    /// The mean of each tile that `qkv` reaches into, which saves Sol-Attn from reading all the rows again. Each row of
+    /// the result adds its share to its tile's mean, in order, so the means do not depend on the chunks.
     pub tile_means: Option<T>,
     /// Where the first row of `qkv` lies in the sequence, and so in `rope`.
     pub first_position: u32,
-    /// The last tile's length follows from this.
+    /// The rows of the whole sequence, from which the last tile's length follows.
     pub sequence_rows: u32,
     pub heads: Heads,
     pub eps: f32,
@@ -145,24 +145,24 @@ pub struct SwiGlu<T> {
 /// Turns quantised weights into floats: `y = rotate(quantised * block_scales * row_scales) * col_scales`.
 #[derive(Clone, Copy, Debug)]
 pub struct Dequantise<T> {
-    /// In a 4-bit weight, each byte's high nibble is the even column.
+    /// The stored weights. In a 4-bit weight, each byte's high nibble is the even column.
     pub quantised: T,
     /// An e4m3 number for each 16 columns, in NVFP4's tiles of 128 rows by 4 numbers.
     pub block_scales: Option<T>,
-    /// One row, with an entry for each row of `y`.
+    /// The scale of each row of `y`, as one row.
     pub row_scales: Option<T>,
     pub col_scales: Option<T>,
     pub y: T,
-    /// As in [`Activations`]. The rotation is its own inverse.
+    /// The size of the rotated groups, as in [`Activations`]. The rotation is its own inverse.
     pub rotation: u32,
 }
 
 /// Quantises weights into the form that `y` has: `y = weight * row_scales + delta`, with the sum in f32.
 #[derive(Clone, Debug)]
 pub struct Requantise<T> {
-    /// In floats or in 8 bits.
+    /// The source, in floats or in 8 bits.
     pub weight: T,
-    /// One row, with an entry for each row of `y`.
+    /// The scale of each row of `y`, as one row.
     pub row_scales: Option<T>,
     /// What LoRAs add to the weights.
     pub delta: Option<T>,
@@ -176,7 +176,7 @@ impl<T> Matmul<T> {
 }
 
 impl<T> Dequantise<T> {
-    /// With no scales and no rotation. `x` may be floats.
+    /// A plain conversion, with no scales and no rotation. `x` may be floats.
     pub fn copy(x: T, y: T) -> Self {
         Self { quantised: x, block_scales: None, row_scales: None, col_scales: None, y, rotation: 1 }
     }

@@ -61,7 +61,7 @@ pub enum Kernel<T> {
     PixelShuffle(PixelShuffle<T>),
 }
 
-/// The numbers are shared with `kernels/elementwise.cu`.
+/// The function that [`Elementwise`] applies. The numbers are shared with `kernels/elementwise.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum ActivationFn {
@@ -103,8 +103,9 @@ pub struct Gather<T> {
     pub y: T,
 }
 
-/// Each row of `x` has a block of columns for each column of `weight`, and each row of `y` one for each of its rows.
-/// Block `i` of `y` is the sum over `j` of `weight[i, j]` times block `j` of `x`. `weight` is f32.
+/// LoKr's mixing of blocks of columns. Each row of `x` has a block of columns for each column of `weight`, and each row
+/// of `y` one for each of its rows. Block `i` of `y` is the sum over `j` of `weight[i, j]` times block `j` of `x`.
+/// `weight` is f32.
 #[derive(Clone, Debug)]
 pub struct MixBlocks<T> {
     pub x: T,
@@ -147,7 +148,7 @@ pub struct StitchGeometry {
 #[derive(Clone, Debug)]
 pub struct WeightNorm<T> {
     pub direction: T,
-    /// Without it, `direction` is the weight already.
+    /// The gain of each row. Without it, `direction` is the weight already.
     pub gain: Option<T>,
     pub y: T,
     /// For a transposed convolution, its number of taps. `[in, out, tap]` is then written as `[out, in, tap]`.

@@ -16,7 +16,7 @@ pub struct FormNames {
     pub block_scales: &'static str,
 }
 
-/// One set for each [`RowPrecision`], since both can be alive together.
+/// A set of names for each [`RowPrecision`], since both can be alive together.
 pub type BufferNames = [FormNames; 2];
 
 macro_rules! buffer_names {
@@ -37,7 +37,8 @@ macro_rules! form_names {
 }
 pub(super) use {buffer_names, form_names};
 
-/// A LoKr or a whole difference of weights reads the input as floats, before any rotation, even beside a quantised matmul.
+/// Whether a layer needs its input as floats. A LoKr or a whole difference of weights does, before any rotation, even
+/// beside a quantised matmul.
 fn reads_floats(consumer: &Linear, precision: RowPrecision) -> bool {
     consumer.quantisation_for(precision).is_none() || !consumer.loras.are_low_rank()
 }

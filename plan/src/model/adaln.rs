@@ -18,11 +18,11 @@ use crate::{
 /// Rows of the packed sequence that share a modality and a timestep.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RowClass {
-    /// The prompt's vision tokens are in this class too.
+    /// The generated video, and the prompt's vision tokens.
     Video,
     Text,
     Audio,
-    /// The kept rows of an edit are in this class and the next.
+    /// Pictures and clips that are given. The kept rows of an edit are in this class and the next.
     ConditionFootage,
     ConditionSound,
 }
@@ -99,7 +99,7 @@ impl AdaLnTables {
         Modulation { shift, scale, gate: None }
     }
 
-    /// For a take that has the spool to itself.
+    /// Computes the tables, for a take that has the spool to itself.
     pub fn compute(p: &mut Tracer, dims: &DitDims, request: &Request) -> Self {
         let curves = time_curves(p, request, dims);
         for layer in 0..dims.num_layers {
@@ -166,7 +166,8 @@ pub fn tabulate_all(p: &mut Tracer, dims: &DitDims, takes: &[(u32, &Request)]) {
     });
 }
 
-/// One layer's table has a row for each pass. That holds, class by class, shift, scale and gate for both branches.
+/// The shape of one layer's table. It has a row for each pass, which holds, class by class, shift, scale and gate for
+/// both branches.
 fn layer_shape(p: &Tracer, dims: &DitDims, request: &Request) -> Shape {
     let cols = RowClass::of(request).len() as u32 * 6 * dims.hidden_size;
     Shape::dense(p.target.float(Bf16), request.schedule.passes(), cols)
@@ -200,7 +201,7 @@ fn with_output_projection(
     with_projection(p, dit, dims, "norm_out.linear", 2 * dims.hidden_size, body);
 }
 
-/// `body` is given the matrix and the bias.
+/// Loads an AdaLN projection, and gives `body` its matrix and its bias.
 fn with_projection(
     p: &mut Tracer,
     dit: Component,

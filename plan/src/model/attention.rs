@@ -52,7 +52,7 @@ pub struct Sparse {
 pub struct Coarse {
     /// A row for each tile, as wide as q.
     pub values: Tensor,
-    /// One column.
+    /// The tile that each row is in, as one column.
     pub tile_of_row: Tensor,
 }
 
@@ -72,7 +72,7 @@ impl Attended {
 }
 
 impl Method {
-    /// For the DiT's blocks. Any tables that it needs are uploaded once, for all passes.
+    /// The method for the DiT's blocks. Any tables that it needs are uploaded once, for all passes.
     pub fn for_dit(p: &mut Tracer, request: &Request) -> Self {
         let is_8bit = is_8bit(p);
         let Some(sparsity) = p.variant.sparsity else {
@@ -93,7 +93,7 @@ impl Method {
         })
     }
 
-    /// For the DiT's blocks after the exact passes, if the request uses Sol-Attn.
+    /// The method for the DiT's blocks after the exact passes, if the request uses Sol-Attn.
     pub fn sol(p: &mut Tracer, request: &Request) -> Option<Self> {
         let Sol { tau, .. } = Sol::used_by(p.variant, p.target, request)?;
         let rows_of_tile =
@@ -108,7 +108,7 @@ impl Method {
         Some(p.elementwise(Elementwise::zero(means)))
     }
 
-    /// The result replaces q. FastH3's attention also returns its coarse term.
+    /// Records the attention, whose result replaces q. FastH3's also returns its coarse term.
     pub fn attend(self, p: &mut Tracer, qkv: Tensor, heads: Heads, tile_means: Option<Tensor>) -> Option<Coarse> {
         match self {
             Self::Exact { causal, sequence_rows } => {

@@ -11,7 +11,8 @@ use crate::{
     UpsampleSnake,
 };
 
-/// BigVGAN fixes these in code and not in its configuration.
+/// The taps of the first and the last convolution. BigVGAN fixes this and `FILTER_TAPS` in code, not in its
+/// configuration.
 const END_TAPS: u32 = 7;
 const FILTER_TAPS: u32 = 12;
 
@@ -46,8 +47,8 @@ pub fn decode(p: &mut Tracer, dims: &AudioDims, latents: Tensor) {
 }
 
 impl AudioDims {
-    /// No decoded sample depends on a latent that is further from it than this. So a long sound can be decoded in
-    /// overlapping windows, with the same result.
+    /// How many latents away a decoded sample can depend on. A long sound can be decoded in windows that overlap by
+    /// this much, with the same result.
     pub fn decoder_reach_latents(&self) -> u32 {
         // Each of the activation's two filters runs at twice the rate, and so reaches a quarter of its taps.
         const SNAKE_REACH: u32 = FILTER_TAPS / 2 + 1;

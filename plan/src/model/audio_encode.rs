@@ -12,7 +12,8 @@ use crate::{
     Kernel, Snake, Tensor,
 };
 
-/// The reference fixes these in code and not in its configuration.
+/// The taps of the first convolution and of the dilated ones. The reference fixes this and the next two in code,
+/// not in its configuration.
 const TAPS: u32 = 7;
 const DILATIONS: [u32; 3] = [1, 3, 9];
 const NORM_EPS: f32 = 1e-5;

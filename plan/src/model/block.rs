@@ -22,7 +22,8 @@ const DOWN_WEIGHT: WeightNames = weight_names!("down_weight");
 /// The input of `out` and of `down`.
 const INNER: BufferNames = buffer_names!("inner");
 
-/// `stream` arrives with this block's first norm applied, and leaves with the `next` block's applied.
+/// Records one transformer block. `stream` arrives with this block's first norm applied, and leaves with the `next`
+/// block's applied.
 pub fn block(p: &mut Tracer, stack: &Stack, w: &Layer, stream: &[Hidden], m: [Modulation; 2], next: Option<PreNorm>) {
     let attended = attend(p, stack, &w.attn, stream);
     add_attention(p, stack, w, stream, attended, m);
@@ -78,7 +79,7 @@ fn merge_heads(
     input_for(p, out, hidden, x, branch, classes)
 }
 
-/// An MLP whose `up` is twice as wide as its `down` takes uses SwiGLU. Any other uses GELU.
+/// The first half of an MLP. It uses SwiGLU if `up` has twice as many outputs as `down` has inputs, and otherwise GELU.
 fn up_and_activate(p: &mut Tracer, mlp: &Mlp, up: &PreparedLinear, hidden: Hidden) -> Activations<Tensor> {
     if let Some(x) = up.forward_with_swiglu(p, INNER[hidden.precision as usize].floats, hidden.normed) {
         return input_for(p, &mlp.down, hidden, x, None, None);

@@ -9,7 +9,7 @@ use crate::trace::Tracer;
 use crate::weights::{Declared, GroupBuilder};
 use crate::{ConvWindow, Convolve, GroupNorm, Kernel, PaddingMode, Tensor, Transpose, VideoDims};
 
-/// Red, green and blue are padded to a whole vector.
+/// The channels of a pixel: red, green and blue, padded to a whole vector.
 pub const INPUT_CHANNELS: u32 = 8;
 
 /// Frames of one size.
@@ -32,7 +32,7 @@ impl Volume {
 struct ConvSpec {
     name: String,
     shape: [u32; 3],
-    /// In time, and in space.
+    /// The stride in time, and in space.
     strides: [u32; 2],
 }
 
@@ -46,7 +46,7 @@ struct Conv3d {
 }
 
 struct DownBlock {
-    /// Each has two norms and two convolutions, and a shortcut where the width changes.
+    /// The residual blocks. Each has two norms and two convolutions, and a shortcut where the width changes.
     resnets: Vec<([Tensor; 2], [usize; 2], Option<usize>)>,
     downsample: Option<usize>,
 }
@@ -59,7 +59,7 @@ pub struct CausalCnn {
     last: [usize; 2],
     groups: u32,
     eps: f32,
-    /// Of the frames and the weights.
+    /// The type of the frames and the weights.
     pub dtype: DType,
 }
 
@@ -68,7 +68,7 @@ fn norm(w: &mut GroupBuilder, name: &str, channels: u32) -> Tensor {
 }
 
 impl CausalCnn {
-    /// Every tile uses every weight, so they are reordered once and then stay.
+    /// Loads the weights and reorders them, once, since every tile uses all of them.
     pub fn load(p: &mut Tracer, dims: &VideoDims, dtype: DType) -> Self {
         let mut specs = Vec::new();
         let vectors = p.declare(VideoVae, "", |w| {
@@ -132,7 +132,7 @@ impl CausalCnn {
         }
     }
 
-    /// From pixels to the means and log-variances of latents.
+    /// Turns pixels into the means and log-variances of latents.
     pub fn apply(&self, p: &mut Tracer, pixels: Volume) -> Tensor {
         // A convolution cannot write over its input, so the residual stream moves between two buffers.
         let [mut state, mut spare] = ["state", "other_state"];

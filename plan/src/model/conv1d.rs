@@ -16,7 +16,7 @@ pub struct Conv {
 }
 
 impl Conv {
-    /// `shape` is `[outputs, inputs, taps]`. The output is as long as the input.
+    /// A convolution with no bias, whose output is as long as its input. `shape` is `[outputs, inputs, taps]`.
     pub fn unbiased(w: &mut GroupBuilder, name: &str, shape @ [_, _, taps]: [u32; 3], dilation: u32) -> Self {
         let is_folded = w.variant.is_audio_norm_folded;
         let direction = w.matrix(F32, &format!("{name}.{}", if is_folded { "weight" } else { "weight_v" }), &shape);
@@ -36,14 +36,14 @@ impl Conv {
         Self { window: Window { first: -(stride.div_ceil(2) as i32), stride, ..conv.window }, ..conv }
     }
 
-    /// The same as a convolution that walks backwards over an input with zeros between its samples.
+    /// A transposed convolution, as one that walks backwards over an input with zeros between its samples.
     pub fn transposed(w: &mut GroupBuilder, name: &str, shape @ [_, outputs, taps]: [u32; 3], rate: u32) -> Self {
         let window = Window { taps, first: ((taps - rate) / 2) as i32, step: -1, upsample: rate, stride: 1 };
         let bias = Some(w.vector(&format!("{name}.bias"), outputs));
         Self { bias, window, transposed: true, ..Self::unbiased(w, name, shape, 1) }
     }
 
-    /// `operands` is the type of the matmul's two inputs. Its result is f32.
+    /// Records the convolution as a matmul whose inputs have the type `operands`. The result is f32.
     pub fn apply(&self, p: &mut Tracer, name: &'static str, x: Tensor, operands: DType) -> Tensor {
         let Self { direction, gain, window, .. } = *self;
         let rows = x.shape.rows * window.upsample / window.stride;

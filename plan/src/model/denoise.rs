@@ -50,12 +50,12 @@ struct Dit<'a> {
     request: &'a Request,
     prepared: &'a Prepared,
     encoded: &'a Encoded,
-    /// The audio's and then the video's, as in the packed sequence.
+    /// The audio and then the video, as in the packed sequence.
     streams: [Stream<'a>; 2],
-    /// Each with the groups that its two halves arrive in.
+    /// Each layer, with the groups that its two halves arrive in.
     layers: Vec<([Declared<()>; 2], Layer)>,
     output_norm: Tensor,
-    /// Like the samplers, only the leader has these, since an edit changes them.
+    /// The class of each row. Only the leader has them, since an edit changes them.
     classes: Option<Tensor>,
     segments: Vec<(u32, RowPrecision)>,
     shares: Shares,
@@ -123,7 +123,7 @@ pub fn sample(
     Some([video?.latents, audio?.latents])
 }
 
-/// It comes after the state has left, so nothing in it can change the result.
+/// Records a pass's preview. It comes after the state has left, so nothing in it can change the result.
 fn preview(p: &mut Tracer, request: &Request, prepared: &Prepared, clean: Tensor, pass: u32) {
     for latent in request.preview_latents() {
         let rows = clean.row_block(latent, request.rows_per_frame());
@@ -202,7 +202,8 @@ impl Dit<'_> {
         })
     }
 
-    /// Each condition's sound and then its footage go after the text, through the audio's and the video's `proj_in`.
+    /// Embeds each condition's sound and then its footage after the text, through the audio's and the video's
+    /// `proj_in`.
     fn embed_conditions(&self, p: &mut Tracer, hidden: Tensor) {
         let (mut row, mut taken) = (self.request.tokens, [0, 0]);
         for item in &self.request.conditions.items {

@@ -7,7 +7,7 @@ use crate::{DType, DitDims, Heads, NVFP4_TILE, RANKS_MAX, Tensor};
 /// The DiT's heads attend in this many groups. At 768p each is 43 waves of blocks on a GB10, and 16 on an H100.
 const HEAD_GROUPS: u32 = 4;
 
-/// NVFP4's block scales can be divided among groups only in whole tiles.
+/// The heads in one tile of NVFP4's block scales, which can be divided among groups only in whole tiles.
 fn heads_per_tile(heads: Heads) -> u32 {
     NVFP4_TILE[0].div_ceil(heads.size)
 }
@@ -17,7 +17,7 @@ pub fn usual_group_heads(heads: Heads) -> u32 {
     heads.query.div_ceil(HEAD_GROUPS).next_multiple_of(heads_per_tile(heads))
 }
 
-/// On several ranks, each has the same number of whole groups.
+/// The heads in a group, chosen so that each rank has the same number of whole groups.
 fn group_heads(heads: Heads, ranks: u32) -> u32 {
     let suits = |size: &u32| size.is_multiple_of(heads_per_tile(heads)) && heads.query.is_multiple_of(size * ranks);
     let largest = (1..=usual_group_heads(heads)).rfind(|size| ranks == 1 || suits(size));
@@ -56,7 +56,7 @@ pub struct Mlp {
     pub down: Linear,
 }
 
-/// A layer norm if it has a bias, and otherwise an RMS norm.
+/// A norm's weights. It is a layer norm if it has a bias, and otherwise an RMS norm.
 #[derive(Clone, Copy)]
 pub struct NormWeights {
     pub weight: Tensor,
@@ -143,7 +143,7 @@ impl Layer {
         layer
     }
 
-    /// The MLP's norm is in the first half, whose last kernel applies it.
+    /// A layer of the DiT, in two groups. The MLP's norm is in the first, whose last kernel applies it.
     pub fn dit([first, second]: &mut [GroupBuilder; 2], dims: &DitDims, first_norm: Tensor) -> Self {
         (first.matmuls, second.matmuls) = (first.target.matmuls, second.target.matmuls);
         let group_heads = group_heads(dims.heads(), first.target.ranks.count);

@@ -13,13 +13,13 @@ use crate::{
     PixelShuffle, Request, Segment, Shape, Spooled, Tensor, Transpose,
 };
 
-/// TAEH3 has no config, and only ever these widths.
+/// The channels of the latents. TAEH3 has no config, and only ever these widths.
 pub const LIGHT_DECODER_CHANNELS: u32 = 24;
 const BLOCKS: u32 = 3;
-/// The last convolution gives red, green and blue for two by two pixels.
+/// The outputs of the last convolution: red, green and blue for two by two pixels.
 const OUTPUT_CHANNELS: u32 = 12;
 
-/// A level has memory blocks, and then doubles the height and the width.
+/// One level of the decoder. It has memory blocks, and then doubles the height and the width.
 struct LevelSpec {
     /// The index of its first module in the checkpoint.
     first: u32,
@@ -39,7 +39,7 @@ const LEVELS: [LevelSpec; 3] = [
 
 #[derive(Clone, Copy)]
 struct Conv2d {
-    /// As [`Convolve`] takes it.
+    /// The weights, in the order in which [`Convolve`] takes them.
     weight: Tensor,
     bias: Option<Tensor>,
     taps: u32,
@@ -66,7 +66,7 @@ struct Decoding<'a> {
     request: &'a Request,
     /// For each level, a frame for each memory block: its latest input. It is absent before the level's first frame.
     memories: [Option<Tensor>; 3],
-    /// A preview is not, since it must never end a run.
+    /// Whether the frames are checked for NaN. A preview's are not, since it must never end a run.
     is_probed: bool,
 }
 
@@ -209,13 +209,14 @@ impl Conv2d {
 }
 
 impl LightDecoder {
-    /// Every frame uses every weight, so the weights are reordered once and then stay.
+    /// Loads the weights and reorders them, once, since every frame uses all of them.
     fn load(p: &mut Tracer) -> Self {
         let declared = p.declare(Component::LightDecoder, "decoder.", Self::declare);
         p.keep(declared).reordered(p)
     }
 
-    /// For previews, in a stage that keeps other weights. All that it returns lies in values, which outlive this stage.
+    /// Loads the weights for previews, in a stage that keeps other weights. All that it returns lies in values, which
+    /// outlive this stage.
     pub fn load_for_later_stage(p: &mut Tracer) -> Self {
         let declared = p.declare(Component::LightDecoder, "decoder.", Self::declare);
         p.with(&declared, |p, stored| {
@@ -258,7 +259,7 @@ impl LightDecoder {
         decoder
     }
 
-    /// The weights are still as the file has them: `[outputs, inputs, y, x]`.
+    /// Declares the weights as the file has them: `[outputs, inputs, y, x]`.
     fn declare(w: &mut GroupBuilder) -> Self {
         let dtype = w.target.float(F16);
         let mut conv = |name: String, [outputs, inputs, taps]: [u32; 3], has_bias: bool| Conv2d {

@@ -11,7 +11,8 @@ use crate::{
 use std::ops::Range;
 
 pub struct Linear {
-    /// There are several where the modules that make up this layer are stored in different formats.
+    /// The weights. There are several runs of rows if the modules that make up this layer are stored in different
+    /// formats.
     pub stored: Vec<StoredRows>,
     pub bias: Option<Tensor>,
     pub loras: Loras,
@@ -27,7 +28,7 @@ pub struct Linear {
     pub converted: Option<Activations<Tensor>>,
 }
 
-/// With NVFP4 matmuls, only some of the sequence's rows are multiplied in 4 bits.
+/// The precision in which some rows are multiplied. With NVFP4 matmuls, only a part of the sequence is in 4 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RowPrecision {
     /// int8, FP8 or exact: whatever the layer uses without NVFP4.
@@ -60,7 +61,8 @@ pub struct StoredRows {
 }
 
 impl Linear {
-    /// `shape` is as the file has it: the outputs, and then one or more axes that together make the inputs.
+    /// A layer of one module. `shape` is as the file has it: the outputs, and then one or more axes that together make
+    /// the inputs.
     pub fn new(w: &mut GroupBuilder, dtype: DType, module: &str, shape: &[u32]) -> Self {
         Self::stacked(w, dtype, &[(module, shape[0])], &shape[1..])
     }
@@ -70,7 +72,7 @@ impl Linear {
         Self::interleaved(w, dtype, modules, input_shape, u32::MAX)
     }
 
-    /// The same, but the modules take turns to give `run_rows` of the outputs.
+    /// Like [`Self::stacked`], but the modules take turns to give `run_rows` of the outputs.
     pub fn interleaved(
         w: &mut GroupBuilder,
         dtype: DType,

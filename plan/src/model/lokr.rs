@@ -68,7 +68,7 @@ impl Run {
 }
 
 impl LokrBranch {
-    /// `pieces` are all of the module's rows, in the order of the layer's outputs.
+    /// Declares a LoKr's factors. `pieces` are all of the module's rows, in the order of the layer's outputs.
     pub fn declare(w: &mut GroupBuilder, dtype: DType, lokr: &Lokr, pieces: &[ModuleRows]) -> Self {
         let (module, mut rows_before) = (pieces[0].name, 0);
         let of_module = Vec::from_iter(lokr.row_order.iter().map(|rows| {
@@ -88,7 +88,7 @@ impl LokrBranch {
         }
     }
 
-    /// The same for the layer that computes only these outputs.
+    /// The branch of a layer that computes only the `wanted` outputs.
     pub fn for_outputs(&self, wanted: &Range<u32>) -> Self {
         Self { runs: self.runs.iter().filter_map(|run| run.within(wanted, 0)).collect(), ..*self }
     }

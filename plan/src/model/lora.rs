@@ -23,9 +23,9 @@ pub struct Loras {
 
 #[derive(Clone)]
 struct LoraBranch {
-    /// `None` where `up` is a whole difference of weights.
+    /// The first factor, or `None` if `up` is a whole difference of weights.
     down: Option<Tensor>,
-    /// Its rows are in the order of the layer's outputs.
+    /// The second factor, with its rows in the order of the layer's outputs.
     up: Tensor,
     inputs: u32,
     scale: f32,
@@ -39,7 +39,7 @@ struct UpRun {
     outputs: Range<u32>,
     /// The columns of the inner matrix that these outputs depend on.
     inner_cols: Range<u32>,
-    /// The part of `up` that lies between the two.
+    /// The part of the LoRA's `up` that leads from those columns to these outputs.
     up: Tensor,
 }
 
@@ -110,7 +110,7 @@ impl Loras {
         self.branches.iter().any(|lora| !lora.inner_cols.end.is_multiple_of(RANK_STEP))
     }
 
-    /// The same for the layer that computes only these outputs. The inner matrix stays as it is.
+    /// The LoRAs of a layer that computes only the `wanted` outputs. The inner matrix stays as it is.
     pub fn for_outputs(&self, wanted: &Range<u32>) -> Self {
         let cut = |run: &UpRun| {
             let (start, end) = (run.outputs.start.max(wanted.start), run.outputs.end.min(wanted.end));

@@ -9,7 +9,7 @@ use std::ops::Range;
 /// A linear layer whose weights are in the forms that its matmuls read.
 pub struct PreparedLinear {
     pub usual: Form,
-    /// For rows of 4 bits.
+    /// The form for rows of 4 bits.
     pub nvfp4: Option<Form>,
     pub bias: Option<Tensor>,
     pub dtype: DType,
@@ -21,14 +21,14 @@ pub struct Form {
     pub loras: Loras,
     /// The LoRAs' `down` factors, joined and quantised like the weights. Without it, they read the input as floats.
     pub down: Option<WeightOperand>,
-    /// Their `up` factors, joined. Without it, each is added by itself after the matmul.
+    /// The LoRAs' `up` factors, joined. Without it, each is added by itself after the matmul.
     pub up: Option<Tensor>,
 }
 
 #[derive(Clone, Copy)]
 pub struct WeightOperand {
     pub values: Tensor,
-    /// Quantised weights have one row of scales, with an entry for each output.
+    /// The scales of quantised weights: one row, with an entry for each output.
     pub scales: Option<Tensor>,
     pub block_scales: Option<Tensor>,
 }
@@ -56,13 +56,13 @@ impl WeightOperand {
         Self { values: self.values.rows(outputs), scales: self.scales.map(|all| all.cols(outputs)), block_scales }
     }
 
-    /// In FP8 or NVFP4. The result lacks the scales of both operands' rows.
+    /// The matmul in FP8 or NVFP4. Its result lacks the scales of both operands' rows.
     fn unscaled_matmul(self, x: Activations<Tensor>, y: Tensor) -> Matmul<Tensor> {
         let block_scales = x.block_scales.zip(self.block_scales).map(Into::into);
         Matmul { block_scales, ..Matmul::new(x.quantised.expect("both operands are quantised"), self.values, y) }
     }
 
-    /// In int8, with no bias and no LoRA. A `y` that is half as wide as the outputs gets SwiGLU's result.
+    /// The matmul in int8, with no bias and no LoRA. A `y` that is half as wide as the outputs gets SwiGLU's result.
     fn int8_matmul(self, p: &mut Tracer, x: Activations<Tensor>, y: Tensor) -> Int8Matmul<Tensor> {
         let [x, x_scales, weight_scales] =
             [x.quantised, x.scales, self.scales].map(|part| part.expect("both operands are quantised"));
@@ -109,7 +109,7 @@ impl Form {
         self.loras.add_lokrs(p, y, inputs);
     }
 
-    /// The kernel adds the bias and the LoRA branch itself.
+    /// Multiplies in int8, with a kernel that also adds the bias and the LoRA branch.
     fn multiply_int8(
         &self,
         p: &mut Tracer,
@@ -136,7 +136,7 @@ impl Form {
         }
     }
 
-    /// In FP8 or NVFP4. Returns what the consumer must add to the scaled result, if anything.
+    /// Multiplies in FP8 or NVFP4. Returns what the consumer must add to the scaled result, if anything.
     fn multiply_unscaled(
         &self,
         p: &mut Tracer,
@@ -233,7 +233,7 @@ impl PreparedLinear {
         self.forward_into(p, y, x, lora_inner)
     }
 
-    /// The same into `y`, with these rows of the inner matrix after [`Self::project_down`].
+    /// Multiplies `x` into `y`. `lora_inner` is its rows of the inner matrix, after [`Self::project_down`].
     pub fn forward_into(
         &self,
         p: &mut Tracer,

@@ -45,10 +45,10 @@ use std::collections::BTreeMap;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scope {
     Sample {
-        /// After the first pass, the sampler starts from saved state instead of noise.
+        /// The pass to start at. Any but 0 starts from saved state instead of noise.
         first_pass: u32,
         decodes: bool,
-        /// In a batch, the prompt and the AdaLN tables have already been computed.
+        /// Where the prompt and the AdaLN tables are, if a batch has already computed them.
         shared: Option<Shared>,
     },
     /// Only the two decoders, on finished latents.
@@ -57,7 +57,7 @@ pub enum Scope {
     Encode,
     /// Only the video decoder. A film is decoded in segments, so that its length changes no buffer.
     DecodeFrames(Segment),
-    /// The same for a whole clip that is so small that the leader decodes it without the other ranks.
+    /// Only the video decoder, on a whole clip that is so small that the leader decodes it without the other ranks.
     DecodeAlone,
     /// Only the audio decoder, on this many latents of each channel.
     DecodeSound { latents: u32 },
@@ -149,7 +149,7 @@ fn record(mut p: Tracer, model: &Model, request: &Request, scope: Scope) -> (Pro
     p.finish()
 }
 
-/// `latents` gives the leader the video's and the audio's, once the first stage has begun.
+/// Records both decoders. `latents` gives the leader those of the video and the audio, once the first stage has begun.
 fn decode(p: &mut Tracer, model: &Model, request: &Request, latents: impl FnOnce(&mut Tracer) -> [Option<Tensor>; 2]) {
     if !p.target.ranks.is_leader() && !Scope::Decode.has_followers(&model.variant) {
         return;

@@ -18,7 +18,8 @@ pub struct Prepared {
     pub previewer: Option<LightDecoder>,
 }
 
-/// If `spooled` names a take, its AdaLN tables are read from the spool instead of being computed.
+/// Records the work that all passes share. If `spooled` names a take, its AdaLN tables are read from the spool instead
+/// of being computed.
 pub fn prepare(p: &mut Tracer, dims: &DitDims, request: &Request, prompt: Tensor, spooled: Option<u32>) -> Prepared {
     let text = refine(p, request.transformer(), dims, prompt);
     let tables = match spooled {

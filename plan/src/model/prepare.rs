@@ -23,7 +23,7 @@ pub struct OperandNames {
     pub lora_delta: &'static str,
 }
 
-/// One set for each [`RowPrecision`](super::linear::RowPrecision), since both can be alive together.
+/// A set of names for each [`RowPrecision`](super::linear::RowPrecision), since both can be alive together.
 pub type WeightNames = [OperandNames; 2];
 
 macro_rules! weight_names {
@@ -45,7 +45,7 @@ pub(super) use weight_names;
 pub const WEIGHT: WeightNames = weight_names!("weight");
 
 impl Linear {
-    /// It is done once for all chunks of rows.
+    /// Brings the weights into the forms that their matmuls read, once for all chunks of rows.
     pub fn prepare(&self, p: &mut Tracer, [names, nvfp4_names]: WeightNames) -> PreparedLinear {
         let (weight, loras) = match self.stored_as(self.quantisation) {
             Some(weight) => (weight, self.loras.clone()),
@@ -72,7 +72,8 @@ impl Linear {
         self.is_stored_as(form).then_some(WeightOperand { values, scales, block_scales })
     }
 
-    /// From the stored form to that of [`Linear::quantisation`]. Also returns the LoRAs that were not merged.
+    /// Converts the weights from the stored form to that of [`Linear::quantisation`]. Also returns the LoRAs that were
+    /// not merged.
     fn convert(&self, p: &mut Tracer, names: OperandNames) -> (WeightOperand, Loras) {
         let floats = self.as_floats(p, names.weight.floats);
         if self.quantisation.is_none() {
@@ -99,7 +100,8 @@ impl Linear {
         floats
     }
 
-    /// From int8 to NVFP4, into the layer's own slot. Also returns those of `loras` that were not merged.
+    /// Converts the weights from int8 to NVFP4, into the layer's own slot. Also returns those of `loras` that were not
+    /// merged.
     fn requantise(
         &self,
         p: &mut Tracer,

@@ -19,7 +19,8 @@ use crate::trace::Tracer;
 use crate::{Elementwise, Ranks, Tensor, Transfer};
 use std::ops::Range;
 
-/// `sequence` has every rank's rows, and `stream` has this rank's. The result is for the rows of `stream`.
+/// Records self-attention across the ranks. `sequence` has every rank's rows, and `stream` has this rank's. The result
+/// is for the rows of `stream`.
 pub fn attend(
     p: &mut Tracer,
     stack: &Stack,
@@ -44,7 +45,8 @@ pub fn attend(
         let (group, cols_of) = (group_of(ranks.rank), |rank| group_of(rank).result_cols.clone());
         let qkv = p.buffer("qkv", stack.dtype, shares.rows(), group.outputs.len() as u32);
         if let Some(of_group) = attend_group(p, stack, w, &linear, group, sequence, lora_inner, qkv) {
-            // It has a row for each tile, and a rank's rows lie in tiles all over the sequence. So all get all of it.
+            // The coarse term has a row for each tile, and a rank's rows lie in tiles all over the sequence.
+            // So every rank gets all of it.
             let (all_tiles, tile_of_row) = (0..of_group.values.shape.rows, of_group.tile_of_row.rows(&own));
             let whole =
                 coarse.get_or_insert_with(|| Coarse { values: whole_coarse(p, of_group.values, width), tile_of_row });
@@ -83,8 +85,8 @@ fn share_input(
     p.exchange(transfers);
 }
 
-/// Each rank has computed `x`, which is its own columns of a matrix. Each gets its own rows of all of those in `y`.
-/// Transfers are dense, so both ends go through a buffer.
+/// Turns shares of columns into shares of rows. Each rank has its own columns of a matrix in `x`, and gets its own rows
+/// of all columns in `y`. Transfers are dense, so both ends go through a buffer.
 fn trade(
     p: &mut Tracer,
     [sent_name, received_name]: [&'static str; 2],

@@ -14,7 +14,7 @@ pub struct Shares {
 }
 
 impl Shares {
-    /// The first ranks take any remainder, so the leader always has a row.
+    /// Even shares. The first ranks take any remainder, so the leader always has a row.
     pub fn even(ranks: Ranks, rows: u32) -> Self {
         let cut = |rank: u32| rank * (rows / ranks.count) + rank.min(rows % ranks.count);
         Self { ranks, cuts: (0..=ranks.count).map(cut).collect() }
@@ -49,7 +49,7 @@ impl Shares {
         self.of(self.ranks.rank)
     }
 
-    /// `None` if this rank has no rows.
+    /// This rank's rows, or `None` if it has none.
     pub fn own_if_any(&self) -> Option<Range<u32>> {
         Some(self.own()).filter(|own| !own.is_empty())
     }
@@ -63,7 +63,7 @@ impl Shares {
         self.map(|cut| cut.clamp(rows.start, rows.end) - rows.start)
     }
 
-    /// For shares of things that have `rows` rows each.
+    /// Turns shares of items into shares of rows, for items that have `rows` rows each.
     pub fn times(&self, rows: u32) -> Self {
         self.map(|cut| cut * rows)
     }
@@ -103,7 +103,7 @@ impl Shares {
         own.map(|own| whole.rows(&own))
     }
 
-    /// Each rank that has rows computes them with `fill`. The leader collects them all, and returns the whole.
+    /// Collects all the rows on the leader, which alone returns them. Each rank computes its own with `fill`.
     pub fn gather(
         &self,
         p: &mut Tracer,

@@ -16,7 +16,7 @@ pub struct Stack {
     pub dtype: DType,
     pub heads: Heads,
     pub norm_eps: f32,
-    /// `None` where q and k are rotated but not normalised.
+    /// The epsilon of the norm on q and k, or `None` if they are rotated but not normalised.
     pub qk_norm_eps: Option<f32>,
     pub rope: Option<Tensor>,
     pub attention: Method,
@@ -93,9 +93,9 @@ impl Stack {
         self.begin_segments(p, (x, None), &segments, &shares, layers, m).1[0]
     }
 
-    /// The same with the AdaLN `m`, for a sequence whose `segments` each have a number of rows and a precision. `x` and
-    /// its classes are this rank's share. Returns room for the whole sequence's normalised rows, and this rank's
-    /// stream.
+    /// Like [`Self::begin`], with the AdaLN `m` and for a sequence whose `segments` each have a number of rows and a
+    /// precision. `x` and its classes are this rank's share. Returns room for the whole sequence's normalised rows, and
+    /// this rank's stream.
     pub fn begin_segments<'a>(
         &self,
         p: &mut Tracer,

@@ -30,9 +30,9 @@ impl Segment {
     pub const WHOLE: Self = Self { is_first: true, is_last: true };
 }
 
-/// The first latent of a chunk stands for one frame, so the other three that it decodes to are dropped.
+/// The frames that are dropped from the start of a chunk. Its first latent decodes to four, and stands for one.
 const PADDING_FRAMES: u32 = LATENT_FRAMES - 1;
-/// The VAE's pixels are normalised as ImageNet's are.
+/// ImageNet's mean, by which the VAE's pixels are normalised.
 pub const PIXEL_MEAN: [f32; 3] = [0.485, 0.456, 0.406];
 pub const PIXEL_STD: [f32; 3] = [0.229, 0.224, 0.225];
 

@@ -88,7 +88,7 @@ pub fn encode(p: &mut Tracer, dims: &VisionDims, conditions: &Conditions) -> Fea
     Features::new(features, conditions)
 }
 
-/// The tower is a fortieth of the text encoder, so it is read again for each take.
+/// Runs the tower for each take. It is a fortieth of the text encoder, so it is simply read again each time.
 pub fn encode_all(p: &mut Tracer, dims: &VisionDims, takes: &[(u32, &Request)]) {
     for &(take, request) in takes.iter().filter(|(_, request)| request.conditions.needs_vision()) {
         p.take = Some(take);

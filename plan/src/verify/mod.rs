@@ -27,7 +27,7 @@ pub enum BindError {
 pub struct Bound<'a> {
     program: &'a Program,
     layout: Layout,
-    /// In the order of the program's buffers and stages.
+    /// The places of the buffers. They and `stages` are in the order that the program has them.
     buffers: Vec<Buffer>,
     stages: Vec<StagePeak>,
 }
@@ -45,7 +45,7 @@ impl<'a> Bound<'a> {
         &self.buffers[index as usize]
     }
 
-    /// From its peak up, the arena is free for the whole of the stage.
+    /// A stage's peak. Above it, the arena is free for the whole of the stage.
     pub fn stage(&self, index: usize) -> &StagePeak {
         &self.stages[index]
     }
@@ -102,7 +102,7 @@ struct Contents {
     written: Written,
     /// Shares addresses with the ring, the workspace or the resident layers of this stage.
     forbidden: bool,
-    /// It was computed from nothing but the weights of the group that holds a slot.
+    /// Whether it was computed from nothing but the weights of the group that holds a slot.
     is_from_weights: bool,
 }
 

@@ -11,7 +11,8 @@ pub struct Unpaired {
     problem: &'static str,
 }
 
-/// `programs` has one for each rank, in order. Sketches will do, since all ranks leave out the same exchanges.
+/// Checks that every send has its receive. `programs` has one for each rank, in order. Sketches will do, since all
+/// ranks leave out the same exchanges.
 pub fn check_exchanges(programs: &[Program]) -> Result<(), Unpaired> {
     let mut later = Vec::from_iter(programs.iter().map(Program::exchanges));
     // What is left of the exchange that each rank is waiting in.

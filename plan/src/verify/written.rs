@@ -86,7 +86,7 @@ impl Written {
 }
 
 impl Rectangle {
-    /// `None` for a view whose rows repeat, or straddle the value's rows.
+    /// The rectangle of a view, or `None` if its rows repeat or straddle the value's rows.
     fn of(Tensor { offset_bytes, shape, .. }: Tensor) -> Option<Self> {
         let [stride_bytes, width_bytes] = [shape.stride, shape.cols].map(|count| shape.dtype.bytes_of(count.into()));
         let (row, col_bytes) = (offset_bytes.checked_div(stride_bytes)?, offset_bytes % stride_bytes);
@@ -94,7 +94,7 @@ impl Rectangle {
         (cols_bytes.end <= stride_bytes).then_some(Self { stride_bytes, rows, cols_bytes })
     }
 
-    /// From its first byte to its last, with the gaps between its rows.
+    /// The range from its first byte to its last, with the gaps between its rows.
     fn span_bytes(&self) -> Range<u64> {
         let Self { stride_bytes, rows, cols_bytes } = self;
         rows.start * stride_bytes + cols_bytes.start..(rows.end - 1) * stride_bytes + cols_bytes.end

@@ -13,12 +13,13 @@ use rayon::prelude::*;
 
 const SEEDED_ROWS: usize = 8;
 const BLOCK_ROWS: u32 = 256;
-/// Quantising the queries, keys, weights and values moves a head's result by about 5 %.
+/// The error limit for 8-bit attention. Quantising the queries, keys, weights and values moves a head's result by about
+/// 5 %.
 const LIMIT_8BIT: f64 = 0.25;
 
 /// The operands of any kind of attention in which every query head has its own keys, and no mask hides later rows.
 pub struct Attended {
-    /// The result replaces them.
+    /// The queries, which the result replaces.
     queries: View,
     keys_and_values: [View; 2],
     head_cols: usize,
@@ -44,7 +45,8 @@ struct Sparsity {
 }
 
 impl Attended {
-    /// `quantised` is the keys and values from which any 8-bit ones were made.
+    /// The operands of a kernel, if it is such an attention. `quantised` is the keys and values from which any 8-bit
+    /// ones were made.
     pub fn of(kernel: &Kernel<View>, quantised: Option<[View; 2]>) -> Option<Self> {
         let of_qkv = |qkv: View, heads: Heads, sequences: u32, pattern| {
             let shape = Shape { cols: heads.query * heads.size, ..qkv.shape };
@@ -157,7 +159,7 @@ impl Sparsity {
         Ok(Self { tile_of_row, kept, head_bytes: kept_bytes(tiles) as usize, pooled })
     }
 
-    /// `index` counts through the heads of each sampled query in turn.
+    /// Whether a query attends to a key. `index` counts through the heads of each sampled query in turn.
     fn keeps(&self, index: usize, key_row: u32) -> bool {
         let tile = self.tile_of_row[key_row as usize] as usize;
         self.kept[index * self.head_bytes + tile / 8] as u8 >> (tile % 8) & 1 == 1

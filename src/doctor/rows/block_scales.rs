@@ -12,7 +12,7 @@ pub fn row_of(stored: &[f32], row: usize, blocks: usize) -> impl Iterator<Item =
     (0..blocks).map(move |block| stored[stored_index(row, block, blocks)])
 }
 
-/// From plain rows to whole tiles, which are padded with zeros.
+/// Rearranges plain rows into whole tiles, which are padded with zeros.
 pub fn to_tiles(rows: &[f32], blocks: usize) -> Vec<f32> {
     let mut stored = vec![0.0; rows.len().next_multiple_of(NVFP4_TILE[0] as usize * blocks)];
     for (index, &scale) in rows.iter().enumerate() {

@@ -11,10 +11,10 @@ use crate::runtime::random::Generator;
 use h3run_plan::{Activations, AttentionKernel, DType, Heads, Kernel, NVFP4_TILE, RouteTiles, Shape};
 
 const SEEDED_ROWS: usize = 6;
-/// A matmul's columns are sampled too, because a whole matrix of weights would take 600 MB on the host.
+/// The random columns that are sampled from a matmul. A whole matrix of weights would take 600 MB on the host.
 const SEEDED_COLS: usize = 96;
 
-/// One for each of the kernel's results, or none if it is another kind of kernel.
+/// The expected rows of each of the kernel's results. It is empty for a kernel that does not work row by row.
 pub fn expect(
     kernel: &Kernel<View>,
     backend: &mut dyn Backend,
@@ -88,7 +88,9 @@ fn cut_down(kernel: &Kernel<View>, generator: &mut Generator) -> Option<Kernel<S
             }
         }
         Kernel::Requantise(k) => {
-            k.row_scales.iter_mut().for_each(|scales| scales.cols = Some(rows.clone()));
+            if let Some(scales) = &mut k.row_scales {
+                scales.cols = Some(rows.clone());
+            }
             mark_tiled(&mut k.y);
         }
         Kernel::AddNorm(k) => mark_tiled(&mut k.y),
@@ -118,7 +120,7 @@ fn mark_tiled(y: &mut Activations<Sample>) {
     }
 }
 
-/// Every tile's routing depends on every other tile, so it is cut down by its columns.
+/// The routing of the last head alone. Every tile's routing depends on every other tile, so rows cannot be sampled.
 fn last_head(k: &RouteTiles<View>) -> Kernel<Sample> {
     // The operand's columns are `parts` equal runs, each of which has a share for each head.
     let of_head = |view: View, parts: u32| {
@@ -140,7 +142,8 @@ fn last_head(k: &RouteTiles<View>) -> Kernel<Sample> {
     routing.into()
 }
 
-/// The CPU indexes by the classes, which come from the GPU, where a wrong kernel may have overwritten them.
+/// Refuses row classes that are out of range. The CPU indexes by them, and they come from the GPU, where a wrong kernel
+/// may have overwritten them.
 fn check_classes(kernel: &Kernel<Data>) -> Result {
     let (classes, tables) = match kernel {
         Kernel::Residual(k) => (&k.classes, [k.branch.gate.as_ref(), None]),

@@ -49,7 +49,7 @@ enum Pattern {
     Sol,
 }
 
-/// Between them, these have each kind of matmul and each kind of attention.
+/// The modes that are run. Between them, they have each kind of matmul and each kind of attention.
 const MODES: [Mode; 6] = [
     Mode { matmuls: MatmulPrecision::Exact, is_attention_8bit: false, pattern: Pattern::Dense },
     Mode { matmuls: MatmulPrecision::Int8, is_attention_8bit: false, pattern: Pattern::FastH3 },
@@ -61,7 +61,7 @@ const MODES: [Mode; 6] = [
 
 #[derive(Serialize)]
 pub struct Rows {
-    /// Of the request's sequence.
+    /// The rows of the request's sequence.
     rows: u32,
     cases: Vec<Case>,
 }
@@ -72,13 +72,13 @@ struct Case {
     stage: Stage,
     name: &'static str,
     dtype: String,
-    /// Of the call with the most rows, as in the `speed` check.
+    /// The shape of the call with the most rows, as in the `speed` check.
     shape: Vec<u32>,
     calls: usize,
     compared_rows: usize,
     /// The largest error of any row, as a share of its limit.
     share_of_limit: f64,
-    /// Of the first row that was wrong.
+    /// What is wrong with the first wrong row.
     problem: Option<String>,
 }
 
@@ -122,7 +122,7 @@ impl Mode {
     }
 }
 
-/// The run's own results are of no use here. A NaN is reported with the kernel in which it is seen.
+/// A sink that drops the run's own results. A NaN is reported with the kernel in which it is seen.
 struct Discard;
 
 impl Sink for Discard {
@@ -137,7 +137,7 @@ impl Sink for Discard {
 
 struct RowSampler {
     generator: Generator,
-    /// The executor's own pool has one thread.
+    /// The threads for the CPU's side, since the executor's own pool has only one.
     pool: rayon::ThreadPool,
     /// For each stage and signature: the calls so far, and the calls in all.
     calls: HashMap<(Stage, String), (usize, usize)>,

@@ -15,8 +15,8 @@ const TILE_ROWS: [u32; 4] = [64, 128, 256, 1 << 16];
 /// An op may be split into several launches, so each of this many equal stretches has rows at both of its ends.
 const STRETCHES: u32 = 8;
 
-/// Out of `count` rows, in order: the first and the last, those on both sides of the first and the last boundary
-/// between tiles and of the boundaries between stretches, and `seeded` others.
+/// The rows to compare out of `count`, in order: the first and the last, those on both sides of the first and the last
+/// boundary between tiles and of the boundaries between stretches, and `seeded` others.
 pub fn choose(count: u32, seeded: usize, generator: &mut Generator) -> Vec<u32> {
     let of_tiles = TILE_ROWS.into_iter().flat_map(|size| [size, (count - 1) / size * size]);
     let of_stretches = (1..STRETCHES).map(|index| (count / STRETCHES * index).next_multiple_of(128));
@@ -42,12 +42,12 @@ pub struct Sample {
     pub view: View,
     pub rows: Vec<u32>,
     pub cols: Option<Vec<u32>>,
-    /// The operand is NVFP4's block scales. They are downloaded as plain rows.
+    /// Whether the operand is NVFP4's block scales, which are downloaded as plain rows.
     pub is_tiled: bool,
 }
 
 impl Sample {
-    /// With all their columns.
+    /// These rows, with all their columns.
     pub fn of(view: View, rows: Vec<u32>) -> Self {
         Self { view, rows, cols: None, is_tiled: false }
     }
@@ -84,7 +84,7 @@ pub struct Expected {
     pub values: Vec<f32>,
     /// The columns that are compared together: a whole row, or one head of it.
     pub run_cols: usize,
-    /// Of the relative error in each such run.
+    /// The limit for the relative error in each such run.
     pub limit: f64,
 }
 
@@ -103,7 +103,8 @@ pub fn limit_for(dtype: DType) -> f64 {
 }
 
 impl Expected {
-    /// After the kernel has run: the largest error as a share of the limit, and the first row that is wrong.
+    /// Compares with the kernel's result. Returns the largest error as a share of the limit, and the first row that is
+    /// wrong.
     pub fn compare(&self, backend: &mut dyn Backend) -> Result<(f64, Option<String>)> {
         let (actual, limit) = (self.sample.download(backend)?, self.limit);
         let (mut share_of_limit, mut problem) = (0f64, None);

@@ -19,7 +19,7 @@ pub struct EncodedInput {
     pub height: u32,
     pub frames: u32,
     pub sound_seconds: f64,
-    /// Their times are those of the kernels alone, since the encoders' weights are small.
+    /// The time of each encoder. Only kernels count, since the encoders' weights are small.
     pub stages: Vec<StageTime>,
 }
 

@@ -26,7 +26,7 @@ use serde::Serialize;
 use tally::{KernelTime, StageTime, tally};
 use timer::Timer;
 
-/// The last layer ends differently, so two are needed. A third gives a median.
+/// The layers that are run. The last ends differently, so two are needed, and a third gives a median.
 const LAYERS: u32 = 3;
 const LORA_RANK: u32 = 128;
 
@@ -39,18 +39,19 @@ pub struct Speed {
     passes: u32,
     /// `wgmma` or `mma-sync`.
     kernels: &'static str,
-    /// A comparison with the CPU failed, or a timed result was not finite. A wrong kernel may also be too fast.
+    /// Whether a comparison with the CPU failed, or a timed result was not finite. A wrong kernel may also be too fast.
     pub has_wrong_results: bool,
     /// The first result that had a NaN or an infinity.
     non_finite: Option<String>,
     modes: Vec<Mode>,
-    /// This is not among the `modes`, because scripts pass their flags to real runs, and these name no LoRA file.
+    /// The time with a LoRA. It is not among the `modes`, because scripts pass their flags to real runs, and its flags
+    /// name no LoRA file.
     lora: Option<Lora>,
     /// `--preset draft`, as far as this GPU has it. Its pass is one with Sol-Attn.
     draft: Option<Mode>,
     encoders: Vec<EncodedInput>,
-    /// The LoRA, the draft and the encoders are left out if they do not fit, since the request itself does not need
-    /// them.
+    /// What did not fit, and why. The LoRA, the draft and the encoders may be left out, since the request itself does
+    /// not need them.
     untimed: Vec<String>,
 }
 
@@ -63,10 +64,11 @@ struct Lora {
 
 #[derive(Serialize)]
 struct Mode {
-    /// As a run would ask for it.
+    /// The flags with which a run would ask for this mode.
     flags: String,
     pass_seconds: f64,
-    /// FastH3 has a schedule of its own, and a draft's passes differ from one another, so those have none.
+    /// The time of the whole request. FastH3 has a schedule of its own, and a draft's passes differ from one another,
+    /// so those have none.
     request_seconds: Option<f64>,
     stages: Vec<StageTime>,
 }
@@ -158,7 +160,7 @@ fn if_it_fits<T>(what: &str, timed: Result<T>, untimed: &mut Vec<String>) -> Res
     timed.map(Some)
 }
 
-/// With a LoRA on every matrix of the DiT's blocks.
+/// The model with a LoRA on every matrix of the DiT's blocks.
 fn with_lora(model: &Model) -> Model {
     let mut adapted = model.clone();
     for (name, shape) in model.dit_shapes() {

@@ -9,19 +9,19 @@ use serde::Serialize;
 #[derive(Serialize)]
 pub struct StageTime {
     pub name: Stage,
-    /// The longer of the next two, since they overlap.
+    /// The longer of computing and reading, since they overlap.
     pub seconds: f64,
     pub kernel_seconds: f64,
-    /// If the disk was measured.
+    /// The time to read the weights, if the disk was measured.
     pub read_seconds: Option<f64>,
-    /// The slowest first. In the DiT they are those of one pass.
+    /// The kernels, the slowest first. In the DiT they are those of one pass.
     pub steps: Vec<KernelTime>,
 }
 
 /// All the calls of one kernel on one kind of tensor.
 #[derive(Serialize)]
 pub struct KernelTime {
-    /// These two are of the call with the most rows.
+    /// The work of the call with the most rows. `call_seconds` is that call's too.
     #[serde(flatten)]
     pub work: Work,
     pub call_seconds: f64,

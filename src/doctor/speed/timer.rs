@@ -24,7 +24,7 @@ pub struct Timer<'a> {
 
 struct Stopwatches<F> {
     is_timed: F,
-    /// Each with its kernel's signature.
+    /// The stopwatch of each kernel that has been launched, with the kernel's signature.
     started: Vec<(String, Stopwatch)>,
 }
 

@@ -20,7 +20,7 @@ pub struct Placement {
 }
 
 impl Canvas {
-    /// It starts transparent. Browsers ignore the background colour that a file suggests.
+    /// A transparent canvas. Browsers ignore the background colour that a file suggests.
     pub fn new(size: [u32; 2]) -> Self {
         Self { size, pixels: vec![[0; 4]; size[0] as usize * size[1] as usize] }
     }
@@ -53,7 +53,7 @@ impl Canvas {
     }
 }
 
-/// Neither pixel's colour is multiplied by its alpha.
+/// Blends one pixel over another. Neither's colour is multiplied by its alpha.
 fn over(upper: [u8; 4], lower: [u8; 4]) -> [u8; 4] {
     let (upper_weight, lower_weight) = (255 * u32::from(upper[3]), u32::from(255 - upper[3]) * u32::from(lower[3]));
     let total = upper_weight + lower_weight;

@@ -40,7 +40,8 @@ pub enum Colours {
 }
 
 impl Colours {
-    /// A profile that is damaged, or that is not for such a picture, is ignored, as viewers ignore it.
+    /// The colours of an ICC profile. One that is damaged, or that is not for such a picture, is ignored, as viewers
+    /// ignore it.
     pub fn of_icc(bytes: &[u8], is_grey: bool) -> Self {
         let Ok(profile) = ColorProfile::new_from_slice(bytes) else { return Self::Srgb };
         if let Some(CicpProfile { color_primaries, transfer_characteristics, .. }) = profile.cicp
@@ -56,7 +57,8 @@ impl Colours {
         }
     }
 
-    /// The primaries of SD video are so near to sRGB's that they are left alone.
+    /// The colours that H.273's code points name. The primaries of SD video are so near to sRGB's that they are left
+    /// alone.
     pub fn of_code_points(primaries: u16, transfer: u16) -> Self {
         let mut profile = match (primaries, hdr_transfer(transfer)) {
             (code::BT2020_PRIMARIES, _) | (code::UNSPECIFIED, Some(_)) => with_primaries(CicpColorPrimaries::Bt2020),
@@ -86,7 +88,8 @@ impl Colours {
         Self::of_rgb(&profile)
     }
 
-    /// The many profiles that describe sRGB itself differ in their rounding, which must not change a picture.
+    /// The colours of an RGB profile. The many that describe sRGB itself differ in their rounding, which must not
+    /// change a picture.
     fn of_rgb(profile: &ColorProfile) -> Self {
         const LEVELS: [u8; 6] = [0, 32, 80, 128, 192, 255];
         let Some(transform) = to_srgb(profile, Layout::Rgb) else { return Self::Srgb };
@@ -157,7 +160,7 @@ fn hdr_transfer(transfer: u16) -> Option<HdrTransfer> {
     }
 }
 
-/// Without the code points that would override a change to its curves.
+/// sRGB's profile, without the code points that would override a change to its curves.
 fn plain_srgb() -> ColorProfile {
     let mut profile = ColorProfile::new_srgb();
     profile.cicp = None;
@@ -179,7 +182,8 @@ fn set_curve(profile: &mut ColorProfile, curve: ToneReprCurve) {
     [profile.red_trc, profile.green_trc, profile.blue_trc] = [(); 3].map(|()| Some(curve.clone()));
 }
 
-/// In floats, since the library's fixed point is several levels off in the dark channels of a saturated colour.
+/// The transform to sRGB. It works in floats, since the library's fixed point is several levels off in the dark
+/// channels of a saturated colour.
 fn to_srgb(profile: &ColorProfile, layout: Layout) -> Option<Arc<Transform8BitExecutor>> {
     let options = TransformOptions { prefer_fixed_point: false, ..TransformOptions::default() };
     profile.create_transform_8bit(layout, &plain_srgb(), Layout::Rgb, options).ok()

@@ -28,7 +28,7 @@ pub struct Tool<'a> {
 }
 
 impl<'a> Tool<'a> {
-    /// The options are split at spaces, so they must not contain any text from the user.
+    /// Starts a program on a file. The options are split at spaces, so they must not contain any text from the user.
     pub fn start(program: &'a str, input_options: &str, path: &'a Path, output_options: &str) -> Result<Self> {
         open_file(path)?;
         // With `file:` in front, a name cannot be mistaken for an option or a URL. The protocol whitelist stops a

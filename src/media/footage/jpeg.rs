@@ -14,7 +14,8 @@ use super::checks::Decoded;
 use super::colour::Colours;
 use super::samples::{Header, Levels, block_pixels, orientation_of};
 
-/// Up to four components, and for a progressive file two more for each of their coefficients.
+/// The decoder's memory for each pixel: up to four components, and for a progressive file two more for each of their
+/// coefficients.
 const BYTES_PER_PIXEL: u64 = 12;
 /// Inks are converted this many pixels at a time.
 const RUN_PIXELS: usize = 4096;

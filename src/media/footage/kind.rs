@@ -22,18 +22,18 @@ pub enum MediaKind {
 
 /// What a file holds, as far as that decides who reads it.
 pub enum Contents {
-    /// In any format, including those that [`Picture`] cannot read.
+    /// A still picture in any format, including those that [`Picture`] cannot read.
     Still,
     Animation {
         header: Header,
         delays_seconds: Vec<f64>,
     },
-    /// Anything else is ffmpeg's.
+    /// Anything else, which ffmpeg reads.
     Streams(FileStreams),
 }
 
 impl MediaKind {
-    /// A picture that [`Picture`] cannot read is refused here, with the same error.
+    /// The kind of a file. A picture that [`Picture`] cannot read is refused here, with the same error.
     pub fn of(path: &Path) -> Result<Self> {
         match Contents::of(path)? {
             Contents::Still => Picture::size_of(path).map(|_| Self::Picture),
@@ -48,7 +48,7 @@ impl MediaKind {
 }
 
 impl Contents {
-    /// A picture or an animation is known without ffmpeg, unless it is a GIF or a HEIF sequence.
+    /// Looks into a file. A picture or an animation needs no ffmpeg for this, unless it is a GIF or a HEIF sequence.
     pub fn of(path: &Path) -> Result<Self> {
         let start = read_start(path, SIGNATURE_BYTES_MAX)?;
         match image::guess_format(&start).ok() {

@@ -18,13 +18,14 @@ pub struct Mask {
     pub size: [u32; 2],
     /// Whether transparency marks it, and not white.
     pub is_in_alpha: bool,
-    /// Upright, with 1 for each pixel that is marked and otherwise 0.
+    /// The upright mask, with 1 for each pixel that is marked and otherwise 0.
     marks: Vec<u8>,
 }
 
 impl Mask {
-    /// A mask editor saves the frame itself, with the painted part transparent. A paint program may save white strokes
-    /// on a transparent layer, which is the opposite. They are told apart by what is opaque.
+    /// Reads a mask in either convention. A mask editor saves the frame itself, with the painted part transparent. A
+    /// paint program may save white strokes on a transparent layer, which is the opposite. They are told apart by what
+    /// is opaque.
     pub fn read(path: &Path) -> Result<Self> {
         let Samples { header, levels, .. } = Still::open(path)?.read()?;
         let is_in_alpha = levels.pixels().any(|pixel| !is_full(pixel[3])) && !is_drawn_in_white(&levels);
@@ -85,7 +86,8 @@ fn is_full(level: u8) -> bool {
     level > u8::MAX - NOISE_LEVELS
 }
 
-/// At least half opaque, and at least half as bright as white by BT.601's luma in Pillow's fixed point.
+/// Whether a pixel is at least half opaque, and at least half as bright as white by BT.601's luma in Pillow's fixed
+/// point.
 fn is_visibly_white([red, green, blue, alpha]: [u8; 4]) -> bool {
     let luma = (19_595 * u32::from(red) + 38_470 * u32::from(green) + 7471 * u32::from(blue) + 0x8000) >> 16;
     alpha >= HALF && luma >= HALF.into()

@@ -15,13 +15,14 @@ const SIGNATURE_BYTES: u64 = 8;
 const CHECKSUM_BYTES: i64 = 4;
 /// The limit for one row of pixels together with the chunks that the decoder keeps.
 const DECODER_BYTES_MAX: usize = 512 << 20;
-/// The same with a colour profile, which is compressed and so could be of any size.
+/// The decoder's limit when it reads a colour profile, which is compressed and so could be of any size.
 const PROFILE_BYTES_MAX: usize = 16 << 20;
-/// Four of RGBA, and three of the RGB that is made from them.
+/// The memory for each pixel of a still: four bytes of RGBA, and three of the RGB that is made from them.
 const STILL_BYTES_PER_PIXEL: u64 = 7;
-/// The canvas, the frame that is drawn on it and the copy that is shown, and the RGB that is made from that.
+/// The memory for each pixel of an animation: the canvas, the frame, the copy that is shown, and the RGB that is made
+/// from that.
 const ANIMATED_BYTES_PER_PIXEL: u64 = 3 * 4 + 3;
-/// The decoder holds up to eight rows, of up to eight bytes to a pixel.
+/// The memory for each column: the decoder holds up to eight rows, of up to eight bytes to a pixel.
 const BYTES_PER_COLUMN: u64 = 64;
 /// Programs write a gamma in this range to mean sRGB, or video's ordinary levels.
 const USUAL_GAMMAS: std::ops::Range<f32> = 1.9..2.5;
@@ -45,7 +46,7 @@ pub fn header(mut file: BufReader<File>) -> Decoded<Header> {
     Ok(Header { size: [width, height], orientation: orientation_of(&exif), reading_bytes })
 }
 
-/// The chunks count in the order that PNG's third edition gives them.
+/// The picture's colours. Its chunks take precedence in the order that PNG's third edition gives them.
 pub fn colours(file: BufReader<File>) -> Decoded<Colours> {
     let mut decoder = Decoder::new_with_limits(file, Limits { bytes: PROFILE_BYTES_MAX });
     decoder.set_ignore_text_chunk(true);
@@ -70,7 +71,8 @@ pub fn colours(file: BufReader<File>) -> Decoded<Colours> {
     Ok(Colours::of_parts(gamma.filter(|gamma| gamma.is_finite() && !USUAL_GAMMAS.contains(gamma)), chromaticities))
 }
 
-/// Many opaque pictures are saved with an alpha channel, so its rows are looked at, one at a time.
+/// Names what reading does to the picture, if anything. Many opaque pictures are saved with an alpha channel, so the
+/// rows themselves are looked at.
 pub fn conversion(file: BufReader<File>) -> Decoded<Option<&'static str>> {
     let mut reader = open(file)?;
     if has_hidden_picture(reader.info()) {
@@ -110,7 +112,7 @@ pub fn delays_seconds(mut file: BufReader<File>) -> Decoded<Option<Vec<f64>>> {
     Ok(walked.is_ok().then_some(delays))
 }
 
-/// Each call of the result gives the whole canvas, with the next frame.
+/// A function that draws the next frame, and returns the whole canvas.
 pub fn player(file: BufReader<File>) -> Decoded<impl FnMut() -> Decoded<Levels>> {
     player_of(open(file)?)
 }
@@ -128,14 +130,14 @@ fn player_of(mut reader: PngReader) -> Decoded<impl FnMut() -> Decoded<Levels>> 
     })
 }
 
-/// A frame that is smaller than the picture fills only the start of the result.
+/// Decodes the next frame. A frame that is smaller than the picture fills only the start of the result.
 fn read_frame(reader: &mut PngReader) -> Decoded<Levels> {
     let mut values = vec![0; reader.output_buffer_size().ok_or("it is too large")?];
     reader.next_frame(&mut values)?;
     Ok(Levels { channels: reader.output_color_type().0.samples(), values })
 }
 
-/// An animation may begin with a picture that only programs which cannot play it show.
+/// Whether an animation begins with a picture that is shown only by programs which cannot play it.
 fn has_hidden_picture(info: &Info) -> bool {
     info.animation_control.is_some() && info.frame_control.is_none()
 }
@@ -145,7 +147,7 @@ fn open(mut file: BufReader<File>) -> Decoded<PngReader> {
     file.rewind()?;
     let mut decoder = Decoder::new_with_limits(file, Limits { bytes: DECODER_BYTES_MAX });
     decoder.set_transformations(Transformations::EXPAND | Transformations::STRIP_16);
-    // Both may be far larger than the picture.
+    // Text and profiles may be far larger than the picture.
     decoder.set_ignore_text_chunk(true);
     decoder.set_ignore_iccp_chunk(true);
     Ok(decoder.read_info()?)

@@ -4,9 +4,9 @@ use super::colour::{Colours, over};
 use super::ffmpeg::Tool;
 use crate::error::Result;
 
-/// With its default flags, swscale takes a shortcut from YUV that is one to two levels too dark.
+/// swscale's flags. With the default ones, it takes a shortcut from YUV that is one to two levels too dark.
 pub const SCALE_FLAGS: &str = "flags=bicubic+accurate_rnd+full_chroma_int";
-/// swscale's 16-bit RGB is its 8-bit scale times 256.
+/// White in swscale's 16-bit RGB, which is its 8-bit scale times 256.
 const DEEP_WHITE: f32 = 255.0 * 256.0;
 /// Pixels are read this many at a time, so a frame is never held in ffmpeg's wider form.
 const RUN_PIXELS: usize = 1 << 14;

@@ -16,7 +16,7 @@ pub struct Resampler {
 }
 
 impl Resampler {
-    /// Both rates must be positive.
+    /// A filter between two rates, which must be positive.
     pub fn new(from_hz: u32, to_hz: u32) -> Self {
         let periods_per_second = greatest_common_divisor(from_hz, to_hz);
         Self { inputs: (from_hz / periods_per_second).into(), outputs: (to_hz / periods_per_second).into() }

@@ -89,7 +89,7 @@ impl AxisFilter {
         scaled.into_flattened()
     }
 
-    /// `rgb` holds the rows of the source from `first_row` on.
+    /// Scales the height. `rgb` holds the rows of the source from `first_row` on.
     fn apply_vertically(&self, rgb: &[u8], width: usize, first_row: usize) -> Vec<u8> {
         let mut scaled = Vec::with_capacity(self.taps.len() * width * 3);
         for (span, weights) in &self.taps {
@@ -103,7 +103,8 @@ impl AxisFilter {
     }
 }
 
-/// The arithmetic is wrapping only because overflow checks would keep this loop from being vectorised.
+/// Adds weighted levels to `sums`. The arithmetic wraps only because overflow checks would keep this loop from being
+/// vectorised.
 fn accumulate(sums: &mut [i32], levels: &[u8], weight: i32) {
     for (sum, &level) in sums.iter_mut().zip(levels) {
         *sum = sum.wrapping_add(weight.wrapping_mul(level.into()));
@@ -137,7 +138,8 @@ impl Picture {
         [0, 1].map(|axis| length(axis).max(to[axis].into()))
     }
 
-    /// The pixels that the crop removes are never computed, so scaling up a thin strip cannot exhaust memory.
+    /// Scales the picture to `scaled`, and crops it to `size`. The pixels that the crop removes are never computed, so
+    /// scaling up a thin strip cannot exhaust memory.
     fn scaled_and_cropped(&self, scaled: [u64; 2], size: [u32; 2], filter: Filter) -> Self {
         if size == self.size {
             return self.clone();

@@ -12,7 +12,7 @@ const BLOCK_PIXELS: u64 = 32;
 /// What a picture's file says before its pixels.
 #[derive(Clone, Copy, Debug)]
 pub struct Header {
-    /// As stored, before it is turned upright.
+    /// The size as stored, before the picture is turned upright.
     pub size: [u32; 2],
     pub orientation: Orientation,
     /// The most memory that decoding it and making a `Picture` of it take at once.
@@ -73,7 +73,7 @@ pub fn is_transparent(values: &[u8], channels: usize) -> bool {
     channels.is_multiple_of(2) && values.chunks_exact(channels).any(|pixel| pixel[channels - 1] != u8::MAX)
 }
 
-/// Broken EXIF data is ignored, as viewers ignore it.
+/// The orientation in EXIF data. Broken data is ignored, as viewers ignore it.
 pub fn orientation_of(exif: &[u8]) -> Orientation {
     // The `Exif` prefix belongs only in JPEG, but some programs write it into PNG and WebP too.
     Orientation::from_exif_chunk(exif.strip_prefix(b"Exif\0\0").unwrap_or(exif)).unwrap_or(Orientation::NoTransforms)

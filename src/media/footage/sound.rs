@@ -14,7 +14,8 @@ use crate::error::{Error, Result};
 
 /// The most samples of one channel that are decoded or converted at once.
 const BLOCK_SAMPLES: u64 = 1 << 15;
-/// An AAC or MP3 encoder adds up to two packets to a sound, and not every container says so. MP3's are the longer.
+/// The most padding at the end of a sound. An AAC or MP3 encoder adds up to two packets, and not every container says
+/// so. MP3's are the longer.
 const PADDING_SAMPLES_MAX: u64 = 2 * 1152;
 
 /// A sound that has been measured. It holds no samples: each read decodes the file again, from its start, because
@@ -23,7 +24,7 @@ const PADDING_SAMPLES_MAX: u64 = 2 * 1152;
 pub struct Sound {
     /// The length at 32 kHz.
     pub samples: u64,
-    /// The same, less any padding that an encoder may have put after the recording.
+    /// The length at 32 kHz, less any padding that an encoder may have put after the recording.
     pub recorded_samples: u64,
     /// Whether the file goes on past the limit that it was probed with, by more than a frame or an encoder's padding.
     pub is_cut: bool,
@@ -48,7 +49,8 @@ impl Sound {
         })
     }
 
-    /// The same, for a clip that may do without. A track that is empty, or over before the first frame, is no sound.
+    /// Measures the sound of a clip that may have none. A track that is empty, or over before the first frame, is no
+    /// sound.
     pub fn probe_if_any(path: &Path, frames_max: u32) -> Result<Option<Self>> {
         let contents = FileStreams::of(path)?;
         let Some(stream) = contents.stream("audio") else { return Ok(None) };

@@ -56,7 +56,8 @@ impl<'a> Still<'a> {
         }
     }
 
-    /// It also shows, before any long work, that the installed ffmpeg can decode a picture that needs it.
+    /// Names all that reading does to the levels. This also shows, before any long work, that the installed ffmpeg can
+    /// decode a picture that needs it.
     pub fn conversions(&self) -> Result<Vec<String>> {
         let of_format = match &self.format {
             Format::Png => decode(self.path, png::conversion)?,
@@ -83,12 +84,12 @@ impl<'a> Still<'a> {
     }
 }
 
-/// HEIC and AVIF share MP4's container, and are told from it by the brands that it begins with.
+/// Whether a file is HEIC or AVIF. They share MP4's container, and are told from it by the brands that it begins with.
 pub fn is_heif(start: &[u8]) -> bool {
     has_brand(start, &[b"mif1", b"mif2", b"heic", b"heix", b"avif"]) || is_heif_sequence(start)
 }
 
-/// Such a file has a video track, and usually a still picture too.
+/// Whether a file is an animated HEIF, which has a video track and usually a still picture too.
 pub fn is_heif_sequence(start: &[u8]) -> bool {
     has_brand(start, &[b"msf1", b"avis"])
 }

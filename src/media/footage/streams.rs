@@ -12,7 +12,7 @@ use crate::error::Result;
 pub struct FileStreams(Value);
 
 impl FileStreams {
-    /// A file that was cut short is refused.
+    /// Asks ffprobe for a file's streams. A file that was cut short is refused.
     pub fn of(path: &Path) -> Result<Self> {
         check_whole(path)?;
         let options = "-show_streams -show_entries format=format_name:format_tags=compatible_brands -of json";
@@ -50,7 +50,8 @@ impl FileStreams {
         (played != first).then(|| format!("{kind} track {played}"))
     }
 
-    /// Cover art does not count as video. Nor does a text file, which ffmpeg's `tty` would draw as one.
+    /// The streams of one kind. Cover art does not count as video. Nor does a text file, which ffmpeg's `tty` would
+    /// draw as one.
     pub fn streams(&self, kind: &str) -> impl Iterator<Item = &Value> {
         let (streams, is_text) = (self.0["streams"].as_array().into_iter().flatten(), self.container() == "tty");
         streams.filter(move |stream| {

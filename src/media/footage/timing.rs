@@ -28,7 +28,7 @@ pub struct Repeats {
 
 #[derive(Default)]
 struct FrameTimes {
-    /// In display order.
+    /// The time at which each frame starts, in display order.
     starts_seconds: Vec<f64>,
     last_duration_seconds: Option<f64>,
 }
@@ -49,7 +49,7 @@ pub fn plan_repeats(path: &Path, container: &str, stream: &Value, frames_max: u3
     Ok(repeats_of(&times, &rates, frames_max))
 }
 
-/// For an animation, whose file says how long each frame is shown.
+/// The repeats of an animation, whose file says how long each frame is shown.
 pub fn repeats_of_delays(delays_seconds: &[f64], frames_max: u32) -> Repeats {
     let (mut starts_seconds, mut end_seconds) = (Vec::new(), 0.0);
     // Delays are whole milliseconds, so 24 frames a second are saved as 41 or 42 each. Equal frames may be merged.
@@ -65,7 +65,8 @@ pub fn repeats_of_delays(delays_seconds: &[f64], frames_max: u32) -> Repeats {
     repeats_of(&FrameTimes { starts_seconds, last_duration_seconds }, &[rate], frames_max)
 }
 
-/// `rates` are those that the frames may be regular at, the likeliest first.
+/// The repeats of frames that have these times. `rates` are those that the frames may be regular at, the likeliest
+/// first.
 fn repeats_of(times: &FrameTimes, rates: &[f64], frames_max: u32) -> Repeats {
     let usual_seconds = rates.first().unwrap_or(&FRAMES_PER_SECOND).recip();
     let (Some(first), Some(last)) = (times.starts_seconds.first(), times.starts_seconds.last()) else {
@@ -131,7 +132,7 @@ fn seconds(line: &str, keys: &[&str]) -> Option<f64> {
     keys.iter().find_map(|key| field(line, key)?.parse().ok())
 }
 
-/// Reading stops soon after `seconds_max`.
+/// Reads the frames' times from ffprobe, and stops soon after `seconds_max`.
 fn read_frame_times(mut ffprobe: Tool, usual_seconds: f64, seconds_max: f64) -> Result<FrameTimes> {
     let mut times = FrameTimes::default();
     let (mut late_count, mut latest_seconds) = (0, f64::NEG_INFINITY);

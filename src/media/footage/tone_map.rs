@@ -7,14 +7,14 @@
 const WHITE_NITS: f64 = 203.0;
 /// The peak of HLG's reference display, and of most PQ masters. Anything brighter is clipped.
 const PEAK_NITS: f64 = 1000.0;
-/// Light is counted in reference whites.
+/// The peak in reference whites, in which all light is counted.
 const PEAK: f64 = PEAK_NITS / WHITE_NITS;
 /// Light up to this is left as it is.
 const KNEE: f64 = 2.0 / 3.0;
 /// BT.2100's system gamma at that peak, and its weights for luminance.
 const HLG_GAMMA: f64 = 1.2;
 const LUMINANCE_WEIGHTS: [f32; 3] = [0.2627, 0.6780, 0.0593];
-/// BT.1886's, with which the MP4's levels are shown.
+/// The gamma of BT.1886, with which the MP4's levels are shown.
 const DISPLAY_GAMMA: f64 = 2.4;
 const TABLE_STEPS: usize = 4096;
 

@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 const HEAD_BYTES: usize = 400;
 /// A program that writes to a pipe cannot go back to fill in a size, and leaves one of at least this.
 const UNKNOWN_RIFF_BYTES_MIN: u64 = 0x7FFF_0000;
-/// Some programs count a WAV file's header in its size.
+/// How far a WAV file may fall short of its stated size. Some programs count the header in that size.
 const WAV_SLACK_BYTES: u64 = 64;
 const ASF_HEADER: [u8; 4] = [0x30, 0x26, 0xB2, 0x75];
 const ASF_DATA: [u8; 4] = [0x36, 0x26, 0xB2, 0x75];
@@ -74,7 +74,7 @@ fn little_endian(bytes: &[u8]) -> u64 {
     bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte))
 }
 
-/// Only the boxes that the standards name count, since cameras append data of their own.
+/// The length of an MP4 box. Only those that the standards name count, since cameras append data of their own.
 fn mp4_box(head: &Head) -> Option<u64> {
     const KINDS: [&[u8]; 12] =
         [b"ftyp", b"moov", b"mdat", b"moof", b"meta", b"free", b"skip", b"wide", b"uuid", b"sidx", b"styp", b"emsg"];
@@ -86,7 +86,8 @@ fn mp4_box(head: &Head) -> Option<u64> {
     }
 }
 
-/// WAV, AVI and WebP, and AIFF, which differs in its byte order. A long AVI is several such chunks.
+/// The length of a chunk of WAV, AVI or WebP, or of AIFF, which differs in its byte order. A long AVI is several such
+/// chunks.
 fn riff_chunk(head: &Head) -> Option<u64> {
     let bytes = match &head[..4] {
         b"RIFF" => little_endian(&head[4..8]),
@@ -106,7 +107,7 @@ fn ogg_page(head: &Head) -> Option<u64> {
     head.starts_with(b"OggS").then(|| 27 + segments.iter().map(|&bytes| 1 + u64::from(bytes)).sum::<u64>())
 }
 
-/// The file's header and each tag are followed by four bytes that repeat a size.
+/// The length of an FLV file's header or of one tag, with the four bytes after it that repeat a size.
 fn flv_tag(head: &Head) -> Option<u64> {
     match head[0] {
         b'F' => Some(big_endian(&head[5..9]) + 4),
@@ -126,7 +127,7 @@ fn program_stream_packet(head: &Head) -> Option<u64> {
     }
 }
 
-/// An ID3 tag; or all the frames, if the first is a Xing header that counts their bytes.
+/// The length of an ID3 tag; or of all the frames, if the first is a Xing header that counts their bytes.
 fn mp3_part(head: &Head) -> Option<u64> {
     const HAS_FRAMES: u64 = 1;
     const HAS_BYTES: u64 = 2;
@@ -140,7 +141,7 @@ fn mp3_part(head: &Head) -> Option<u64> {
     (flags & HAS_BYTES != 0).then_some(bytes - bytes / 16)
 }
 
-/// An element of unknown size, as a live recording has, is entered.
+/// Whether a Matroska file ends within an element. An element of unknown size, as a live recording has, is entered.
 fn is_matroska_cut(file: &File, file_bytes: u64) -> io::Result<bool> {
     let mut offset_bytes = 0;
     while offset_bytes < file_bytes {

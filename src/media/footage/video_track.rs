@@ -29,7 +29,7 @@ pub struct VideoTrack {
     alpha_index: Option<String>,
     /// Chooses a decoder, where ffmpeg's own would drop the alpha.
     decoder_option: &'static str,
-    /// For ffmpeg's `scale` filter, each with a colon after it.
+    /// The options for ffmpeg's `scale` filter, each with a colon after it.
     yuv_options: String,
     primaries: u16,
     transfer: u16,
@@ -149,7 +149,7 @@ fn yuv_options(path: &Path, stream: &Value, is_wide: bool) -> Result<String> {
     Ok(format!("in_color_matrix={matrix}:{position}"))
 }
 
-/// A WebM keeps its alpha beside each frame, where only libvpx looks.
+/// The option that chooses ffmpeg's decoder. A WebM keeps its alpha beside each frame, where only libvpx looks.
 fn decoder_option(stream: &Value) -> &'static str {
     let has_alpha = ["alpha_mode", "ALPHA_MODE"].iter().any(|key| stream["tags"][key] == "1");
     match stream["codec_name"].as_str() {

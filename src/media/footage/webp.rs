@@ -12,7 +12,8 @@ use super::checks::Decoded;
 use super::colour::Colours;
 use super::samples::{Header, Levels, block_pixels, orientation_of};
 
-/// An animated file is the worst: the result, the canvas, the frame, and the frame's alpha or its transforms.
+/// The memory for each pixel. An animation needs the most: the result, the canvas, the frame, and the frame's alpha or
+/// its transforms.
 const BYTES_PER_PIXEL: u64 = 16;
 const RIFF_HEADER_BYTES: u64 = 12;
 
@@ -43,10 +44,10 @@ pub fn delays_seconds(mut file: BufReader<File>) -> Decoded<Vec<f64>> {
     Ok(list_frames(&mut file)?.iter().map(|frame| f64::from(frame.delay_ms) / 1e3).collect())
 }
 
-/// Each call of the result gives the whole canvas, with the next frame.
+/// A function that draws the next frame, and returns the whole canvas.
 ///
-/// The library decodes the frames but does not draw them, since it would clear all of the canvas where a small frame
-/// is taken off before a large one.
+/// The library decodes the frames but does not draw them, since it would clear all of the canvas where a small frame is
+/// taken off before a large one.
 pub fn player(mut file: BufReader<File>) -> Decoded<impl FnMut() -> Decoded<Levels>> {
     let mut canvas = Canvas::new(WebPDecoder::new(&mut file)?.dimensions().into());
     let mut frames = list_frames(&mut file)?.into_iter();

@@ -72,7 +72,7 @@ impl Encoder {
         Ok(())
     }
 
-    /// `samples` starts with a block.
+    /// Encodes a range of samples, which must start with a block.
     fn encode_segment(&self, samples: Range<usize>, rate_hz: u32, scratch: &Scratch) -> io::Result<Vec<Vec<u8>>> {
         let mut encoder = AacEncoder::new(AacEncoderConfig { bitrate_bps: BITS_PER_SECOND, ..Default::default() });
         for start in samples.clone().step_by(BLOCK_SAMPLES) {
@@ -100,7 +100,8 @@ fn seam(earlier: &[Vec<u8>], later: &[Vec<u8>]) -> usize {
     (1..earlier.len()).find(agrees).unwrap_or(earlier.len())
 }
 
-/// A channel pair starts with 3 bits of type, 4 of tag, `common_window`, a reserved bit, and then these two.
+/// The two bits that name a packet's window. Before them come 3 bits of type, 4 of tag, `common_window` and a reserved
+/// bit.
 fn window_sequence(packet: &[u8]) -> Option<u8> {
     packet.get(1).map(|byte| (byte >> 5) & 0b11)
 }

@@ -43,7 +43,7 @@ pub struct Yuv420 {
 }
 
 impl Yuv420 {
-    /// Both sides must be even.
+    /// Converts a picture, both of whose sides must be even.
     pub fn from_rgb(rgb: &[u8], width: usize, height: usize) -> Self {
         let (pixels, _) = rgb.as_chunks::<3>();
         let luma = pixels.iter().map(|pixel| LUMA.level(pixel.map(i32::from), 1)).collect();

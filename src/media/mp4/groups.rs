@@ -17,11 +17,12 @@ use super::scratch::{Extent, Scratch};
 
 /// The most frames that wait for a thread or are being encoded, in all groups together.
 const QUEUE_FRAMES: usize = 32;
-/// The groups' lengths are such that five seconds, 124 frames, are shared out almost evenly.
+/// The length of a short group. The lengths are such that five seconds, 124 frames, are shared out almost evenly.
 const SHORT_GROUP_FRAMES: usize = 16;
 const LONG_GROUP_FRAMES: usize = 32;
 
-/// Key frames cost the most at a coarse quantiser, which is chosen for a small file, so its groups are longer.
+/// The frames in a group. Key frames cost the most at a coarse quantiser, which is chosen for a small file, so its
+/// groups are longer.
 fn group_frames(quality: Quality) -> usize {
     match quality {
         Quality::Low | Quality::Medium => LONG_GROUP_FRAMES,
@@ -55,14 +56,15 @@ impl Drop for Place {
     }
 }
 
-/// The fields are dropped in order, so the picture is freed before another can take its place.
+/// A frame that waits to be encoded. The fields are dropped in order, so the picture is freed before another can take
+/// its place.
 struct QueuedFrame {
     picture: Yuv420,
     _place: Place,
 }
 
 struct Group {
-    /// The thread ends when this has been dropped and the queued frames are done.
+    /// The way to the group's thread, which ends once this has been dropped and the queued frames are done.
     frames: Option<Sender<QueuedFrame>>,
     thread: JoinHandle<io::Result<Vec<(Extent, FrameInfo)>>>,
 }
@@ -93,7 +95,7 @@ pub struct GroupEncoders {
     threads: usize,
     scratch: Arc<Scratch>,
     frames_pushed: u32,
-    /// The oldest first. Only the newest still takes frames.
+    /// The groups that are being encoded, the oldest first. Only the newest still takes frames.
     running: VecDeque<Group>,
     /// Holds a message for each free place in the queue.
     free_places: (Sender<()>, Receiver<()>),

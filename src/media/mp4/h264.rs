@@ -8,8 +8,8 @@ use openh264::encoder::{self, EncodedBitStream, FrameRate, FrameType, QpRange, R
 use super::colour::Yuv420;
 use super::format::Quality;
 
-/// openh264 fails on a frame that needs more than about a byte per pixel, as noise does at a fine quantiser. Such a
-/// frame is encoded again with a QP that is higher by this, which stays in use to the end of its group.
+/// How far the QP is raised to try a frame again. openh264 fails on a frame that needs more than about a byte per
+/// pixel, as noise does at a fine quantiser. The higher QP stays in use to the end of the group.
 const QUANTISER_STEP: u8 = 6;
 const QUANTISER_MAX: u8 = 51;
 
@@ -25,23 +25,26 @@ pub struct EncodedFrame {
 /// What the container's index needs to know of a frame.
 pub struct FrameInfo {
     pub is_key: bool,
-    /// Only key frames have parameter sets. They do not depend on the quantiser, so one pair serves the whole clip.
+    /// The parameter sets, which only key frames have. They do not depend on the quantiser, so one pair serves the
+    /// whole clip.
     pub sequence_parameters: Vec<u8>,
     pub picture_parameters: Vec<u8>,
 }
 
-/// Its first frame is a key frame, and nothing that it makes depends on another group.
+/// The encoder of one group of frames. Its first frame is a key frame, and nothing that it makes depends on another
+/// group.
 pub struct Encoder {
     frames_per_second: u32,
     quality: Quality,
     /// The number of the next frame, in the whole clip.
     frame: u32,
-    /// An openh264 encoder cannot change its quantiser or be used after a failure, so a failure starts a new one.
+    /// The library's encoder. It cannot change its quantiser or be used after a failure, so a failure starts a new one.
     running: Option<encoder::Encoder>,
     quantiser: u8,
 }
 
-/// openh264 takes no QP below 12. The best quality gains on that by having only key frames.
+/// The QP that a group starts with. openh264 takes none below 12, so the best quality gains on that by having only key
+/// frames.
 fn finest_quantiser(quality: Quality) -> u8 {
     match quality {
         Quality::Low => 28,

@@ -4,7 +4,7 @@ use super::format::Mp4Format;
 use super::scratch::Extent;
 
 const MACROBLOCK_PIXELS: u32 = 16 * 16;
-/// Of 8-bit 4:2:0, uncompressed.
+/// The size of an uncompressed macroblock in 8-bit 4:2:0.
 const MACROBLOCK_BYTES: f64 = 384.0;
 /// With this flag, Baseline's level 1.1 means the lower level 1b.
 const CONSTRAINT_SET_3: u8 = 0x10;

@@ -24,7 +24,7 @@ pub struct Movie {
     pub format: Mp4Format,
     pub frames: Vec<Extent>,
     pub packets: Vec<Extent>,
-    /// MP4 numbers frames from 1.
+    /// The key frames, which MP4 numbers from 1.
     key_frame_numbers: Vec<u32>,
     sequence_parameters: Vec<u8>,
     picture_parameters: Vec<u8>,

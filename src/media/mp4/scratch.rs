@@ -12,7 +12,7 @@ pub struct Extent {
     pub size_bytes: u32,
 }
 
-/// Several threads may append at once.
+/// The file in which encoded samples wait for the index. Several threads may append at once.
 pub struct Scratch {
     file: File,
     end_bytes: AtomicU64,

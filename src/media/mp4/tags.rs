@@ -16,11 +16,11 @@ const ENCODER_ITEM: &[u8; 4] = b"\xa9too";
 const VERSION_AND_FLAGS: [u8; 4] = [0; 4];
 const UTF8_TYPE: [u8; 4] = 1_u32.to_be_bytes();
 const ANY_LOCALE: [u8; 4] = [0; 4];
-/// Far more than the longest prompt. It bounds the memory that a damaged file can ask for.
+/// The limit for a tag, far above the longest prompt. It bounds the memory that a damaged file can ask for.
 const TEXT_BYTES_MAX: u64 = 16 << 20;
 
-/// Each text is stored in full, as UTF-8, and an empty one is left out. A NUL becomes U+FFFD, because ffprobe would
-/// take it for the end of the text.
+/// The texts that record how a clip was made. Each text is stored in full, as UTF-8, and an empty one is left out. A
+/// NUL becomes U+FFFD, because ffprobe would take it for the end of the text.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Tags {
     /// Shown by ffprobe as `description`.
@@ -90,7 +90,8 @@ impl Tags {
     }
 }
 
-/// With `-movflags use_metadata_tags`, ffmpeg names the tags in a `keys` box, and an item's kind is its key's number.
+/// The kind of the item that has a key. With `-movflags use_metadata_tags`, ffmpeg names the tags in a `keys` box, and
+/// an item's kind is its key's number.
 fn kind_of_key(file: &File, keys: Body, key: &str) -> io::Result<Option<FourCC>> {
     let entries = keys.start + (VERSION_AND_FLAGS.len() + size_of::<u32>()) as u64..keys.end;
     for (entry, number) in boxes::children(file, entries).zip(1..=u32::MAX) {

@@ -36,8 +36,8 @@ pub struct Mp4Writer {
 }
 
 impl Mp4Writer {
-    /// `scratch` must be empty, and open for reading and writing. It grows to the size of the clip, plus 8 bytes for
-    /// each stereo sample.
+    /// Begins a clip. `scratch` must be empty, and open for reading and writing. It grows to the size of the clip, plus
+    /// 8 bytes for each stereo sample.
     pub fn new(scratch: File, format: Mp4Format, quality: Quality) -> io::Result<Self> {
         Self::on_cores(scratch, format, quality, std::thread::available_parallelism().map_or(1, usize::from))
     }

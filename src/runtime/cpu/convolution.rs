@@ -7,7 +7,7 @@ use super::rows::combine;
 use super::simd::{LANES, accumulate};
 use h3run_plan::{CONV_PATCH, ConvWindow, Convolve, GroupNorm, PaddingMode, PixelShuffle};
 
-/// Output pixels lie across the vector lanes, and the window is summed one tap at a time.
+/// The reference convolution. Output pixels lie across the vector lanes, and the window is summed one tap at a time.
 pub fn convolve(kernel: Convolve<Matrix>, workspace: &Workspace) {
     let Convolve { x, earlier, norm, weight, bias, residual, mut y, moments, window, has_relu, accumulate: adds } =
         kernel;
@@ -54,7 +54,9 @@ pub fn convolve(kernel: Convolve<Matrix>, workspace: &Workspace) {
                 y.iter_mut().zip(&*sums).for_each(|(y, sum)| *y = sum[lane] + if adds { *y } else { 0.0 });
                 combine(y, &bias, 0, |y, bias| y + bias);
                 combine(y, &residual, frame * pixels + first + lane, |y, residual| y + residual);
-                y.iter_mut().filter(|y| has_relu && **y < 0.0).for_each(|y| *y = 0.0);
+                if has_relu {
+                    y.iter_mut().filter(|y| **y < 0.0).for_each(|y| *y = 0.0);
+                }
             }
         });
     };

@@ -54,7 +54,7 @@ fn rounded(matrix: &[f32], dtype: DType) -> Vec<f32> {
 
 struct Layer {
     x: Vec<f32>,
-    /// As the file has it.
+    /// The weights as the file has them.
     weight: Vec<f32>,
     down: Vec<f32>,
     up: Vec<f32>,
@@ -62,7 +62,7 @@ struct Layer {
 }
 
 impl Layer {
-    /// The LoRA changes the weights by `share` of their size.
+    /// A layer whose LoRA changes the weights by `share` of their size.
     fn new(stored: Option<DType>, share: f32) -> Self {
         let generator = &mut Generator::new(22);
         let (x, weight) = (random(generator, ROWS * INPUTS, 1.0), random(generator, OUTPUTS * INPUTS, 1.0));
@@ -95,7 +95,7 @@ impl Layer {
     }
 }
 
-/// Two draws of the same rounding noise differ by about half a percent at this size.
+/// Allows for two draws of the same rounding noise, which differ by about half a percent at this size.
 #[track_caller]
 fn assert_as_good_as_a_float_branch([error_ratio, kept]: [f64; 2]) {
     assert!(error_ratio <= 1.01 && (0.9..=1.1).contains(&kept), "{error_ratio} times the error, {kept} of the LoRA");

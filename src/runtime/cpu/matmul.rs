@@ -10,7 +10,7 @@ use h3run_plan::Matmul;
 use std::ops::Range;
 
 const TILE_ROWS: usize = 256;
-/// The packed part of `x` stays in the L2 cache, and a strip of weights in L1.
+/// The size of the packed part of `x`, which stays in the L2 cache while a strip of weights stays in L1.
 const PACKED_LANES: usize = 4096;
 const DEPTH_MAX: usize = 1024;
 const STRIP_LANES: usize = STRIP_ROWS * DEPTH_MAX / LANES;

@@ -21,13 +21,15 @@ const OPERANDS_MAX: usize = 16;
 pub struct Arena {
     map: Arc<MmapRaw>,
     workspace_bytes: Range<u64>,
-    /// One for each thread's part of the workspace.
+    /// A lock for each thread's part of the workspace.
     locks: Vec<Mutex<()>>,
 }
 
 /// Asks for huge pages, because Linux splits a direct read into small pages into many more requests.
 pub fn map_pages(bytes: usize) -> io::Result<MmapMut> {
-    MmapMut::map_anon(bytes).inspect(|map| _ = map.advise(Advice::HugePage))
+    let map = MmapMut::map_anon(bytes)?;
+    _ = map.advise(Advice::HugePage);
+    Ok(map)
 }
 
 fn start_of(map: &MmapRaw, range: &Range<u64>) -> *mut u8 {
@@ -205,7 +207,8 @@ impl<'a> Matrix<'a> {
         });
     }
 
-    /// `rayon::join` is the only way of starting parallel work in rayon that does not allocate.
+    /// Visits the tiles in parallel, by halving. `rayon::join` is the only way of starting parallel work in rayon that
+    /// does not allocate.
     fn fork(self, [row, col]: [usize; 2], size: [usize; 2], visit: &(impl Fn([usize; 2], Matrix<'a>) + Sync)) {
         let half = |count: usize, size: usize| count.div_ceil(size) / 2 * size;
         let ((first, second), corner) = match (half(self.rows, size[0]), half(self.cols, size[1])) {

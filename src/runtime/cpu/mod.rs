@@ -42,7 +42,8 @@ struct CpuUploader {
     writer: ArenaWriter,
 }
 
-/// `workspace_bytes` is the part of the arena that the plan gives the back end for scratch.
+/// Allocates the arena and the staging memory. `workspace_bytes` is the part of the arena that the plan gives the back
+/// end for scratch.
 pub fn open(arena_bytes: u64, workspace_bytes: Range<u64>) -> Result<Opened> {
     let refused = |error: io::Error| {
         Error::does_not_fit(format!("the system refused {}", Bytes(arena_bytes)))

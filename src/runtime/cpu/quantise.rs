@@ -36,7 +36,8 @@ fn load_row(y: &mut [f32], matrix: &Matrix, row: usize) {
     }
 }
 
-/// NVFP4's block scales have the shape of a plain matrix, but are stored in swizzled tiles of 128 rows by 4 blocks.
+/// Where one of NVFP4's block scales lies. They have the shape of a plain matrix, but are stored in swizzled tiles of
+/// 128 rows by 4 blocks.
 fn tiled_place(scales: &Matrix, row: usize, block: usize) -> [usize; 2] {
     let within_tiles = block / 4 * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4;
     [row / 128 * 128 + within_tiles / scales.cols(), within_tiles % scales.cols()]
@@ -122,7 +123,9 @@ pub fn store_activations(y: Activations<Matrix>, workspace: &Workspace, produce:
     let Some((mut quantised, mut scales)) = y.quantised.zip(y.scales) else { return };
     let mut block_scales = y.block_scales;
     // The last tile's spare rows stay zero.
-    block_scales.iter_mut().for_each(|scales| scales.reborrow().for_each_row(|_, bytes: &mut [u8]| bytes.fill(0)));
+    if let Some(scales) = &mut block_scales {
+        scales.reborrow().for_each_row(|_, bytes: &mut [u8]| bytes.fill(0));
+    }
     workspace.with_scratch(|scratch| {
         let (values, dtype) = (&mut scratch.as_flattened_mut()[..quantised.cols()], quantised.dtype());
         for row in 0..quantised.rows() {

@@ -2,7 +2,7 @@
 
 pub const LANES: usize = 16;
 pub type Lanes = [f32; LANES];
-/// Six rows of sixteen sums fill twelve of AVX2's sixteen registers.
+/// The rows that are summed at once. Six rows of sixteen sums fill twelve of AVX2's sixteen registers.
 pub const STRIP_ROWS: usize = 6;
 
 /// `sums[row] += scalars[row * row_step + k * depth_step] * panel[k]`, for each `k` in order.

@@ -51,7 +51,7 @@ pub fn qk_norm_rope(kernel: QkNormRope<Matrix>) {
     });
 }
 
-/// `angles` is a row of `[cos; sin]`.
+/// Rotates one head by `angles`, a row of `[cos; sin]`.
 pub fn apply_rope(head: &mut [f32], angles: &[f32]) {
     let (cos, sin) = angles.split_at(angles.len() / 2);
     let (firsts, seconds) = head.split_at_mut(cos.len());

@@ -79,7 +79,8 @@ fn exact(launcher: &Launcher, &Attention { qkv, heads, sequences, causal }: &Att
     launcher.in_slices(name, grid, THREADS, attention_block_flops(QUERIES, length, size), params)
 }
 
-/// The grid is as large as the scratch in `ranks` allows, so a long run is sliced by work items and not by blocks.
+/// Launches the selection of tiles. The grid is as large as the scratch in `ranks` allows, so a long run is sliced by
+/// work items and not by blocks.
 fn select(launcher: &Launcher, k: &SelectTiles<Operand>) -> Result {
     let ranks = k.ranks.ok_or_else(|| Error::failed("selecting tiles on a GPU needs room for their ranks"))?;
     let (tiles, Heads { query: heads, size, .. }) = (k.means.shape.rows, k.heads);

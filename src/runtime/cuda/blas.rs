@@ -29,7 +29,7 @@ use std::sync::OnceLock;
 /// The heuristic is always asked about this many rows. At other counts it has been seen to pick a stream-K kernel
 /// that is over three times slower on GB10.
 const HEURISTIC_ROWS: u32 = 4096;
-/// cuBLASLt gains nothing from a coarser alignment.
+/// The coarsest alignment from which cuBLASLt gains anything.
 const ALIGNMENT_BYTES_MAX: u64 = 256;
 
 /// A host or device address, as the C API takes it.
@@ -143,8 +143,8 @@ impl<T: Copy> Drop for Owned<T> {
     }
 }
 
-/// cuBLASLt's matrices are column-major, so it sees each row-major operand transposed. These describe
-/// `yᵀ = weight xᵀ`.
+/// What cuBLASLt needs to know of one matmul. Its matrices are column-major, so it sees each row-major operand
+/// transposed, and these describe `yᵀ = weight xᵀ`.
 struct Descriptors {
     operation: Owned<Operation>,
     weight: Owned<Layout>,
@@ -172,7 +172,8 @@ impl Blas {
         Ok(Self { api, prepared: HashMap::new(), substituted: HashSet::new(), handle, workspace })
     }
 
-    /// Any offset with the same alignment can stand in for an operand's address.
+    /// Makes a matmul's descriptors and chooses its algorithm. Any offset with the same alignment can stand in for an
+    /// operand's address.
     pub fn prepare(&mut self, matmul: &Matmul<Operand>, candidate: usize) -> Result {
         let problem = Problem::of(matmul, candidate);
         if !self.prepared.contains_key(&problem) {
@@ -187,8 +188,9 @@ impl Blas {
         Ok(())
     }
 
-    /// For a matmul whose usual algorithm cuBLASLt refuses at this row count. Another one is better than no video, but it
-    /// may round floats differently, and ranks cut the rows differently. So the user is told, once for each weight.
+    /// Finds another algorithm, where cuBLASLt refuses the usual one at this row count. That is better than no video,
+    /// but it may round floats differently, and ranks cut the rows differently. So the user is told, once for each
+    /// weight.
     fn substitute(&mut self, problem: Problem) -> Result<Algorithm> {
         let ([weight, x, _], algorithm) = (problem.shapes, self.candidates(problem)?[0]);
         if weight.dtype != DType::I8 && self.substituted.insert(weight) {

@@ -26,7 +26,7 @@ pub struct Families {
 }
 
 impl Families {
-    /// With only what the back end's warm-up needs.
+    /// Only the families that the back end's warm-up needs.
     pub fn for_gpu(gpu: &Gpu) -> Self {
         Self { set: [Family::Elementwise].into(), uses_wgmma: gpu.uses_wgmma }
     }
@@ -57,7 +57,7 @@ pub struct Compilation {
 }
 
 impl Compilation {
-    /// The compilers together take no more than `memory_bytes`.
+    /// Starts compiling in the background. The compilers together take no more than `memory_bytes`.
     pub fn start(gpu: &Gpu, families: Families, memory_bytes: u64) -> Result<Self> {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let threads = ((memory_bytes / THREAD_BYTES) as usize).clamp(1, cores);
@@ -74,7 +74,8 @@ impl Compilation {
 }
 
 impl Drop for Compilation {
-    /// The process must not exit while a thread is inside NVRTC, whose destructors would then run under it.
+    /// Waits for the compilers. The process must not exit while a thread is inside NVRTC, whose destructors would then
+    /// run under it.
     fn drop(&mut self) {
         self.is_abandoned.store(true, Relaxed);
         if let Some(thread) = self.thread.take() {
@@ -88,7 +89,7 @@ impl Drop for Compilation {
 pub struct Compiler {
     architecture: String,
     image: Image,
-    /// It counts only as a part of the key.
+    /// NVRTC's version, which counts only as a part of the key.
     _version: [u32; 3],
 }
 
@@ -109,7 +110,7 @@ impl Compiler {
         hex::encode(&digest(&SHA256, inputs.as_bytes()).as_ref()[..12])
     }
 
-    /// Once `stop` is set, no further family is begun.
+    /// Compiles the families, or reads them from the cache. Once `stop` is set, no further family is begun.
     pub fn images(&self, families: BTreeSet<Family>, threads: usize, stop: &AtomicBool) -> Result<Images> {
         let of_family = side_by_side(families, threads, |family| {
             if stop.load(Relaxed) {
@@ -162,7 +163,7 @@ pub fn all_sources() -> String {
     HEADERS.iter().copied().chain(families.into_iter().map(Family::file)).map(|(_, text)| text).collect()
 }
 
-/// A cached file holds the image's hash, followed by the image.
+/// Reads an image from the cache, whose files hold a hash followed by the image.
 fn read_cached(path: &Path) -> Option<Vec<u8>> {
     let file = std::fs::read(path).ok()?;
     let (hash, image) = file.split_at_checked(SHA256_OUTPUT_LEN)?;

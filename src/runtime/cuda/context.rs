@@ -26,7 +26,7 @@ pub fn used_bytes(gpu: &Gpu) -> Result<u64> {
     Ok(total_bytes.saturating_sub(free_bytes) as u64)
 }
 
-/// False once a kernel has faulted, since CUDA then returns that error from every call.
+/// Whether CUDA still works. Once a kernel has faulted, it returns that error from every call.
 pub fn is_usable(gpu: &Gpu) -> bool {
     gpu.context().is_ok_and(|context| context.synchronize().is_ok())
 }

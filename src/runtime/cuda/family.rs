@@ -22,7 +22,8 @@ pub const HEADERS: &[(&str, &str)] = &[
     embedded!("quantise.cuh"),
 ];
 
-/// The slowest to compile come first, so that threads which take them in this order end together.
+/// A file of kernels that is compiled as one. The slowest to compile come first, so that threads which take them in
+/// this order end together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Family {
     Convolution,
@@ -74,13 +75,13 @@ impl Family {
         matches!(self, Self::HopperAttention | Self::HopperAttention8Bit | Self::HopperMatmulInt8)
     }
 
-    /// Some may be listed more than once.
+    /// The families that a program needs. Some may be listed more than once.
     pub fn of_program(program: &Program, uses_wgmma: bool) -> impl Iterator<Item = Self> {
         let kernels = program.ops().filter_map(|op| if let Op::Compute(kernel) = op { Some(kernel) } else { None });
         kernels.flat_map(move |kernel| Self::of_kernel(&kernel.map(|tensor, _| tensor.shape), uses_wgmma)).copied()
     }
 
-    /// There are two where tuning chooses, and none for a matmul of cuBLASLt's.
+    /// The families that a kernel needs. There are two where tuning chooses, and none for a matmul of cuBLASLt's.
     pub fn of_kernel(kernel: &Kernel<Shape>, uses_wgmma: bool) -> &'static [Self] {
         match kernel {
             Kernel::Matmul(_) => &[],

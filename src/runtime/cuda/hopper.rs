@@ -9,7 +9,7 @@ use super::params::{HopperAttention8BitParams, HopperAttentionParams, HopperInt8
 use crate::error::{Error, Result};
 use h3run_plan::{Attention, DType, Int8Matmul, QuantisedAttention, QuantisedTiles, Shape, TILE_ROWS};
 
-/// The op must suit wgmma.
+/// Launches dense attention, which must suit wgmma.
 pub fn attention(launcher: &Launcher, &Attention { qkv, heads, sequences, .. }: &Attention<Operand>) -> Result {
     let name = match (qkv.shape.dtype, heads.size) {
         (DType::Bf16, 64) => "hopper_attention_bf16_64",
@@ -55,7 +55,7 @@ pub fn attention_8bit(launcher: &Launcher, k: &QuantisedAttention<Operand>) -> R
     launcher.in_slices(name, grid, groups * WARPGROUP_THREADS, block_flops, params)
 }
 
-/// `matmul` has the parameters for tiles of [`MATMUL_COLS`].
+/// Launches the fused int8 matmul. `matmul` has the parameters for tiles of [`MATMUL_COLS`].
 pub fn int8_matmul(launcher: &Launcher, k: &Int8Matmul<Operand>, matmul: Int8MatmulParams) -> Result {
     assert!(k.bias.is_none_or(|bias| bias.shape.dtype == DType::F32), "the kernel reads a bias as f32");
     // Without a LoRA, the kernel does not look at its maps.
@@ -97,7 +97,7 @@ fn in_boxes_of_tiles(launcher: &Launcher, tiles: Operand, [cols, rows]: [u32; 2]
     TensorMap::new(launcher.stream.context(), boxes)
 }
 
-/// cudarc allocates when it first calls a driver function, so this calls the one that only Hopper's launches use.
+/// Calls the driver function that only Hopper's launches use, since cudarc allocates when it first calls one.
 pub fn warm_up(launcher: &Launcher, any: DeviceSpan) -> Result {
     in_boxes_of_tiles(launcher, Operand::new(any, Shape::dense(DType::I8, 1, 64)), [64, 1]).map(drop)
 }

@@ -3,7 +3,8 @@
 use h3run_plan::TILE_ROWS;
 
 pub const WARPGROUP_THREADS: u32 = 128;
-/// Dense attention and the matmul have one warpgroup that loads and two that compute, 64 rows each.
+/// The threads in a block of dense attention or of the matmul: one warpgroup that loads and two that compute, 64 rows
+/// each.
 pub const THREADS: u32 = 3 * WARPGROUP_THREADS;
 pub const ROWS: u32 = 128;
 /// The rows of the weights in one tile of the matmul.
@@ -16,7 +17,7 @@ pub const BOX_ROW_BYTES: u32 = 128;
 const ATTENTION_STAGES: u32 = 2;
 const ATTENTION_8BIT_STAGES: u32 = 4;
 const MATMUL_STAGES: u32 = 4;
-/// For aligning the tiles to 1 KiB, and for the barriers and the scales that follow them.
+/// The shared memory for aligning the tiles to 1 KiB, and for the barriers and the scales that follow them.
 const SPARE_BYTES: u32 = 2048;
 
 /// The dynamic shared memory of one of Hopper's kernels, or `None` for any other.

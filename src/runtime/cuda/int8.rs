@@ -11,7 +11,8 @@ use h3run_plan::{Int8Matmul, Matmul};
 
 // This must match `kernels/matmul_int8.cu`.
 const WARP_SIDE: u32 = 64;
-/// The weights of one stripe take half of GB10's L2 cache. The activations and the results pass through the other half.
+/// The most weights in one stripe: half of GB10's L2 cache. The activations and the results pass through the other
+/// half.
 const STRIPE_BYTES_MAX: u32 = 12 << 20;
 
 fn method_for(launcher: &Launcher, k: &Int8Matmul<Operand>) -> Method {
@@ -57,7 +58,7 @@ fn launch_tiles(launcher: &Launcher, k: &Int8Matmul<Operand>, tile: Tile) -> Res
     launcher.on_grid(tile.kernel, [down * across, 1, 1], warps * WARP_THREADS, &params(k, tile.cols))
 }
 
-/// For a kernel whose tiles have `tile_cols` of the weight's rows.
+/// The parameters for a kernel whose tiles have `tile_cols` of the weight's rows.
 fn params(k: &Int8Matmul<Operand>, tile_cols: u32) -> Int8MatmulParams {
     let across = k.weight.shape.rows.div_ceil(tile_cols);
     let stripes = across.div_ceil((STRIPE_BYTES_MAX / (tile_cols * k.weight.shape.cols)).max(1));

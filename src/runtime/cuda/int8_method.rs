@@ -38,10 +38,10 @@ pub enum Method {
 }
 
 impl Method {
-    /// For a shape that has not been timed.
+    /// The method for a shape that has not been timed.
     pub const USUAL: Self = Self::Fused(FUSED[0]);
 
-    /// Those that a GPU has. cuBLASLt's first choice comes first.
+    /// The methods that a GPU has. cuBLASLt's first choice comes first.
     pub fn all(uses_wgmma: bool) -> impl Iterator<Item = Self> {
         let of_library = (0..LIBRARY_CANDIDATES).map(|candidate| Self::Library { candidate });
         of_library.chain(FUSED.map(Self::Fused)).chain(uses_wgmma.then_some(Self::Wgmma))
@@ -64,7 +64,7 @@ impl fmt::Display for Method {
 pub struct Int8Shape {
     pub outputs: u32,
     pub inputs: u32,
-    /// That of all the LoRAs together, or 0.
+    /// The rank of all the LoRAs together, or 0.
     pub lora_rank: u32,
     pub has_swiglu: bool,
 }

@@ -47,7 +47,7 @@ impl Launcher {
         })
     }
 
-    /// The matmul must have been prepared.
+    /// Launches a cuBLASLt matmul, which must have been prepared.
     pub fn matmul(&self, matmul: &Matmul<Operand>, candidate: usize) -> Result {
         self.blas.multiply(&self.stream, matmul, candidate)
     }

@@ -115,7 +115,8 @@ pub fn cuda_type_of<S, T: CudaType>(_field: fn(S) -> T) -> &'static str {
     T::NAME
 }
 
-/// NVRTC has neither `<type_traits>` nor `offsetof`. `__INTADDR__` is its built-in for an address that is a constant.
+/// What the assertions are written with. NVRTC has neither `<type_traits>` nor `offsetof`. `__INTADDR__` is its
+/// built-in for an address that is a constant.
 const PRELUDE: &str = r#"#line 1 "assertions from src/runtime/cuda/layout.rs"
 template <typename A, typename B> constexpr bool IS_SAME = false;
 template <typename A> constexpr bool IS_SAME<A, A> = true;

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 
 /// The first cuBLASLt with kernels that are tuned for GB10.
 const TUNED_CUBLASLT: Version = [13, 1, 0];
-/// On Arm, an earlier NCCL can lose the slots that its network thread frees, and then hangs.
+/// The first NCCL that is safe on Arm. An earlier one can lose the slots that its network thread frees, and then hangs.
 const ARM_SAFE_NCCL: Version = [2, 29, 3];
 const NCCL_REMEDY: &str = "install the newest libnccl2, or add its folder to LD_LIBRARY_PATH";
 const GB10_ARCHITECTURE: u32 = 121;
@@ -28,7 +28,7 @@ pub fn nvrtc() -> Result<Library> {
     Ok(Library { version: dotted(super::nvrtc::version()?), path: loaded("libnvrtc.so") })
 }
 
-/// With a GPU, this also checks that the library starts. Without one, it can only be loaded.
+/// Finds cuBLASLt. With a GPU, this also checks that it starts.
 pub fn cublaslt(gpu: Option<&Gpu>) -> Result<Library> {
     let [major, minor, patch] = blas::version()?;
     if let Some(gpu) = gpu {
@@ -41,7 +41,7 @@ pub fn cublaslt(gpu: Option<&Gpu>) -> Result<Library> {
     Ok(Library { version: format!("{major}.{minor}.{patch}"), path })
 }
 
-/// Only a run on several ranks asks for it, so no other loads it.
+/// Finds NCCL. Only a run on several ranks calls this, so no other loads it.
 pub fn nccl() -> Result<Library> {
     Ok(Library { version: in_full(super::nccl::version()?), path: loaded("libnccl.so") })
 }

@@ -23,7 +23,8 @@ const MAILBOX_BYTES: u64 = 8 << 10;
 /// A rank may end as soon as its own side of a transfer has, so the other side gets this long to finish.
 const GRACE: Duration = Duration::from_secs(2);
 const ABORT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Between these limits, a poll waits a fiftieth of the time so far. That delays an exchange by 2 % at most.
+/// The shortest and the longest pause between polls. Between them it is a fiftieth of the time so far, which delays an
+/// exchange by 2 % at most.
 const POLL: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(10)];
 
 pub struct NcclLink {
@@ -77,7 +78,8 @@ impl NcclLink {
         Ok(link)
     }
 
-    /// NCCL connects two ranks, and allocates for them, at their first transfer. That must come before the hot path.
+    /// Makes a first transfer with every peer, at which NCCL connects and allocates. That must come before the hot
+    /// path.
     fn connect_all(&self) -> Result {
         let slot = |rank: u32| self.queue.mailbox.span(16 * u64::from(rank)..16 * u64::from(rank + 1));
         slot(self.ranks.rank).fill(&self.queue.stream, 0)?;
@@ -134,7 +136,7 @@ impl NcclLink {
         }
     }
 
-    /// If so, memory on the GPU must be left for the end of the process to free.
+    /// Whether an abort did not end. Memory on the GPU must then be left for the end of the process to free.
     pub fn is_stuck(&self) -> bool {
         matches!(*self.state(), State::Stuck)
     }
@@ -176,7 +178,7 @@ impl NcclLink {
         Ok(())
     }
 
-    /// After a failure, the communicator is gone.
+    /// Runs `work` on the communicator. After a failure, the communicator is gone.
     fn attempt(&self, work: impl FnOnce(&Communicator) -> Result) -> Result {
         let mut state = self.state();
         let State::Open(communicator) = &*state else {
@@ -189,7 +191,8 @@ impl NcclLink {
         })
     }
 
-    /// A rank that has ended is the likeliest cause of any failure. NCCL may learn of it before its socket has closed.
+    /// Blames a failure on a rank that has ended, if one has. That is the likeliest cause, and NCCL may learn of it
+    /// before the rank's socket has closed.
     fn explain(&self, error: Error) -> Error {
         let began = Instant::now();
         while !self.stop.load(Relaxed) && self.peers.gone().next().is_none() && began.elapsed() < GRACE {
@@ -198,7 +201,8 @@ impl NcclLink {
         if self.stop.load(Relaxed) { Error::interrupted() } else { self.check().err().unwrap_or(error) }
     }
 
-    /// An abort waits for the GPU and for NCCL's own threads. So it runs on a thread that can be left behind.
+    /// Aborts the communicator. That waits for the GPU and for NCCL's own threads, so it runs on a thread that can be
+    /// left behind.
     fn abort(&self, state: &mut State) {
         let communicator = match std::mem::replace(state, State::Stuck) {
             State::Open(communicator) => communicator,

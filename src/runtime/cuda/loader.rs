@@ -18,7 +18,7 @@ pub type Version = [u32; 3];
 
 /// The functions that h3run calls in one library.
 pub trait Functions: Sized {
-    /// `None` if the library lacks one of them.
+    /// Looks the functions up. `None` if the library lacks one of them.
     fn of(library: &Library) -> Option<Self>;
 }
 
@@ -54,7 +54,7 @@ pub fn load<F: Functions>(name: &str, version_of: impl Fn(&F) -> Option<Version>
     load_files(&files, [CUDA_MAJOR, 0, 0], version_of)
 }
 
-/// The same for a library that has its own names and versions.
+/// Like [`load`], for a library that has its own names and versions.
 pub fn load_files<F: Functions>(
     files: &[String],
     wanted: Version,
@@ -101,8 +101,8 @@ fn load_best<F: Functions>(
     too_old.into_iter().max_by_key(|loaded| loaded.version)
 }
 
-/// NVRTC opens `libnvrtc-builtins` by its bare name at its first compilation. In a folder that is not on the linker's
-/// path, that works only if the library is open already.
+/// Opens the `libnvrtc-builtins` beside NVRTC. NVRTC opens it by its bare name at its first compilation, and in a
+/// folder that is not on the linker's path, that works only if it is open already.
 fn builtins_beside(library: &Path, [major, minor, _]: Version) -> Option<Library> {
     let path = library.with_file_name(format!("{}-builtins.so.{major}.{minor}", library.file_prefix()?.display()));
     // SAFETY: loading NVIDIA's library runs only its own initialisers.

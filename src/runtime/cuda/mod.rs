@@ -104,15 +104,15 @@ impl Cuda {
         Ok(Self { launcher, stream, fences: [fence()?, fence()?], arena, choices, workspace_end_bytes })
     }
 
-    /// It overwrites the arena.
+    /// Times each method on each matmul of the workload. This overwrites the arena.
     fn time_methods(&mut self, workload: &Workload) -> Result<Vec<Timed>> {
         self.launcher.kernels.complete(workload.families(self.launcher.uses_wgmma))?;
         let bench = Bench { launcher: &mut self.launcher, arena: &self.arena, first_byte: self.workspace_end_bytes };
         workload.tune(bench, &mut self.choices)
     }
 
-    /// cudarc allocates when it first calls each driver function. This makes those first calls before the hot path
-    /// does, on bytes that are not yet in use. It also finds a broken installation before any long work.
+    /// Calls each driver function once before the hot path does, since cudarc allocates at a first call. It works on
+    /// bytes that are not yet in use, and also finds a broken installation before any long work.
     fn warm_up(&mut self, offset_bytes: u64) -> Result {
         let view =
             |index: u64| View { offset_bytes: offset_bytes + 256 * index, shape: Shape::dense(DType::F32, 8, 8) };
@@ -208,7 +208,7 @@ impl Backend for Cuda {
 }
 
 impl Drop for Cuda {
-    /// After a failure, queued work may still use the module and the arena.
+    /// Waits for queued work, which after a failure may still use the module and the arena.
     fn drop(&mut self) {
         _ = self.drain();
     }

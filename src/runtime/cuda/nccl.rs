@@ -83,14 +83,14 @@ impl Nccl {
     }
 }
 
-/// NCCL then listens for the ranks on a port of its own.
+/// Makes the id of a new communicator. NCCL then listens for the ranks on a port of its own.
 pub fn new_id() -> Result<UniqueId> {
     let (api, mut id) = (&library()?.functions, UniqueId([0; _]));
     // SAFETY: the pointer is to a live id.
     api.check(unsafe { (api.ncclGetUniqueId)(&mut id) }).map(|()| id)
 }
 
-/// It lives until [`Self::abort`], or else until the process ends.
+/// NCCL's connection to the other ranks. It lives until [`Self::abort`], or else until the process ends.
 pub struct Communicator {
     api: &'static Nccl,
     handle: Handle,

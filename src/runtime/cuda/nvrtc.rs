@@ -96,7 +96,7 @@ pub fn compile(source: &str, headers: &[(&str, &str)], architecture: &str, image
     Ok((bytes?, log))
 }
 
-/// glibc keeps what each compiler thread has freed for that thread. This hands it to the system, for the arena.
+/// Hands the memory that compilers have freed to the system, for the arena. glibc would keep it for their threads.
 pub fn return_freed_memory() {
     // SAFETY: this is glibc's own declaration, and the function may be called at any time.
     #[cfg(target_env = "gnu")]

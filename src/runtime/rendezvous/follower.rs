@@ -10,7 +10,7 @@ use std::io;
 use std::net::TcpStream;
 use std::time::Duration;
 
-/// An address that never answers must not keep Ctrl-C waiting.
+/// The limit for one attempt to connect, so that an address that never answers does not keep Ctrl-C waiting.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub fn join(meeting: &Meeting, fingerprints: Fingerprints, wait: &Wait) -> Result<(Vec<u8>, Peers)> {

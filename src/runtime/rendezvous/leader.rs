@@ -39,7 +39,7 @@ pub fn gather(
     Ok((id, Peers(followers.into_iter().map(|(rank, follower)| (rank, follower.line.stream)).collect())))
 }
 
-/// A follower that cannot be told has ended, which the caller finds out soon enough.
+/// Sends every follower the answer. One that cannot be told has ended, which the caller finds out soon enough.
 fn tell_all(followers: &mut BTreeMap<u32, Follower>, answer: &Answer) {
     followers.values_mut().for_each(|follower| _ = follower.line.write(answer));
 }
@@ -50,7 +50,7 @@ fn listen(meeting: &Meeting, own: &Fingerprints, wait: &Wait) -> Result<BTreeMap
     loop {
         let arrivals = std::iter::from_fn(|| listener.accept().ok()).take(STRANGERS_MAX);
         strangers.extend(arrivals.filter_map(|(stream, _)| Line::new(stream).ok()));
-        // One that was killed while it waited may be started again.
+        // A follower that was killed while it waited may be started again.
         followers.retain(|_, follower| !is_closed(&follower.line.stream));
         for mut line in std::mem::take(&mut strangers) {
             match line.read() {
@@ -89,7 +89,8 @@ fn bind(Meeting { addresses, .. }: &Meeting) -> Result<TcpListener> {
     })
 }
 
-/// Only the leader's own words are used, so nothing that a peer sent is ever shown.
+/// The names of the fingerprints that differ. They are the leader's own words, so nothing that a peer sent is ever
+/// shown.
 fn differences(own: &Fingerprints, other: &Fingerprints) -> Vec<String> {
     own.iter().filter(|(part, hash)| other.get(*part) != Some(hash)).map(|(part, _)| part.clone()).collect()
 }

@@ -9,7 +9,7 @@ use h3run_plan::{Lokr, LokrFactor, Model};
 const MIXED_COLS_MAX: u64 = 1 << 16;
 
 impl LoraFile {
-    /// `name` is the module's `w1`, or the first of the two matrices that make it.
+    /// Reads the LoKr of one module. `name` is the module's `w1`, or the first of the two matrices that make it.
     pub(super) fn lokr(&self, index: u32, name: &str, model: &Model, shapes: &TensorShapes) -> Result<Lokr> {
         let (module, _) = name.rsplit_once('.').unwrap_or_default();
         let (w1, w2) = (self.lokr_factor(name, module, "lokr_w1")?, self.lokr_factor(name, module, "lokr_w2")?);

@@ -31,7 +31,7 @@ pub struct LoraFile {
 pub type TensorShapes = BTreeMap<String, Vec<u32>>;
 
 impl LoraFile {
-    /// `path` is a file, or a folder that holds one.
+    /// Opens a LoRA's file, or the folder that holds one.
     pub fn open(path: &Path, strength: f32) -> Result<Self> {
         let path = &match &weight_files(path, 0)[..] {
             [only] => only.clone(),
@@ -49,7 +49,7 @@ impl LoraFile {
         Ok(Self { catalog, strength, recipe, declared })
     }
 
-    /// For messages.
+    /// Its name in messages.
     pub(super) fn name(&self) -> String {
         file_name(&self.catalog.path())
     }

@@ -42,14 +42,15 @@ const ROLES: [(&str, &str); 24] = [
 /// Other kinds of adapter, by a part of their tensors' names.
 const OTHER_KINDS: [(&str, &str); 3] = [(".hada_w", "LoHa"), (".oft_", "OFT"), (".boft_", "BOFT")];
 
-/// ComfyUI saves its choice of attention kernel beside a layer's factors. It is no weight, and h3run has its own.
+/// The ending of a tensor in which ComfyUI saves its choice of attention kernel. It is no weight, and h3run has its
+/// own.
 const ATTENTION_SETTINGS: &str = ".comfy_attention.config";
 
 /// The prefixes of names whose dots have become underscores.
 const FLAT_PREFIXES: [&str; 3] = ["lora_unet_", "lora_transformer_", "lycoris_"];
 
-/// kohya's trainers turn the dots in a name into underscores. These words have underscores of their own, which must be
-/// kept when the dots are restored.
+/// The words that have underscores of their own. kohya's trainers turn the dots in a name into underscores, and these
+/// must be kept when the dots are restored.
 const COMPOUNDS: &str = "token_refiner final_layer video_patch_proj audio_patch_proj condition_proj time_embedder \
     qkv_proj out_proj adaln_proj video_out audio_out proj_in proj_out q_norm k_norm to_gate_compress to_q to_k to_v \
     to_out transformer_blocks diffusion_model base_model context_embedder norm_out linear_1 linear_2";

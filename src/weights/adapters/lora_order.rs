@@ -12,8 +12,9 @@ use crate::weights::formats::tensor_names::{QkvLayout, RowSelection};
 use h3run_plan::{FUSED_QKV, Model, TimeCurve};
 
 impl LoraFile {
-    /// The user's word comes first, then the file's metadata, its weights, the DiT that it must have been trained on,
-    /// and last its style of names. Returns what the user should be told.
+    /// Decides the order of the LoRA's fused qkv rows. The user's word comes first, then the file's metadata, its
+    /// weights, the DiT that it must have been trained on, and last its style of names. Returns what the user should be
+    /// told.
     pub fn choose_qkv_layout(
         &mut self,
         given: Option<QkvLayout>,
@@ -54,7 +55,8 @@ impl LoraFile {
         Ok(entries.any(|(name, entry)| name.contains(FUSED_QKV) || matches!(entry.rows, RowSelection::Qkv { .. })))
     }
 
-    /// Only ComfyUI's pruned DiTs, which are stacked, have AdaLN layers with as few inputs as their table has columns.
+    /// Whether the LoRA is for one of ComfyUI's pruned DiTs, which are stacked. Only those have AdaLN layers with as
+    /// few inputs as their table has columns.
     fn is_trained_on_pruned_dit(&self, model: &Model) -> Result<bool> {
         let TimeCurve::Table { rank, .. } = model.variant.time_curve else { return Ok(false) };
         let first_factor = self.catalog.entries()?.keys().find(|name| name.ends_with("adaln_proj.linear.down"));

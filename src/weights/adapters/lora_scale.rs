@@ -15,7 +15,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 const EMBEDDED_CONFIG_KEY: &str = "lora_adapter_metadata";
-/// diffusers reads the first of these keys, and sglang all three.
+/// The keys of the metadata that may hold alpha. diffusers reads the first, and sglang all three.
 const ALPHA_KEYS: [&str; 3] = ["alpha", "lora_alpha", "network_alpha"];
 const KOHYA_ALPHA_KEY: &str = "ss_network_alpha";
 
@@ -26,7 +26,7 @@ pub struct DeclaredScale {
     /// What the user should know, because another tool would scale the LoRA differently.
     pub doubts: Vec<ScaleDoubt>,
     config: Option<PeftConfig>,
-    /// For the modules that have no alpha of their own, and none in a pattern.
+    /// The alpha of the modules that have none of their own, and none in a pattern.
     alpha: Option<f32>,
 }
 
@@ -76,7 +76,8 @@ impl DeclaredScale {
         Ok(configs)
     }
 
-    /// A folder of many LoRAs may hold one config, which must not scale them all.
+    /// Whether the config beside the LoRA is its own. A folder of many LoRAs may hold one config, which must not scale
+    /// them all.
     fn owns_side_file(&mut self, catalog: &Catalog) -> Result<bool> {
         if !catalog.store.has(CONFIG_FILE)? {
             return Ok(false);
@@ -89,8 +90,8 @@ impl DeclaredScale {
         Ok(is_owner)
     }
 
-    /// A converter that multiplies the scale into the factors often copies the metadata as it is. So an alpha there is
-    /// left out where the file shows signs of that.
+    /// Adds the alphas in the file's metadata. A converter that multiplies the scale into the factors often copies the
+    /// metadata as it is. So an alpha there is left out where the file shows signs of that.
     fn add_metadata_alphas(&mut self, catalog: &Catalog, alphas: &mut Vec<(&'static str, f32)>) -> Result {
         let (header, mut ranks) = (catalog.header(0)?, BTreeSet::new());
         for name in catalog.entries()?.keys().filter(|name| name.ends_with(".down") || name.ends_with("_b")) {

@@ -28,7 +28,7 @@ pub struct PeftConfig {
     pub is_lokr: bool,
     pub rank: PerModule,
     pub alpha: PerModule,
-    /// The scale is then alpha over the square root of the rank.
+    /// Whether the scale is alpha over the square root of the rank.
     pub is_rank_stabilised: bool,
 }
 
@@ -48,7 +48,8 @@ enum Setting {
 type Settings = BTreeMap<String, Setting>;
 
 impl PeftConfig {
-    /// `tensor_name` is that of any of the adapter's tensors. The caller must add the place to an error.
+    /// Parses PEFT's settings. `tensor_name` is that of any of the adapter's tensors. The caller must add the place to
+    /// an error.
     pub fn parse(text: &str, tensor_name: &str) -> Result<Self> {
         let settings = serde_json::from_str(text).map_err(|error| {
             Error::bad_input("it is not a JSON object").caused_by(error).remedy("download or save the LoRA again")
@@ -135,7 +136,8 @@ impl Setting {
     }
 }
 
-/// diffusers puts a component's name in front of each key, and may save the settings of several components.
+/// The DiT's part of the settings. diffusers puts a component's name in front of each key, and may save the settings of
+/// several components.
 fn of_the_dit(settings: Settings, tensor_name: &str) -> Settings {
     let prefix_of = |key: &str| key.rfind('.').map_or(String::new(), |dot| key[..=dot].into());
     let prefixes = settings.keys().map(|key| prefix_of(key)).filter(|prefix| !prefix.starts_with("text_encoder"));

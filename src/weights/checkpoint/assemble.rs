@@ -79,15 +79,15 @@ impl Checkpoint {
         Ok(this)
     }
 
-    /// With the light decoder, the video VAE is needed only to encode pictures and clips. One that the user names
-    /// is still checked, since saved latents remember it.
+    /// The VAEs to open. With the light decoder, the video VAE is needed only to encode pictures and clips. One that
+    /// the user names is still checked, since saved latents remember it.
     fn vaes(&self) -> &'static [Component] {
         let needs_video_vae =
             self.needs_encoders || self.options.vae.is_some() || self.options.decoder == DecoderChoice::Full;
         if needs_video_vae { &[Component::VideoVae, Component::AudioVae] } else { &[Component::AudioVae] }
     }
 
-    /// A plan does not need the file, since TAEH3's sizes are fixed.
+    /// Finds the light decoder, if it is wanted. A plan does not need the file, since TAEH3's sizes are fixed.
     fn add_light_decoder(&mut self, purpose: Purpose) -> Result {
         let WeightOptions { decoder, model_path, wants_light_preview, .. } = &self.options;
         self.config.model.variant.has_light_decoder = *decoder != DecoderChoice::Full;

@@ -42,7 +42,8 @@ pub struct OpenedComponent {
 }
 
 impl OpenedComponent {
-    /// Fused qkv tensors get the order that is usual for the kind of checkpoint, until [`Self::choose_qkv_layout`].
+    /// Opens a component. Fused qkv tensors get the order that is usual for the kind of checkpoint, until
+    /// [`Self::choose_qkv_layout`].
     pub fn open(location: &Location, component: Component) -> Result<Self> {
         let (store, folder) = match location {
             Location::Folder { store, root, name } => (store.clone(), format!("{root}{name}")),
@@ -100,7 +101,8 @@ impl OpenedComponent {
         })
     }
 
-    /// Other diffusers models have the same folders as H3, and their configs say what they are.
+    /// The error for a component of another diffusers model, if its config says that it is one. Those have the same
+    /// folders as H3.
     fn of_another_model(&self) -> Option<Error> {
         let (file, fields) = self.config.as_ref()?;
         let class = fields.get("_class_name")?.as_str().filter(|class| !class.contains("H3"))?;
@@ -221,7 +223,8 @@ impl OpenedComponent {
         Ok((self.parse(fields)?, vision_config))
     }
 
-    /// The original release's VAE configs give no widths, so those are inferred from the tensors, here and for audio.
+    /// The video VAE's dimensions. The original release's configs give no widths, so those are inferred from the
+    /// tensors, here and for audio.
     pub fn video_vae(&self) -> Result<VideoDims, ComponentError> {
         match self.fields() {
             Some(fields) if !self.is_original => self.parse(fields),

@@ -41,7 +41,7 @@ pub struct Checkpoint {
     base: OnceCell<Rc<Store>>,
     /// Whether the request has pictures, clips or sounds, and so needs the vision tower and the VAEs' encoders.
     needs_encoders: bool,
-    /// Held back until [`Self::announce`], so that a trial opening stays silent.
+    /// What the user should be told. It waits for [`Self::announce`], so that a trial opening stays silent.
     announcements: Vec<WeightsEvent<'static>>,
 }
 
@@ -69,7 +69,8 @@ impl Checkpoint {
         Ok(catalogs.any(|other| Rc::ptr_eq(&other.store, &catalog.store) && other.has_any_file()))
     }
 
-    /// `None` if the component was assumed or is not needed. A checkpoint has one DiT, which either DiT's name finds.
+    /// An opened component, or `None` if it was assumed or is not needed. A checkpoint has one DiT, which either DiT's
+    /// name finds.
     fn component(&self, component: Component) -> Option<&OpenedComponent> {
         self.components.iter().find(|opened| flag_of(opened.component) == flag_of(component))
     }

@@ -194,7 +194,9 @@ impl StoredTensor<'_> {
     /// The shape of the selected rows. For NVFP4 the last dimension counts bytes, each of which holds two values.
     pub fn shape(&self) -> Vec<u64> {
         let mut shape = Vec::from_iter(self.info.shape.iter().map(|&size| size as u64));
-        shape.iter_mut().take(1).for_each(|rows| *rows = self.rows.count(*rows));
+        if let Some(rows) = shape.first_mut() {
+            *rows = self.rows.count(*rows);
+        }
         shape
     }
 

@@ -10,7 +10,8 @@ pub const FORMAT_REMEDY: &str =
 const DESCRIPTIVE_FIELDS: [&str; 7] =
     ["orig_dtype", "orig_shape", "per_row", "format_version", "producer", "comment", "note"];
 
-/// An error's text continues a sentence that starts with the layer's name.
+/// Reads a tag. An error is a problem and a remedy, and the problem continues a sentence that starts with the layer's
+/// name.
 pub fn parse(tag: &Value) -> Result<StoredQuantisation, (String, &'static str)> {
     let mut fields = match tag {
         Value::Object(fields) => fields.clone(),
@@ -68,7 +69,7 @@ fn flag(value: &Value) -> Option<bool> {
     value.as_bool().or(value.as_f64().map(|number| number != 0.0))
 }
 
-/// ComfyUI also takes `256.0` and `"256"`.
+/// Reads a whole number. As in ComfyUI, `256.0` and `"256"` count too.
 fn whole_number(value: &Value) -> Option<u32> {
     let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())?;
     Some(number as u32).filter(|&whole| f64::from(whole) == number)

@@ -12,7 +12,7 @@ use std::num::NonZeroU64;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-/// Seventy times the size of the largest real header.
+/// The limit for a header: seventy times the size of the largest real one.
 const HEADER_BYTES_MAX: u64 = 16 << 20;
 const LENGTH_BYTES: u64 = 8;
 

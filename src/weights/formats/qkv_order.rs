@@ -11,18 +11,20 @@ use crate::runtime::quantise::decode;
 use crate::runtime::reader::Conversion;
 use h3run_plan::{DType, Heads};
 
-/// Trained weights need only the first layer.
+/// The most layers that are weighed. Trained weights need only the first.
 const LAYERS_MAX: u32 = 4;
-/// A LoRA's q, k and v may differ less, so more of its layers are weighed.
+/// The most layers of a LoRA that are weighed. Its q, k and v may differ less than a DiT's.
 const LORA_LAYERS_MAX: usize = 12;
 /// How many weights are read from each head's rows of q, of k and of v.
 const SAMPLE_VALUES: usize = 32_768;
-/// In nats. Weights whose q, k and v are alike reach this by chance about once in 5,000 files.
+/// The evidence that decides an order, in nats. Weights whose q, k and v are alike reach it by chance about once in
+/// 5,000 files.
 const EVIDENCE_MIN: f64 = 12.0;
-/// Smaller differences between the three kinds are not counted, however steady they are.
+/// The least ratio between the sizes of q, k and v that counts. A smaller one does not, however steady it is.
 const CONTRAST_MIN: f64 = 1.03;
 
-/// `None` if the weights do not show the order, or are not at hand. A damaged tensor is reported when it is located.
+/// The order that a DiT's weights show, or `None` if they show none or are not at hand. A damaged tensor is reported
+/// when it is located.
 pub fn shown_by_weights(catalog: &Catalog, heads: Heads) -> Option<QkvLayout> {
     let mut for_stacked = 0.0;
     for layer in 0..LAYERS_MAX {
@@ -35,7 +37,7 @@ pub fn shown_by_weights(catalog: &Catalog, heads: Heads) -> Option<QkvLayout> {
     None
 }
 
-/// The same for a LoRA, from those of its tensors that have a row for each output of q, k and v.
+/// The order that a LoRA shows, in those of its tensors that have a row for each output of q, k and v.
 pub fn shown_by_lora(catalog: &Catalog, heads: Heads) -> Option<QkvLayout> {
     let is_fused = |rows: &RowSelection| matches!(rows, RowSelection::Qkv { parts, .. } if parts.start == 0);
     let names = catalog.entries().ok()?.iter().filter(|(_, entry)| is_fused(&entry.rows));
@@ -43,7 +45,7 @@ pub fn shown_by_lora(catalog: &Catalog, heads: Heads) -> Option<QkvLayout> {
     let mut for_stacked = 0.0;
     for (count, evidence) in (1..).zip(layers.take(LORA_LAYERS_MAX)) {
         for_stacked += evidence;
-        // What chance adds up to grows with the root of the number of layers.
+        // The evidence that chance alone gives grows with the root of the number of layers.
         if for_stacked.abs() >= EVIDENCE_MIN * (1.0 + f64::from(count).sqrt()) / 2.0 {
             return Some(favoured(for_stacked));
         }
@@ -64,7 +66,7 @@ fn favoured(evidence_for_stacked: f64) -> QkvLayout {
     if evidence_for_stacked > 0.0 { QkvLayout::Stacked } else { QkvLayout::Interleaved }
 }
 
-/// It is negative if the sizes look interleaved.
+/// How much more the sizes look stacked than interleaved. It is negative if they look interleaved.
 fn evidence_for_stacked(sizes: &[f64]) -> f64 {
     evidence(sizes, |index| 3 * index / sizes.len()) - evidence(sizes, |index| index % 3)
 }
@@ -97,7 +99,7 @@ fn sizes_by_head(catalog: &Catalog, module: &str, heads: Heads) -> Option<Vec<f6
     sizes_by_run(&matrix, row_scales, heads, usize::MAX)
 }
 
-/// The same for any matrix, in at most its first `cols_max` columns.
+/// Like [`sizes_by_head`], for any matrix and in at most its first `cols_max` columns.
 fn sizes_by_run(
     matrix: &StoredTensor,
     row_scales: Option<Vec<f32>>,

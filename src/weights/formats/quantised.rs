@@ -18,7 +18,7 @@ const HEADER_KEY: &str = "_quantization_metadata";
 const LAYER_TENSORS: [&str; 7] =
     ["weight", "bias", "comfy_quant", "weight_scale", "pre_quant_scale", "input_scale", "scale_input"];
 
-/// A file may keep its tags in the header's metadata, and not in tensors.
+/// The tags of a file that keeps them in the header's metadata, and not in tensors.
 #[derive(Deserialize)]
 struct HeaderTags {
     layers: BTreeMap<String, Value>,
@@ -71,8 +71,8 @@ pub fn read(
     Ok(quantised)
 }
 
-/// By the name of each weight. The keys are translated as tensors' names are, since a file that is saved again often
-/// gains or loses a prefix on one and not on the other.
+/// The header's tags, by the name of each weight. The keys are translated as tensors' names are, since a file that is
+/// saved again often gains or loses a prefix on one and not on the other.
 fn header_tags(catalog: &Catalog) -> Result<BTreeMap<String, Value>> {
     let Some(text) = catalog.sole_header()?.and_then(|header| header.metadata(HEADER_KEY)) else {
         return Ok(BTreeMap::new());
@@ -131,8 +131,8 @@ fn check_tensors(catalog: &Catalog, module: &str, format: QuantFormat) -> Result
     }
 }
 
-/// NVFP4's scales come in tiles of 128 rows by 64 columns. The other formats need a multiple of eight columns, because
-/// the kernels move eight values at a time.
+/// Refuses a size that the format cannot have. NVFP4's scales come in tiles of 128 rows by 64 columns. The other
+/// formats need a multiple of eight columns, because the kernels move eight values at a time.
 fn check_size(quantisation: StoredQuantisation, weight: &StoredTensor) -> Result {
     let [rows, cols] = weight.matrix_size();
     let [row_step, col_step] = if quantisation.format == QuantFormat::Nvfp4 { [128, 64] } else { [1, 8] };

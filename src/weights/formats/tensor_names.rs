@@ -78,7 +78,7 @@ pub enum QkvLayout {
 }
 
 impl QkvLayout {
-    /// As flags and tags spell it.
+    /// The layout as flags and tags spell it.
     pub fn tag(self) -> &'static str {
         match self {
             Self::Stacked => "stacked",

@@ -7,7 +7,7 @@ use crate::weights::sources::store::Store;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-/// People sort their LoRAs into a few levels of folders.
+/// The levels of folders that are searched. People sort their LoRAs into a few.
 const DEPTH_MAX: usize = 4;
 
 /// The weight files below `folder` whose paths end in `name`, with or without its extension.
@@ -16,7 +16,7 @@ pub fn files_named(folder: &Path, name: &Path) -> Vec<PathBuf> {
     weight_files(folder, DEPTH_MAX).into_iter().filter(is_named).collect()
 }
 
-/// `--lora NAME`. A name that is found nowhere is returned as it is, for opening it to report.
+/// Finds the file of `--lora NAME`. A name that is found nowhere is returned as it is, for opening it to report.
 pub fn find_lora(name: &Path, options: &WeightOptions) -> Result<PathBuf> {
     if name.symlink_metadata().is_ok() || name.is_absolute() {
         return Ok(name.into());

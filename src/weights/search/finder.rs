@@ -52,14 +52,15 @@ impl From<ComponentError> for Error {
 type SearchResult = Result<(Location, Option<WeightsEvent<'static>>), ComponentError>;
 
 pub struct Finder<'a> {
-    /// H3 has one DiT for text and keyframes (FL2VA), and another for references (Ref2VA).
+    /// Whether the request has references. H3 has one DiT for text and keyframes (FL2VA), and another for references
+    /// (Ref2VA).
     pub has_references: bool,
     pub stores: &'a StorePool,
 }
 
 impl Finder<'_> {
-    /// The official release has a folder, or partition, for each DiT. Returns the one that this request needs, and then
-    /// the other.
+    /// The official release's folders, or partitions, for its two DiTs: the one that this request needs, and then the
+    /// other.
     pub fn partitions(&self) -> [&'static str; 2] {
         if self.has_references { ["Ref2VA", "FL2VA"] } else { ["FL2VA", "Ref2VA"] }
     }
@@ -252,8 +253,8 @@ impl Finder<'_> {
         }
     }
 
-    /// The two DiTs have the same tensors, so only a file's name can tell them apart. A name that mentions neither
-    /// partition is accepted for both.
+    /// Whether a file is the DiT that this request does not need. The two DiTs have the same tensors, so only a file's
+    /// name can tell them apart. A name that mentions neither partition is accepted for both.
     pub fn is_for_other_partition(&self, path: &Path) -> bool {
         let [is_fl2va, is_ref2va] = ["fl2v", "ref2v"].map(|word| file_name(path).contains(word));
         if self.has_references { is_fl2va && !is_ref2va } else { is_ref2va && !is_fl2va }

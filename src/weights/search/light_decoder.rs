@@ -46,7 +46,8 @@ pub fn find(
     }
 }
 
-/// For previews, which can do without it. A file that cannot be opened counts as absent.
+/// The light decoder's file if it is on this machine, for previews, which can do without it. A file that cannot be
+/// opened counts as absent.
 pub fn at_hand(base: Option<&Store>, announcements: &mut Vec<WeightsEvent<'static>>) -> Option<PathBuf> {
     find(&DecoderChoice::Light, base, Purpose::Plan, announcements).ok().flatten()
 }

@@ -131,8 +131,9 @@ impl Store {
     }
 }
 
-/// A relative path of two parts that does not exist has the form of a Hub id, so the Hub's refusal may be only the
-/// result of a typing mistake. That is the likelier cause if the first part is a local folder.
+/// The error for a path that is neither local nor on the Hub. A relative path of two parts that does not exist has the
+/// form of a Hub id, so the Hub's refusal may be only the result of a typing mistake. That is the likelier cause if the
+/// first part is a local folder.
 pub(super) fn neither_local_nor_on_hub(flag: &str, id: &str, hub_error: Error) -> Error {
     let is_surely_id = id.contains('@') || [OFFICIAL_ID, COMFY_ID].contains(&id);
     let (parent, _) = id.split_once('/').unwrap_or_default();

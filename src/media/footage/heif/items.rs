@@ -23,7 +23,7 @@ pub struct Items {
     references: Iref,
     associations: Vec<Ipma>,
     properties: Vec<RawBox>,
-    /// Small items lie in the index itself.
+    /// The data of small items, which lies in the index itself.
     inline_data: Vec<u8>,
 }
 
@@ -79,7 +79,7 @@ impl Items {
         Ok(info.and_then(|info| info.item_type).ok_or("an item is missing")?.into())
     }
 
-    /// In the order in which they apply.
+    /// An item's properties, in the order in which they apply.
     pub fn properties(&self, item: u32) -> impl Iterator<Item = &RawBox> {
         let lists = self.associations.iter().flat_map(|all| &all.item_properties);
         let own = lists.filter(move |list| list.item_id == item).flat_map(|list| &list.associations);

@@ -22,7 +22,7 @@ enum Codec {
 /// A grid of tiles. A picture that is not tiled is a grid of one.
 pub struct Layer {
     pub size: [u32; 2],
-    /// Their items, in rows from the top. The last row and column may reach past the picture.
+    /// The tiles' items, in rows from the top. The last row and column may reach past the picture.
     pub tiles: Vec<u32>,
     tile_size: [u32; 2],
     columns: usize,
@@ -65,7 +65,7 @@ impl Layer {
         [self.size, self.tile_size].map(|[width, height]| 3 * u64::from(width) * u64::from(height)).iter().sum()
     }
 
-    /// `yuv_options` are for ffmpeg's `scale` filter, each with a colon after it.
+    /// Decodes and joins the tiles. `yuv_options` are for ffmpeg's `scale` filter, each with a colon after it.
     pub fn read(&self, path: &Path, items: &Items, yuv_options: &str, colours: &Colours) -> Result<Vec<[u8; 3]>> {
         let ([width, height], tile_width) = (self.size.map(|side| side as usize), self.tile_size[0] as usize);
         let mut ffmpeg = self.decode(path, items, &self.tiles, yuv_options, colours)?;
@@ -145,7 +145,7 @@ fn big_endian(bytes: &[u8]) -> u32 {
     bytes.iter().fold(0, |value, &byte| value << 8 | u32::from(byte))
 }
 
-/// In the form of H.265's annex B, as a sequence of its own: the parameter sets, the slices, and an end.
+/// One tile as a sequence of its own, in the form of H.265's annex B: the parameter sets, the slices, and an end.
 fn hevc_frame(items: &Items, tile: u32) -> Decoded<Vec<u8>> {
     const START_CODE: [u8; 4] = [0, 0, 0, 1];
     const END_OF_SEQUENCE: [u8; 2] = [36 << 1, 1];

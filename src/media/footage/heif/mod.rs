@@ -19,9 +19,10 @@ use crate::error::Result;
 use items::Items;
 use layer::Layer;
 
-/// Other auxiliary pictures hold depth, or the gains that make HDR of an ordinary photo.
+/// The names that mark an auxiliary picture as alpha. Others hold depth, or the gains that make HDR of an ordinary
+/// photo.
 const ALPHA_URNS: [&str; 2] = ["urn:mpeg:mpegB:cicp:systems:auxiliary:alpha", "urn:mpeg:hevc:2015:auxid:1"];
-/// The result, as RGBA, and the RGB that is made from it.
+/// The memory for each pixel: the result as RGBA, and the RGB that is made from it.
 const RESULT_BYTES_PER_PIXEL: u64 = 4 + 3;
 
 pub struct Heif {
@@ -63,7 +64,7 @@ impl Heif {
         Ok(Self { header, path: path.into(), items, colour, alpha, corner, descriptions, yuv_options })
     }
 
-    /// A profile comes before code points.
+    /// The picture's colours. A profile comes before code points.
     pub fn colours(&self) -> Colours {
         let mut colours = None;
         for description in &self.descriptions {
@@ -82,7 +83,7 @@ impl Heif {
         self.colour.check_decoder(&self.path, &self.items)
     }
 
-    /// As RGBA, with `colours` applied.
+    /// Decodes the picture as RGBA, with `colours` applied.
     pub fn read(&self, colours: &Colours) -> Result<Levels> {
         let rgb = self.colour.read(&self.path, &self.items, &self.yuv_options, colours)?;
         let alpha = match &self.alpha {
@@ -121,7 +122,7 @@ fn unmultiplied(colour: [u8; 3], alpha: u8) -> [u8; 3] {
     colour.map(|level| ((255 * u32::from(level) + alpha / 2) / alpha).min(255) as u8)
 }
 
-/// The container's matrix and range override those of the tiles.
+/// The options for ffmpeg's `scale` filter with which the container's matrix and range override those of the tiles.
 fn yuv_options(descriptions: &[Colr]) -> Decoded<String> {
     for description in descriptions {
         let &Colr::Nclx { matrix_coefficients, full_range_flag, .. } = description else { continue };
@@ -149,7 +150,8 @@ struct View {
 }
 
 impl View {
-    /// The standard's order is to crop, to turn anticlockwise, and to mirror.
+    /// Reads the view from the picture's properties. The standard's order is to crop, to turn anticlockwise, and to
+    /// mirror.
     fn of(items: &Items, whole: [u32; 2]) -> Decoded<Self> {
         use Orientation::*;
         let (mut corner, mut size) = ([0, 0], whole);

@@ -21,7 +21,7 @@ fn apng(delays_ms: &[u16]) -> Vec<u8> {
     bytes
 }
 
-/// The same.
+/// The frames of [`apng`], as a WebP.
 fn webp(delays_ms: &[u16]) -> Vec<u8> {
     webp_of((0..).zip(delays_ms).map(|(level, &delay_ms)| (2, [level, level, level, 255], delay_ms, 2)))
 }

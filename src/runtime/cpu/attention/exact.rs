@@ -43,7 +43,8 @@ pub fn dense(Attention { qkv, heads, sequences, causal }: Attention<Matrix>, wor
     });
 }
 
-/// Each thread takes whole heads, because a tile's rows are scattered and so cannot be borrowed as one block.
+/// Block-sparse attention. Each thread takes whole heads, because a tile's rows are scattered and so cannot be borrowed
+/// as one block.
 pub fn sparse(SparseAttention { qkv, pattern, heads }: SparseAttention<Matrix>, workspace: &Workspace) {
     let (size, rows, tiles) = (heads.size as usize, qkv.rows(), pattern.kept.rows());
     let width = heads.query as usize * size;

@@ -34,7 +34,7 @@ pub struct Gpu {
 pub enum NoGpu {
     #[error("{0}")]
     Absent(String),
-    /// The driver or the GPU itself.
+    /// The driver or the GPU is too old.
     #[error("{0}")]
     TooOld(String),
 }
@@ -86,7 +86,7 @@ impl Gpu {
         })
     }
 
-    /// The context is made on first use, since that is slow and planning on a Spark does not need it.
+    /// The GPU's context. It is made on first use, since that is slow and planning on a Spark does not need it.
     pub(in crate::runtime::cuda) fn context(&self) -> Result<Arc<CudaContext>> {
         if let Some(context) = self.context.get() {
             return Ok(context.clone());
@@ -97,13 +97,13 @@ impl Gpu {
         Ok(self.context.get_or_init(|| context).clone())
     }
 
-    /// This is meaningless on unified memory, where the driver counts the page cache as used.
+    /// The GPU's free memory. It is meaningless on unified memory, where the driver counts the page cache as used.
     pub fn free_bytes(&self) -> Result<u64> {
         Ok(self.context()?.mem_get_info()?.0 as u64)
     }
 }
 
-/// Every driver has this function, and it works before `cuInit`.
+/// The CUDA release that the driver supports. Every driver can be asked, even before `cuInit`.
 fn driver_version() -> Result<Version, DriverError> {
     let mut number = 0;
     // SAFETY: the pointer is to a live integer.

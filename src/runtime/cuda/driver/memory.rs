@@ -53,7 +53,7 @@ pub struct DeviceSpan {
 }
 
 impl DeviceSpan {
-    /// This and `read` wait for the stream, so the host's bytes are not used after they return.
+    /// Copies to the device. This and `read` wait for the stream, so the host's bytes are not used after they return.
     pub fn write(self, stream: &CudaStream, bytes: &[u8]) -> Result {
         assert_eq!(bytes.len() as u64, self.bytes);
         stream.context().bind_to_thread()?;
@@ -90,7 +90,7 @@ unsafe impl Send for PinnedMemory {}
 impl PinnedMemory {
     pub fn new(context: &Arc<CudaContext>, bytes: usize) -> Result<Self> {
         context.bind_to_thread()?;
-        // It is not write-combined, because the reader converts weights in it and such memory is slow to read.
+        // The memory is not write-combined, because the reader converts weights in it and such memory is slow to read.
         // SAFETY: the bytes are initialised before they are lent.
         let start =
             unsafe { result::malloc_host(bytes, 0) }.map_err(|e| allocation_error(e, bytes as u64, "pinned"))?;

@@ -24,8 +24,8 @@ struct Function {
 unsafe impl Send for Module {}
 
 impl Module {
-    /// `image` is a cubin, or PTX that ends in a zero byte. Each of `kernels` is a name and the dynamic shared memory
-    /// of its launches, which may be more than the usual 48 KiB.
+    /// Loads a module. `image` is a cubin, or PTX that ends in a zero byte. Each of `kernels` is a name and the dynamic
+    /// shared memory of its launches, which may be more than the usual 48 KiB.
     pub fn load(
         context: &Arc<CudaContext>,
         image: &[u8],

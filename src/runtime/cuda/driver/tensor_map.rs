@@ -7,12 +7,13 @@ use cudarc::driver::sys::{self, CUtensorMapDataType as DataType, CUtensorMapSwiz
 /// A tensor of three axes, and the boxes in which it is copied. Arrays begin with the axis whose elements are neighbours.
 pub struct Boxes {
     pub address: u64,
-    /// 1 or 2.
+    /// The size of an element: 1 or 2.
     pub element_bytes: u32,
     pub size: [u32; 3],
-    /// Of the second and the third axis. They and the address are multiples of 16.
+    /// The strides of the second and the third axis. They and the address are multiples of 16.
     pub strides_bytes: [u64; 2],
-    /// A box is one deep, and its rows have 64 or 128 bytes. They arrive swizzled, as wgmma reads them.
+    /// The width and the height of a box. A box is one deep, and its rows have 64 or 128 bytes. They arrive swizzled,
+    /// as wgmma reads them.
     pub box_size: [u32; 2],
 }
 
@@ -22,7 +23,7 @@ pub struct Boxes {
 pub struct TensorMap([u64; 16]);
 
 impl TensorMap {
-    /// The driver only does arithmetic here, and allocates nothing.
+    /// Encodes the description. The driver only does arithmetic here, and allocates nothing.
     pub fn new(context: &CudaContext, boxes: Boxes) -> Result<Self> {
         let Boxes { address, element_bytes, size, strides_bytes, box_size: [cols, rows] } = boxes;
         let data_type = match element_bytes {

@@ -20,7 +20,7 @@ pub fn rows_of_tile(tiling: SparseTiling) -> Data {
     Data { values, ..Data::blank(DType::I32, [tiling.tiles(), TILE_ROWS]) }
 }
 
-/// Each tile keeps itself and about half of the others.
+/// A pattern in which each tile keeps itself and about half of the others.
 pub fn random_pattern(t: &mut Parity, tiling: SparseTiling, heads: u32) -> Pattern<Data> {
     let (tiles, head_bytes) = (tiling.tiles(), kept_bytes(tiling.tiles()));
     let mut kept = Data::blank(U8, [tiles, heads * head_bytes]);
@@ -87,7 +87,7 @@ pub fn tile_means(t: &mut Parity) -> Result {
     Ok(())
 }
 
-/// Both sides sum in the same order, so they must make the same choices.
+/// Compares the selection of tiles. Both sides sum in the same order, so they must make the same choices.
 pub fn selection(t: &mut Parity) -> Result {
     for (tiles, dense_tiles, kept_tiles, heads, blocks, has_ties) in [
         (2, 1, 1, heads(1, 64), 1, false),

@@ -12,7 +12,7 @@ fn window([height, width]: [u32; 2], taps: u32, [time_stride, stride]: [u32; 2])
     ConvWindow { height, width, upsample_log2: 0, taps, stride, time_stride, padding, padding_mode: Reflect }
 }
 
-/// As in the light decoder: one frame, with the frames before it apart.
+/// Convolutions as in the light decoder: one frame, with the frames before it apart.
 pub fn convolve(t: &mut Parity) -> Result {
     for (size, taps, upsample_log2, [frames, inputs, outputs], has_extras) in [
         ([2, 2], 3, 0, [1, 24, 256], false),
@@ -36,7 +36,7 @@ pub fn convolve(t: &mut Parity) -> Result {
     Ok(())
 }
 
-/// As in the video encoder: all the frames at once, with a group norm on either side.
+/// Convolutions as in the video encoder: all the frames at once, with a group norm on either side.
 pub fn causal(t: &mut Parity) -> Result {
     for (window, [frames, inputs, outputs], [input, output], is_branch) in [
         (window([10, 19], 3, [1, 1]), [4u32, 40, 48], [F16; 2], true),

@@ -45,7 +45,8 @@ impl Parity {
     }
 }
 
-/// The last two are deeper than the pipeline is long, and end within a tile in every direction.
+/// Compares every method on several shapes. The last two are deeper than the pipeline is long, and end within a tile in
+/// every direction.
 pub fn every_method(t: &mut Parity) -> Result {
     for (rows, [outputs, inputs, lora_rank], has_swiglu, dtype) in [
         (1, [16, 16, 0], false, Bf16),

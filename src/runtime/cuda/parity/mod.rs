@@ -44,7 +44,7 @@ pub struct Parity {
 }
 
 impl Parity {
-    /// A family that `images` lacks is compiled when a case needs it.
+    /// Loads the kernels. A family that `images` lacks is compiled when a case needs it.
     pub fn new(gpu: &Gpu, images: &Images) -> Result<Self> {
         let context = gpu.context()?;
         let (stream, workspace) = (context.new_stream()?, DeviceMemory::new(&context, WORKSPACE_BYTES)?);
@@ -124,8 +124,8 @@ impl Parity {
     }
 }
 
-/// It allows for two roundings to the output's type. For a quantised output, it allows a few values to round the other
-/// way.
+/// The error limit for an output. It allows for two roundings to the output's type. For a quantised output, it allows a
+/// few values to round the other way.
 fn limit_for(dtype: DType) -> f64 {
     match dtype {
         F4 => 1.0 / 32.0,

@@ -17,7 +17,7 @@ pub fn blank([rows, cols]: [u32; 2], rotation: u32) -> Activations<Data> {
     }
 }
 
-/// Each block has a size of its own, so that a scale in the wrong place shows.
+/// Random values whose blocks each have a size of their own, so that a scale in the wrong place shows.
 fn uneven(t: &mut Parity, size: [u32; 2]) -> Data {
     let mut x = t.random(F32, size);
     for block in x.values.chunks_mut(NVFP4_BLOCK_COLS as usize) {
@@ -47,7 +47,7 @@ pub fn quantising(t: &mut Parity) -> Result {
     t.check(Kernel::SwiGlu(SwiGlu { x, y: blank([rows, 128], 64) }))
 }
 
-/// The reference sums the dequantised operands in f64.
+/// Compares NVFP4 matmuls with a reference that sums the dequantised operands in f64.
 pub fn matmul(t: &mut Parity) -> Result {
     if !t.has_nvfp4 {
         return Ok(());

@@ -28,7 +28,7 @@ pub fn router(t: &mut Parity, tiles: u32, heads: Heads, exact: ForcedTiles, tau:
     }
 }
 
-/// Both sides sum in the same order, so they must keep the same tiles.
+/// Compares the routing. Both sides sum in the same order, so they must keep the same tiles.
 pub fn routing(t: &mut Parity) -> Result {
     let x = t.random(F32, [77, 136]).strided(200);
     t.check(ColumnMoments { x, y: Data::blank(F32, [2, 136]) }.into())?;
@@ -51,7 +51,8 @@ pub fn routing(t: &mut Parity) -> Result {
     Ok(())
 }
 
-/// The pooled keys weigh about as much as the exact ones, and the keys' centre moves each query's scores by a lot.
+/// Compares attention with pooled keys. The pooled keys weigh about as much as the exact ones, and the keys' centre
+/// moves each query's scores by a lot.
 pub fn attention(t: &mut Parity) -> Result {
     for heads in [heads(3, 128), heads(2, 64)] {
         let (rows, tiles, width) = (TILING.rows(), TILING.tiles(), heads.query * heads.size);

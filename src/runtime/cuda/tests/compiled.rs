@@ -50,7 +50,8 @@ fn compile_all(needs_wgmma: bool, architecture: &str, image: Image) -> Vec<(Fami
     side_by_side(families, 2, compile).unwrap()
 }
 
-/// ptxas mentions a serialised wgmma and an ignored setmaxnreg as mere information, with a code from C7500 on.
+/// Whether ptxas reports a serialised wgmma or an ignored setmaxnreg. It gives those as mere information, with a code
+/// from C7500 on.
 fn has_complaint(log: &str) -> bool {
     log.contains("warning") || log.contains("(C75")
 }

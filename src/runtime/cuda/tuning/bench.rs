@@ -10,7 +10,7 @@ use crate::runtime::cuda::parity::operands::{Data, encode};
 use crate::runtime::random::Generator;
 use h3run_plan::{ALIGNMENT_BYTES, Access, DType, Int8Matmul, Shape};
 
-/// The fastest of these runs is kept. They follow the run whose result is checked, which warms the GPU up.
+/// The timed runs, of which the fastest is kept. They follow the run whose result is checked, which warms the GPU up.
 const TIMED_RUNS: usize = 3;
 /// An operand repeats this many random values. The number is prime, so that no two rows are alike.
 const PATTERN_VALUES: u32 = 262_139;
@@ -89,7 +89,7 @@ impl Bench<'_> {
         Ok(Timed { shape, rows: matmul.y.rows, outcomes: outcomes.collect::<Result<_>>()? })
     }
 
-    /// The values are random, because tensor cores draw less power over zeros, and can then run faster.
+    /// Fills an operand with random values. Tensor cores draw less power over zeros, and can then run faster.
     fn fill(&self, start_bytes: u64, shape: Shape, generator: &mut Generator) -> Result {
         // The scales bring the sums near 1, where SwiGLU is curved and f16 does not overflow.
         let spread = match shape.dtype {

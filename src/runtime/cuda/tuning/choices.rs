@@ -16,7 +16,7 @@ const FORMAT_VERSION: u32 = 1;
 
 pub struct Choices {
     path: Option<PathBuf>,
-    /// With the rows at which each was timed.
+    /// The method for each shape, with the rows at which it was timed.
     methods: BTreeMap<Int8Shape, (u32, Method)>,
 }
 
@@ -34,7 +34,8 @@ struct Choice {
 }
 
 impl Choices {
-    /// Other kernels, another driver or another cuBLASLt have another file. One that cannot be used counts as empty.
+    /// Reads the choices from the cache. Other kernels, another driver or another cuBLASLt have another file, and one
+    /// that cannot be used counts as empty.
     pub fn load(gpu: &Gpu) -> Result<Self> {
         let compiler = Compiler::for_gpu(gpu)?;
         let kernels = [Family::MatmulInt8, Family::HopperMatmulInt8].map(|family| compiler.key(family));
@@ -60,7 +61,7 @@ impl Choices {
         self.methods.insert(shape, (rows, method));
     }
 
-    /// 0 if the shape has not been timed.
+    /// The rows at which a shape was timed, or 0 if it has not been.
     pub fn rows_timed(&self, shape: &Int8Shape) -> u32 {
         self.methods.get(shape).map_or(0, |&(rows, _)| rows)
     }

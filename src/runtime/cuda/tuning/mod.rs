@@ -15,7 +15,8 @@ use crate::events::{RuntimeEvent, emit};
 use h3run_plan::{Int8Matmul, Kernel, Op, Program, Shape};
 use std::collections::BTreeMap;
 
-/// More rows would take longer and change little: in the DiT, these are already 14 waves of tiles on a GB10.
+/// The most rows that are timed. More would take longer and change little: in the DiT, these are already 14 waves of
+/// tiles on a GB10.
 const ROWS_MAX: u32 = 4096;
 
 /// For each shape, the matmul to time. Its operands are dense.
@@ -23,7 +24,7 @@ const ROWS_MAX: u32 = 4096;
 pub struct Workload(BTreeMap<Int8Shape, Int8Matmul<Shape>>);
 
 impl Workload {
-    /// Of the matmuls that have one shape, the one with the most rows is kept.
+    /// Adds a program's int8 matmuls. Of those that have one shape, the one with the most rows is kept.
     pub fn add(&mut self, program: &Program) {
         for op in program.ops() {
             let Op::Compute(Kernel::Int8Matmul(traced)) = op else { continue };

@@ -23,7 +23,8 @@ pub const LOGIN_REMEDY: &str = "run `hf auth login`, or set HF_TOKEN to a valid 
 const REDIRECTS_MAX: usize = 10;
 /// Queries are retried only a few times, so that a wrong endpoint is reported promptly.
 const QUERY_RETRIES: u32 = 2;
-/// The Hub counts requests in windows of five minutes, so a longer pause than this is not one of its rate limits.
+/// The longest pause that is granted. The Hub counts requests in windows of five minutes, so a longer one is not one of
+/// its rate limits.
 const REQUESTED_PAUSE_MAX: Duration = Duration::from_secs(15 * 60);
 const REQUESTED_PAUSES_MAX: u32 = 5;
 
@@ -225,8 +226,8 @@ impl Client {
         Err(self.protocol_error("redirected too many times").into())
     }
 
-    /// The Hub refuses an expired token even for a public model. So once it has refused the token, requests go without
-    /// it.
+    /// Sends one request. The Hub refuses an expired token even for a public model, so once it has refused the token,
+    /// requests go without it.
     fn send(&self, method: &Method, url: &Uri, from_byte: u64, stop: &AtomicBool) -> Result<Response<Body>, Failure> {
         let is_token_wanted = self.is_endpoint(url) && !self.is_token_rejected.load(Ordering::Relaxed);
         if is_token_wanted && let Some(token) = self.settings.token.as_deref() {

@@ -22,7 +22,8 @@ use super::transport::Failure;
 use super::wait::{self, Background};
 use crate::error::{Error, Result};
 
-/// Only consecutive attempts that gain no bytes count, so a long download survives any number of breaks.
+/// How often a transfer is tried again. Only consecutive attempts that gain no bytes count, so a long download survives
+/// any number of breaks.
 const TRANSFER_RETRIES: u32 = 6;
 const CHUNK_BYTES: usize = 128 << 10;
 /// How much is written or hashed before its pages are dropped. An SSD syncs this in a few milliseconds.

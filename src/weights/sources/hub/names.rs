@@ -110,8 +110,8 @@ impl Etag {
         &self.0
     }
 
-    /// Large files are tagged with their SHA-256. Small ones are tagged with their git object id, which looks the same
-    /// in a repository that uses SHA-256.
+    /// The file's SHA-256, if the tag may be one. Large files are tagged with their SHA-256. Small ones are tagged with
+    /// their git object id, which looks the same in a repository that uses SHA-256.
     pub fn sha256_hex(&self) -> Option<&str> {
         (self.0.len() == 64 && is_hex(&self.0)).then_some(&self.0)
     }

@@ -28,7 +28,7 @@ impl PinnedFile<'_> {
         hex::encode(digest(&SHA256, bytes)) == self.sha256
     }
 
-    /// Nothing is written unless the hash is right. The caller adds the remedy to an error.
+    /// Downloads the file, and writes it only if its hash is right. The caller adds the remedy to an error.
     pub fn fetch(&self, path: &Path, settings: &Settings) -> Result {
         if settings.offline {
             return Err(Error::bad_input(format!("{} is not in the cache, and offline mode is on", self.url)));
@@ -61,7 +61,7 @@ mod tests {
     use std::io::{BufRead, BufReader, Write};
     use std::net::TcpListener;
 
-    /// Of "abc".
+    /// The SHA-256 of "abc".
     const HASH: &str = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad";
 
     /// Answers one request. Returns what the fetch gave, and the request's headers.

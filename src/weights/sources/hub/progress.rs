@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::events::{WeightsEvent, emit};
 
-/// Dropping it reports the end of the download, so that a failure ends the progress bar too.
+/// Reports a download's progress. Dropping it reports the end, so that a failure ends the progress bar too.
 pub struct DownloadProgress {
     is_reported: bool,
 }
@@ -15,7 +15,7 @@ impl DownloadProgress {
         Self { is_reported: true }
     }
 
-    /// For small files, which are fetched without a word.
+    /// A progress that reports nothing, for small files.
     pub fn silent() -> Self {
         Self { is_reported: false }
     }

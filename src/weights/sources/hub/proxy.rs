@@ -10,7 +10,7 @@ use ureq::{Proxy, ProxyProtocol};
 use super::address;
 use crate::error::{Error, Result};
 
-/// Not `Debug`, because a proxy's URL may hold a password.
+/// An environment variable that names a proxy. It is not `Debug`, because a proxy's URL may hold a password.
 #[derive(Clone)]
 struct Variable {
     name: String,
@@ -40,7 +40,8 @@ impl Proxies {
         }
     }
 
-    /// `None` means a direct connection. A proxy that cannot be used is an error only when a URL needs it.
+    /// The proxy for a URL, or `None` for a direct connection. One that cannot be used is an error only when a URL
+    /// needs it.
     pub(super) fn for_url(&self, url: &Uri) -> Result<Option<Proxy>> {
         let (variable, scheme) = if address::is_encrypted(url) { (&self.https, "https") } else { (&self.http, "http") };
         let is_excepted = self.exceptions.split(',').any(|exception| matches(exception.trim(), url));
@@ -62,7 +63,8 @@ impl Proxies {
     }
 }
 
-/// An exception is `*`, an address, a network such as `10.0.0.0/8`, or a domain, which includes its subdomains.
+/// Whether an exception covers a URL. An exception is `*`, an address, a network such as `10.0.0.0/8`, or a domain,
+/// which includes its subdomains.
 fn matches(exception: &str, url: &Uri) -> bool {
     let host = url.host().unwrap_or_default().trim_matches(['[', ']']).to_lowercase();
     let without_port = exception.strip_suffix(&format!(":{}", address::port(url)));

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::proxy::Proxies;
 use crate::error::{Error, Result};
 
-/// Not `Debug`, so that the token cannot reach a log.
+/// How to reach the Hub and its cache. It is not `Debug`, so that the token cannot reach a log.
 #[derive(Clone)]
 pub struct Settings {
     /// The folder that holds the `models--owner--name` folders.

@@ -42,7 +42,7 @@ impl From<ureq::Error> for Failure {
 pub struct Transport {
     proxies: Proxies,
     timeout: Duration,
-    /// Each agent keeps its connections open for the next request.
+    /// An agent for each proxy, which keeps its connections open for the next request.
     agents: Mutex<HashMap<Option<Proxy>, Agent>>,
 }
 
