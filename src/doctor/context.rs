@@ -1,11 +1,11 @@
 //! The memory that CUDA itself takes, against what every forecast allows for it.
 
-use super::{Findings, Outcome, all_kernels, lack_of_memory};
+use super::Findings;
 use crate::error::Result;
-use crate::job::planner::CUDA_BYTES;
-use crate::memory::system::HostMemory;
-use crate::runtime::cuda::Gpu;
+use crate::pipeline::memory::system::HostMemory;
+use crate::pipeline::planner::CUDA_BYTES;
 use crate::runtime::cuda::context::{overhead_bytes, used_bytes};
+use crate::runtime::cuda::{Gpu, Images};
 use h3run_plan::Bytes;
 use serde::Serialize;
 use std::fmt;
@@ -14,25 +14,23 @@ use std::fmt;
 pub struct Context {
     measured_bytes: u64,
     allowance_bytes: u64,
-    /// Only on a GPU with memory of its own. Its free memory cannot be read without a context, so the bare context
-    /// is in this figure, together with other programs. A run's budget is read likewise, and so leaves both out.
+    /// The memory that was in use beforehand, on a GPU with memory of its own. Its free memory cannot be read without a
+    /// context, so the bare context is in this figure, together with other programs. A run's budget is read likewise,
+    /// and so leaves both out.
     used_before_bytes: Option<u64>,
 }
 
-/// Call it before anything else makes the context.
-pub fn measure(gpu: &Gpu, cap: Option<Bytes>) -> Result<Outcome<Context>> {
-    if let Some(reason) = lack_of_memory(gpu, cap)? {
-        return Ok(Outcome::Skipped(reason));
-    }
-    let images = all_kernels(gpu)?;
-    let used_before_bytes = (!gpu.is_unified).then(|| used_bytes(gpu)).transpose()?;
+/// Measures what CUDA takes. This must run before anything else makes the context.
+pub fn measure(gpu: &Gpu, images: &Images) -> Result<Context> {
+    let used_before_bytes = if gpu.is_unified { None } else { Some(used_bytes(gpu)?) };
     let free_bytes = || if gpu.is_unified { Ok(HostMemory::read()?.available_bytes) } else { gpu.free_bytes() };
-    let measured_bytes = overhead_bytes(gpu, &images, free_bytes)?;
-    Ok(Outcome::Found(Context { measured_bytes, allowance_bytes: CUDA_BYTES, used_before_bytes }))
+    let measured_bytes = overhead_bytes(gpu, images, free_bytes)?;
+    Ok(Context { measured_bytes, allowance_bytes: CUDA_BYTES, used_before_bytes })
 }
 
 impl Findings for Context {
-    /// It is no failure, because any program that allocates at the same time moves the figure.
+    /// Warns of an excess over the allowance. That is no failure, because any program that allocates at the same time
+    /// moves the figure.
     fn warning(&self) -> Option<String> {
         let excess = Bytes(self.measured_bytes.checked_sub(self.allowance_bytes).filter(|&bytes| bytes > 0)?);
         Some(format!(
@@ -50,9 +48,10 @@ impl fmt::Display for Context {
             Some(_) => ("the kernels and cuBLASLt", "cuMemGetInfo"),
         };
         writeln!(f, "{what} take {measured} by {source}, and the allowance is {allowance}")?;
-        self.used_before_bytes.iter().try_for_each(|&bytes| {
-            writeln!(f, "the bare context and other programs take {}, which no budget includes", Bytes(bytes))
-        })
+        if let Some(bytes) = self.used_before_bytes {
+            writeln!(f, "the bare context and other programs take {}, which no budget includes", Bytes(bytes))?;
+        }
+        Ok(())
     }
 }
 

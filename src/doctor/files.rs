@@ -1,7 +1,8 @@
 //! Whether a model's files are what was published.
 
 use super::hashes::RecordedHash;
-use super::{Findings, Outcome, disk};
+use super::staging::staging;
+use super::{Findings, Outcome};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{EventSink, WeightsEvent, emit};
 use crate::runtime::reader::{Files, Io};
@@ -14,7 +15,7 @@ use std::fmt;
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// One core hashes about 2 GB/s, so this many threads keep up with any disk.
+/// The most threads that hash. One core hashes about 2 GB/s, so these keep up with any disk.
 const THREADS_MAX: usize = 8;
 const BUFFER_BYTES: usize = 8 << 20;
 
@@ -43,7 +44,7 @@ struct Damage {
 
 /// Lists every file in a model's folder, or in the cached snapshot of a Hub id.
 pub fn list(model_path: &Path) -> Result<Listing> {
-    let hub_id = model_path.to_str().filter(|_| Store::is_hub_id(model_path));
+    let hub_id = Store::hub_id(model_path);
     let folder = match hub_id {
         Some(id) => {
             let settings = hub::Settings { offline: true, ..hub::Settings::from_env()? };
@@ -54,7 +55,10 @@ pub fn list(model_path: &Path) -> Result<Listing> {
                     .remedy(format!("the doctor downloads nothing, so run `h3run pull --model-path {id}` first"));
             hub::Repo::open(id, settings).map_err(|_| absent)?.folder().into()
         }
-        None => Store::open("--model-path", model_path).map(|_| model_path.to_owned())?,
+        None => {
+            Store::open("--model-path", model_path)?;
+            model_path.to_owned()
+        }
     };
     let mut files = Vec::new();
     walk(&folder, &mut BTreeSet::new(), &mut files)?;
@@ -71,7 +75,8 @@ fn is_weights(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == "safetensors")
 }
 
-/// Each linked folder is visited only once. Hidden entries are skipped, since they belong to git or to the downloader.
+/// Lists the files below a folder. Each linked folder is visited only once. Hidden entries are skipped, since they
+/// belong to git or to the downloader.
 fn walk(folder: &Path, seen: &mut BTreeSet<PathBuf>, files: &mut Vec<PathBuf>) -> Result {
     let unreadable = |error: io::Error| Error::bad_file(folder, "cannot list it").caused_by(error);
     if !seen.insert(folder.canonicalize().map_err(unreadable)?) {
@@ -121,8 +126,8 @@ pub fn check(Listing { folder, files, .. }: &Listing) -> Result<Outcome<FileFind
     Ok(Outcome::Found(FileFindings { folder: folder.display().to_string(), verified, unhashed, damaged }))
 }
 
-/// The damaged file must be deleted first. A downloader skips a file that it believes it has, and the Hub's cache would
-/// link the same blob again.
+/// How to replace a damaged file. It must be deleted first: a downloader skips a file that it believes it has, and the
+/// Hub's cache would link the same blob again.
 fn remedy_for_damage(path: &Path) -> String {
     match path.canonicalize() {
         Ok(real) => format!("download it again, after deleting {}", real.display()),
@@ -138,8 +143,11 @@ fn examine(path: &Path, hash: Option<&RecordedHash>) -> Result {
         Header::read_or(path, &remedy_for_damage(path))?;
     }
     let found = path.metadata().map_err(unreadable)?;
-    let Some(hash) = hash.filter(|_| found.is_file()) else { return Ok(()) };
-    let (files, mut buffer) = (Files::open(&[path.into()], Io::Direct)?, disk::staging(BUFFER_BYTES)?);
+    let Some(hash) = hash else { return Ok(()) };
+    if !found.is_file() {
+        return Ok(());
+    }
+    let (files, mut buffer) = (Files::open(&[path.into()], Io::Direct)?, staging(BUFFER_BYTES)?);
     let advance = |bytes| emit(WeightsEvent::HashingAdvanced { bytes });
     let matches = hash.matches(&files, found.len(), &mut buffer, advance).map_err(unreadable)?;
     emit(WeightsEvent::FileHashed { bytes: found.len() });
@@ -166,6 +174,9 @@ impl fmt::Display for FileFindings {
             let caveat = if is_weights(Path::new(file)) { " (its header and length are sound)" } else { "" };
             writeln!(f, "no recorded hash: {file}{caveat}")?;
         }
-        damaged.iter().try_for_each(|damage| writeln!(f, "damaged: {}", damage.problem))
+        for damage in damaged {
+            writeln!(f, "damaged: {}", damage.problem)?;
+        }
+        Ok(())
     }
 }

@@ -16,13 +16,14 @@ const GIT_FILE_BYTES_MAX: u64 = 64 << 20;
 pub struct RecordedHash(String);
 
 impl RecordedHash {
-    /// In the Hub's cache, the hash is the name of the blob that `path` links to. Otherwise it is in the metadata that
-    /// `hf download --local-dir` wrote for `path`, or for any link target on the way to the file.
+    /// The hash that the downloader recorded. In the Hub's cache, it is the name of the blob that `path` links to.
+    /// Otherwise it is in the metadata that `hf download --local-dir` wrote for `path`, or for any link target on the
+    /// way to the file.
     pub fn recorded_for(path: &Path) -> Option<Self> {
         // Only a name directly in `blobs/` counts. A blob may itself link into `blobs/XX/`, where the names look
         // similar but are not the file's SHA-256.
         let of_blob = |step: &PathBuf| {
-            step.parent().filter(|folder| folder.ends_with("blobs")).and(Self::parse(step.file_name()?.to_str()?))
+            if step.parent()?.ends_with("blobs") { Self::parse(step.file_name()?.to_str()?) } else { None }
         };
         let steps = links(path);
         steps.iter().find_map(of_blob).or_else(|| steps.iter().find_map(|step| Self::noted_for(step)))

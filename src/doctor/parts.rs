@@ -2,6 +2,7 @@
 
 use super::Findings;
 use super::files::Listing;
+use super::work::FASTH3_SPARSITY;
 use crate::error::{Error, Result};
 use crate::weights::{Checkpoint, ComponentError, Purpose, WeightOptions};
 use h3run_plan::{Component, Device, Request, Schedule, Target, round_frames, trace};
@@ -20,7 +21,8 @@ pub struct PartFindings {
     undecided: Vec<String>,
 }
 
-/// A model on the Hub is opened by its folder in the cache, so that nothing can be fetched.
+/// Checks that the model has every part. A model on the Hub is opened by its folder in the cache, so that nothing can
+/// be fetched.
 pub fn check(Listing { folder, hub_id, .. }: &Listing) -> PartFindings {
     let (mut missing, mut undecided) = (Vec::new(), Vec::new());
     // Opening a whole checkpoint stops at its first absent part, so each part is first looked for alone.
@@ -55,7 +57,7 @@ fn missing_shards(folder: &Path) -> Result<Vec<String>> {
     let checkpoint =
         Checkpoint::open(options.clone(), Component::Transformer, false, Purpose::Plan).or_else(|error| {
             // A FastH3 file may leave its sparsity to a flag. Any value needs the same tensors.
-            let sparse = WeightOptions { sparsity: Some(super::FASTH3_SPARSITY), ..options };
+            let sparse = WeightOptions { sparsity: Some(FASTH3_SPARSITY), ..options };
             Checkpoint::open(sparse, Component::Transformer, false, Purpose::Plan).map_err(|_| error)
         })?;
     let (schedule, frames) = (Schedule::even(1, [1.0; 2]).map_err(Error::failed)?, round_frames(1));
@@ -88,8 +90,15 @@ impl fmt::Display for PartFindings {
         if self.missing.is_empty() && self.undecided.is_empty() {
             return writeln!(f, "every tensor that a text-to-video run reads is there");
         }
-        self.undecided.iter().try_for_each(|problem| writeln!(f, "not checked: {problem}"))?;
-        self.missing.iter().try_for_each(|problem| writeln!(f, "missing: {problem}"))?;
-        self.remedy.iter().try_for_each(|remedy| writeln!(f, "{remedy}"))
+        for problem in &self.undecided {
+            writeln!(f, "not checked: {problem}")?;
+        }
+        for problem in &self.missing {
+            writeln!(f, "missing: {problem}")?;
+        }
+        if let Some(remedy) = &self.remedy {
+            writeln!(f, "{remedy}")?;
+        }
+        Ok(())
     }
 }

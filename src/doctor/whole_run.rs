@@ -3,10 +3,10 @@
 //! The kernels have checks of their own. This one covers what lies between them: direct reads into pinned memory,
 //! copies on the readers' streams, the fences that free a slot of the ring, and the downloads.
 
-use super::{DISTRUST, Findings};
-use crate::engine::trial::{Trial, TrialWeights};
+use super::report::{DISTRUST, Findings};
 use crate::error::{Error, Result};
-use crate::request::prompt::present;
+use crate::pipeline::prompt::present;
+use crate::pipeline::trial::{Trial, TrialWeights};
 use crate::runtime::cuda::Gpu;
 use crate::runtime::cuda::parity::operands::decode;
 use crate::runtime::cuda::parity::relative_error;
@@ -17,9 +17,10 @@ use serde::Serialize;
 use std::collections::BTreeMap;
 use std::fmt;
 
-/// The GPU computes in 16 bits and the CPU in f32, which makes them differ by about 1e-2.
+/// The limit for the relative error. The GPU computes in 16 bits and the CPU in f32, which makes them differ by about
+/// 1e-2.
 const ERROR_MAX: f64 = 4e-2;
-/// With two, the DiT's layers are read a second time into slots that the first pass has used.
+/// The passes that are run. In the second, the DiT's layers are read again into slots that the first has used.
 const PASSES: u32 = 2;
 const MID_GREY: f32 = 127.5;
 
@@ -35,7 +36,7 @@ pub struct WholeRun {
 #[derive(Serialize)]
 struct Comparison {
     name: &'static str,
-    /// Relative to the CPU's result. It is NaN if either side has one, which JSON shows as null.
+    /// The error relative to the CPU's result. It is NaN if either side has one, which JSON shows as null.
     error: f64,
 }
 
@@ -134,7 +135,10 @@ impl fmt::Display for WholeRun {
         for result @ Comparison { name, error } in &self.results {
             writeln!(f, "{}", result.problem().unwrap_or_else(|| format!("{name}: within {error:.1e} of the CPU")))?;
         }
-        self.problem().map_or(Ok(()), |_| writeln!(f, "{DISTRUST}"))
+        if self.problem().is_some() {
+            writeln!(f, "{DISTRUST}")?;
+        }
+        Ok(())
     }
 }
 

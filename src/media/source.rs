@@ -42,7 +42,8 @@ impl SourceClip {
         if missing > ROUNDING_SAMPLES_MAX { missing } else { 0 }
     }
 
-    /// The last frame stands in for any of `frames` that lie past the end.
+    /// Calls `visit` with each of `frames`, fitted to the canvas. The last frame stands in for any that lie past the
+    /// end.
     pub fn for_each_frame(
         &self,
         frames: Range<u32>,
@@ -55,24 +56,32 @@ impl SourceClip {
         self.picture.for_each_frame(frames.start..end, |frame| {
             if stop.load(Relaxed) { Err(Error::interrupted()) } else { visit(last.insert(fit.apply(&frame, canvas))) }
         })?;
-        last.iter().cycle().take((frames.end - end) as usize).try_for_each(visit)
+        if let Some(last) = &last {
+            for _ in end..frames.end {
+                visit(last)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn read_sound(&self, samples: Range<u64>) -> Result<[Vec<f32>; 2]> {
-        let silence = || [(); 2].map(|()| vec![0.0; (samples.end - samples.start) as usize]);
-        self.sound.as_ref().map_or_else(|| Ok(silence()), |sound| sound.read(samples.clone()))
+        match &self.sound {
+            Some(sound) => sound.read(samples),
+            None => Ok([(); 2].map(|()| vec![0.0; (samples.end - samples.start) as usize])),
+        }
     }
 
-    /// Its first `samples` samples at 32 kHz.
+    /// Calls `visit` with the first `samples` samples at 32 kHz, a block at a time.
     pub fn for_each_sound_block(&self, samples: u64, mut visit: impl FnMut([&[f32]; 2]) -> Result) -> Result {
         if let Some(sound) = &self.sound {
             return sound.for_each_block(SAMPLE_RATE_HZ, samples, visit);
         }
         let silence = vec![0.0; SAMPLE_RATE_HZ as usize];
-        let starts = (0..samples).step_by(silence.len());
-        starts
-            .map(|start| &silence[..silence.len().min((samples - start) as usize)])
-            .try_for_each(|block| visit([block; 2]))
+        for start in (0..samples).step_by(silence.len()) {
+            let block = &silence[..silence.len().min((samples - start) as usize)];
+            visit([block; 2])?;
+        }
+        Ok(())
     }
 }
 
@@ -95,7 +104,8 @@ impl Soundtrack {
         Ok(Self { path: path.into(), sound })
     }
 
-    /// Its own rate if the MP4 can have that, and otherwise the next higher one, up to 48 kHz.
+    /// The rate of the MP4's sound: the file's own if an MP4 can have that, and otherwise the next higher one, up to 48
+    /// kHz.
     pub fn mp4_rate_hz(&self) -> u32 {
         [SAMPLE_RATE_HZ, 44_100].into_iter().find(|&rate_hz| rate_hz >= self.sound.rate_hz).unwrap_or(48_000)
     }

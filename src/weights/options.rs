@@ -1,6 +1,6 @@
 //! What a caller asks of [`Checkpoint::open`](super::Checkpoint::open).
 
-use super::names::QkvLayout;
+use super::formats::tensor_names::QkvLayout;
 use std::path::PathBuf;
 
 /// The user's flags about the weights.
@@ -24,7 +24,7 @@ pub struct WeightOptions {
 /// One `--lora`.
 #[derive(Clone, PartialEq)]
 pub struct LoraChoice {
-    /// Local, or on the Hub.
+    /// A local path, or a file on the Hub.
     pub path: PathBuf,
     pub strength: f32,
     /// The order of its fused qkv rows, if the user gave one.

@@ -1,8 +1,8 @@
 //! Turns a prompt into token ids, with no chat template and no start or end token.
 
 use super::components::OFFICIAL_ID;
-use super::store::Store;
-use super::stores::Stores;
+use super::sources::store::Store;
+use super::sources::store_pool::StorePool;
 use crate::error::{Error, ErrorKind, Result};
 use serde::Deserialize;
 use std::collections::BTreeMap;
@@ -20,7 +20,7 @@ pub const SETTINGS_FILE: &str = "tokenizer_config.json";
 const H3_TOKENS: [&str; 7] =
     ["<d>", "</d>", "<|cutoff|>", "<|lyrics_start|>", "<|lyrics_end|>", "<|caption_start|>", "<|caption_end|>"];
 
-/// With the model's type fixed as BPE, the library does not make a generic copy of the whole vocabulary, which is slow.
+/// A tokenizer whose model is fixed as BPE. That spares the library a slow, generic copy of the whole vocabulary.
 type BpeTokenizer = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
 
 #[derive(Default, Deserialize)]
@@ -28,7 +28,7 @@ struct TokenizerConfig {
     #[serde(default)]
     added_tokens_decoder: BTreeMap<u32, AddedToken>,
     additional_special_tokens: Option<Vec<String>>,
-    /// The same list, as transformers 5 saves it. Earlier versions save an empty map here.
+    /// The special tokens as transformers 5 saves them. Earlier versions save an empty map here.
     #[serde(default)]
     extra_special_tokens: serde_json::Value,
 }
@@ -42,7 +42,7 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     /// Opens what `--tokenizer` names: the file, its folder, or a whole checkpoint.
-    pub fn given(stores: &Stores, path: &Path, vocab_size: u32) -> Result<Self> {
+    pub fn given(stores: &StorePool, path: &Path, vocab_size: u32) -> Result<Self> {
         if path.is_file() {
             let (store, file) = Store::beside(path)?;
             return Self::read(store, file, SETTINGS_FILE, vocab_size);
@@ -70,7 +70,7 @@ impl Tokenizer {
 
     /// The official release's tokenizer. It is fetched once, and comes from the Hub's cache after that.
     pub fn official(vocab_size: u32) -> Result<Self> {
-        Self::given(&Stores::default(), Path::new(OFFICIAL_ID), vocab_size).map_err(|error| match error.kind() {
+        Self::given(&StorePool::default(), Path::new(OFFICIAL_ID), vocab_size).map_err(|error| match error.kind() {
             ErrorKind::Interrupted => error,
             _ => Error::bad_input("these weights have no tokenizer, and fetching one failed")
                 .caused_by(error)
@@ -129,7 +129,7 @@ mod tests {
     }
 
     fn tokenize(path: &Path, text: &str, vocab_size: u32) -> Result<Vec<u32>> {
-        Tokenizer::given(&Stores::default(), path, vocab_size)?.encode(text)
+        Tokenizer::given(&StorePool::default(), path, vocab_size)?.encode(text)
     }
 
     #[test]

@@ -23,34 +23,15 @@ macro_rules! mapped {
     };
 }
 
+mod access;
 mod attention;
 mod convolution;
 mod layer;
 
+pub use access::Access;
 pub use attention::*;
 pub use convolution::*;
 pub use layer::*;
-
-/// How a kernel uses an operand.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
-    Read,
-    Write,
-    /// Read, then overwritten in place.
-    Update,
-    /// The kernel may use it or not, and leaves nothing of use in it.
-    Scratch,
-}
-
-impl Access {
-    pub fn is_input(self) -> bool {
-        matches!(self, Self::Read | Self::Update)
-    }
-
-    pub fn is_result(self) -> bool {
-        matches!(self, Self::Write | Self::Update)
-    }
-}
 
 #[derive(Clone, Debug)]
 pub enum Kernel<T> {
@@ -80,7 +61,7 @@ pub enum Kernel<T> {
     PixelShuffle(PixelShuffle<T>),
 }
 
-/// The numbers are shared with `kernels/elementwise.cu`.
+/// The function that [`Elementwise`] applies. The numbers are shared with `kernels/elementwise.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
 pub enum ActivationFn {
@@ -122,8 +103,9 @@ pub struct Gather<T> {
     pub y: T,
 }
 
-/// Each row of `x` has a block of columns for each column of `weight`, and each row of `y` one for each of its rows.
-/// Block `i` of `y` is the sum over `j` of `weight[i, j]` times block `j` of `x`. `weight` is f32.
+/// LoKr's mixing of blocks of columns. Each row of `x` has a block of columns for each column of `weight`, and each row
+/// of `y` one for each of its rows. Block `i` of `y` is the sum over `j` of `weight[i, j]` times block `j` of `x`.
+/// `weight` is f32.
 #[derive(Clone, Debug)]
 pub struct MixBlocks<T> {
     pub x: T,
@@ -166,7 +148,7 @@ pub struct StitchGeometry {
 #[derive(Clone, Debug)]
 pub struct WeightNorm<T> {
     pub direction: T,
-    /// Without it, `direction` is the weight already.
+    /// The gain of each row. Without it, `direction` is the weight already.
     pub gain: Option<T>,
     pub y: T,
     /// For a transposed convolution, its number of taps. `[in, out, tap]` is then written as `[out, in, tap]`.

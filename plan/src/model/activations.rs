@@ -16,7 +16,7 @@ pub struct FormNames {
     pub block_scales: &'static str,
 }
 
-/// One set for each [`RowPrecision`], since both can be alive together.
+/// A set of names for each [`RowPrecision`], since both can be alive together.
 pub type BufferNames = [FormNames; 2];
 
 macro_rules! buffer_names {
@@ -37,7 +37,8 @@ macro_rules! form_names {
 }
 pub(super) use {buffer_names, form_names};
 
-/// A LoKr or a whole difference of weights reads the input as floats, before any rotation, even beside a quantised matmul.
+/// Whether a layer needs its input as floats. A LoKr or a whole difference of weights does, before any rotation, even
+/// beside a quantised matmul.
 fn reads_floats(consumer: &Linear, precision: RowPrecision) -> bool {
     consumer.quantisation_for(precision).is_none() || !consumer.loras.are_low_rank()
 }
@@ -90,12 +91,10 @@ impl Activations<Tensor> {
         mut consumers: impl Iterator<Item = &'a Linear> + Clone,
     ) -> Self {
         let form = consumers.clone().find_map(|consumer| consumer.quantisation_for(precision));
-        Self {
-            values: self.values.filter(|_| consumers.any(|consumer| reads_floats(consumer, precision))),
-            quantised: form.and(self.quantised),
-            scales: form.and(self.scales),
-            block_scales: form.and(self.block_scales),
-            rotation: form.map_or(1, |form| form.rotation),
+        let values = if consumers.any(|consumer| reads_floats(consumer, precision)) { self.values } else { None };
+        match form {
+            Some(form) => Self { values, rotation: form.rotation, ..self },
+            None => Self { values, quantised: None, scales: None, block_scales: None, rotation: 1 },
         }
     }
 

@@ -22,7 +22,8 @@ const DOWN_WEIGHT: WeightNames = weight_names!("down_weight");
 /// The input of `out` and of `down`.
 const INNER: BufferNames = buffer_names!("inner");
 
-/// `stream` arrives with this block's first norm applied, and leaves with the `next` block's applied.
+/// Records one transformer block. `stream` arrives with this block's first norm applied, and leaves with the `next`
+/// block's applied.
 pub fn block(p: &mut Tracer, stack: &Stack, w: &Layer, stream: &[Hidden], m: [Modulation; 2], next: Option<PreNorm>) {
     let attended = attend(p, stack, &w.attn, stream);
     add_attention(p, stack, w, stream, attended, m);
@@ -78,20 +79,20 @@ fn merge_heads(
     input_for(p, out, hidden, x, branch, classes)
 }
 
-/// An MLP whose `up` is twice as wide as its `down` takes uses SwiGLU. Any other uses GELU.
+/// The first half of an MLP. It uses SwiGLU if `up` has twice as many outputs as `down` has inputs, and otherwise GELU.
 fn up_and_activate(p: &mut Tracer, mlp: &Mlp, up: &PreparedLinear, hidden: Hidden) -> Activations<Tensor> {
     if let Some(x) = up.forward_with_swiglu(p, INNER[hidden.precision as usize].floats, hidden.normed) {
         return input_for(p, &mlp.down, hidden, x, None, None);
     }
     let x = up.forward(p, "up", hidden.normed);
     let y = Activations::buffers(p, INNER, x.values.shape.rows, hidden.precision, [&mlp.down]);
-    p.run(match y.values.filter(|_| mlp.up.outputs == mlp.down.inputs) {
-        Some(y) => Kernel::Elementwise(Elementwise {
+    p.run(match y.values {
+        Some(y) if mlp.up.outputs == mlp.down.inputs => Kernel::Elementwise(Elementwise {
             bias: x.bias,
             activation: ActivationFn::GeluTanh,
             ..Elementwise::copy(x.values, y)
         }),
-        None => Kernel::SwiGlu(SwiGlu { x, y }),
+        _ => Kernel::SwiGlu(SwiGlu { x, y }),
     });
     y
 }
@@ -108,7 +109,9 @@ fn input_for(
 ) -> Activations<Tensor> {
     let form = consumer.quantisation_for(precision);
     if form.is_none() {
-        branch.inspect(|&branch| p.run(Kernel::Residual(Residual { x, branch, classes })));
+        if let Some(branch) = branch {
+            p.run(Kernel::Residual(Residual { x, branch, classes }));
+        }
         return Activations::plain(x);
     }
     let y = Activations::quantised_buffers(p, INNER[precision as usize], [x.shape.rows, consumer.inputs], form);

@@ -1,16 +1,18 @@
 //! A linear layer's weights as they lie in their group: floats or quantised, with the factors of any LoRAs beside them.
 
 use super::lora::Loras;
+use super::module_rows::ModuleRows;
 use crate::DType::{self, F4, F8, F32};
 use crate::weights::GroupBuilder;
 use crate::{
-    Activations, Dequantise, Device, FUSED_QKV, MatmulPrecision, NVFP4_BLOCK_COLS, NVFP4_TILE, Part,
-    QUANTISED_COLS_MAX, QuantFormat, QuantiseOnLoad, ROTATION_MAX, StoredQuantisation, Tensor,
+    Activations, Dequantise, Device, FUSED_QKV, MatmulPrecision, NVFP4_BLOCK_COLS, NVFP4_TILE, QUANTISED_COLS_MAX,
+    QuantFormat, QuantiseOnLoad, ROTATION_MAX, StoredQuantisation, Tensor,
 };
 use std::ops::Range;
 
 pub struct Linear {
-    /// There are several where the modules that make up this layer are stored in different formats.
+    /// The weights. There are several runs of rows if the modules that make up this layer are stored in different
+    /// formats.
     pub stored: Vec<StoredRows>,
     pub bias: Option<Tensor>,
     pub loras: Loras,
@@ -26,7 +28,7 @@ pub struct Linear {
     pub converted: Option<Activations<Tensor>>,
 }
 
-/// With NVFP4 matmuls, only some of the sequence's rows are multiplied in 4 bits.
+/// The precision in which some rows are multiplied. With NVFP4 matmuls, only a part of the sequence is in 4 bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RowPrecision {
     /// int8, FP8 or exact: whatever the layer uses without NVFP4.
@@ -58,32 +60,9 @@ pub struct StoredRows {
     pub col_scales: Option<Tensor>,
 }
 
-/// Neighbouring rows of one linear module of the checkpoint, and their place among a layer's outputs.
-#[derive(Clone)]
-pub struct ModuleRows<'a> {
-    pub name: &'a str,
-    /// Of the whole module.
-    pub module_rows: u32,
-    pub rows: Range<u32>,
-    pub first_output: u32,
-    stored: Option<StoredQuantisation>,
-}
-
-impl ModuleRows<'_> {
-    pub fn outputs(&self) -> Range<u32> {
-        self.first_output..self.first_output + self.rows.len() as u32
-    }
-
-    /// Has these rows of one of the module's tensors read into `place`. `row_shape` is its shape after the first axis.
-    pub fn fill<'w>(&self, w: &'w mut GroupBuilder, place: Tensor, suffix: &str, row_shape: &[u32]) -> &'w mut Part {
-        let part = w.fill(place, &format!("{}.{suffix}", self.name), &[&[self.module_rows], row_shape].concat());
-        part.rows = Some(self.rows.clone()).filter(|rows| *rows != (0..self.module_rows));
-        part
-    }
-}
-
 impl Linear {
-    /// `shape` is as the file has it: the outputs, and then one or more axes that together make the inputs.
+    /// A layer of one module. `shape` is as the file has it: the outputs, and then one or more axes that together make
+    /// the inputs.
     pub fn new(w: &mut GroupBuilder, dtype: DType, module: &str, shape: &[u32]) -> Self {
         Self::stacked(w, dtype, &[(module, shape[0])], &shape[1..])
     }
@@ -93,7 +72,7 @@ impl Linear {
         Self::interleaved(w, dtype, modules, input_shape, u32::MAX)
     }
 
-    /// The same, but the modules take turns to give `run_rows` of the outputs.
+    /// Like [`Self::stacked`], but the modules take turns to give `run_rows` of the outputs.
     pub fn interleaved(
         w: &mut GroupBuilder,
         dtype: DType,
@@ -143,10 +122,10 @@ impl Linear {
 
         // Weights that become NVFP4 keep the rotation that they have, in the file or as int8.
         let is_nvfp4 = w.matmuls == MatmulPrecision::Nvfp4 && w.target.uses_nvfp4();
-        let nvfp4 = quantisation
-            .or(stored[0].quantisation)
-            .filter(|_| is_nvfp4)
-            .map(|form| Quantisation { format: QuantFormat::Nvfp4, ..form });
+        let nvfp4 = match quantisation.or(stored[0].quantisation) {
+            Some(form) if is_nvfp4 => Some(Quantisation { format: QuantFormat::Nvfp4, ..form }),
+            _ => None,
+        };
         let converted = (nvfp4.is_some() && !is_stored_as(&stored, nvfp4)).then(|| reserve_nvfp4(w, outputs, inputs));
         Self { stored, bias: None, loras, dtype: computed_dtype, outputs, inputs, quantisation, nvfp4, converted }
     }
@@ -158,7 +137,10 @@ impl Linear {
 
     /// The form of both operands for rows of this precision. `None` means that the matmul is exact.
     pub fn quantisation_for(&self, precision: RowPrecision) -> Option<Quantisation> {
-        self.nvfp4.filter(|_| precision == RowPrecision::FourBit).or(self.quantisation)
+        match precision {
+            RowPrecision::FourBit => self.nvfp4.or(self.quantisation),
+            RowPrecision::AboveFourBit => self.quantisation,
+        }
     }
 }
 
@@ -242,7 +224,9 @@ impl StoredRows {
                 piece.fill(w, place, suffix, &[place.shape.cols]).published = place.shape.dtype;
             };
             fill(values.rows(&rows).as_stored(), "weight");
-            block_scales.inspect(|scales| fill(scales.rows(&rows), "weight_scale"));
+            if let Some(scales) = block_scales {
+                fill(scales.rows(&rows), "weight_scale");
+            }
             let column = row_scales.cols(&rows).reshape(rows.len() as u32);
             fill(column, if is_nvfp4 { "weight_scale_2" } else { "weight_scale" });
         }

@@ -17,6 +17,7 @@ mod lokr;
 mod lora;
 mod matmul;
 mod modulation;
+mod module_rows;
 mod prepare;
 mod self_attention;
 mod shared_attention;
@@ -29,24 +30,25 @@ mod vision;
 
 pub use adaln::RowClass;
 pub use light_decode::LIGHT_DECODER_CHANNELS;
-pub use video_decode::{PIXEL_MEAN, PIXEL_STD};
+pub use video_decode::{PIXEL_MEAN, PIXEL_STD, Segment};
 
 use crate::numerics::source_dtype;
 use crate::trace::{Detail, Tracer};
 use crate::{
-    AUDIO_CHANNELS, Component, DType, Group, Input, Modality, Model, Op, Outline, Output, Program, Ranks, Request,
-    SamplerState, Stage, Target, Tensor, Variant,
+    AUDIO_CHANNELS, Component, DType, Device, Group, Input, Modality, Model, Op, Outline, Output, Program, Ranks,
+    Request, SamplerState, Stage, Target, Tensor, Variant, round_frames,
 };
 use denoise::Encoded;
+use std::collections::BTreeMap;
 
 /// The part of a request that a program carries out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scope {
     Sample {
-        /// After the first pass, the sampler starts from saved state instead of noise.
+        /// The pass to start at. Any but 0 starts from saved state instead of noise.
         first_pass: u32,
         decodes: bool,
-        /// In a batch, the prompt and the AdaLN tables have already been computed.
+        /// Where the prompt and the AdaLN tables are, if a batch has already computed them.
         shared: Option<Shared>,
     },
     /// Only the two decoders, on finished latents.
@@ -55,21 +57,10 @@ pub enum Scope {
     Encode,
     /// Only the video decoder. A film is decoded in segments, so that its length changes no buffer.
     DecodeFrames(Segment),
-    /// The same for a whole clip that is so small that the leader decodes it without the other ranks.
+    /// Only the video decoder, on a whole clip that is so small that the leader decodes it without the other ranks.
     DecodeAlone,
     /// Only the audio decoder, on this many latents of each channel.
     DecodeSound { latents: u32 },
-}
-
-/// Some whole chunks of a clip, with the two latents that follow them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Segment {
-    pub is_first: bool,
-    pub is_last: bool,
-}
-
-impl Segment {
-    pub const WHOLE: Self = Self { is_first: true, is_last: true };
 }
 
 impl Scope {
@@ -158,7 +149,7 @@ fn record(mut p: Tracer, model: &Model, request: &Request, scope: Scope) -> (Pro
     p.finish()
 }
 
-/// `latents` gives the leader the video's and the audio's, once the first stage has begun.
+/// Records both decoders. `latents` gives the leader those of the video and the audio, once the first stage has begun.
 fn decode(p: &mut Tracer, model: &Model, request: &Request, latents: impl FnOnce(&mut Tracer) -> [Option<Tensor>; 2]) {
     if !p.target.ranks.is_leader() && !Scope::Decode.has_followers(&model.variant) {
         return;
@@ -168,12 +159,16 @@ fn decode(p: &mut Tracer, model: &Model, request: &Request, latents: impl FnOnce
         decode_frames(p, model, request, video, Segment::WHOLE);
         audio
     });
-    audio.inspect(|&audio| p.stage(Stage::AudioDecode, |p| audio_decode::decode(p, &model.audio_vae, audio)));
+    if let Some(audio) = audio {
+        p.stage(Stage::AudioDecode, |p| audio_decode::decode(p, &model.audio_vae, audio));
+    }
 }
 
 fn decode_frames(p: &mut Tracer, model: &Model, request: &Request, latents: Option<Tensor>, segment: Segment) {
     if model.variant.has_light_decoder {
-        latents.inspect(|&latents| light_decode::decode(p, request, latents, segment));
+        if let Some(latents) = latents {
+            light_decode::decode(p, request, latents, segment);
+        }
     } else {
         let size = SamplerState::Latents(Modality::Video).size(&model.transformer, request);
         let latents = shares::broadcast(p, "latents", latents, DType::F32, size);
@@ -242,4 +237,17 @@ pub fn trace_shared(model: &Model, requests: &[&Request], dit: Component, target
         }));
     p.stage(Stage::Modulation, |p| adaln::tabulate_all(p, &model.transformer, &owners));
     p.finish().0
+}
+
+impl Model {
+    /// The shape of each of the DiT's tensors, unpacked. The model has passed its check.
+    pub fn dit_shapes(&self) -> BTreeMap<String, Vec<u32>> {
+        let variant =
+            Variant { time_curve: self.variant.time_curve, sparsity: self.variant.sparsity, ..Variant::default() };
+        let request = Request::of_size([32, 32], round_frames(1));
+        let groups = groups_of(&Self { variant, ..self.clone() }, &request, Target::new(Device::Cpu), Scope::WHOLE);
+        let parts =
+            groups.into_iter().filter(|group| group.component == Component::Transformer).flat_map(|group| group.parts);
+        parts.map(|part| (part.name, part.shape)).collect()
+    }
 }

@@ -10,18 +10,29 @@ use super::shares::Shares;
 use super::stack::{Rows, Stack};
 use crate::Component::VideoVae;
 use crate::DType::{self, F16, F32, I32, U8};
-use crate::request::*;
+use crate::geometry::*;
 use crate::trace::Tracer;
 use crate::weights::{Declared, GroupBuilder};
 use crate::{
-    Elementwise, Gather, Input, Item, Kernel, MatmulPrecision, Modality, Op, Output, Segment, Shape, Spooled, Stitch,
+    Elementwise, Gather, Input, Item, Kernel, MatmulPrecision, Modality, Op, Output, Request, Shape, Spooled, Stitch,
     StitchGeometry, Tensor, Tiling, VideoDims,
 };
 use std::ops::Range;
 
-/// The first latent of a chunk stands for one frame, so the other three that it decodes to are dropped.
+/// Some whole chunks of a clip, with the two latents that follow them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Segment {
+    pub is_first: bool,
+    pub is_last: bool,
+}
+
+impl Segment {
+    pub const WHOLE: Self = Self { is_first: true, is_last: true };
+}
+
+/// The frames that are dropped from the start of a chunk. Its first latent decodes to four, and stands for one.
 const PADDING_FRAMES: u32 = LATENT_FRAMES - 1;
-/// The VAE's pixels are normalised as ImageNet's are.
+/// ImageNet's mean, by which the VAE's pixels are normalised.
 pub const PIXEL_MEAN: [f32; 3] = [0.485, 0.456, 0.406];
 pub const PIXEL_STD: [f32; 3] = [0.229, 0.224, 0.225];
 
@@ -88,7 +99,9 @@ pub fn decode(p: &mut Tracer, dims: &VideoDims, request: &Request, latents: Tens
         for (chunk, (hidden, part)) in batch.clone().filter_map(|chunk| Some((chunk, own_part_of(chunk)?))) {
             decoder.embed(p, hidden, latents, chunk, &part);
         }
-        hidden.inspect(|&hidden| decoder.run_blocks(p, &layers, hidden));
+        if let Some(hidden) = hidden {
+            decoder.run_blocks(p, &layers, hidden);
+        }
         for chunk in batch.clone() {
             let tiles = shares.within(&rows_of(chunk)).gather(
                 p,
@@ -96,7 +109,9 @@ pub fn decode(p: &mut Tracer, dims: &VideoDims, request: &Request, latents: Tens
                 dtype,
                 decoder.ends.project.weight.outputs,
                 |p, tiles| {
-                    own_part_of(chunk).inspect(|&(hidden, _)| decoder.project(p, tiles, hidden));
+                    if let Some((hidden, _)) = own_part_of(chunk) {
+                        decoder.project(p, tiles, hidden);
+                    }
                 },
             );
             if let Some(tiles) = tiles {
@@ -105,7 +120,9 @@ pub fn decode(p: &mut Tracer, dims: &VideoDims, request: &Request, latents: Tens
             }
         }
     }
-    carry.inspect(|&carry| p.push(Op::Save(CARRY, 0, carry)));
+    if let Some(carry) = carry {
+        p.push(Op::Save(CARRY, 0, carry));
+    }
 }
 
 impl Decoder<'_> {

@@ -13,12 +13,13 @@ use rayon::prelude::*;
 
 const SEEDED_ROWS: usize = 8;
 const BLOCK_ROWS: u32 = 256;
-/// Quantising the queries, keys, weights and values moves a head's result by about 5 %.
+/// The error limit for 8-bit attention. Quantising the queries, keys, weights and values moves a head's result by about
+/// 5 %.
 const LIMIT_8BIT: f64 = 0.25;
 
 /// The operands of any kind of attention in which every query head has its own keys, and no mask hides later rows.
 pub struct Attended {
-    /// The result replaces them.
+    /// The queries, which the result replaces.
     queries: View,
     keys_and_values: [View; 2],
     head_cols: usize,
@@ -44,7 +45,8 @@ struct Sparsity {
 }
 
 impl Attended {
-    /// `quantised` is the keys and values from which any 8-bit ones were made.
+    /// The operands of a kernel, if it is such an attention. `quantised` is the keys and values from which any 8-bit
+    /// ones were made.
     pub fn of(kernel: &Kernel<View>, quantised: Option<[View; 2]>) -> Option<Self> {
         let of_qkv = |qkv: View, heads: Heads, sequences: u32, pattern| {
             let shape = Shape { cols: heads.query * heads.size, ..qkv.shape };
@@ -85,8 +87,10 @@ impl Attended {
         let (Shape { rows, cols, .. }, size) = (self.queries.shape, self.head_cols);
         let sample = Sample::of(self.queries, choose(rows, SEEDED_ROWS, generator));
         let (queries, heads) = (sample.download(backend)?, cols as usize / size);
-        let sparsity =
-            self.pattern.map(|pattern| Sparsity::download(backend, pattern, rows, &sample.rows)).transpose()?;
+        let sparsity = match self.pattern {
+            Some(pattern) => Some(Sparsity::download(backend, pattern, rows, &sample.rows)?),
+            None => None,
+        };
         let empty = |_| Softmax { peak: f32::NEG_INFINITY, total: 0.0, sums: vec![0.0; size] };
         let mut softmaxes = Vec::from_iter(queries.chunks(size).map(empty));
 
@@ -147,12 +151,15 @@ impl Sparsity {
             }
         }
         let query_tiles = Vec::from_iter(query_rows.iter().map(|&row| tile_of_row[row as usize]));
-        let pooled = pattern.pooled.map(|pooled| PooledKeys::download(backend, pooled, &query_tiles)).transpose()?;
+        let pooled = match pattern.pooled {
+            Some(pooled) => Some(PooledKeys::download(backend, pooled, &query_tiles)?),
+            None => None,
+        };
         let kept = Sample::of(pattern.kept, query_tiles).download(backend)?;
         Ok(Self { tile_of_row, kept, head_bytes: kept_bytes(tiles) as usize, pooled })
     }
 
-    /// `index` counts through the heads of each sampled query in turn.
+    /// Whether a query attends to a key. `index` counts through the heads of each sampled query in turn.
     fn keeps(&self, index: usize, key_row: u32) -> bool {
         let tile = self.tile_of_row[key_row as usize] as usize;
         self.kept[index * self.head_bytes + tile / 8] as u8 >> (tile % 8) & 1 == 1

@@ -1,9 +1,9 @@
 //! The time that the vision tower, the video encoder and the audio encoder take over a run's inputs.
 
+use super::tally::{StageTime, tally};
 use super::timer::Timer;
-use super::{StageTime, tally};
-use crate::engine::trial::with_small_text_encoder;
 use crate::error::{Error, Result};
+use crate::pipeline::trial::with_small_text_encoder;
 use h3run_plan::{
     AUDIO_HOP_SAMPLES, Condition, Conditions, Device, Footage, Model, Request, Role, SAMPLE_RATE_HZ, Schedule, Stage,
     Target, round_frames, trace,
@@ -19,7 +19,7 @@ pub struct EncodedInput {
     pub height: u32,
     pub frames: u32,
     pub sound_seconds: f64,
-    /// Their times are those of the kernels alone, since the encoders' weights are small.
+    /// The time of each encoder. Only kernels count, since the encoders' weights are small.
     pub stages: Vec<StageTime>,
 }
 

@@ -1,12 +1,10 @@
 //! Finds a picture's format by its contents, and hands the file to that format's reader.
 
-use std::fs::File;
-use std::io::BufReader;
 use std::path::Path;
 
 use image::ImageFormat;
 
-use super::checks::{Decoded, check_size, damaged, open_file, read_start};
+use super::checks::{check_size, damaged, decode, read_start};
 use super::colour::Colours;
 use super::heif::Heif;
 use super::samples::{Header, Samples};
@@ -58,7 +56,8 @@ impl<'a> Still<'a> {
         }
     }
 
-    /// It also shows, before any long work, that the installed ffmpeg can decode a picture that needs it.
+    /// Names all that reading does to the levels. This also shows, before any long work, that the installed ffmpeg can
+    /// decode a picture that needs it.
     pub fn conversions(&self) -> Result<Vec<String>> {
         let of_format = match &self.format {
             Format::Png => decode(self.path, png::conversion)?,
@@ -85,17 +84,12 @@ impl<'a> Still<'a> {
     }
 }
 
-/// Gives the file to a decoder, and names it in any error.
-pub fn decode<T>(path: &Path, decoder: impl FnOnce(BufReader<File>) -> Decoded<T>) -> Result<T> {
-    decoder(BufReader::new(open_file(path)?)).map_err(|cause| damaged(path, cause))
-}
-
-/// HEIC and AVIF share MP4's container, and are told from it by the brands that it begins with.
+/// Whether a file is HEIC or AVIF. They share MP4's container, and are told from it by the brands that it begins with.
 pub fn is_heif(start: &[u8]) -> bool {
     has_brand(start, &[b"mif1", b"mif2", b"heic", b"heix", b"avif"]) || is_heif_sequence(start)
 }
 
-/// Such a file has a video track, and usually a still picture too.
+/// Whether a file is an animated HEIF, which has a video track and usually a still picture too.
 pub fn is_heif_sequence(start: &[u8]) -> bool {
     has_brand(start, &[b"msf1", b"avis"])
 }

@@ -1,4 +1,4 @@
-//! Finds boxes in an MP4 file, reading only their headers.
+//! Finds boxes in an MP4 file, reading only their headers, and builds those that `mp4_atom` has no type for.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
@@ -16,7 +16,10 @@ pub fn children(file: &File, parent: Body) -> impl Iterator<Item = io::Result<(F
     let mut rest = parent;
     std::iter::from_fn(move || {
         // QuickTime may end a list with four bytes of zeros.
-        let child = (rest.end.saturating_sub(rest.start) >= HEADER_BYTES_MIN).then(|| first_box(file, &rest))?;
+        if rest.end.saturating_sub(rest.start) < HEADER_BYTES_MIN {
+            return None;
+        }
+        let child = first_box(file, &rest);
         rest.start = child.as_ref().map_or(rest.end, |(_, body)| body.end);
         Some(child)
     })
@@ -25,8 +28,13 @@ pub fn children(file: &File, parent: Body) -> impl Iterator<Item = io::Result<(F
 /// The body of the first box of this kind in `parent`.
 pub fn child(file: &File, parent: Body, kind: impl Into<FourCC>) -> io::Result<Option<Body>> {
     let kind = kind.into();
-    let found = children(file, parent).find(|child| child.as_ref().map_or(true, |child| child.0 == kind));
-    Ok(found.transpose()?.map(|(_, body)| body))
+    for child in children(file, parent) {
+        let (found, body) = child?;
+        if found == kind {
+            return Ok(Some(body));
+        }
+    }
+    Ok(None)
 }
 
 /// Reads a range whose size the caller has checked.
@@ -46,4 +54,12 @@ fn first_box(mut file: &File, within: &Body) -> io::Result<(FourCC, Body)> {
         Some(end) => Ok((kind, start..end)),
         None => Err(io::Error::new(ErrorKind::InvalidData, format!("the box at byte {} is too long", within.start))),
     }
+}
+
+/// Builds a box whose body is `parts`, one after another.
+pub fn raw_box(kind: &[u8; 4], parts: &[&[u8]]) -> io::Result<Vec<u8>> {
+    const HEADER_BYTES: usize = 8;
+    let box_bytes = HEADER_BYTES + parts.iter().map(|part| part.len()).sum::<usize>();
+    let size = u32::try_from(box_bytes).map_err(io::Error::other)?.to_be_bytes();
+    Ok([&[&size[..], kind], parts].concat().concat())
 }

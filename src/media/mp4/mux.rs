@@ -7,6 +7,7 @@ use std::io;
 
 use mp4_atom::{self as mp4, Atom, Encode, esds};
 
+use super::boxes::raw_box;
 use super::format::Mp4Format;
 use super::scratch::Extent;
 use super::tags::Tags;
@@ -23,7 +24,7 @@ pub struct Movie {
     pub format: Mp4Format,
     pub frames: Vec<Extent>,
     pub packets: Vec<Extent>,
-    /// MP4 numbers frames from 1.
+    /// The key frames, which MP4 numbers from 1.
     key_frame_numbers: Vec<u32>,
     sequence_parameters: Vec<u8>,
     picture_parameters: Vec<u8>,
@@ -31,8 +32,14 @@ pub struct Movie {
 
 impl Movie {
     pub fn new(format: Mp4Format) -> Self {
-        let (frames, packets, key_frame_numbers, sequence_parameters, picture_parameters) = Default::default();
-        Self { format, frames, packets, key_frame_numbers, sequence_parameters, picture_parameters }
+        Self {
+            format,
+            frames: Vec::new(),
+            packets: Vec::new(),
+            key_frame_numbers: Vec::new(),
+            sequence_parameters: Vec::new(),
+            picture_parameters: Vec::new(),
+        }
     }
 
     pub fn add_frame(&mut self, sample: Extent, frame: h264::FrameInfo) {
@@ -150,13 +157,6 @@ impl SampleTable {
             ..Default::default()
         }
     }
-}
-
-pub fn raw_box(kind: &[u8; 4], parts: &[&[u8]]) -> io::Result<Vec<u8>> {
-    const HEADER_BYTES: usize = 8;
-    let box_bytes = HEADER_BYTES + parts.iter().map(|part| part.len()).sum::<usize>();
-    let size = u32::try_from(box_bytes).map_err(io::Error::other)?.to_be_bytes();
-    Ok([&[&size[..], kind], parts].concat().concat())
 }
 
 /// Builds the parts that the picture and sound tracks have in common.

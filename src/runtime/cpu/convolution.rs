@@ -7,7 +7,7 @@ use super::rows::combine;
 use super::simd::{LANES, accumulate};
 use h3run_plan::{CONV_PATCH, ConvWindow, Convolve, GroupNorm, PaddingMode, PixelShuffle};
 
-/// Output pixels lie across the vector lanes, and the window is summed one tap at a time.
+/// The reference convolution. Output pixels lie across the vector lanes, and the window is summed one tap at a time.
 pub fn convolve(kernel: Convolve<Matrix>, workspace: &Workspace) {
     let Convolve { x, earlier, norm, weight, bias, residual, mut y, moments, window, has_relu, accumulate: adds } =
         kernel;
@@ -23,10 +23,10 @@ pub fn convolve(kernel: Convolve<Matrix>, workspace: &Workspace) {
                 // Frames are counted from the oldest of `earlier`.
                 let end = earlier_frames + frame * window.time_stride as usize + 1;
                 let Some(seen) = (end + tap / (taps * taps)).checked_sub(window_frames) else { continue };
-                let (source, seen) = earlier
-                    .as_ref()
-                    .filter(|_| seen < earlier_frames)
-                    .map_or_else(|| (&x, seen - earlier_frames), |earlier| (earlier, seen));
+                let (source, seen) = match &earlier {
+                    Some(earlier) if seen < earlier_frames => (earlier, seen),
+                    _ => (&x, seen - earlier_frames),
+                };
                 let mut is_inside = [false; LANES];
                 for lane in 0..tile.rows() {
                     if let Some(pixel) = source_pixel(window, first + lane, [tap / taps % taps, tap % taps]) {
@@ -54,7 +54,9 @@ pub fn convolve(kernel: Convolve<Matrix>, workspace: &Workspace) {
                 y.iter_mut().zip(&*sums).for_each(|(y, sum)| *y = sum[lane] + if adds { *y } else { 0.0 });
                 combine(y, &bias, 0, |y, bias| y + bias);
                 combine(y, &residual, frame * pixels + first + lane, |y, residual| y + residual);
-                y.iter_mut().filter(|y| has_relu && **y < 0.0).for_each(|y| *y = 0.0);
+                if has_relu {
+                    y.iter_mut().filter(|y| **y < 0.0).for_each(|y| *y = 0.0);
+                }
             }
         });
     };

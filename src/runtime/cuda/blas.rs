@@ -29,7 +29,7 @@ use std::sync::OnceLock;
 /// The heuristic is always asked about this many rows. At other counts it has been seen to pick a stream-K kernel
 /// that is over three times slower on GB10.
 const HEURISTIC_ROWS: u32 = 4096;
-/// cuBLASLt gains nothing from a coarser alignment.
+/// The coarsest alignment from which cuBLASLt gains anything.
 const ALIGNMENT_BYTES_MAX: u64 = 256;
 
 /// A host or device address, as the C API takes it.
@@ -59,6 +59,9 @@ functions!(CublasLt {
     ) -> Status;
 });
 
+/// The package with cuBLASLt. Its number is the toolkit's: it has had cuBLAS 13.1 since CUDA 13.0 Update 2.
+pub(super) const CUBLAS_PACKAGE: &str = "libcublas-13-0";
+
 fn library() -> Result<&'static Loaded<CublasLt>> {
     static LIBRARY: OnceLock<Option<Loaded<CublasLt>>> = OnceLock::new();
     let version_of = |api: &CublasLt| {
@@ -67,9 +70,7 @@ fn library() -> Result<&'static Loaded<CublasLt>> {
         Some([number / 10_000, number / 100 % 100, number % 100])
     };
     let loaded = LIBRARY.get_or_init(|| loader::load("cublasLt", version_of)).as_ref();
-    loaded.ok_or_else(|| {
-        loader::unusable("cuBLASLt (libcublasLt.so.13) is not installed", super::libraries::CUBLAS_PACKAGE)
-    })
+    loaded.ok_or_else(|| loader::unusable("cuBLASLt (libcublasLt.so.13) is not installed", CUBLAS_PACKAGE))
 }
 
 /// Fails if cuBLASLt is missing.
@@ -142,8 +143,8 @@ impl<T: Copy> Drop for Owned<T> {
     }
 }
 
-/// cuBLASLt's matrices are column-major, so it sees each row-major operand transposed. These describe
-/// `yᵀ = weight xᵀ`.
+/// What cuBLASLt needs to know of one matmul. Its matrices are column-major, so it sees each row-major operand
+/// transposed, and these describe `yᵀ = weight xᵀ`.
 struct Descriptors {
     operation: Owned<Operation>,
     weight: Owned<Layout>,
@@ -171,7 +172,8 @@ impl Blas {
         Ok(Self { api, prepared: HashMap::new(), substituted: HashSet::new(), handle, workspace })
     }
 
-    /// Any offset with the same alignment can stand in for an operand's address.
+    /// Makes a matmul's descriptors and chooses its algorithm. Any offset with the same alignment can stand in for an
+    /// operand's address.
     pub fn prepare(&mut self, matmul: &Matmul<Operand>, candidate: usize) -> Result {
         let problem = Problem::of(matmul, candidate);
         if !self.prepared.contains_key(&problem) {
@@ -186,8 +188,9 @@ impl Blas {
         Ok(())
     }
 
-    /// For a matmul whose usual algorithm cuBLASLt refuses at this row count. Another one is better than no video, but it
-    /// may round floats differently, and ranks cut the rows differently. So the user is told, once for each weight.
+    /// Finds another algorithm, where cuBLASLt refuses the usual one at this row count. That is better than no video,
+    /// but it may round floats differently, and ranks cut the rows differently. So the user is told, once for each
+    /// weight.
     fn substitute(&mut self, problem: Problem) -> Result<Algorithm> {
         let ([weight, x, _], algorithm) = (problem.shapes, self.candidates(problem)?[0]);
         if weight.dtype != DType::I8 && self.substituted.insert(weight) {

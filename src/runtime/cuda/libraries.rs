@@ -1,6 +1,6 @@
 //! Whether NVIDIA's libraries are installed, and which ones this process finds.
 
-use super::blas::{self, Blas};
+use super::blas::{self, Blas, CUBLAS_PACKAGE};
 use super::driver::{DeviceSpan, Gpu};
 use super::loader::Version;
 use super::nccl::SPARK_VERSION_MIN;
@@ -8,9 +8,7 @@ use crate::error::{Error, Result};
 
 /// The first cuBLASLt with kernels that are tuned for GB10.
 const TUNED_CUBLASLT: Version = [13, 1, 0];
-/// NVIDIA numbers its packages by the toolkit. This one has had cuBLAS 13.1 since CUDA 13.0 Update 2.
-pub(super) const CUBLAS_PACKAGE: &str = "libcublas-13-0";
-/// On Arm, an earlier NCCL can lose the slots that its network thread frees, and then hangs.
+/// The first NCCL that is safe on Arm. An earlier one can lose the slots that its network thread frees, and then hangs.
 const ARM_SAFE_NCCL: Version = [2, 29, 3];
 const NCCL_REMEDY: &str = "install the newest libnccl2, or add its folder to LD_LIBRARY_PATH";
 const GB10_ARCHITECTURE: u32 = 121;
@@ -30,16 +28,20 @@ pub fn nvrtc() -> Result<Library> {
     Ok(Library { version: dotted(super::nvrtc::version()?), path: loaded("libnvrtc.so") })
 }
 
-/// With a GPU, this also checks that the library starts. Without one, it can only be loaded.
+/// Finds cuBLASLt. With a GPU, this also checks that it starts.
 pub fn cublaslt(gpu: Option<&Gpu>) -> Result<Library> {
     let [major, minor, patch] = blas::version()?;
-    gpu.map(Gpu::context).transpose()?;
+    if let Some(gpu) = gpu {
+        gpu.context()?;
+    }
     let (started, path) = (Blas::new(DeviceSpan { address: 0, bytes: 0 }), loaded("libcublasLt.so"));
-    gpu.and(Some(started)).transpose()?;
+    if gpu.is_some() {
+        started?;
+    }
     Ok(Library { version: format!("{major}.{minor}.{patch}"), path })
 }
 
-/// Only a run on several ranks asks for it, so no other loads it.
+/// Finds NCCL. Only a run on several ranks calls this, so no other loads it.
 pub fn nccl() -> Result<Library> {
     Ok(Library { version: in_full(super::nccl::version()?), path: loaded("libnccl.so") })
 }

@@ -23,7 +23,8 @@ const MAILBOX_BYTES: u64 = 8 << 10;
 /// A rank may end as soon as its own side of a transfer has, so the other side gets this long to finish.
 const GRACE: Duration = Duration::from_secs(2);
 const ABORT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Between these limits, a poll waits a fiftieth of the time so far. That delays an exchange by 2 % at most.
+/// The shortest and the longest pause between polls. Between them it is a fiftieth of the time so far, which delays an
+/// exchange by 2 % at most.
 const POLL: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(10)];
 
 pub struct NcclLink {
@@ -77,7 +78,8 @@ impl NcclLink {
         Ok(link)
     }
 
-    /// NCCL connects two ranks, and allocates for them, at their first transfer. That must come before the hot path.
+    /// Makes a first transfer with every peer, at which NCCL connects and allocates. That must come before the hot
+    /// path.
     fn connect_all(&self) -> Result {
         let slot = |rank: u32| self.queue.mailbox.span(16 * u64::from(rank)..16 * u64::from(rank + 1));
         slot(self.ranks.rank).fill(&self.queue.stream, 0)?;
@@ -108,15 +110,22 @@ impl NcclLink {
         let (sent, received) = (memory.span(0..bytes), memory.span(bytes..2 * bytes));
         sent.write(stream, &host)?;
         let round = || self.transfer([Transfer::send(next, sent), Transfer::receive(previous, received)].into_iter());
-        // The first round also waits for the slower rank, so it is not timed.
-        let took = round()
-            .map(|()| Instant::now())
-            .and_then(|began| (0..rounds).try_for_each(|_| round()).map(|()| began.elapsed()));
-        let read = took.and_then(|took| received.read(stream, &mut host).map(|()| took));
+        let mut time_rounds = || -> Result<_> {
+            // The first round also waits for the slower rank, so it is not timed.
+            round()?;
+            let began = Instant::now();
+            for _ in 0..rounds {
+                round()?;
+            }
+            let took = began.elapsed();
+            received.read(stream, &mut host)?;
+            Ok(took)
+        };
+        let took = time_rounds();
         if self.is_stuck() {
             std::mem::forget(memory);
         }
-        Ok((read?, host.into_iter().eq(pattern(previous))))
+        Ok((took?, host.into_iter().eq(pattern(previous))))
     }
 
     /// Ends the link after the last transfer. The leader goes last, so that nothing it sent is cut off.
@@ -127,7 +136,7 @@ impl NcclLink {
         }
     }
 
-    /// If so, memory on the GPU must be left for the end of the process to free.
+    /// Whether an abort did not end. Memory on the GPU must then be left for the end of the process to free.
     pub fn is_stuck(&self) -> bool {
         matches!(*self.state(), State::Stuck)
     }
@@ -139,7 +148,14 @@ impl NcclLink {
             communicator.begin_group(stream, transfers)?;
             self.wait(began, || communicator.is_ready())?;
             done.record(stream)?;
-            self.wait(began, || Ok(has_happened(done)? || communicator.is_ready().map(|_| false)?))
+            self.wait(began, || {
+                if has_happened(done)? {
+                    return Ok(true);
+                }
+                // Asking NCCL brings out an error that would keep the event from ever happening.
+                communicator.is_ready()?;
+                Ok(false)
+            })
         })
     }
 
@@ -162,7 +178,7 @@ impl NcclLink {
         Ok(())
     }
 
-    /// After a failure, the communicator is gone.
+    /// Runs `work` on the communicator. After a failure, the communicator is gone.
     fn attempt(&self, work: impl FnOnce(&Communicator) -> Result) -> Result {
         let mut state = self.state();
         let State::Open(communicator) = &*state else {
@@ -175,7 +191,8 @@ impl NcclLink {
         })
     }
 
-    /// A rank that has ended is the likeliest cause of any failure. NCCL may learn of it before its socket has closed.
+    /// Blames a failure on a rank that has ended, if one has. That is the likeliest cause, and NCCL may learn of it
+    /// before the rank's socket has closed.
     fn explain(&self, error: Error) -> Error {
         let began = Instant::now();
         while !self.stop.load(Relaxed) && self.peers.gone().next().is_none() && began.elapsed() < GRACE {
@@ -184,7 +201,8 @@ impl NcclLink {
         if self.stop.load(Relaxed) { Error::interrupted() } else { self.check().err().unwrap_or(error) }
     }
 
-    /// An abort waits for the GPU and for NCCL's own threads. So it runs on a thread that can be left behind.
+    /// Aborts the communicator. That waits for the GPU and for NCCL's own threads, so it runs on a thread that can be
+    /// left behind.
     fn abort(&self, state: &mut State) {
         let communicator = match std::mem::replace(state, State::Stuck) {
             State::Open(communicator) => communicator,
@@ -217,10 +235,9 @@ impl Link for NcclLink {
     }
 
     fn check(&self) -> Result {
-        self.peers.gone().next().map_or(Ok(()), |rank| {
-            Err(Error::failed(format!("rank {rank} has ended"))
-                .remedy("see its messages, and then start every rank again, or rank 0 alone with --num-gpus 1"))
-        })
+        let Some(rank) = self.peers.gone().next() else { return Ok(()) };
+        Err(Error::failed(format!("rank {rank} has ended"))
+            .remedy("see its messages, and then start every rank again, or rank 0 alone with --num-gpus 1"))
     }
 }
 

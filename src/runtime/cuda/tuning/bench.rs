@@ -10,7 +10,7 @@ use crate::runtime::cuda::parity::operands::{Data, encode};
 use crate::runtime::random::Generator;
 use h3run_plan::{ALIGNMENT_BYTES, Access, DType, Int8Matmul, Shape};
 
-/// The fastest of these runs is kept. They follow the run whose result is checked, which warms the GPU up.
+/// The timed runs, of which the fastest is kept. They follow the run whose result is checked, which warms the GPU up.
 const TIMED_RUNS: usize = 3;
 /// An operand repeats this many random values. The number is prime, so that no two rows are alike.
 const PATTERN_VALUES: u32 = 262_139;
@@ -60,11 +60,15 @@ impl Bench<'_> {
         let placed = matmul.map(&mut |&shape, access| {
             let start_bytes = end_bytes;
             end_bytes += shape.extent_bytes().next_multiple_of(ALIGNMENT_BYTES);
-            inputs.extend((access == Access::Read).then_some((start_bytes, shape)));
+            if access == Access::Read {
+                inputs.push((start_bytes, shape));
+            }
             (start_bytes, Operand::new(self.arena.span(start_bytes..start_bytes + shape.extent_bytes()), shape))
         });
         let mut generator = Generator::new(14);
-        inputs.into_iter().try_for_each(|(start_bytes, shape)| self.fill(start_bytes, shape, &mut generator))?;
+        for (start_bytes, shape) in inputs {
+            self.fill(start_bytes, shape, &mut generator)?;
+        }
 
         let (k, shape) = (placed.map(&mut |&(_, operand), _| operand), Int8Shape::of(matmul));
         let (offered, mut expected) = (self.launcher.blas.candidate_count(&int8::sums_of(&k)), None);
@@ -85,7 +89,7 @@ impl Bench<'_> {
         Ok(Timed { shape, rows: matmul.y.rows, outcomes: outcomes.collect::<Result<_>>()? })
     }
 
-    /// The values are random, because tensor cores draw less power over zeros, and can then run faster.
+    /// Fills an operand with random values. Tensor cores draw less power over zeros, and can then run faster.
     fn fill(&self, start_bytes: u64, shape: Shape, generator: &mut Generator) -> Result {
         // The scales bring the sums near 1, where SwiGLU is curved and f16 does not overflow.
         let spread = match shape.dtype {

@@ -1,0 +1,300 @@
+//! Opens a checkpoint: first the components that are at hand, and then, after one download, those that have no config.
+
+use super::component::OpenedComponent;
+use super::{Checkpoint, Config};
+use crate::error::{Error, Result};
+use crate::events::{ScaleDoubt, WeightsEvent};
+use crate::weights::adapters::lora::{GATE, LoraFile};
+use crate::weights::adapters::lora_scale::is_named_by_peft;
+use crate::weights::adapters::peft::CONFIG_FILE;
+use crate::weights::components::OFFICIAL_ID;
+use crate::weights::formats::quantised;
+use crate::weights::formats::statistics::Statistics;
+use crate::weights::options::{DecoderChoice, LoraChoice, Purpose, WeightOptions};
+use crate::weights::recipe::Recipe;
+use crate::weights::search::finder::{ComponentError, Finder, Location};
+use crate::weights::search::light_decoder;
+use crate::weights::sources::local_files::file_name;
+use crate::weights::sources::store::Store;
+use crate::weights::sources::store_pool::StorePool;
+use h3run_plan::{Component, LIGHT_DECODER_CHANNELS, Model};
+use std::cell::OnceCell;
+use std::path::Path;
+use std::rc::Rc;
+use std::sync::atomic::AtomicBool;
+
+impl Checkpoint {
+    /// Opens the components that a request on this DiT uses. It reads headers and configs, but no weights.
+    /// A Hub file that has no config must be fetched for its header, which `Purpose::Plan` refuses to do.
+    ///
+    /// Call [`Self::announce`] afterwards to tell the user what was found.
+    pub fn open(options: WeightOptions, dit: Component, needs_encoders: bool, purpose: Purpose) -> Result<Self> {
+        let mut this = Self { needs_encoders, ..Self::empty(options, purpose)? };
+        let unfetched = this.add_at_hand(&[&[dit, Component::TextEncoder], this.vaes()].concat(), purpose)?;
+        let hub_loras = this.find_loras()?;
+        this.add_light_decoder(purpose)?;
+        this.add_unfetched(unfetched, hub_loras, purpose)?;
+        this.add_loras(dit)?;
+        if this.needs_encoders {
+            this.config.model.check_encoders().map_err(|problem| this.blame(problem))?;
+        }
+        this.announcements.extend(this.recipe.announcement());
+        Ok(this)
+    }
+
+    /// Opens only the two decoders. The rest of the model is a stand-in that must not be traced.
+    pub fn open_decoders(options: WeightOptions) -> Result<Self> {
+        let mut this = Self::empty(options, Purpose::Run)?;
+        let unfetched = this.add_at_hand(this.vaes(), Purpose::Run)?;
+        this.add_light_decoder(Purpose::Run)?;
+        this.add_unfetched(unfetched, Vec::new(), Purpose::Run)?;
+        Ok(this)
+    }
+
+    /// Looks for one component in a local folder, as its own flag would, without checking it against the others.
+    pub fn look_for(component: Component, folder: &Path) -> Result<(), ComponentError> {
+        let mut this = Self::empty(WeightOptions::default(), Purpose::Plan)?;
+        let finder = Finder { has_references: component == Component::TransformerRef, stores: &this.stores };
+        let (location, _) = finder.given(folder, component)?;
+        this.add(&location, component)
+    }
+
+    fn empty(options: WeightOptions, purpose: Purpose) -> Result<Self> {
+        let [video_statistics, audio_statistics] = [Component::VideoVae, Component::AudioVae].map(Statistics::official);
+        let this = Self {
+            config: Config { model: Model::official(), video_statistics, audio_statistics },
+            recipe: Recipe::default(),
+            options,
+            components: Vec::new(),
+            loras: Vec::new(),
+            stores: StorePool::new(purpose == Purpose::Refresh),
+            base: OnceCell::new(),
+            needs_encoders: false,
+            announcements: Vec::new(),
+        };
+        // A bad `--model-path` is refused even if every component has a path of its own.
+        if this.options.model_path.is_some() {
+            this.base()?;
+        }
+        Ok(this)
+    }
+
+    /// The VAEs to open. With the light decoder, the video VAE is needed only to encode pictures and clips. One that
+    /// the user names is still checked, since saved latents remember it.
+    fn vaes(&self) -> &'static [Component] {
+        let needs_video_vae =
+            self.needs_encoders || self.options.vae.is_some() || self.options.decoder == DecoderChoice::Full;
+        if needs_video_vae { &[Component::VideoVae, Component::AudioVae] } else { &[Component::AudioVae] }
+    }
+
+    /// Finds the light decoder, if it is wanted. A plan does not need the file, since TAEH3's sizes are fixed.
+    fn add_light_decoder(&mut self, purpose: Purpose) -> Result {
+        let WeightOptions { decoder, model_path, wants_light_preview, .. } = &self.options;
+        self.config.model.variant.has_light_decoder = *decoder != DecoderChoice::Full;
+        if *decoder != DecoderChoice::Full && self.config.model.transformer.in_channels != LIGHT_DECODER_CHANNELS {
+            let problem =
+                format!("the light decoder takes latents of {LIGHT_DECODER_CHANNELS} channels, and this DiT's differ");
+            return Err(Error::bad_input(problem).remedy("give --decoder full"));
+        }
+        let base = if model_path.is_some() { self.base.get().map(Rc::as_ref) } else { None };
+        let is_previewed = *wants_light_preview && self.config.model.transformer.in_channels == LIGHT_DECODER_CHANNELS;
+        let path = match decoder {
+            DecoderChoice::Full if is_previewed => light_decoder::at_hand(base, &mut self.announcements),
+            _ => light_decoder::find(decoder, base, purpose, &mut self.announcements)?,
+        };
+        self.config.model.variant.has_light_preview =
+            is_previewed && (path.is_some() || *decoder != DecoderChoice::Full);
+        if let Some(path) = path {
+            self.add(&Location::File(path), Component::LightDecoder)?;
+        }
+        Ok(())
+    }
+
+    fn base(&self) -> Result<Rc<Store>> {
+        if let Some(store) = self.base.get() {
+            return Ok(store.clone());
+        }
+        let store =
+            self.stores.open("--model-path", self.options.model_path.as_deref().unwrap_or(Path::new(OFFICIAL_ID)))?;
+        Ok(self.base.get_or_init(|| store).clone())
+    }
+
+    /// Opens the components that need no large download, so that their errors come first. Returns the others.
+    fn add_at_hand(&mut self, components: &[Component], purpose: Purpose) -> Result<Vec<(Component, Location)>> {
+        let has_references = components.contains(&Component::TransformerRef);
+        let mut unfetched = Vec::new();
+        for &component in components {
+            let finder = Finder { has_references, stores: &self.stores };
+            let WeightOptions { model_path, transformer, text_encoder, vae, audio_vae, .. } = &self.options;
+            let given = match component {
+                Component::TextEncoder => text_encoder,
+                Component::Transformer | Component::TransformerRef => transformer,
+                Component::VideoVae => vae,
+                Component::AudioVae => audio_vae,
+                Component::LightDecoder => &None,
+            };
+            let (location, announcement) = match given {
+                Some(path) => finder.given(path, component)?,
+                None if model_path.is_none() && purpose == Purpose::Plan => continue,
+                None => finder.within(&self.base()?, component)?,
+            };
+            self.announcements.extend(announcement);
+            match location {
+                Location::Unfetched { .. } => unfetched.push((component, location)),
+                _ => self.add(&location, component)?,
+            }
+        }
+        Ok(unfetched)
+    }
+
+    /// Checks that each LoRA exists, and replaces the path of each Hub LoRA with its path in the cache. Returns the
+    /// files that still have to be fetched.
+    fn find_loras(&mut self) -> Result<Vec<(Rc<Store>, String)>> {
+        let mut unfetched = Vec::new();
+        for LoraChoice { path, strength, .. } in &mut self.options.loras {
+            let Some((id, file)) = Store::split_hub_file(path) else {
+                LoraFile::open(path, *strength)?;
+                continue;
+            };
+            let blame = |error: Error| error.at(format!("--lora {} is not a local file", path.display()));
+            let store = self.stores.open_on_hub(id).map_err(blame)?;
+            if !store.offers(file).map_err(blame)? {
+                return Err(blame(Error::bad_input(format!("{id} has no file {file}")).remedy("check the spelling")));
+            }
+            let cached = store.path(file);
+            // PEFT keeps the LoRA's scale in a file of its own. A cache that another tool filled may not know of it.
+            if is_named_by_peft(&cached) {
+                match store.has(&Path::new(file).with_file_name(CONFIG_FILE).to_string_lossy()) {
+                    Ok(_) => {}
+                    Err(_) if cached.exists() => self.announcements.push(WeightsEvent::LoraScaleInDoubt {
+                        name: file_name(path),
+                        doubt: ScaleDoubt::ConfigOutOfReach { file: CONFIG_FILE },
+                    }),
+                    Err(error) => return Err(blame(error)),
+                }
+            }
+            if !cached.exists() {
+                unfetched.push((store, file.into()));
+            }
+            *path = cached;
+        }
+        Ok(unfetched)
+    }
+
+    /// Fetches the remaining components together with `other_files`, opens them, and checks the whole model.
+    fn add_unfetched(
+        &mut self,
+        components: Vec<(Component, Location)>,
+        other_files: Vec<(Rc<Store>, String)>,
+        purpose: Purpose,
+    ) -> Result {
+        let files = components.iter().filter_map(|(_, location)| match location {
+            Location::Unfetched { store, file } => Some((store.clone(), file.clone())),
+            _ => None,
+        });
+        let files = Vec::from_iter(files.chain(other_files));
+        if purpose == Purpose::Plan && !files.is_empty() {
+            let list = String::from_iter(files.iter().map(|(_, file)| format!("\n  {file}")));
+            return Err(Error::bad_input("the plan depends on files that are not downloaded yet")
+                .remedy(format!("run `h3run pull` with the same flags to fetch them:{list}")));
+        }
+        // Signals are not handled yet. Ctrl-C ends the process, and the next run resumes the partial file.
+        self.stores.fetch(&files, &AtomicBool::new(false))?;
+        for (component, location) in &components {
+            self.add(location, *component)?;
+        }
+        self.config.model.check().map_err(|problem| self.blame(problem))
+    }
+
+    /// Opens one component, and records its dimensions and its quantisation in the model.
+    fn add(&mut self, location: &Location, component: Component) -> Result<(), ComponentError> {
+        let mut opened = OpenedComponent::open(location, component)?;
+        let Config { model, video_statistics, audio_statistics } = &mut self.config;
+        match component {
+            Component::TextEncoder => (model.text_encoder, model.vision) = opened.qwen()?,
+            Component::Transformer | Component::TransformerRef => {
+                (model.transformer, model.variant.time_curve) = opened.dit()?;
+                opened.check_output_heads(&model.transformer)?;
+                self.recipe = match location {
+                    Location::Folder { store, root, name } => Recipe::of_checkpoint(store, root, name)?,
+                    _ => Recipe::by_name(&opened.catalog.path()),
+                };
+                self.announcements.extend(opened.choose_qkv_layout(self.options.qkv_layout, &model.transformer)?);
+            }
+            Component::VideoVae => {
+                model.vae = opened.video_vae()?;
+                *video_statistics = opened.statistics(model.vae.latent_channels)?;
+                self.announcements.extend(opened.statistics_announcement()?);
+            }
+            Component::AudioVae => {
+                model.audio_vae = opened.audio_vae()?;
+                model.variant.is_audio_norm_folded = opened.lists("decoder.conv_pre.weight")?;
+                *audio_statistics = opened.statistics(model.audio_vae.latent_channels)?;
+                self.announcements.extend(opened.statistics_announcement()?);
+            }
+            Component::LightDecoder => {}
+        }
+        if opened.catalog.is_listed() {
+            model.variant.quantised.extend(quantised::read(&opened.catalog, &mut self.announcements)?);
+        }
+        self.components.push(opened);
+        Ok(())
+    }
+
+    fn add_loras(&mut self, dit: Component) -> Result {
+        for LoraChoice { path, strength, qkv_layout } in &self.options.loras {
+            let mut lora = LoraFile::open(path, *strength)?;
+            self.announcements.extend(lora.choose_qkv_layout(*qkv_layout, &self.config.model)?);
+            self.loras.push(lora);
+        }
+        let in_use = self.loras.iter().filter(|lora| lora.strength != 0.0);
+        self.recipe = std::mem::take(&mut self.recipe).with_loras(in_use.map(|lora| &lora.recipe));
+        // Only a DiT that was trained for sparse attention, as FastH3 was, has gates.
+        let first_gate = format!("transformer_blocks.0.{GATE}");
+        let dit_has_gates = self.component(dit).map_or(Ok(false), |opened| opened.lists(&first_gate))?;
+        let (mut has_gates, mut offers_gates) = (dit_has_gates, dit_has_gates);
+        for lora in &self.loras {
+            offers_gates |= lora.catalog.has(&first_gate)?;
+            has_gates |= lora.catalog.has(&first_gate)? && (lora.strength != 0.0 || self.options.sparsity.is_some());
+        }
+        self.config.model.variant.sparsity = self.sparsity(has_gates)?;
+        if self.loras.is_empty() {
+            return Ok(());
+        }
+        // The gates of a LoRA at a strength of 0 are checked too, although the run leaves them out.
+        let mut gated = self.config.model.clone();
+        gated.variant.sparsity = offers_gates.then_some(0.0);
+        let shapes = gated.dit_shapes();
+        let finder = Finder { has_references: dit == Component::TransformerRef, stores: &self.stores };
+        for (index, lora) in (0..).zip(&self.loras) {
+            if finder.is_for_other_partition(&lora.catalog.path()) {
+                let (name, [needed, named]) = (file_name(&lora.catalog.path()), finder.partitions());
+                self.announcements.push(WeightsEvent::LoraNamedForOtherPartition { name, named, needed });
+            }
+            self.announcements.extend(lora.apply(index, &mut self.config.model, &shapes, dit_has_gates)?);
+        }
+        Ok(())
+    }
+
+    /// The sparsity of attention, or `None` for a DiT without FastH3's gates.
+    fn sparsity(&self, has_gates: bool) -> Result<Option<f64>> {
+        match (has_gates, self.options.sparsity) {
+            (false, None) => Ok(None),
+            (false, Some(_)) => Err(Error::bad_input("this DiT has no gates for sparse attention")
+                .at("--vsa-sparsity")
+                .remedy("use a FastH3 model, or leave the flag out")),
+            (true, given) => given.or(self.recipe.sparsity).map(Some).ok_or_else(|| {
+                Error::bad_input("this DiT has FastH3's gates, but nothing says what it was trained for")
+                    .remedy("give --vsa-sparsity and --timesteps")
+            }),
+        }
+    }
+
+    /// Turns a failed check of the model into an error that names a file. A component that was assumed cannot be at
+    /// fault, so the first one that was opened is named in its place.
+    fn blame(&self, (component, problem): (Component, String)) -> Error {
+        self.component(component)
+            .or(self.components.first())
+            .map_or(Error::failed(problem.clone()), |opened| opened.damaged(problem))
+    }
+}
