@@ -13,6 +13,7 @@ mod job;
 mod media;
 mod memory;
 mod output;
+mod prompt_help;
 mod request;
 mod runtime;
 mod store;
@@ -38,6 +39,8 @@ pub mod for_benchmarks {
 pub mod for_fuzzing {
     pub use crate::media::footage::{Clip, Picture};
     pub use crate::media::mp4::Tags;
+    pub use crate::request::lines::{LineFile, parse_line};
+    pub use crate::request::settings::{Layer, parse::from_words};
     pub use crate::runtime::rendezvous::{Answer, Hello, Line};
     pub use crate::weights::{Header, parse_format_tag};
 }

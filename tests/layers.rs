@@ -14,7 +14,7 @@ const LAYERS: [&[&str]; 11] = [
     &["output"],
     &["request"],
     &["store"],
-    &["weights", "media", "memory"],
+    &["weights", "media", "memory", "prompt_help"],
     &["runtime"],
     &["events"],
     &["error"],

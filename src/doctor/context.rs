@@ -2,8 +2,8 @@
 
 use super::Findings;
 use crate::error::Result;
-use crate::pipeline::memory::system::HostMemory;
-use crate::pipeline::planner::CUDA_BYTES;
+use crate::job::planner::CUDA_BYTES;
+use crate::memory::system::HostMemory;
 use crate::runtime::cuda::context::{overhead_bytes, used_bytes};
 use crate::runtime::cuda::{Gpu, Images};
 use h3run_plan::Bytes;

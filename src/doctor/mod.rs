@@ -12,6 +12,7 @@ mod report;
 mod rows;
 mod speed;
 mod staging;
+mod trial;
 mod whole_run;
 mod work;
 

@@ -4,9 +4,9 @@
 //! copies on the readers' streams, the fences that free a slot of the ring, and the downloads.
 
 use super::report::{DISTRUST, Findings};
+use crate::doctor::trial::{Trial, TrialWeights};
 use crate::error::{Error, Result};
-use crate::pipeline::prompt::present;
-use crate::pipeline::trial::{Trial, TrialWeights};
+use crate::request::tokens::present;
 use crate::runtime::cuda::Gpu;
 use crate::runtime::cuda::parity::operands::decode;
 use crate::runtime::cuda::parity::relative_error;

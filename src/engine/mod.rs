@@ -4,7 +4,7 @@
 //! Submission --resolve--> Resolved --admit--> Admitted --run--> files
 //! ```
 //!
-//! `plan` and `tune` stop after resolving. The doctor runs a [`trial::Trial`], which makes no video.
+//! `plan` and `tune` stop after resolving.
 
 mod admission;
 mod arena;
@@ -32,7 +32,6 @@ mod states;
 mod tags;
 #[cfg(test)]
 mod tests;
-pub mod trial;
 mod tune;
 mod turns;
 mod wall_time;

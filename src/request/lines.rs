@@ -26,14 +26,19 @@ pub struct Line {
 }
 
 impl LineFile {
+    /// The settings that a line may give.
+    pub fn keys(self) -> Vec<String> {
+        let own_key = if let Self::Batch = self { "output" } else { "cut" };
+        [keys_of::<ShotSettings>(), vec![own_key.into()]].concat()
+    }
+
     /// Each line that is not blank, or what is wrong with it. Adds the files that the lines name to `inputs`.
     pub fn read(self, path: &Path, inputs: &mut Vec<NamedFile>) -> Result<Vec<Result<Line>>> {
-        let (flag, what, own_key) = match self {
-            Self::Batch => ("--batch", "takes", "output"),
-            Self::Film => ("--film", "shots", "cut"),
+        let (flag, what) = match self {
+            Self::Batch => ("--batch", "takes"),
+            Self::Film => ("--film", "shots"),
         };
-        let (text, keys) =
-            (read_lines(path, FILE_BYTES_MAX)?, [keys_of::<ShotSettings>(), vec![own_key.into()]].concat());
+        let (text, keys) = (read_lines(path, FILE_BYTES_MAX)?, self.keys());
         let lines =
             Vec::from_iter((1..).zip(text.lines()).filter(|(_, text)| !text.trim().is_empty()).take(LINES_MAX + 1));
         let place = |number: usize| format!("{flag} {}, line {number}", path.display());

@@ -12,7 +12,6 @@ mod listing;
 mod measure;
 mod measurer;
 mod problems;
-pub mod prompt;
 mod ranks;
 mod record;
 mod seeds;
@@ -23,6 +22,7 @@ mod specs;
 mod submission;
 mod take;
 mod timeline;
+pub mod tokens;
 
 pub use format::{format_of, samples_in};
 pub use listing::{MeasuredLine, measure_lines};

@@ -2,8 +2,8 @@
 
 use super::edit::Edit;
 use super::measure::{self, Defaults};
-use super::prompt::present;
 use super::specs::ShotSpec;
+use super::tokens::present;
 use crate::error::{Error, Result};
 use crate::media::{Fit, InputFile};
 use crate::runtime::inputs::Inputs;

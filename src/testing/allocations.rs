@@ -10,6 +10,8 @@ const HOT_THREADS: [&[u8]; 2] = [b"h3run-executor", b"h3run-reader"];
 
 pub static IS_COUNTING: AtomicBool = AtomicBool::new(false);
 pub static COUNT: AtomicUsize = AtomicUsize::new(0);
+/// All that is allocated on the heap now, by any thread.
+pub static HEAP_BYTES: AtomicUsize = AtomicUsize::new(0);
 static HOT_THREADS_IN_USE: RwLock<()> = RwLock::new(());
 
 /// Held by every test that starts such threads, so that their start-up is not counted against another test.
@@ -30,8 +32,9 @@ unsafe extern "C" {
     fn prctl(option: c_int, ...) -> c_int;
 }
 
-fn count() {
+fn count(layout: Layout) {
     const GET_NAME: c_int = 16;
+    HEAP_BYTES.fetch_add(layout.size(), SeqCst);
     if IS_COUNTING.load(SeqCst) {
         let mut name = [0u8; 16];
         // SAFETY: the kernel writes at most 16 bytes. The standard library's way to ask may allocate.
@@ -43,18 +46,19 @@ fn count() {
 // SAFETY: every call goes to the system's allocator unchanged. The default `realloc` calls `alloc`.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        count();
+        count(layout);
         // SAFETY: the caller's promises are the same.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        count();
+        count(layout);
         // SAFETY: the caller's promises are the same.
         unsafe { System.alloc_zeroed(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        HEAP_BYTES.fetch_sub(layout.size(), SeqCst);
         // SAFETY: the caller's promises are the same.
         unsafe { System.dealloc(pointer, layout) }
     }

@@ -154,3 +154,19 @@ fn a_video_carries_its_prompt_seed_settings_and_version() {
     assert_eq!([&tags["description"], &tags["encoder"]], [prompt, concat!("h3run ", env!("CARGO_PKG_VERSION"))]);
     assert_eq!([&settings["seed"], &settings["width"], &settings["num_frames"], &settings["passes"]], [42, 32, 22, 1]);
 }
+
+#[test]
+fn a_batch_and_a_film_of_four_read_the_dit_once() {
+    let sandbox = Sandbox::new();
+    sandbox.write("lines", "{}\n{\"prompt\": \"hen\"}\n{}\n{\"seed\": 3}");
+    let read_bytes = |flags: &str| {
+        let request = "--model-path model --num-frames 56 --steps 2 --save-latents latents --no-decode --report report";
+        sandbox.small(&format!("{request} {flags}")).succeeds();
+        let stages = sandbox.report("report")["stages"].as_array().cloned().unwrap();
+        ["modulation", "denoise"]
+            .map(|name| stages.iter().find(|stage| stage["name"] == name).unwrap()["read_bytes"].as_u64().unwrap())
+    };
+    let once = read_bytes("");
+    assert!(once[1] > 0);
+    assert_eq!([read_bytes("--batch lines"), read_bytes("--film lines")], [once; 2]);
+}

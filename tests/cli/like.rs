@@ -125,7 +125,10 @@ fn older_tags_give_what_they_hold_and_no_metadata_leaves_none() {
     let flags = format!("--model-path model {SIZE} -p secret --seed 3 --passes 3 --video-shift 4 --image mask.png");
     sandbox.run(&format!("{flags} -o new.mp4 --dump expected")).succeeds();
     let mut old = sandbox.read("new.mp4");
-    // The first release wrote the same tags, but for these.
+    // The first release wrote the same tags, but had a key for the model, and no flags.
+    let (now, then) = (br#""run_flags":["--model-path=model"]"#, r#""model":"model""#);
+    let at = old.windows(now.len()).position(|word| word == now).unwrap();
+    old[at..at + now.len()].copy_from_slice(format!("{then:width$}", width = now.len()).as_bytes());
     while let Some(at) = old.windows(6).position(|word| word == b"flags\"") {
         old[at] = b'_';
     }

@@ -138,7 +138,9 @@ fn cuda_nvfp4_converts_int8_weights_and_keeps_a_lora() {
     let (actual, said) =
         sandbox.dump("--model-path comfy --tokenizer base --device cuda --linear nvfp4 --lora lora:16");
     assert!(said.contains("NVFP4 matmuls in denoise"), "{said}");
-    assert_dumps_close(&actual, &with, 0.2);
+    // To show above the noise of 4 bits, this LoRA is several times as large as the weights. It is rounded with them, so
+    // its own term carries that noise too.
+    assert_dumps_close(&actual, &with, 0.35);
     let distance = |other: &[u8]| -> f32 {
         let [a, b] = [&actual[..], other].map(|dump| super::tensor(dump, "latents").1);
         a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt()

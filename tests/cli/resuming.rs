@@ -237,7 +237,7 @@ fn saved_latents_decode_to_the_same_video_without_the_other_weights() {
     for name in ["latents", "audio_latents", "video", "audio"] {
         assert!(tensor(&sandbox.read("again"), name) == tensor(&sandbox.read("whole"), name), "{name}");
     }
-    let later = String::from_utf8_lossy(&sandbox.read("alone")[8..]).find(r#""version":"1""#).unwrap() + 8 + 11;
+    let later = String::from_utf8_lossy(&sandbox.read("alone")[8..]).find(r#""version":"2""#).unwrap() + 8 + 11;
     sandbox.write("later", [&sandbox.read("alone")[..later], b"3", &sandbox.read("alone")[later + 1..]].concat());
     for (file, cause) in
         [("later", "upgrade"), ("model/vae/shard-0.safetensors", "no `latents`"), ("whole.mp4", "not safetensors")]

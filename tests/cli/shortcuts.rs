@@ -118,10 +118,10 @@ fn each_shortcut_has_its_own_state_and_resumes_to_the_same_bytes() {
 }
 
 #[test]
-fn finished_latents_have_no_history_and_stay_at_version_1() {
+fn finished_latents_have_no_history() {
     let sandbox = Sandbox::new();
     sandbox.small("--model-path model --steps 6 --full-every 2 --sampler res_multistep --save-latents st").succeeds();
-    assert!(sandbox.holds("st", r#""version":"1""#) && !sandbox.holds("st", "velocity"));
+    assert!(sandbox.holds("st", r#""version":"2""#) && !sandbox.holds("st", "velocity"));
 }
 
 #[test]

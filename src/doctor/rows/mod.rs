@@ -14,10 +14,10 @@ mod tests;
 
 use super::report::{DISTRUST, Findings};
 use super::work::{FASTH3_SPARSITY, Work, kernels, signature};
+use crate::doctor::trial::with_small_text_encoder;
+use crate::doctor::trial::{Trial, TrialWeights, with_one_pass};
 use crate::error::{Error, Result};
 use crate::events::{DoctorEvent, emit};
-use crate::pipeline::trial::with_small_text_encoder;
-use crate::pipeline::trial::{Trial, TrialWeights, with_one_pass};
 use crate::runtime::backend::{Backend, View};
 use crate::runtime::cuda::Gpu;
 use crate::runtime::executor::{Probe, Sink};

@@ -2,8 +2,8 @@
 
 use super::tally::{StageTime, tally};
 use super::timer::Timer;
+use crate::doctor::trial::with_small_text_encoder;
 use crate::error::{Error, Result};
-use crate::pipeline::trial::with_small_text_encoder;
 use h3run_plan::{
     AUDIO_HOP_SAMPLES, Condition, Conditions, Device, Footage, Model, Request, Role, SAMPLE_RATE_HZ, Schedule, Stage,
     Target, round_frames, trace,

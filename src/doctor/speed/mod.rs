@@ -11,11 +11,11 @@ mod timer;
 
 use super::Findings;
 use super::work::{FASTH3_SPARSITY, Family};
+use crate::doctor::trial::{with_one_pass, with_small_text_encoder};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{DoctorEvent, emit};
-use crate::pipeline::memory::Budget;
-use crate::pipeline::planner::Planner;
-use crate::pipeline::trial::{with_one_pass, with_small_text_encoder};
+use crate::job::planner::Planner;
+use crate::memory::Budget;
 use crate::runtime::cuda::Gpu;
 use encoders::EncodedInput;
 use h3run_plan::{

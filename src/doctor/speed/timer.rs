@@ -2,8 +2,8 @@
 //!
 //! The ops run in their real order on one another's results, so indices are valid, and caches are as warm as in a run.
 
+use crate::doctor::trial::{Trial, TrialWeights};
 use crate::doctor::work::signature;
-use crate::engine::trial::{Trial, TrialWeights};
 use crate::error::Result;
 use crate::runtime::backend::{Backend, Stopwatch, View};
 use crate::runtime::cuda::Gpu;

@@ -2,7 +2,7 @@
 
 use crate::engine::inputs::{Noise, complete};
 use crate::error::Result;
-use crate::request::prompt::present;
+use crate::request::tokens::present;
 use crate::runtime::cuda::Gpu;
 use crate::runtime::executor::*;
 use crate::runtime::inputs::Inputs;

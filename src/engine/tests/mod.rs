@@ -1,3 +1,4 @@
 mod execution;
 mod fixture;
+mod jobs;
 mod ranks;

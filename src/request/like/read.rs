@@ -7,8 +7,9 @@ use super::tags::{ShotTags, VideoTags};
 use crate::error::{Error, Result};
 use crate::events::{JobEvent, emit};
 use crate::media::mp4::Tags;
+use crate::request::lines::LineFile;
 use crate::request::record::shot_record;
-use crate::request::settings::{Layer, LossySettings, Settings, ShotSettings, WeightSettings, keys_of, parse};
+use crate::request::settings::{Layer, LossySettings, Settings, WeightSettings, keys_of, parse};
 use crate::store::fingerprint::WeightRecords;
 use std::path::Path;
 
@@ -52,7 +53,7 @@ impl Like {
         let finder = Finder::new(video, typed, saved, &tags.weights);
         let run_keys = [keys_of::<WeightSettings>(), keys_of::<LossySettings>(), vec!["quality".into()]].concat();
         let mut settings = finder.with_weights(parse::from_words(&run_flags, &run_keys)?.left_by(typed))?;
-        let mut shot_keys = [keys_of::<ShotSettings>(), vec!["cut".into()]].concat();
+        let mut shot_keys = LineFile::Film.keys();
         shot_keys.retain(|key| key != "prompt-file");
         let find_inputs = |mut tagged: Settings, own: &ShotTags| {
             tagged.shot.inputs.fit = tagged.shot.inputs.fit.or(own.fit(&tagged, typed));

@@ -4,7 +4,7 @@ mod random;
 
 pub use random::with_small_text_encoder;
 
-use super::inputs::{self, Noise};
+use crate::engine::inputs::{self, Noise};
 use crate::error::{Error, Result};
 use crate::job::planner::{CUDA_BYTES, Planner};
 use crate::memory::Budget;

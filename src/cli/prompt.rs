@@ -1,12 +1,9 @@
-//! Help with H3's prompt format: `h3run prompt`, and the warnings of any command that has a prompt.
-
-mod labels;
-mod skeleton;
-mod slips;
+//! `h3run prompt`, and the warnings of any command that has a prompt.
 
 use super::gather::submission;
 use super::terminal::{print, say};
 use crate::error::Result;
+use crate::prompt_help::{skeleton, slips};
 use crate::request::settings::Settings;
 use crate::request::{Defaults, Problems, Timeline, measure_lines};
 use crate::store::files::last_name;
@@ -21,7 +18,7 @@ pub fn prompt(typed: Settings) -> Result {
     for (index, setup) in lines.values().flat_map(|line| &line.timeline.setups).enumerate() {
         let names = Vec::from_iter(setup.files.iter().map(|file| last_name(&file.path)));
         let continues = setup.edit.as_ref().is_some_and(|edit| edit.givens.past.is_some());
-        let text = skeleton::skeleton(&setup.size, &names, continues, setup.spec.prompt.as_deref());
+        let text = skeleton(&setup.size, &names, continues, setup.spec.prompt.as_deref());
         if let Some(place) = &setup.spec.place {
             say(format_args!("For {place}:"));
         }
@@ -38,7 +35,7 @@ pub fn warn_of_slips<'a>(timelines: impl Iterator<Item = &'a Rc<Timeline>>) {
     for setup in timelines.iter().flat_map(|timeline| &timeline.setups) {
         let Some(prompt) = &setup.spec.prompt else { continue };
         let place = setup.spec.place.as_ref().map(|place| format!("{place}: ")).unwrap_or_default();
-        for slip in slips::slips(prompt, &setup.size) {
+        for slip in slips(prompt, &setup.size) {
             say(format_args!("warning: {place}{slip}"));
         }
     }
