@@ -1,7 +1,9 @@
 //! A traced request: stages of ops over values, each of which lives in a named buffer.
 
-use crate::residency::RING_SLOTS;
 use crate::{Access, Direction, Group, Kernel, Modality, SamplerState, SparseTable, Stage, Tensor, Transfer};
+
+/// The slots of the ring through which weights stream. One is filled while the other is used.
+pub const RING_SLOTS: usize = 2;
 
 /// Tables that the host computes before the first op. A number is an index into the conditions of the request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -3,11 +3,9 @@
 //! This is the only thing that a budget changes. Spare memory above a stage's peak holds layers that are used more
 //! than once; the others take turns in the ring. A caller may also give groups homes that outlast the program.
 
+use crate::program::RING_SLOTS;
 use crate::{Bound, Op, Program, StageOps};
 use std::collections::{BTreeMap, BTreeSet};
-
-/// One slot is filled while the other is used.
-pub const RING_SLOTS: usize = 2;
 
 /// One reading of one group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

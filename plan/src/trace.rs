@@ -1,8 +1,8 @@
 //! The recorder that the model is written against.
 
 use crate::layout::ALIGNMENT_BYTES;
+use crate::program::RING_SLOTS;
 use crate::program::Value;
-use crate::residency::RING_SLOTS;
 use crate::weights::{Declared, GroupBuilder};
 use crate::{
     Base, Component, DType, Elementwise, Group, Input, Item, Kernel, Matmul, Op, Program, Shape, Spooled, Stage,

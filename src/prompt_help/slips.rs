@@ -7,15 +7,16 @@ mod fields;
 mod mentions;
 mod shots;
 mod speech;
+mod text;
 
-use super::labels::{PLACEHOLDER_END, PLACEHOLDER_START, is_unprintable};
+use super::labels::{PLACEHOLDER_END, PLACEHOLDER_START};
 use fields::Fields;
 use h3run_plan::Request;
+use text::{excerpt, words_in};
 
 const SLIPS_MAX: usize = 10;
-const EXCERPT_CHARACTERS_MAX: usize = 32;
 
-/// Each names a slip and its remedy.
+/// The warnings about a prompt. Each names a slip and its remedy.
 pub fn slips(prompt: &str, request: &Request) -> Vec<String> {
     let (prompt, unfilled) = without_placeholders(prompt);
     let fields = Fields::of(&prompt);
@@ -68,34 +69,11 @@ fn embedding(prompt: &str) -> Option<String> {
     ))
 }
 
-/// The text before and after each `word` that is not the end of a longer one.
-fn words_in<'a>(text: &'a str, word: &'a str) -> impl Iterator<Item = (&'a str, &'a str)> {
-    let sides = text.match_indices(word).map(|(at, word)| (&text[..at], &text[at + word.len()..]));
-    sides.filter(|(before, _)| !before.ends_with(|last: char| last.is_ascii_alphanumeric() || last == '_'))
-}
-
-/// The number that `text` starts with, and what follows it.
-fn split_number(text: &str) -> Option<(u32, &str)> {
-    let (digits, rest) = text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
-    Some((digits.parse().ok()?, rest))
-}
-
-/// Whether what comes after `before` is the first thing on its line.
-fn is_line_start(before: &str) -> bool {
-    before.trim_end_matches([' ', '\t']).chars().next_back().is_none_or(|last| last == '\n')
-}
-
-/// The start of the user's text, made safe to print.
-fn excerpt(text: &str) -> String {
-    let mut characters = text.trim().chars().map(|character| if is_unprintable(character) { ' ' } else { character });
-    let start = String::from_iter(characters.by_ref().take(EXCERPT_CHARACTERS_MAX));
-    if characters.next().is_some() { format!("{}...", start.trim_end()) } else { start }
-}
-
 #[cfg(test)]
 mod tests {
     use super::super::labels::tests::*;
     use super::*;
+    use crate::prompt_help::labels::is_unprintable;
     use h3run_plan::Condition;
 
     /// There must be one warning for each of `expected`, which holds a part of it.

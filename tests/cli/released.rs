@@ -32,6 +32,53 @@ fn a_run_that_version_1_began_goes_on_from_its_pass() {
 }
 
 #[test]
+fn state_of_version_2_goes_on_with_its_history() {
+    let sandbox = Sandbox::new();
+    let flags = "--model-path model --prompt fox --device cpu --height 32 --width 32 --num-frames 22 --passes 40 \
+                 --sampler res_multistep --full-every 2 --exact-passes 1 --output clip.mp4";
+    sandbox.run(&format!("{flags} --dump whole")).succeeds();
+    sandbox.write("h3run-235ce27631f26606.resume", include_bytes!("../golden/state-v2.safetensors"));
+    assert_eq!(sandbox.resumed_at_pass(&format!("{flags} --dump resumed")).0, 3);
+    assert_dumps_close(&sandbox.read("resumed"), &sandbox.read("whole"), 1e-4);
+}
+
+#[test]
+fn a_films_shots_of_version_1_are_not_sampled_again() {
+    let sandbox = Sandbox::new();
+    sandbox.write("film", "{\"prompt\": \"A fox.\"}\n{\"prompt\": \"It runs.\", \"seed\": 5}\n");
+    let flags =
+        "--model-path model --device cpu --height 32 --width 32 --num-frames 56 --passes 2 --film film --no-decode";
+    sandbox.run(&format!("{flags} --save-latents new/latents")).succeeds();
+    std::fs::create_dir(sandbox.path("h3run-shots")).unwrap();
+    for shot in crate::paths::in_checkout("tests/golden/shots-v1").read_dir().unwrap().map(Result::unwrap) {
+        std::fs::copy(shot.path(), sandbox.path("h3run-shots").join(shot.file_name())).unwrap();
+    }
+    assert_eq!(sandbox.resumed_at_pass(&format!("{flags} --save-latents latents")).0, 4);
+    for name in ["latents", "audio_latents"] {
+        assert_close(
+            name,
+            &tensor(&sandbox.read("latents"), name).1,
+            &tensor(&sandbox.read("new/latents"), name).1,
+            1e-4,
+        );
+    }
+}
+
+/// That release stretched a keyframe by default.
+#[test]
+fn tags_of_version_1_make_their_video_again() {
+    let sandbox = Sandbox::new();
+    sandbox.write("wide.png", include_bytes!("../golden/inputs/wide.png"));
+    sandbox.write("old.mp4", include_bytes!("../golden/tags-v1.mp4"));
+    sandbox.run("--like old.mp4 --device cpu -o like.mp4").succeeds();
+    sandbox.write("prompt", "A fox.");
+    let flags = "--model-path model --prompt-file prompt --seed 7 --timesteps 900,500 --video-shift 4 --sampler renoise \
+                 --image wide.png --fit stretch --quality low -o typed.mp4";
+    sandbox.small(flags).succeeds();
+    assert!(sandbox.media_of("like.mp4") == sandbox.media_of("typed.mp4"));
+}
+
+#[test]
 fn an_envelope_of_version_1_plans_and_runs() {
     let sandbox = Sandbox::new();
     sandbox.write("baked.toml", include_bytes!("../golden/envelope-v1.toml"));

@@ -14,8 +14,8 @@ use crate::output;
 use crate::runtime::{executor, reader};
 use baked::BAKED;
 use h3run_plan::{
-    BakedFor, Bound, Bytes, Device, Forecast, Layout, Model, Outline, Program, Ranks, Request, RequestShape, Residency,
-    Scope, Target, bind, check_exchanges, outline, sketch, trace_part,
+    BakedFor, Bound, Bytes, CHUNK_FRAMES, Device, Forecast, Layout, Model, Outline, Program, Ranks, Request,
+    RequestShape, Residency, Scope, TAIL_FRAMES, Target, bind, check_exchanges, outline, sketch, trace_part,
 };
 use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
@@ -229,13 +229,34 @@ impl Planner {
     fn plan_for(&self, needs: &Needs, budget: &Budget) -> Result<Plan> {
         let (layout, origin) = self.choose_layout(needs, budget)?;
         if needs.forecast_on(layout).total_bytes() > budget.bytes {
-            return Err(self.too_large(needs, layout, budget));
+            let advice = self.advice(needs, budget);
+            return Err(refusal::too_large(layout.largest_stage().id, needs.forecast_on(layout), budget, &advice));
         }
         let arena_bytes = needs.outline.arena_bytes(layout, budget.bytes - needs.overhead.total_bytes());
         Ok(Plan { layout: layout.clone(), origin, forecast: Forecast { arena_bytes, ..needs.overhead } })
     }
 
-    /// The user's envelope; or a baked layout that serves, wastes little and is within the budget; or a layout of its
+    /// What else would help a request that is too large for the budget.
+    fn advice(&self, needs: &Needs, budget: &Budget) -> String {
+        let request @ Request { width, height, .. } = &needs.request;
+        if self.envelope_for(needs).is_some() {
+            return " Without --plan, the request may need less.".into();
+        }
+        if !matches!(needs.scope, Some(Scope::Sample { .. })) {
+            return String::new();
+        }
+        let lengths = Vec::from_iter((1..request.frame_chunks()).map(|chunks| chunks * CHUNK_FRAMES + TAIL_FRAMES));
+        let fitting = lengths.partition_point(|&frames| {
+            let needs = self.needs(&Request { frames, ..request.clone() }, Scope::WHOLE);
+            needs.forecast_on(needs.own_layout()).total_bytes() <= budget.bytes
+        });
+        match lengths[..fitting].last() {
+            Some(frames) => format!(" The longest clip that fits at {width}x{height} is --num-frames {frames}."),
+            None => format!(" No clip fits at {width}x{height}, however short."),
+        }
+    }
+
+    /// Chooses the user's envelope; or a baked layout that serves, wastes little and is within the budget; or a layout of its
     /// own.
     fn choose_layout<'a>(&'a self, needs: &'a Needs, budget: &Budget) -> Result<(&'a Layout, Origin)> {
         let demand = &needs.outline.demand;

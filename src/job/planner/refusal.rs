@@ -1,42 +1,20 @@
 //! The errors for a request that does not fit, each with remedies that are known to work.
 
-use super::{Needs, Planner};
 use crate::error::Error;
 use crate::memory::Budget;
-use h3run_plan::{Bytes, CHUNK_FRAMES, Layout, Misfit, Request, Role, Scope, TAIL_FRAMES};
+use h3run_plan::{Bytes, Forecast, Misfit, Request, Role, Stage};
 use std::path::Path;
 
-impl Planner {
-    pub(super) fn too_large(&self, needs: &Needs, layout: &Layout, budget: &Budget) -> Error {
-        let (stage, least) = (layout.largest_stage().id, needs.forecast_on(layout));
-        let needed = Bytes(least.total_bytes()).rounded_up();
-        let mut message = format!(
-            "not enough memory: the {stage} stage needs {needed} in all ({} of arena, {} of staging and allowance), \
-             and there is {budget}.\nThe smallest budget that works is --memory {}.",
-            Bytes(least.arena_bytes),
-            Bytes(least.overhead_bytes()),
-            needed.to_string().replace(' ', ""),
-        );
-        let Request { width, height, .. } = needs.request;
-        if self.envelope_for(needs).is_some() {
-            message += " Without --plan, the request may need less.";
-        } else if matches!(needs.scope, Some(Scope::Sample { .. })) {
-            message += &match self.longest_clip(&needs.request, budget) {
-                Some(frames) => format!(" The longest clip that fits at {width}x{height} is --num-frames {frames}."),
-                None => format!(" No clip fits at {width}x{height}, however short."),
-            };
-        }
-        Error::does_not_fit(message)
-    }
-
-    fn longest_clip(&self, request: &Request, budget: &Budget) -> Option<u32> {
-        let lengths = Vec::from_iter((1..request.frame_chunks()).map(|chunks| chunks * CHUNK_FRAMES + TAIL_FRAMES));
-        let fitting = lengths.partition_point(|&frames| {
-            let needs = self.needs(&Request { frames, ..request.clone() }, Scope::WHOLE);
-            needs.forecast_on(needs.own_layout()).total_bytes() <= budget.bytes
-        });
-        lengths[..fitting].last().copied()
-    }
+/// `least` is the forecast of the smallest plan, and `stage` the one that sets its arena.
+pub fn too_large(stage: Stage, least: Forecast, budget: &Budget, advice: &str) -> Error {
+    let needed = Bytes(least.total_bytes()).rounded_up();
+    Error::does_not_fit(format!(
+        "not enough memory: the {stage} stage needs {needed} in all ({} of arena, {} of staging and allowance), and \
+         there is {budget}.\nThe smallest budget that works is --memory {}.{advice}",
+        Bytes(least.arena_bytes),
+        Bytes(least.overhead_bytes()),
+        needed.to_string().replace(' ', ""),
+    ))
 }
 
 pub fn too_large_together(needed_bytes: u64, budget: &Budget) -> Error {

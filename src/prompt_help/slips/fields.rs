@@ -1,7 +1,7 @@
 //! Where a prompt's fields lie, and whether they are the ones that its request needs.
 
 use super::super::labels::*;
-use super::{is_line_start, words_in};
+use super::text::{is_line_start, words_in};
 use h3run_plan::Request;
 
 pub struct Fields<'a> {

@@ -1,7 +1,8 @@
 //! The labels that a prompt uses, against the request's inputs and the prompt's own definitions.
 
 use super::super::labels::*;
-use super::{Fields, excerpt, is_line_start, split_number, words_in};
+use super::fields::Fields;
+use super::text::{excerpt, is_line_start, split_number, words_in};
 use h3run_plan::{Request, Role};
 use std::collections::HashSet;
 

@@ -1,7 +1,7 @@
 //! The numbers of a prompt's shots, and the times of its cuts.
 
 use super::super::labels::seconds;
-use super::{is_line_start, split_number};
+use super::text::{is_line_start, split_number};
 use h3run_plan::FRAMES_PER_SECOND;
 
 struct Shot {

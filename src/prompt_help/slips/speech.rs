@@ -1,6 +1,6 @@
 //! Speech, which H3 expects between `<d>[Language]` and `</d>`. It takes words in quotes for text on screen.
 
-use super::excerpt;
+use super::text::excerpt;
 
 const SPEECH_VERBS: &str = "say says said saying ask asks asked asking reply replies replied answers shout shouts \
     shouted shouting whisper whispers whispered whispering yell yells yelled yelling screams exclaims mutters murmurs \

@@ -19,6 +19,7 @@ use crate::error::{Error, Result};
 use crate::runtime::backend::Uploader;
 use crate::runtime::sync::{Monitor, OnExit};
 use h3run_plan::{Load, StageLoads};
+use pieces::READ_BYTES;
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::sync::Barrier;
@@ -26,8 +27,6 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
 pub const THREADS: usize = 4;
-/// Reads of this size reach the full rate of a Spark's disk.
-const READ_BYTES: usize = 16 << 20;
 /// A direct read's offset, length and address must be multiples of this.
 const ALIGNMENT_BYTES: usize = 4096;
 /// A read is extended to an aligned offset at each end, so it needs a little extra room.

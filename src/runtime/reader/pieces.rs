@@ -1,9 +1,12 @@
 //! What the reader must read: byte ranges of files, each with its conversion and its place in a group of weights.
 
-use super::{Conversion, FileIdentity, READ_BYTES};
+use super::{Conversion, FileIdentity};
 use h3run_plan::QuantiseOnLoad;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
+
+/// Reads of this size reach the full rate of a Spark's disk.
+pub const READ_BYTES: usize = 16 << 20;
 
 #[derive(Debug, Default)]
 pub struct WeightPieces {
