@@ -168,5 +168,8 @@ fn a_batch_and_a_film_of_four_read_the_dit_once() {
     };
     let once = read_bytes("");
     assert!(once[1] > 0);
-    assert_eq!([read_bytes("--batch lines"), read_bytes("--film lines")], [once; 2]);
+    assert_eq!(read_bytes("--batch lines"), once);
+    // A shot that continues another has timesteps of its own, for which the small time embedder is read again.
+    let [modulation, denoise] = read_bytes("--film lines");
+    assert!(denoise == once[1] && modulation < once[0] + once[0] / 20);
 }

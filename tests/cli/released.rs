@@ -74,7 +74,7 @@ fn tags_of_version_1_make_their_video_again() {
     sandbox.write("prompt", "A fox.");
     let flags = "--model-path model --prompt-file prompt --seed 7 --timesteps 900,500 --video-shift 4 --sampler renoise \
                  --image wide.png --fit stretch --quality low -o typed.mp4";
-    sandbox.small(flags).succeeds();
+    sandbox.run(&format!("{flags} --device cpu --height 32 --width 32 --num-frames 22")).succeeds();
     assert!(sandbox.media_of("like.mp4") == sandbox.media_of("typed.mp4"));
 }
 

@@ -37,19 +37,18 @@ impl Studio {
         studio
     }
 
-    /// Overwrites some weights of the DiT's first block.
+    /// Overwrites some weights in a block of the DiT.
     fn spoil(&self, model: &str, byte: u8) {
-        for shard in crate::weights::files_named(
-            &self.folder.path().join(model).join("transformer"),
-            "shard-0.safetensors".as_ref(),
-        ) {
-            let mut bytes = fs::read(&shard).unwrap();
-            let (header_bytes, header) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
-            let blocks = header.tensors().into_iter().filter(|(name, _)| name.starts_with("transformer_blocks.0.ff"));
-            let start = 8 + header_bytes + blocks.map(|(_, info)| info.data_offsets.0).min().unwrap();
-            bytes[start..start + 64].fill(byte);
-            fs::write(shard, bytes).unwrap();
-        }
+        let shard = self.folder.path().join(model).join("transformer/shard-1.safetensors");
+        let mut bytes = fs::read(&shard).unwrap();
+        let (header_bytes, header) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
+        let matrices = header
+            .tensors()
+            .into_iter()
+            .filter(|(name, _)| name.starts_with("transformer_blocks.") && name.contains(".ff."));
+        let start = 8 + header_bytes + matrices.map(|(_, info)| info.data_offsets.0).min().unwrap();
+        bytes[start..start + 64].fill(byte);
+        fs::write(shard, bytes).unwrap();
     }
 
     /// Returns the latents, and how much the denoising stage read.
