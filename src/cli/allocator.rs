@@ -36,7 +36,7 @@ fn or_exit(block: *mut u8) -> *mut u8 {
     if block.is_null() { exit_for_lack_of_memory() } else { block }
 }
 
-/// A thread's stack is memory too, and the standard library panics if it cannot have one.
+/// Turns the standard library's panic over a thread without a stack into the same exit.
 pub fn exit_if_a_thread_cannot_start() {
     let usual = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
@@ -49,7 +49,7 @@ pub fn exit_if_a_thread_cannot_start() {
     }));
 }
 
-/// Saved state is always whole on disk, and the next run removes any unfinished file.
+/// Exits without cleaning up. Saved state is always whole on disk, and the next run removes any unfinished file.
 fn exit_for_lack_of_memory() -> ! {
     say_without_allocating(
         "error: not enough memory: the system refused an allocation; raise the limit (see `ulimit -a`), close other \

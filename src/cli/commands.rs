@@ -100,7 +100,7 @@ fn report_path(typed: &Settings) -> Option<PathBuf> {
     if is_claimed || is_follower { None } else { Some(path) }
 }
 
-/// Runs the job that `admit` gives. That also returns any copy of standard input, which must outlast the job.
+/// Runs the job that `admit` returns, and keeps the copy of standard input that comes with it until the end.
 fn run(
     report: Option<PathBuf>,
     admit: impl FnOnce(&mut Engine, &Signals) -> Result<(Admitted, Option<TempDir>)>,
@@ -125,7 +125,7 @@ fn run(
     Ok(())
 }
 
-/// Lists the parts of the time. They go to standard error, so that the line before stays easy for a script to read.
+/// Lists the parts of the time on standard error, so that standard output stays easy for a script to read.
 fn say_time(time: &WallTime) {
     let stages = time.stage_seconds.iter().map(|&(stage, seconds)| (stage.name(), seconds));
     let parts = [("start-up", time.start_up_seconds)].into_iter().chain(stages);

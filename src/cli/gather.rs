@@ -21,7 +21,7 @@ pub struct Gathered {
     pub stdin_copy: Option<TempDir>,
 }
 
-/// `select` picks those of the saved defaults that the command has a use for.
+/// Merges the three layers. `select` picks those of the saved defaults that the command has a use for.
 pub fn gather(mut typed: Settings, select: impl FnOnce(Settings) -> Settings) -> Result<Gathered> {
     set_style(&typed);
     let stdin_copy = replace_dash(&mut typed)?;

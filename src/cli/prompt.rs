@@ -30,7 +30,7 @@ pub fn prompt(typed: Settings) -> Result {
 
 pub fn warn_of_slips<'a>(timelines: impl Iterator<Item = &'a Rc<Timeline>>) {
     let mut timelines = Vec::from_iter(timelines);
-    // The seeds of a line share one.
+    // The seeds of a line share one timeline.
     timelines.dedup_by(|one, other| Rc::ptr_eq(one, other));
     for setup in timelines.iter().flat_map(|timeline| &timeline.setups) {
         let Some(prompt) = &setup.spec.prompt else { continue };

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 pub struct Signals {
-    /// The first signal sets it.
+    /// The flag that the first signal sets.
     stop: Arc<AtomicBool>,
     is_abrupt: Arc<AtomicBool>,
 }
@@ -41,7 +41,7 @@ impl Signals {
         Control { events: EventSink::of_this_thread(), stop: self.stop.clone() }
     }
 
-    /// Call it before making the first file that would need cleaning up.
+    /// Makes the next signal ask for a clean stop. Call it before making any file that would need cleaning up.
     pub fn stop_cleanly_from_now(&self) {
         self.is_abrupt.store(false, SeqCst);
     }

@@ -10,13 +10,13 @@ use std::io::{self, IsTerminal, Read};
 use std::path::Path;
 use tempfile::TempDir;
 
-/// The temporary folder may be in memory.
+/// The most that is copied, since the temporary folder may be in memory.
 const BYTES_MAX: u64 = 1 << 30;
 
 /// Puts the path of a copy in place of a `-`. Returns the copy's folder, which must outlast the settings.
 pub fn replace_dash(settings: &mut Settings) -> Result<Option<TempDir>> {
     refuse_standard_output(settings)?;
-    // A prompt of just a dash would be of no use.
+    // `--prompt -` reads a pipe, since a prompt of just a dash would be of no use.
     let is_piped = settings.shot.prompt.as_deref() == Some("-") && !io::stdin().is_terminal();
     if is_piped {
         (settings.shot.prompt, settings.shot.prompt_file) = (None, Some("-".into()));

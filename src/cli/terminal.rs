@@ -19,7 +19,7 @@ static IS_QUIET: AtomicBool = AtomicBool::new(false);
 static IS_VERBOSE: AtomicBool = AtomicBool::new(false);
 /// The bar that is on the screen, which a line has to be printed above.
 static BAR: Mutex<Option<ProgressBar>> = Mutex::new(None);
-/// Many lines of a batch may earn the same note or warning, and it is said only once.
+/// The notes and warnings so far. Many lines of a batch may earn the same one, and it is said only once.
 static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 /// The temporary file that stands in for standard input. Its path would mean nothing to the user.
 pub static STDIN_COPY: OnceLock<String> = OnceLock::new();
@@ -43,7 +43,7 @@ pub fn can_draw() -> bool {
     io::stderr().is_terminal() && !ProgressDrawTarget::stderr().is_hidden() && !is_json() && !is_quiet()
 }
 
-/// The same for pictures. See <https://no-color.org>.
+/// Whether pictures may be drawn on standard error too. See <https://no-color.org>.
 pub fn can_draw_in_colour() -> bool {
     can_draw() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
 }
@@ -55,7 +55,7 @@ pub fn columns() -> u32 {
         .map_or(80, |size| size.ws_col.into())
 }
 
-/// It is hidden where bars may not be drawn. Lines are printed above it until [`clear_bar`].
+/// Makes a bar, which is hidden where bars may not be drawn. Lines are printed above it until [`clear_bar`].
 pub fn new_bar(length: u64) -> ProgressBar {
     let target = if can_draw() { ProgressDrawTarget::stderr() } else { ProgressDrawTarget::hidden() };
     lock(&BAR).insert(ProgressBar::with_draw_target(Some(length), target)).clone()
@@ -101,7 +101,7 @@ fn escaped(text: &str) -> String {
     safe
 }
 
-/// Only with `--verbose`.
+/// Says a line only with `--verbose`.
 pub fn say_in_detail(line: impl Display) {
     if IS_VERBOSE.load(Relaxed) {
         say(line);
@@ -117,7 +117,7 @@ pub fn say_event(name: &str, fields: Value, line: Option<String>) {
     }
 }
 
-/// For when memory has run out. `line` must need no escaping in JSON.
+/// Says an error after memory has run out. `line` must need no escaping in JSON.
 pub fn say_without_allocating(line: &'static str) {
     let text = line.trim_start_matches("error: ");
     let as_json = [r#"{"event":"message","level":"error","text":""#, text, "\",\"version\":1}\n"];
@@ -131,7 +131,7 @@ fn event_line(name: &str, mut fields: Value) -> String {
     escaped(&fields.to_string())
 }
 
-/// A closed terminal must not end an hour's run, so failure is ignored.
+/// Writes to standard error. Failure is ignored, since a closed terminal must not end an hour's run.
 fn write_line(line: String) {
     let (write, bar) = (|| _ = io::stderr().write_all((line + "\n").as_bytes()), lock(&BAR).clone());
     match bar {
@@ -154,7 +154,7 @@ pub fn print(text: impl Display) -> Result {
     }
 }
 
-/// A panic in another thread is no reason to stop printing.
+/// Locks a mutex even if it is poisoned, since a panic in another thread is no reason to stop printing.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

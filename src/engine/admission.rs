@@ -11,13 +11,13 @@ use crate::runtime::cuda::{Compilation, Families, Gpu};
 
 pub struct Admitted {
     pub resolved: Resolved,
-    /// It makes every take from scratch. What earlier runs have done is known only once the weights are found.
+    /// The job that makes every take from scratch. Earlier runs' progress is known only once the weights are found.
     pub job: Job,
     pub(super) booking: Booking,
 }
 
 impl Admitted {
-    /// `held` is the engine's arena, which is freed if it is too small for this job.
+    /// Plans the job and claims its memory. The engine's arena, `held`, is freed unless it can serve this job.
     pub(super) fn new(mut resolved: Resolved, held: &mut Option<Arena>, keeps_weights: bool) -> Result<Self> {
         let mut job = resolved.job(resolved.starts_from_scratch(), keeps_weights)?;
         if held.as_ref().is_some_and(|arena| arena.serves(&resolved, &job.memory)) {
@@ -37,7 +37,7 @@ impl Admitted {
     }
 }
 
-/// The job for what is `left` of the `whole` one. That is planned again unless nothing has been done yet.
+/// The job for the takes that are `left`. It reuses the plan of `whole` if earlier runs have done nothing.
 pub fn job_for(left: Vec<TakeStart>, whole: Job, resolved: &Resolved, booking: &Booking) -> Result<Job> {
     if left.len() == whole.takes.len() && left.iter().flat_map(|start| &start.first_passes).all(|&pass| pass == 0) {
         return Ok(Job { takes: left, ..whole });

@@ -17,16 +17,16 @@ pub struct Arena {
     pub bytes: u64,
     /// The weights at its top, and which of them have been read.
     pub kept: KeptWeights,
-    /// What the machine had before the arena was taken from it.
+    /// The budget from before the arena was allocated.
     pub budget: Budget,
     is_on_gpu: bool,
     _claim: Claim,
 }
 
-/// What a job has of its arena before that is allocated.
+/// What a job holds until its arena is allocated.
 pub struct Booking {
     pub claim: Option<Claim>,
-    /// The kernels compile while weights are fetched and inputs are read.
+    /// The kernels, which compile while weights are fetched and inputs are read.
     pub compilation: Option<Compilation>,
     /// Whether the arena is to outlast the job.
     pub keeps_weights: bool,
@@ -59,7 +59,7 @@ impl Booking {
 }
 
 impl Arena {
-    /// If the planned arena cannot be had, this settles for one with fewer resident layers, and `memory` shrinks.
+    /// Allocates the arena. If the device refuses, this tries one with fewer resident layers, and shrinks `memory`.
     pub fn allocate(gpu: Option<&Gpu>, confirmed: Confirmed, memory: &mut MemoryPlan) -> Result<Self> {
         let Confirmed { claim, budget, images } = confirmed;
         loop {

@@ -39,7 +39,7 @@ impl OpenCheckpoint {
         if let Some(latest) = latest.as_ref().filter(|latest| latest.groups == groups && latest.prompts == prompts) {
             return Ok(latest.pieces.clone());
         }
-        // What a failure leaves of the headers may be out of date by the next job.
+        // A failure leaves this empty, so that `is_current` keeps the next job from using stale headers.
         *latest = None;
         let token_ids = Vec::from_iter(prompts.iter().map(|prompt| &prompt[..]));
         let pieces = Rc::new(self.weights.locate(groups, &token_ids, stop)?);

@@ -55,7 +55,7 @@ pub fn follow(admitted: Admitted, arena: &mut Option<Arena>, began: Instant) -> 
     Ok(runner.finish(&Ok(()), 0).0)
 }
 
-/// `take` is the one that was last begun.
+/// Does this rank's part of a step. `take` is the one that was last begun.
 fn perform(runner: &mut Runner, states: &States, job: &Job, take: Option<usize>, step: &Step) -> Result {
     match (step, take) {
         (Step::EncodePrompts { program, shots }, _) => prompts::encode(runner, program, shots)?,

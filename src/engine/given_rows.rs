@@ -19,7 +19,7 @@ use h3run_plan::{
 /// What the steps before a shot's sampling have made of what it is given.
 #[derive(Default)]
 pub struct GivenRows {
-    /// It lasts from the first segment of a source that is rescaled to the last.
+    /// The sink for a source that is rescaled, which lasts across all of its segments.
     scaler: Option<Scaler>,
     encoded: Encoded,
 }
@@ -64,8 +64,7 @@ impl GivenRows {
         runner.run(spec, &program, inputs, &mut self.encoded)
     }
 
-    /// The given rows of the video and of the audio, with zeros where nothing is given. `scene` is all that the shot
-    /// continues.
+    /// The given rows of the video and the audio, with zeros where none is given. `scene` is what the shot continues.
     pub fn into_rows(
         self,
         model: &Model,

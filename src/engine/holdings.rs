@@ -15,11 +15,11 @@ use std::rc::Rc;
 pub struct Holdings {
     pub arena: Option<Arena>,
     gpu: Option<Rc<Gpu>>,
-    /// At most one for each DiT.
+    /// The open checkpoints, at most one for each DiT.
     checkpoints: Vec<(Opening, Rc<OpenCheckpoint>)>,
 }
 
-/// All that decides what opening a checkpoint gives.
+/// The arguments with which a checkpoint is opened.
 #[derive(PartialEq)]
 pub struct Opening {
     pub options: WeightOptions,

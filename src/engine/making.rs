@@ -18,7 +18,7 @@ use std::path::PathBuf;
 pub struct Making<'a> {
     pub states: &'a States<'a>,
     pub start: &'a TakeStart,
-    /// The start's take, with the number that its files have been given.
+    /// A copy of `start.take`, with the number that its files have been given.
     pub take: Take,
     pub movie: Movie,
     /// The latents of each scene, as far as its shots have been joined.
@@ -69,7 +69,7 @@ impl<'a> Making<'a> {
         self.given.encode(runner, shot, program).map_err(|error| shot.setup.blame(error))
     }
 
-    /// Opens a shot's state, which must have had just these passes.
+    /// Opens a shot's state, and fails unless it has had exactly `passes_done` passes.
     pub fn saved_state(&self, shot: usize, passes_done: u32) -> Result<LatentFile> {
         let state = &self.states.of(&self.take)[shot];
         match state.load(self.states.resolved.model(), &self.take.shots[shot].request)? {
@@ -108,7 +108,7 @@ impl<'a> Making<'a> {
         self.reels[scene].for_each_part(&mut |bytes| self.movie.dump_latents(bytes))
     }
 
-    /// Returns the video's path, or else those of the latents.
+    /// Gives the take's files their names. Returns the video's path, or else those of the latents.
     pub fn finish(self, keeps_states: bool) -> Result<Vec<PathBuf>> {
         let Self { states, take, movie, _number, .. } = self;
         let first_frame = take.timeline.soundtrack_first_frame;

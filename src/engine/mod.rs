@@ -58,14 +58,14 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Turns a submission into takes. For `Purpose::Plan` nothing large is fetched, a single take needs no prompt, and a
-    /// GPU may be assumed.
+    /// Turns a submission into takes. For `Purpose::Plan` nothing large is fetched, a single take needs no prompt, and
+    /// a GPU may be assumed.
     pub fn resolve(&mut self, submission: Submission, purpose: Purpose, control: Control) -> Result<Resolved> {
         let _attached = control.events.attach();
         resolve::resolve(&mut self.holdings, submission, purpose, control)
     }
 
-    /// The same for one take that decodes a file of latents.
+    /// Turns a submission into one take, which decodes a file of latents.
     pub fn resolve_decoding(
         &mut self,
         latents: &Path,
@@ -89,7 +89,7 @@ impl Engine {
         Admitted::new(resolved, &mut self.holdings.arena, self.keeps_weights)
     }
 
-    /// Calls `on_written` with each take's file as soon as it is in place. Returns the time since the command `began`.
+    /// Runs a job, and returns the time since the command `began`. `on_written` gets each take's file once it is whole.
     pub fn run(&mut self, admitted: Admitted, began: Instant, on_written: &mut dyn FnMut(&Path)) -> Result<WallTime> {
         let _attached = admitted.resolved.control.events.attach();
         if admitted.resolved.planners.ranks().is_leader() {
@@ -99,8 +99,8 @@ impl Engine {
         }
     }
 
-    /// For a process that is about to end. Freeing the arena would wait for any kernels that a stopped job has queued,
-    /// and for ever if NCCL is stuck, so this leaves it to the system.
+    /// Leaves the arena to the system, in a process that is about to end. Freeing it would wait for any kernels that a
+    /// stopped job has queued, and for ever if NCCL is stuck.
     pub fn abandon(self) {
         if let Some(arena) = self.holdings.arena {
             std::mem::forget(arena.executor);

@@ -21,11 +21,11 @@ pub struct Prepared<'a> {
     /// The takes that have yet to be made.
     pub left: Vec<TakeStart>,
     pub team: Option<Team>,
-    /// They keep other runs from the states and the frames, and must last as long as the job.
+    /// Reservations of the states and of the frames' folders, which must last as long as the job.
     pub reservations: [Reservation; 2],
 }
 
-/// Calls `on_written` for each take that an earlier run has finished.
+/// Finds what is left to make, and calls `on_written` for each take that an earlier run has finished.
 pub fn prepare<'a>(
     resolved: &'a Resolved,
     booking: &mut Booking,
@@ -55,7 +55,7 @@ pub fn prepare<'a>(
                 on_written(&path);
             }
             Standing::Unfinished(destinations) => {
-                // Only now is it known which of a batch's frames will be replaced. With --keep-going, the take fails alone.
+                // Only now is it known which frames a batch will replace. With --keep-going, the take fails alone.
                 if submission.is_batch() && !submission.settings.sampling.keep_going {
                     destinations.check_frames().map_err(|error| take.blame(error))?;
                 }

@@ -25,7 +25,7 @@ struct StageCounter {
     steps_done: AtomicUsize,
     /// The steps that are done at the end of each pass. A skipped pass has none of its own.
     pass_ends: Vec<usize>,
-    /// The executor sets these itself, so that a stage which is shorter than a tick is still timed correctly.
+    /// When the stage began and ended. The executor sets both, so a stage shorter than a tick is timed correctly.
     began: OnceLock<Instant>,
     ended: OnceLock<Instant>,
 }

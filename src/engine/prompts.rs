@@ -10,7 +10,7 @@ use crate::runtime::inputs::Inputs;
 use h3run_plan::{Item, Op, Spooled};
 use std::collections::BTreeSet;
 
-/// The shots' inputs go to the spool first, so that only one shot's are in memory at a time. The results go there too.
+/// Runs the shared program. Inputs and results go through the spool, so only one shot's are in memory at a time.
 pub fn encode(runner: &mut Runner, spec: &ProgramSpec, shots: &[Shot]) -> Result {
     let (program, resolved) = (runner.trace(spec)?, runner.resolved);
     let mut wanted = vec![BTreeSet::new(); shots.len()];

@@ -8,8 +8,8 @@ use crate::store::fingerprint::Fingerprint;
 use crate::store::resume::{Manifest, Standing, State, TakeRecord, find_finished, older_entries};
 use std::collections::{BTreeMap, HashMap};
 
-/// A take's place on record. A batch's manifest stays beside its outputs, and one of several seeds has a marker until
-/// its command ends. A lone take always makes a new video, and so has neither.
+/// The manifest that records a take. A batch shares one, which stays. With several seeds each take has a marker until
+/// the command ends. A lone take always makes a new video, and has no record.
 pub fn manifest(states: &States, take: &Take) -> Result<Option<Manifest>> {
     let is_batch = states.resolved.submission.is_batch();
     if !is_batch && states.resolved.takes.len() == 1 {

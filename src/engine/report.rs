@@ -18,7 +18,7 @@ pub struct PeakMeter {
     available_at_start_bytes: u64,
     /// The largest fall in `MemAvailable`, which other programs move too.
     available_fall_bytes: u64,
-    /// For a GPU with memory of its own: what was free at the first sample, and the least at any sample.
+    /// The free memory of a discrete GPU at the first sample, and the least at any sample.
     gpu_free_bytes: Option<(u64, u64)>,
 }
 

@@ -154,7 +154,7 @@ fn check_lines(
         });
         checked.map_err(|error| error.on_line(&line.spec.place))
     })?;
-    // A header can be sound in a file whose pixels are not. A lone take decodes its files before its first program anyway.
+    // Decoding finds damage that a header does not show. Outside a batch, a shot does that before it runs.
     if is_run && !submission.is_batch() {
         return Ok((lines, uses));
     }

@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 #[derive(Clone, Default)]
 pub struct Control {
     pub events: EventSink,
-    /// Setting it cancels the job. The watchdog sets it too.
+    /// The flag that cancels the job. The watchdog sets it too.
     pub stop: Arc<AtomicBool>,
 }
 
@@ -73,7 +73,7 @@ impl Resolved {
         Job::new(takes, &self.planners, self.previews(), keeps_weights)
     }
 
-    /// For `plan`: makes the checks that a run makes between planning and allocating, as far as that needs no download.
+    /// Makes the checks that a run makes between planning and allocating, as far as `plan` can without a download.
     pub fn rehearse(&self, job: &Job) -> Result {
         for shot in one_shot_of_each_kind(&self.takes) {
             let planner = self.planners.of(&shot.request).alone();

@@ -31,14 +31,14 @@ pub struct Runner<'a> {
     pub clock: WallClock,
     /// The other ranks, until they have done their part.
     pub team: Option<Team>,
-    /// The engine's. It is allocated when the first program has been verified, so that nothing is refused afterwards.
+    /// The engine's arena. It is allocated only once the first program has been verified.
     arena: &'a mut Option<Arena>,
     booking: Booking,
     memory: MemoryPlan,
     /// Where the layout of the job's first shot comes from.
     origin: Origin,
     journal_folder: PathBuf,
-    /// These begin with the first program.
+    /// The watchdog and the journal, which start with the first program.
     watchers: Option<(Watchdog, Journal)>,
     meter: PeakMeter,
     timings: Timings,
@@ -48,7 +48,7 @@ pub struct Runner<'a> {
 }
 
 impl<'a> Runner<'a> {
-    /// The spool and the journal go in `folder`.
+    /// Makes a runner, whose spool and journal go in `folder`.
     pub fn new(
         resolved: &'a Resolved,
         job: &Job,
@@ -101,7 +101,7 @@ impl<'a> Runner<'a> {
         Ok(program)
     }
 
-    /// `given` has the inputs that do not follow from the request alone.
+    /// Traces and runs a program. `given` has the inputs that do not follow from the request alone.
     pub fn trace_and_run(&mut self, spec: &ProgramSpec, given: Inputs, sink: &mut dyn Sink) -> Result {
         let program = self.trace(spec)?;
         self.run(spec, &program, given, sink)
@@ -165,8 +165,8 @@ impl<'a> Runner<'a> {
             }
             Err(error) => error,
         };
-        // A cancelled program leaves the arena fit for use, and one that NCCL still holds cannot be freed. After any
-        // other failure, the next program gets a new one.
+        // The arena is kept after the caller cancels, since it is still fit for use, and while NCCL holds it. Any other
+        // failure frees it, and the next program gets a new one.
         let is_interrupted = error.kind() == ErrorKind::Interrupted;
         if (is_interrupted && shortage.is_none()) || self.team.as_ref().is_some_and(|team| team.link.is_stuck()) {
             *self.arena = Some(arena);
@@ -174,7 +174,7 @@ impl<'a> Runner<'a> {
         Err(if is_interrupted { shortage.unwrap_or(error) } else { error })
     }
 
-    /// Takes the arena and what watches over it, and first makes whichever is not there yet.
+    /// Takes out the arena, the watchdog and the journal, and creates any that does not exist yet.
     fn allocate(&mut self) -> Result<(Arena, (Watchdog, Journal))> {
         let gpu = self.resolved.machine.gpu();
         if let Some(arena) = self.arena.take() {
@@ -209,7 +209,7 @@ impl<'a> Runner<'a> {
         })
     }
 
-    /// For the leader, while it works alone: keeps the other ranks from taking it for stalled.
+    /// Keeps the followers from taking the leader for stalled while it works alone.
     pub fn keep_alive(&self) -> Result {
         self.team.as_ref().map_or(Ok(()), Team::keep_alive)
     }
@@ -232,7 +232,7 @@ impl<'a> Runner<'a> {
         Ok(next_take)
     }
 
-    /// Reads the clock. If the job has succeeded and the arena is not to be kept, that is freed first.
+    /// Returns the job's time and report. First it frees the arena, unless the job failed or weights are to be kept.
     pub fn finish(self, result: &Result, resumed_at_pass: u32) -> (WallTime, Report) {
         if result.is_ok() && !self.booking.keeps_weights {
             *self.arena = None;

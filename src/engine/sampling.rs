@@ -22,7 +22,7 @@ use std::path::Path;
 /// What the shots of a job have in common.
 pub struct Sampler {
     has_previews: bool,
-    /// For previews of latents. The light decoder's need none.
+    /// The colours for previews of latents. Previews by the light decoder need none.
     colours: Option<Colours>,
     /// The arithmetic of the command's first shot, which the user was told of at the start.
     announced: Option<Numerics>,
@@ -123,9 +123,9 @@ fn spool_pass_noise(runner: &Runner, Request { schedule, .. }: &Request, first_p
 
 /// Where the results of a shot's program go.
 struct ShotOutputs<'a> {
-    /// The latest pass's, until the next pass's begin to arrive.
+    /// The latest pass's latents, until the next pass's begin to arrive.
     latents: Latents,
-    /// The file in which they are saved after every pass.
+    /// The file in which the latents are saved after every pass.
     state: &'a Path,
     movie: Option<&'a mut Movie>,
     previewer: Option<Previewer>,

@@ -20,7 +20,7 @@ pub struct States<'a> {
     pub resolved: &'a Resolved,
     pub stamps: Stamps,
     pub weights: BTreeMap<ShotKind, WeightStamps>,
-    /// By the take's place in its command.
+    /// The states of each take's shots, by the take's number in its command.
     states: BTreeMap<usize, Vec<State>>,
 }
 
@@ -28,17 +28,17 @@ pub struct States<'a> {
 pub struct WeightStamps {
     /// How the files are read: their configs, and the LoRAs with their strengths.
     pub interpretation: Box<RawValue>,
-    /// For the fingerprint. A VAE is among them only if it encodes an input, so a damaged decoder can be replaced
-    /// without losing the sampling.
+    /// The stamps that go into the fingerprint. A VAE is among them only if it encodes an input, so a damaged decoder
+    /// can be replaced without losing the sampling.
     sampled: BTreeSet<String>,
-    /// For the manifest: the stamps of all the other files.
+    /// The stamps of all the other files, which go into the manifest's key.
     pub decoders: BTreeSet<String>,
-    /// For the MP4's tags.
+    /// The files as the MP4's tags list them.
     pub records: WeightRecords,
 }
 
 impl<'a> States<'a> {
-    /// This fetches and checks every weight, since the fingerprints depend on them.
+    /// Names every shot's state. This fetches and checks every weight, since the fingerprints depend on them.
     pub fn new(resolved: &'a Resolved) -> Result<Self> {
         let (stamps, mut weights) = (Stamps::default(), BTreeMap::new());
         for shot in one_shot_of_each_kind(&resolved.takes) {
@@ -65,7 +65,7 @@ impl<'a> States<'a> {
         Ok(Self { resolved, stamps, weights, states })
     }
 
-    /// One for each of the take's shots.
+    /// The states of a take, one for each shot.
     pub fn of(&self, take: &Take) -> &[State] {
         &self.states[&take.numbers.take]
     }
@@ -140,7 +140,7 @@ impl WeightStamps {
     }
 }
 
-/// A take's states lie beside its output. A film's, which stay, have a folder of their own there.
+/// The folder of a take's states: that of its output, or for a film a subfolder there.
 pub fn folder_of_states(take: &Take) -> Result<PathBuf> {
     let folder = take.destinations.folder()?;
     Ok(if take.timeline.is_film { folder.join(SHOTS_FOLDER) } else { folder })

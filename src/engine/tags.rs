@@ -61,7 +61,7 @@ fn saved_soundtrack(states: &States, take: &Take, first_frame: u32) -> Result<Op
     Ok(Some(SavedSoundtrack { file: states.stamps.record(&soundtrack.path)?, path, first_frame }))
 }
 
-/// For `--like`: warns of each part of the weights that is not what the earlier video was made with.
+/// Warns of each part of the weights that is not what the video of `--like` was made with.
 pub fn compare_weights(states: &States) {
     let used = states.weights_of(states.resolved.shots());
     for (flag, expected) in &states.resolved.submission.expected_weights {
@@ -93,7 +93,7 @@ fn settings(states: &States, take: &Take, shot: &Shot) -> Result<Map<String, Val
         "run_flags": resolved.submission.run_flags(),
         "soundtrack": take.timeline.soundtrack.as_ref().map(|soundtrack| last_name(&soundtrack.path)),
     });
-    // The description cannot hold a NUL, so such a prompt is given exactly among the flags.
+    // The MP4's description cannot hold a NUL, so a prompt that has one is also stored among the flags.
     let has_nul = shot.setup.spec.prompt.as_ref().is_some_and(|prompt| prompt.contains('\0'));
     Ok(given_fields(of_run).chain(shot_settings(states, shot, has_nul)?).collect())
 }

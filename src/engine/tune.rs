@@ -8,7 +8,7 @@ use crate::runtime::cuda::{self, Timed, Workload};
 use h3run_plan::Scope;
 use std::collections::HashSet;
 
-/// It refuses what a run would refuse for lack of memory, and takes less than the run would.
+/// Times the int8 matmuls again. It refuses what a run would refuse for lack of memory, though it needs less.
 pub fn tune(resolved @ Resolved { machine, planners, .. }: &Resolved) -> Result<Vec<Timed>> {
     let Some(gpu) = machine.gpu() else {
         let error = Error::bad_input("only a GPU is tuned, and this request would not run on one").at("--device");

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 const POLL_PERIOD: Duration = Duration::from_millis(100);
 
-/// Waits until no other run has any of this one's states. What that run leaves is then there to be used.
+/// Reserves this run's states, and waits while another run has any. It can then use what that run has left.
 pub fn reserve_states(states: &States, booking: &mut Booking) -> Result<Reservation> {
     let paths = Vec::from_iter(states.all().map(|state| state.path.clone()));
     let mut is_waiting = false;

@@ -4,28 +4,28 @@ use crate::runtime::executor::Timings;
 use h3run_plan::Stage;
 use std::time::{Duration, Instant};
 
-/// Is told when each program has run, and when each take's files are in place.
+/// A clock that is told when each program has run, and when each take's files are in place.
 pub struct WallClock {
     began: Instant,
-    /// Until the first op.
+    /// The time until the first op.
     start_up: Option<Duration>,
     /// The end of the latest op, unless its take has been finished since.
     last_op: Option<Instant>,
     output: Duration,
 }
 
-/// The parts add up to `seconds`.
+/// A command's wall time, in parts that add up to `seconds`.
 #[derive(Clone, Debug, Default, serde::Serialize)]
 pub struct WallTime {
     pub seconds: f64,
-    /// From the start of the command to its first op: reading headers and inputs, planning, compiling, allocating, tuning.
+    /// The time before the first op: reading headers and inputs, planning, compiling, allocating and tuning.
     pub start_up_seconds: f64,
-    /// A report has these among its [`Timings`].
+    /// The time of each stage. It is not serialised, since a report has it among its [`Timings`].
     #[serde(skip)]
     pub stage_seconds: Vec<(Stage, f64)>,
-    /// From each take's last op until its files are in place. That is mostly the end of the MP4's encoding.
+    /// The time from each take's last op until its files are in place, which is mostly the end of the MP4's encoding.
     pub output_seconds: f64,
-    /// Preparing each later program, freeing the arena, and a program that did not finish.
+    /// The rest: preparing each later program, freeing the arena, and any program that did not finish.
     pub other_seconds: f64,
 }
 

@@ -18,12 +18,12 @@ const FORMAT_VERSION: u32 = 1;
 // Other people's measurements of GB10. docs/speed.md has them in a table.
 const GB10_MEMORY_BYTES_PER_SECOND: f64 = 225e9;
 const GB10_DISK_BYTES_PER_SECOND: f64 = 6.8e9;
-/// In each direction, between two Sparks.
+/// The rate of the link between two Sparks, in each direction.
 pub const LINK_BYTES_PER_SECOND: f64 = 13e9;
 
-/// From the command's start to its first op, once the kernels are compiled and tuned. docs/speed.md has its parts.
+/// The time from a command's start to its first op, with kernels compiled and tuned. docs/speed.md has its parts.
 pub const START_UP_SECONDS: f64 = 2.5;
-/// The weights that one reader thread rotates and quantises, on one core of an AMD EPYC.
+/// The rate at which one reader thread rotates and quantises weights, on one core of an AMD EPYC.
 const QUANTISED_WEIGHTS_PER_SECOND: f64 = 1e9;
 const SPARK_CORES: usize = 20;
 
@@ -32,8 +32,8 @@ pub fn quantising_seconds(weights: u64) -> f64 {
     weights as f64 / (reader::THREADS as f64 * QUANTISED_WEIGHTS_PER_SECOND)
 }
 
-/// What is left of a take's MP4 when its last op has ended. Frames are encoded while later ones are decoded, which takes
-/// `decoding_seconds`, but the last chunk of them cannot be. Without a GPU, the cores are those of a Spark.
+/// The time from a take's last op to the end of its MP4. Frames are encoded during `decoding_seconds`, but the last
+/// chunk of them cannot be. Without a GPU, the cores are those of a Spark.
 pub fn output_seconds(
     gpu: Option<&Gpu>,
     canvas: [u32; 2],
@@ -72,7 +72,7 @@ fn gb10_flops_per_second(Arithmetic { operation, dtype }: Arithmetic) -> f64 {
 pub struct Rates {
     /// The length of the sequence that was timed. Short ones understate a GPU.
     pub rows: u32,
-    /// By the name of each [`Arithmetic`].
+    /// The rate of each [`Arithmetic`], by its name.
     pub flops_per_second: BTreeMap<String, f64>,
     pub memory_bytes_per_second: Option<f64>,
     pub disk_bytes_per_second: Option<f64>,
@@ -120,7 +120,7 @@ impl Rates {
         names
     }
 
-    /// `kept_share` is that of [`Cost::of`].
+    /// Estimates one stage. `kept_share` is the share of attention's work that sparsity leaves.
     pub fn estimate<'a>(&self, ops: impl Iterator<Item = &'a Op>, read_bytes: u64, kept_share: f64) -> StageEstimate {
         let (mut estimate, mut pass_began_seconds, mut pass_began_bytes) = (StageEstimate::default(), 0.0, 0);
         for op in ops {
@@ -158,7 +158,7 @@ impl Rates {
     }
 
     fn flops_per_second(&self, kind: Arithmetic) -> f64 {
-        // Naming the kind takes longer than all else, so it is left out where there is nothing to look up.
+        // Formatting the name is the slowest part, so it is skipped where there is nothing to look up.
         if self.flops_per_second.is_empty() {
             return gb10_flops_per_second(kind);
         }

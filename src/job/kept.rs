@@ -16,7 +16,7 @@ pub struct KeptWeights(Vec<Slot>);
 #[derive(Clone)]
 struct Slot {
     group: Group,
-    /// From the slot's start to the end of the arena.
+    /// The distance from the slot's start to the end of the arena.
     depth_bytes: u64,
     /// Identifies the files and the factors from which the slot was filled, once it has been.
     digest: Option<u64>,
@@ -50,7 +50,7 @@ impl KeptWeights {
         self.0.last().map_or(0, |slot| slot.depth_bytes)
     }
 
-    /// The same slots, with the contents that an earlier job has left in any of them.
+    /// Marks as filled each slot in which an `earlier` job has left the same group.
     pub fn inheriting(mut self, earlier: &Self) -> Self {
         for (slot, before) in self.0.iter_mut().zip(&earlier.0) {
             if (&slot.group, slot.depth_bytes) == (&before.group, before.depth_bytes) {

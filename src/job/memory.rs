@@ -19,7 +19,7 @@ pub struct MemoryPlan {
 }
 
 impl MemoryPlan {
-    /// Weights are kept between programs if the job samples more than once, or if `keeps_weights` asks for it.
+    /// Plans the arena. It keeps weights if they fit, and the job samples more than once or `keeps_weights` is set.
     pub fn new(steps: &[Step], planners: &Planners, keeps_weights: bool) -> Result<Self> {
         let (mut needs, mut parts) = (Vec::new(), Vec::new());
         for program in Self::distinct_programs(steps) {
@@ -49,7 +49,7 @@ impl MemoryPlan {
         })
     }
 
-    /// One program for each that has needs of its own.
+    /// The steps' programs, without any that has the same needs as an earlier one.
     pub fn distinct_programs(steps: &[Step]) -> impl Iterator<Item = &ProgramSpec> {
         let mut seen = HashSet::new();
         steps.iter().filter_map(Step::program).filter(move |program| seen.insert(Rc::as_ptr(&program.needs())))

@@ -41,7 +41,7 @@ pub struct Job {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Previews {
     None,
-    /// Nobody has asked for them by name, so they give way if the budget has no room for them.
+    /// Previews that no flag asked for, which are dropped if the budget has no room for them.
     IfRoom,
     Required,
 }

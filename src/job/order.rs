@@ -16,7 +16,7 @@ pub struct TakeStart {
     pub first_passes: Vec<u32>,
 }
 
-/// The steps that this rank has to do with. A follower's list lacks the programs that the leader runs alone.
+/// Lists this rank's steps. A follower's list lacks the programs that the leader runs alone.
 pub fn steps(takes: &[TakeStart], planners: &Planners, has_previews: bool) -> Vec<Step> {
     let (model, ranks, mut steps) = (planners.model(), planners.ranks(), Vec::new());
     let prompts = SharedPrompts::new(takes.iter().flat_map(TakeStart::shots_to_run).collect());
@@ -108,7 +108,7 @@ fn decodes_with_sampling(Take { timeline, destinations, .. }: &Take, ranks: Rank
     is_one_shot && destinations.paths.video.is_some() && destinations.paths.latents.is_none() && ranks == Ranks::ONE
 }
 
-/// What the program of one of the take's shots would do if it were made alone and from the start.
+/// The scope of a shot's program, if its take were made alone and from the start.
 pub fn whole_scope(take: &Take, ranks: Ranks) -> Scope {
     Scope::Sample { first_pass: 0, decodes: decodes_with_sampling(take, ranks), shared: None }
 }
@@ -126,7 +126,7 @@ impl TakeStart {
         (0..self.take.shots.len()).any(|shot| !self.is_sampled(shot))
     }
 
-    /// A dump holds the last prompt's embeddings, so the last shot's program runs for it even with no pass left.
+    /// Whether the shot's program runs. The last shot's runs even with no pass left, if a dump needs its embeddings.
     fn runs_sampler(&self, shot: usize) -> bool {
         !self.is_sampled(shot) || (self.take.destinations.paths.dump.is_some() && shot + 1 == self.take.shots.len())
     }

@@ -6,9 +6,9 @@ use h3run_plan::Component;
 /// Something for each DiT that a command uses.
 #[derive(Clone)]
 pub struct PerDit<T> {
-    /// It serves the first shot, and all that needs no DiT.
+    /// The value for the first shot's DiT, which also serves programs that run no DiT.
     pub first: T,
-    /// It is there if some later shots need the other DiT.
+    /// The other DiT and its value, if a later shot needs it.
     pub second: Option<(Component, T)>,
 }
 

@@ -16,8 +16,8 @@ pub struct Planners {
     pub token_limits: TokenLimits,
 }
 
-/// For each shape of shot, the most tokens with which one of the command's fits the budget. All the shots of a shape are
-/// planned for that many, and so share one plan. If some have more, the reason why those do not fit is here too.
+/// For each shape of shot, the longest of the command's prompts that fits the budget, and the error for any longer one.
+/// All the shots of a shape are planned for that many tokens, and so share one plan.
 #[derive(Clone, Default)]
 pub struct TokenLimits(HashMap<RequestShape, (u32, Option<Error>)>);
 
@@ -26,7 +26,7 @@ impl Planners {
         self.each.of(request.transformer())
     }
 
-    /// The model, for what does not depend on the DiT.
+    /// The first DiT's model, for uses that do not depend on the DiT.
     pub fn model(&self) -> &Model {
         &self.each.first.model
     }
@@ -39,7 +39,7 @@ impl Planners {
         &self.each.first.budget
     }
 
-    /// The same planners for another rank, or within another budget.
+    /// Copies the planners for another rank or another budget.
     pub fn changed(&self, ranks: Ranks, budget: &Budget) -> Result<Self> {
         let each = self.each.try_map(|planner| Ok(planner.changed(ranks, budget).into()))?;
         Ok(Self { each, token_limits: self.token_limits.clone() })
@@ -79,7 +79,7 @@ impl Planners {
 }
 
 impl TokenLimits {
-    /// Each shot comes with the scope of the program that would make it alone.
+    /// Finds the limits. Each shot comes with the scope of the program that would make it alone.
     pub fn new<'a>(planners: &PerDit<Rc<Planner>>, shots: impl Iterator<Item = (&'a Shot, Scope)>) -> Self {
         let mut shapes = HashMap::new();
         for (Shot { request, .. }, scope) in shots {

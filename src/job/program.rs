@@ -18,7 +18,7 @@ pub struct ProgramSpec {
 pub enum ProgramKind {
     /// A part of the work of one request. It is planned for `tokens_max`, so that requests of one shape share a plan.
     Part { scope: Scope, tokens_max: u32 },
-    /// The text encoder and AdaLN for all these requests, as far as they use the DiT of the spec's own.
+    /// The text encoder and AdaLN for several requests. It makes tables only for those that use this spec's DiT.
     Shared { requests: Vec<Request>, needs: Rc<Needs> },
 }
 
@@ -41,7 +41,7 @@ impl ProgramSpec {
         }
     }
 
-    /// Programs that have the same needs get the same `Rc`.
+    /// The program's needs. Programs with the same planner, shape, tokens and scope get the same `Rc`.
     pub fn needs(&self) -> Rc<Needs> {
         match &self.kind {
             ProgramKind::Part { scope, tokens_max } => {

@@ -12,7 +12,7 @@ pub struct SharedPrompts {
 }
 
 impl SharedPrompts {
-    /// `sampled` are all the shots whose programs will run.
+    /// Picks one shot for each setup from `sampled`, which are all the shots whose programs will run.
     pub fn new(sampled: Vec<&Shot>) -> Self {
         let mut shots: Vec<Shot> = Vec::new();
         for shot in &sampled {

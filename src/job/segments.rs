@@ -8,9 +8,9 @@ use h3run_plan::{
 };
 use std::ops::Range;
 
-/// Each segment reads the decoder's weights again, which takes a small part of the time of this many chunks.
+/// The chunks in a segment. With this many, reading the decoder's weights again takes a small part of its time.
 const SEGMENT_CHUNKS: u32 = 8;
-/// Five seconds, without the margins.
+/// The length of a window of sound: five seconds, without the margins.
 const WINDOW_LATENTS: u32 = 200;
 
 /// One program of a decoder, and the latents that it reads.
@@ -36,7 +36,7 @@ pub fn first_frame_segment(planners: &Planners, canvas: [u32; 2], frames: u32) -
     frame_segments(planners, canvas, frames).next().expect("a clip has at least one chunk").program
 }
 
-/// Each window of sound is decoded with margins. It comes with the samples of its result that lie between those.
+/// Cuts the sound into windows with margins. Each comes with the range of its samples that lies between the margins.
 pub fn sound_windows(
     planners: &Planners,
     canvas: [u32; 2],
@@ -47,7 +47,7 @@ pub fn sound_windows(
         let end = count.min(start + WINDOW_LATENTS);
         let latents = start.saturating_sub(margin)..count.min(end + margin);
         let [first, last] = [start, end].map(|latent| ((latent - latents.start) * AUDIO_HOP_SAMPLES) as usize);
-        // The request is the part of the video that the window lies under, whose MP4 is open meanwhile.
+        // The request has the size of the video under this window, so that the forecast counts the open MP4.
         let own_frames = round_frames((end - start) * FRAMES_PER_SECOND / AUDIO_LATENTS_PER_SECOND);
         let scope = Scope::DecodeSound { latents: latents.len() as u32 };
         let program = planners.program(Request::of_size(canvas, own_frames), scope);

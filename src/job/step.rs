@@ -5,7 +5,7 @@ use super::segments::Piece;
 use crate::request::Shot;
 use std::ops::Range;
 
-/// `take` is an index into the job's takes. `shot` and `scene` are indices into the take that was last begun.
+/// One step of a job. `take` indexes the job's takes, and `shot` and `scene` index the take that was last begun.
 pub enum Step {
     /// Runs the text encoder and AdaLN once for all these shots, and leaves their results in the spool.
     EncodePrompts { program: ProgramSpec, shots: Vec<Shot> },
@@ -32,7 +32,7 @@ pub enum Step {
 
     /// Copies the clip that the take continues into the MP4.
     CopyClip,
-    /// Says where in the video the sound that follows belongs.
+    /// Tells the movie where in the video the next decoded sound belongs.
     BeginScene { scene: usize },
     /// Decodes some of a scene's frames or some of its sound.
     Decode { scene: usize, piece: Piece },
@@ -69,7 +69,7 @@ impl Step {
         }
     }
 
-    /// The program that counts towards the estimate. Colours are fitted only once for each decoder, so that does not.
+    /// The step's program, if it counts towards the estimate. `FitColours` does not, since it is usually cached.
     pub fn estimated_program(&self) -> Option<&ProgramSpec> {
         if let Self::FitColours(_) = self { None } else { self.program() }
     }

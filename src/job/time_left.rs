@@ -1,6 +1,6 @@
 //! How long the rest of a take, and of the whole command, will need.
 //!
-//! The plan gives each stage a time on a Spark. As stages run, their real times show how this machine compares.
+//! The plan gives each stage an estimated time. As stages run, their real times correct the estimate.
 
 use super::estimate::{Rates, exchange_seconds};
 use h3run_plan::{Cost, Op, Program, Stage};
@@ -12,7 +12,7 @@ use std::time::Duration;
 pub struct PlannedSeconds(BTreeMap<Stage, f64>);
 
 impl PlannedSeconds {
-    /// For a sketch, `copies` says how many ops each of its ops stands for. For a whole program it is empty.
+    /// Estimates a program. For a sketch, `copies` says how many ops each op stands for, and otherwise it is empty.
     pub fn of(program: &Program, copies: &[u64], rates: &Rates, kept_share: f64) -> Self {
         let mut copies = copies.iter().chain(std::iter::repeat(&1));
         let stages = program.stages.iter().map(|stage| {
@@ -75,7 +75,7 @@ impl TimeLeft {
         }
     }
 
-    /// The time left for this take, and for all if others follow. A stage that has not run yet goes by all those that have.
+    /// The time left for this take, and for all if others follow. A stage that has not run gets the average pace.
     pub fn estimate(&self) -> (Duration, Option<Duration>) {
         let [planned, real] = [0, 1].map(|index| self.done.values().map(|both| both[index]).sum::<f64>());
         let usual = if planned > 0.0 { real / planned } else { 1.0 };

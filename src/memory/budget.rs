@@ -7,9 +7,9 @@ use crate::runtime::cuda::Gpu;
 use h3run_plan::Bytes;
 use std::fmt;
 
-/// A Spark can freeze when its memory runs out, and its driver fails well before that.
+/// The most host memory that is kept back. A Spark can freeze when it runs out, and its driver fails well before.
 const RESERVE_BYTES_MAX: u64 = 8 << 30;
-/// On a GPU with memory of its own, running out is only an error.
+/// The reserve on a GPU with memory of its own, where running out is only an error.
 const DISCRETE_RESERVE_BYTES: u64 = 512 << 20;
 /// An idle DGX Spark.
 const SPARK: HostMemory = HostMemory { total_bytes: 121 << 30, available_bytes: 117 << 30 };
@@ -58,8 +58,8 @@ impl Budget {
         }
     }
 
-    /// On unified memory, CUDA's own figure is no use, since it counts the page cache as used. A GPU's budget also
-    /// ignores the cgroup's limit, since the cgroup is not charged for what a GPU allocates.
+    /// The host's budget now. CUDA's own figure for unified memory counts the page cache as used, so it is not asked. A
+    /// GPU's budget ignores the cgroup's limit, since the cgroup is not charged for what a GPU allocates.
     fn of_host_now(is_for_gpu: bool) -> Result<Self> {
         let host = HostMemory::read()?;
         let usable = if is_for_gpu { host } else { HostMemory::for_this_process()? };
@@ -112,7 +112,7 @@ impl Budget {
         })
     }
 
-    /// `--memory` can lower a budget, but cannot make memory that is not there.
+    /// Lowers the budget to `--memory`, which cannot raise it.
     pub fn capped(self, memory: Option<Bytes>) -> Self {
         match memory {
             Some(memory) if memory.0 <= self.bytes => Self::given(memory),

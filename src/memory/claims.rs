@@ -12,12 +12,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use tempfile::NamedTempFile;
 
-/// Every user can write here, and a reboot empties it.
+/// The folder of claims. Every user can write there, and a reboot empties it.
 const FOLDER: &str = "/dev/shm";
 const PREFIX: &str = "h3run-claim-";
 const FORMAT_VERSION: u32 = 1;
 const RECORD_BYTES_MAX: u64 = 4096;
-/// The folder is locked for microseconds. A holder that has been suspended must not stop every other run.
+/// The longest wait for the folder's lock, which is held for microseconds unless its holder has been suspended.
 const LOCK_WAIT_MAX: Duration = Duration::from_secs(2);
 
 #[derive(Deserialize, Serialize)]
@@ -37,14 +37,14 @@ pub struct Claims {
     _lock: Option<File>,
 }
 
-/// Dropping it withdraws the claim, and so does the end of the process.
+/// One run's claim. Dropping it withdraws the claim, and so does the end of the process.
 pub struct Claim {
     _file: Option<NamedTempFile>,
 }
 
 impl Claims {
-    /// `pool` names the host's memory or one GPU's. `withdrawn` is dropped under the lock, so that no other run can
-    /// take its memory before the caller has made a new claim.
+    /// Locks and reads the claims on `pool`, which is the host's memory or one GPU's. `withdrawn` is dropped under the
+    /// lock, so that no other run can take its memory before the caller has made a new claim.
     pub fn lock(pool: &str, withdrawn: Option<Claim>) -> Self {
         Self::lock_in(Path::new(FOLDER), pool, withdrawn)
     }
@@ -87,7 +87,7 @@ impl Claims {
     }
 }
 
-/// Removes a claim whose process is gone.
+/// Reads a claim, or removes it if its process is gone.
 fn read_if_alive(path: &Path) -> Option<Record> {
     // Anyone can put a link or a pipe in the folder, and opening a pipe would wait for ever.
     let flags = rustix::fs::OFlags::NOFOLLOW | rustix::fs::OFlags::NONBLOCK;

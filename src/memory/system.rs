@@ -7,7 +7,7 @@ use std::path::Path;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HostMemory {
     pub total_bytes: u64,
-    /// Without swap, and with the page cache that can be given back.
+    /// The available memory, which includes reclaimable page cache and excludes swap.
     pub available_bytes: u64,
 }
 

@@ -1,7 +1,6 @@
 //! Stops a run when the machine is about to run out of memory.
 //!
-//! It has a thread of its own. Until it has stopped the run, that touches neither the terminal nor the disk, since
-//! either can block for ever.
+//! Its thread touches neither the terminal nor the disk until it has stopped the run, since either can block for ever.
 
 use crate::error::{Error, Result};
 use crate::events::{EventSink, JobEvent, emit};

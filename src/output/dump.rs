@@ -15,7 +15,7 @@ const FORMAT_VERSION: &str = "1";
 pub enum Section {
     TokenIds,
     PromptEmbeds,
-    /// The audio's follow the video's.
+    /// The video's latents, and then the audio's.
     Latents,
     Left = 4,
     Video,
@@ -30,7 +30,7 @@ pub struct Dump {
 }
 
 impl Dump {
-    /// When only decoding, there are no `token_ids`, and the first two tensors are empty.
+    /// Writes the header and the tokens. A decode has no `token_ids`, so its first two tensors are empty.
     pub fn new(file: PendingFile, model: &Model, shape: LatentShape, token_ids: &[u32], about: &About) -> Result<Self> {
         let (tokens, [video, audio], [width, height]) = (token_ids.len() as u32, shape.dims(), shape.canvas);
         let samples = shape.latents(Modality::Audio) * AUDIO_HOP_SAMPLES;

@@ -14,7 +14,7 @@ pub use movie::Movie;
 use crate::request::format_of;
 use h3run_plan::{AUDIO_HOP_SAMPLES, Model, Request, SamplerMethod};
 
-/// A bound on the host memory that a program's outputs use. Latents are held as rows, and once more while they are saved.
+/// A bound on the host memory of a program's outputs. Latents are held as rows, and again while they are saved.
 pub fn host_bytes(model: &Model, request: &Request) -> u64 {
     let frame_bytes = 3 * u64::from(request.width * request.height);
     let sound_bytes = 4 * u64::from(request.audio_rows() * AUDIO_HOP_SAMPLES);

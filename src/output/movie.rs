@@ -17,13 +17,13 @@ use h3run_plan::{Model, OVERLAP_FRAMES, Output};
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 
-/// 20 ms. The audio VAE does not keep a waveform's phase, so a clip's own sound would click if it just stopped.
+/// The length of the fade from a clip's own sound: 20 ms. The audio VAE does not keep phase, so a cut would click.
 const FADE_SAMPLES: u64 = 640;
 
 pub struct Movie {
     video: Option<Video>,
     dump: Option<Dump>,
-    /// It takes the place of the decoded sound in the MP4, but not in the dump.
+    /// A sound that takes the place of the decoded one in the MP4, but not in the dump.
     soundtrack: Option<Soundtrack>,
     frames: FrameBuffer,
     /// Decoded frames that a continued clip has already supplied.

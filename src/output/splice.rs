@@ -14,7 +14,7 @@ pub struct Splice {
 }
 
 impl Splice {
-    /// For a video that begins with a clip. `written` of its samples have been passed on, and `fading` are the rest.
+    /// A splice that follows a clip. `written` of the clip's samples have been passed on, and `fading` are the rest.
     pub fn after_clip(written: u64, fading: [Vec<f32>; 2]) -> Self {
         Self { written, scene: 0..0, fading, fade_start: written }
     }

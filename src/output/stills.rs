@@ -40,7 +40,7 @@ impl Stills {
         self.folder.attempt(SOUND_FILE, |_| self.sound.push(channels))
     }
 
-    /// The sound is padded to the length of the picture.
+    /// Pads the sound to the length of the picture, and gives the folder its name.
     pub fn finish(mut self) -> Result {
         let silence = vec![0.0; self.format.samples_in(self.frames).saturating_sub(self.samples) as usize];
         self.push_sound([&silence; 2])?;

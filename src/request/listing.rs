@@ -17,7 +17,7 @@ use std::rc::Rc;
 pub struct MeasuredLine {
     pub spec: TakeSpec,
     pub timeline: Rc<Timeline>,
-    /// One for each seed.
+    /// The numbers and the files of each take, one for each seed.
     pub takes: Vec<(Numbers, Destinations)>,
 }
 

@@ -33,7 +33,7 @@ impl Defaults {
     pub const USUAL: Self = Self { canvas: [1344, 768], frames: 124, passes: 49, tokens: 512, preset: Preset::Exact };
 }
 
-/// A shot's canvas. A side that is not given follows what is continued, or the source, or the first keyframe, or else 16:9.
+/// A shot's canvas. A side that is not given follows what is continued, the source, the first keyframe or 16:9.
 pub fn canvas(
     ShotSettings { size, inputs, .. }: &ShotSettings,
     earlier: Option<&Recording>,
@@ -159,7 +159,7 @@ fn check_source_length(source: &Recording, frames: u32, is_asked: bool) -> Resul
     Ok(())
 }
 
-/// Measures a shot's files. They come in the order of their rows and of their noise: keyframes, references, and then guides.
+/// Measures a shot's files, in the order of their rows and their noise: keyframes, references, and then guides.
 pub fn input_files(settings: &ShotSettings, request: &Request, fit: Fit) -> Result<Vec<InputFile>> {
     let ShotSettings { size, inputs, .. } = settings;
     media::check_counts(!inputs.keyframes().is_empty(), &inputs.references.0)?;
@@ -187,7 +187,7 @@ pub fn shifts(settings: &ScheduleSettings, recipe: &Recipe) -> [f64; 2] {
     [settings.video_shift.unwrap_or(recipe.shifts[0]), settings.audio_shift.unwrap_or(recipe.shifts[1])]
 }
 
-/// A shot's schedule. Settings override the recipe. A few-step model keeps its own timesteps if as many passes are asked for as it has.
+/// A shot's schedule, from its settings over the recipe. A few-step model keeps its timesteps at its own pass count.
 pub fn schedule(settings: &ShotSettings, recipe: &Recipe, defaults: Defaults) -> Result<Schedule> {
     let ScheduleSettings { ref timesteps, full_every, exact_passes, .. } = settings.schedule;
     let (passes, method) = (settings.schedule.pass_count(), settings.schedule.method());

@@ -18,7 +18,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-/// Measuring a clip or a sound runs ffmpeg, so lines that name the same ones share the results.
+/// Measures lines. Measuring a clip or a sound runs ffmpeg, so lines that name the same one share the result.
 pub struct Measurer {
     defaults: Defaults,
     recordings: HashMap<(PathBuf, u32), Recording>,
@@ -76,7 +76,7 @@ impl Measurer {
         Ok(timeline)
     }
 
-    /// The first shot settles the canvas of the whole take.
+    /// The canvas of the whole take, which its first shot settles.
     fn canvas(&mut self, spec: &TakeSpec, earlier: Option<&Recording>) -> Result<[u32; 2]> {
         let first = &spec.shots[0].settings;
         let canvas = measure::canvas(first, earlier, self.source(first)?.as_ref(), self.defaults)?;
@@ -196,7 +196,7 @@ fn fit_of(spec: &TakeSpec, index: usize) -> Fit {
     if measure::follows_input(&spec.shots[0].settings) { fit.following() } else { fit }
 }
 
-/// Returns the frames that the shot shares with the scene so far.
+/// Checks that a shot can continue its scene, and returns the number of frames that they share.
 fn check_continuing(settings: &ShotSettings, request: &Request, scene: &Scene) -> Result<u32> {
     if scene.frames.len() < OVERLAP_FRAMES as usize {
         let problem = format!("the shot before has fewer than the {OVERLAP_FRAMES} frames that this one starts from");

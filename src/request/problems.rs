@@ -20,7 +20,7 @@ impl Problems {
         Self { is_batch, keeps_going, errors: BTreeMap::new() }
     }
 
-    /// Takes each line one phase further, and drops those that fail. It is an error if that leaves none. Outside a batch
+    /// Passes each line through `phase`, and drops those that fail. It is an error if that leaves none. Outside a batch
     /// there is only one line, so its error is returned at once.
     pub fn sift<T, U>(&mut self, lines: Lines<T>, mut phase: impl FnMut(T) -> Result<U>) -> Result<Lines<U>> {
         let mut good = Lines::new();
@@ -34,7 +34,7 @@ impl Problems {
         if good.is_empty() { Err(Error::all(self.errors.values().cloned())) } else { Ok(good) }
     }
 
-    /// The same for a phase that only checks a line.
+    /// Drops the lines that fail `check`, as [`Self::sift`] does.
     pub fn check<T>(&mut self, lines: Lines<T>, mut check: impl FnMut(&T) -> Result) -> Result<Lines<T>> {
         self.sift(lines, |line| check(&line).map(|()| line))
     }

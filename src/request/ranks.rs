@@ -13,7 +13,7 @@ use std::time::Duration;
 const USUAL_PORT: u16 = 29_500;
 const USUAL_TIMEOUT_SECONDS: u32 = 120;
 
-/// The names of the count and the rank, and of the same two on this machine: for torchrun, Open MPI and MPICH.
+/// The variables of torchrun, Open MPI and MPICH for the count, the rank, the local count and the local rank.
 const LAUNCHERS: [[&str; 4]; 3] = [
     ["WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK"],
     ["OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
@@ -23,7 +23,7 @@ const LAUNCHERS: [[&str; 4]; 3] = [
 #[derive(Clone, Debug, PartialEq)]
 pub struct RankOptions {
     pub count: u32,
-    /// A command that makes no video needs neither a rank nor a leader.
+    /// This process's rank. A command that makes no video needs neither a rank nor a leader.
     pub rank: Option<u32>,
     /// Its number among the ranks on this machine, if a launcher has said.
     pub local_rank: Option<u32>,
@@ -36,7 +36,7 @@ impl RankOptions {
         Self::from_variables(given, &|name| std::env::var(name).ok().filter(|value| !value.trim().is_empty()))
     }
 
-    /// Flags come before variables. `--num-gpus 1`, or a count together with a rank, has no use for a launcher's.
+    /// Reads the flags, and then a launcher's variables. `--num-gpus 1`, or a count with a rank, ignores those.
     fn from_variables(given: &RankSettings, variable: &dyn Fn(&str) -> Option<String>) -> Result<Self> {
         let number = |name: &str, max: u32| {
             let parsed =
@@ -69,7 +69,7 @@ impl RankOptions {
         if count > 1 && leader.is_none() {
             let host = variable("MASTER_ADDR").or((local_size? == Some(count)).then(|| "127.0.0.1".into()));
             let port = number("MASTER_PORT", u32::from(u16::MAX - 1))?.map_or(USUAL_PORT, |port| port as u16);
-            // torchrun then listens on that port itgiven.
+            // torchrun's own store is then listening on that port.
             let is_taken = variable("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|value| value == "True");
             leader = host.map(|host| Address { host: host.trim().into(), port: port + u16::from(is_taken) });
         }

@@ -21,7 +21,7 @@ const NOTE_BYTES_MAX: u64 = 1 << 20;
 #[derive(Deserialize, Serialize)]
 struct Contents {
     version: u32,
-    /// Each under a hash of its line's request.
+    /// Each seed, under a hash of its line's request.
     seeds: BTreeMap<String, u64>,
 }
 
@@ -123,7 +123,7 @@ fn write(mut file: &File, seeds: &BTreeMap<String, u64>) -> io::Result<()> {
     file.sync_all()
 }
 
-/// What a line's seed is noted under. A film counts by its first shot, so that a change to a later one keeps the shots before it.
+/// The key of a line's seed. A film counts by its first shot, so that a change to a later one keeps the seed.
 fn request_of(line: &TakeSpec) -> Fingerprint {
     let shot = &line.shots[0];
     Fingerprint::new().with((&shot.prompt, shot_record(&shot.settings).0, shot.settings.size, line.is_film))

@@ -12,7 +12,7 @@ use h3run_plan::{Component, Conditions, Group, Model, Request, Scope, Target, gr
 use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
 
-/// For a plan that is made without a tokenizer. English has about four bytes to a token, so this errs on the safe side.
+/// The bytes per token that a plan assumes without a tokenizer. English has about four, so this errs on the safe side.
 const BYTES_PER_TOKEN: usize = 3;
 
 /// All of a shot that depends neither on the checkpoint nor on the seed.
@@ -27,9 +27,9 @@ pub struct Setup {
 
 #[derive(Clone)]
 pub struct Shot {
-    /// Shots that share a setup differ only in their seeds.
+    /// The setup. Shots that share one differ only in their seeds.
     pub setup: Rc<Setup>,
-    /// Empty if there is no prompt or no tokenizer.
+    /// The prompt's tokens, which are empty if there is no prompt or no tokenizer.
     pub token_ids: Rc<[u32]>,
     pub request: Request,
     pub seed: u64,
@@ -37,7 +37,7 @@ pub struct Shot {
     pub shifts: [f64; 2],
 }
 
-/// Shots of one kind use the same weights.
+/// What decides which weights a shot uses.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ShotKind {
     dit: Component,

@@ -24,7 +24,7 @@ pub struct TakeSpec {
     /// Whether `--seed random` drew its one seed.
     pub is_seed_random: bool,
     pub outputs: OutputPaths,
-    /// One for each line of a film, or else just one.
+    /// The shots: one for each line of a film, or else just one.
     pub shots: Vec<Rc<ShotSpec>>,
     pub is_film: bool,
 }

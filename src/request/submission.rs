@@ -14,13 +14,13 @@ use crate::weights::WeightOptions;
 pub struct Submission {
     /// The merged settings. Those of a follower name no side files, since only the leader writes any.
     pub settings: Settings,
-    /// One for each line of a batch, or else just one. A line that cannot be read has its error.
+    /// A spec for each line of a batch, or else just one. A line that cannot be read has its error instead.
     pub specs: Vec<Result<TakeSpec>>,
     pub ranks: RankOptions,
     pub weights: WeightOptions,
     /// Every file that is given to be read, even by a bad line. No output may replace one.
     pub inputs: Vec<NamedFile>,
-    /// For `--like`: the weights that the earlier video was made with.
+    /// The weights that the video of `--like` was made with.
     pub expected_weights: WeightRecords,
     /// Whether previews are wanted as events, even without a file.
     pub shows_previews: bool,

@@ -15,7 +15,7 @@ pub struct Take {
     pub numbers: Numbers,
     pub is_seed_random: bool,
     pub timeline: Rc<Timeline>,
-    /// One for each of the timeline's setups.
+    /// A shot for each of the timeline's setups.
     pub shots: Vec<Shot>,
     pub destinations: Destinations,
 }

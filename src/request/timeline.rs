@@ -21,7 +21,7 @@ pub struct Timeline {
     pub soundtrack: Option<Soundtrack>,
     /// How far into the soundtrack the video begins. It is 0, unless only a later part of a video is decoded.
     pub soundtrack_first_frame: u32,
-    /// A film's shots are kept when it is finished, so that a change to it redoes no more than it must.
+    /// Whether it is a film, whose shots' states are kept so that a change redoes no more than it must.
     pub is_film: bool,
 }
 

@@ -13,7 +13,7 @@ use std::io::{self, BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// A larger file would take too long to hash at every start.
+/// The largest file that is hashed whole. A larger one would take too long at every start.
 const HASHED_BYTES_MAX: u64 = 32 << 20;
 const SAMPLE_BYTES: usize = 4096;
 
@@ -41,7 +41,7 @@ impl Fingerprint {
 pub struct FileRecord {
     pub name: String,
     pub bytes: u64,
-    /// Absent for a large file outside the Hub's cache.
+    /// The file's hash, which is absent for a large file outside the Hub's cache.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sha256: Option<String>,
 }

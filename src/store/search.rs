@@ -6,7 +6,7 @@ use std::collections::{HashSet, VecDeque};
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
-/// These keep a search from the home folder to a second or two.
+/// These limits keep a search that starts in the home folder to a second or two.
 const DEPTH_MAX: usize = 8;
 const ENTRIES_MAX: usize = 200_000;
 

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 static IS_FRESH: AtomicBool = AtomicBool::new(false);
 
-/// `--fresh` would start over, so the same command would not resume.
+/// Notes `--fresh`, with which the advice on how to resume differs.
 pub fn set_is_fresh(is_fresh: bool) {
     IS_FRESH.store(is_fresh, Relaxed);
 }

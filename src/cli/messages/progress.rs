@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 const TEMPLATE: &str = "{prefix:<12} [{bar:16}] {msg}";
 const PLAIN_LINE_PERIOD: Duration = Duration::from_secs(10);
 const EVENT_PERIOD: Duration = Duration::from_secs(1);
-/// In pixels, of which a character holds two, one above the other.
+/// The largest preview, in pixels. A character holds two, one above the other.
 const PREVIEW_SIZE_MAX: [u32; 2] = [96, 24];
 
 struct Current {
@@ -60,7 +60,7 @@ pub fn end(stage: Stage, took: Option<Duration>) {
     }
 }
 
-/// `scaled` gives the strip's RGB at any size. A shot's last preview stays on the screen.
+/// Shows a preview, whose RGB `scaled` gives at any size. A shot's last preview stays on the screen.
 pub fn preview([width, height]: [u32; 2], scaled: &dyn Fn([u32; 2]) -> Vec<u8>, is_last: bool) {
     if !terminal::can_draw_in_colour() {
         return;

@@ -191,7 +191,7 @@ fn describe_doubt(doubt: ScaleDoubt) -> String {
     }
 }
 
-/// A LoRA that has only full differences has no branches, and is scaled by its strength alone.
+/// Lists a LoRA's scales. One that has only full differences has no branches, and is scaled by its strength alone.
 fn describe_scales(scales: &[f32], strength: f32) -> String {
     let distinct = BTreeSet::from_iter(scales.iter().map(f32::to_string));
     match distinct.len() {
@@ -208,7 +208,7 @@ struct ByteBar {
     last_line: Instant,
 }
 
-/// h3run never fetches and hashes at once, so one bar serves both.
+/// The one bar for both fetching and hashing, which never happen at once.
 fn current_bar() -> MutexGuard<'static, Option<ByteBar>> {
     static BAR: Mutex<Option<ByteBar>> = Mutex::new(None);
     BAR.lock().unwrap_or_else(PoisonError::into_inner)

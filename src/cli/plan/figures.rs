@@ -17,11 +17,11 @@ pub struct Summary {
     #[serde(skip)]
     pub budget: String,
     pub smallest_budget_bytes: u64,
-    /// There is none for the CPU.
+    /// The estimated time. There is none for the CPU.
     pub estimate: Option<TimeEstimate>,
     pub stages: Vec<StageSummary>,
     pub never_read: Vec<Unread>,
-    /// Only with several ranks. All of the above is then for the one that `--rank` names, or else for the leader.
+    /// The figures of several ranks. The other fields are then those of `--rank`, or else of the leader.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ranks: Option<RanksSummary>,
     #[serde(skip)]
@@ -32,7 +32,7 @@ pub struct Summary {
 
 #[derive(Serialize)]
 pub struct TimeEstimate {
-    /// The stages, and the next two.
+    /// The total of the stages, the start-up and the output.
     pub seconds: f64,
     pub start_up_seconds: f64,
     pub output_seconds: f64,
@@ -57,7 +57,7 @@ pub struct StageSummary {
     /// Layers that are used more than once, and how many of those are read only once.
     pub reused_layers: usize,
     pub resident_layers: usize,
-    /// Largest first.
+    /// The stage's buffers, largest first.
     pub buffers: Vec<BufferSummary>,
     /// The number of different sets of buffers that are alive together.
     #[serde(skip)]
@@ -69,7 +69,7 @@ pub struct BufferSummary {
     pub name: String,
     pub offset_bytes: u64,
     pub capacity_bytes: u64,
-    /// For each of the stage's moments.
+    /// Whether it is alive at each of the stage's moments.
     #[serde(skip)]
     pub is_alive: Vec<bool>,
 }
@@ -78,19 +78,19 @@ pub struct BufferSummary {
 pub struct Unread {
     pub component: &'static str,
     pub what: &'static str,
-    /// Absent where the checkpoint does not say how large the component is.
+    /// The unread bytes, if the checkpoint says how large the component is.
     pub bytes: Option<u64>,
 }
 
 #[derive(Serialize)]
 pub struct RanksSummary {
     pub each: Vec<RankSummary>,
-    /// It is within each rank's allowance.
+    /// NCCL's part of each rank's allowance.
     pub nccl_allowance_bytes: u64,
     pub link_bytes_per_second: f64,
-    /// Each stage takes as long as it does on its slowest rank.
+    /// The ranks' time together. Each stage takes as long as it does on its slowest rank.
     pub estimated_seconds: f64,
-    /// These two are absent if one rank alone would not fit the budget.
+    /// One rank alone, and the gain over it. Both are absent if it would not fit the budget.
     pub alone: Option<RankSummary>,
     pub estimated_gain: Option<f64>,
 }
@@ -104,9 +104,9 @@ pub struct RankSummary {
     pub smallest_budget_bytes: u64,
     #[serde(flatten)]
     pub traffic: Traffic,
-    /// The most in any one pass.
+    /// The most that it sends in one pass.
     pub pass_sent_bytes: u64,
-    /// These two are by stage. The times also have the start-up and the output.
+    /// The FLOPs and the time of each stage. The times also have the start-up and the output.
     pub flops: BTreeMap<&'static str, f64>,
     pub estimated_seconds: BTreeMap<&'static str, f64>,
 }

@@ -12,7 +12,7 @@ const RIGHT: f64 = WIDTH - 20.0;
 const TOP: f64 = 104.0;
 const BOTTOM: f64 = HEIGHT - 76.0;
 const STAGE_GAP: f64 = 12.0;
-/// Of the labels inside buffers.
+/// The width of a letter in the labels inside buffers.
 const LETTER_WIDTH: f64 = 6.3;
 const LINE_HEIGHT: f64 = 13.0;
 
@@ -142,7 +142,7 @@ impl Drawing {
         self.text(centre, BOTTOM + 56.0, "faint centre", &format!("reads {}", Bytes(stage.read_bytes)));
     }
 
-    /// As much of the name and the size as there is room for.
+    /// Labels a buffer with as much of its name and size as there is room for.
     fn label(&mut self, [x, y, width, height]: [f64; 4], buffer: &BufferSummary) {
         let name = buffer.name.rsplit('.').next().unwrap_or_default().replace('_', " ");
         let lines = [name, Bytes(buffer.capacity_bytes).to_string()];

@@ -16,7 +16,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub struct Work<'a> {
     resolved: &'a Resolved,
     memory: MemoryPlan,
-    /// `None` if the doctor has not measured this GPU.
+    /// The doctor's rates, if it has measured this GPU.
     measured: Option<Rates>,
     pub stages: BTreeMap<Stage, StageSummary>,
     pass_seconds: Vec<f64>,

@@ -34,7 +34,7 @@ impl Noise {
             .collect()
     }
 
-    /// What re-noising adds in one more pass. Unlike the first noise, it is drawn in the order of the rows.
+    /// The noise that re-noising adds in the next pass. Unlike the first noise, it is drawn in the order of the rows.
     pub fn of_next_pass(&mut self) -> [Vec<f32>; 2] {
         self.latents.each_ref().map(|rows| self.generator.normal(rows.len()))
     }

@@ -29,7 +29,7 @@ impl Parts {
     }
 }
 
-/// The parts about the software. Other kernels or libraries would round differently, and so give neither machine's video.
+/// Fingerprints of the software. Other kernels or libraries round differently, and would give neither rank's video.
 pub fn of_software(gpu: &Gpu, command: &str) -> Result<Fingerprints> {
     let mut parts = Parts::default();
     parts.add("command", command);

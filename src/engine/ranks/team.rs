@@ -42,7 +42,7 @@ impl Team {
         Ok(Some(Self { link, meeting, fingerprints, stop, first_passes, last_word: Instant::now().into() }))
     }
 
-    /// For the leader: tells the followers which of `all` the takes are `left`, and how far each has got.
+    /// Tells the followers which of `all` the takes are `left`, and how far each has got. Only the leader calls it.
     pub fn announce(&mut self, all: &[Take], left: &[TakeStart]) -> Result {
         self.first_passes.clear();
         for take in all {
@@ -54,7 +54,7 @@ impl Team {
         self.share_start(0).map(drop)
     }
 
-    /// For a follower: the takes that the leader has left, and the index of the one to begin with.
+    /// Receives the leader's [`Self::announce`]: the takes that are left, and the index of the one to begin with.
     pub fn learn(&mut self, all: &[Take]) -> Result<(Vec<TakeStart>, usize)> {
         let (first_take, mut left) = (self.share_start(0)?, Vec::new());
         let mut words = self.first_passes.iter().copied();
@@ -74,8 +74,7 @@ impl Team {
         Ok(words[0] as usize)
     }
 
-    /// A failure leaves the ranks at different places, so they start again with a new link. Returns the leader's
-    /// `next_take` too.
+    /// Makes a new link after a failure has left the ranks at different places. Also returns the leader's `next_take`.
     pub fn rejoin(self, gpu: &Gpu, next_take: usize) -> Result<(Self, usize)> {
         let Self { link, meeting, fingerprints, stop, first_passes, last_word } = self;
         if link.is_stuck() {
@@ -98,7 +97,7 @@ impl Team {
         Ok(())
     }
 
-    /// For the leader, while it works alone: tells the others now and then that it has not stalled.
+    /// Tells the followers now and then that the leader, which is working alone, has not stalled.
     pub fn keep_alive(&self) -> Result {
         if self.link.ranks.is_leader() && self.last_word.get().elapsed() > self.meeting.timeout / 4 {
             self.say(BUSY)?;

@@ -23,7 +23,7 @@ struct Studio {
 }
 
 impl Studio {
-    /// Its folder has the tiny model, and a copy whose DiT has a NaN.
+    /// Makes a folder with the tiny model, and a copy whose DiT has a NaN.
     fn new(device: &'static str) -> Self {
         let studio = Self {
             engine: Engine { keeps_weights: true, ..Engine::default() },

@@ -15,9 +15,9 @@ pub struct Baked {
 
 include!(concat!(env!("OUT_DIR"), "/baked.rs"));
 
-// `build.rs` has each of the following asserted of every baked plan, so a plan that breaks one does not compile.
+// `build.rs` asserts each of these checks of every baked plan, so a plan that fails one does not compile.
 
-/// The executor gives the back end its workspace before it has seen any plan.
+/// Whether the workspace comes first, where the executor puts it before it has seen any plan.
 const fn has_workspace_first(Baked { layout, device, .. }: &Baked) -> bool {
     let Borrowed([first, ..]) = layout.buffers else { return false };
     matches!(first.name, Borrowed(name) if matches!(name.as_bytes(), b"workspace"))
@@ -25,7 +25,7 @@ const fn has_workspace_first(Baked { layout, device, .. }: &Baked) -> bool {
         && first.capacity_bytes >= Target::new(*device).workspace_bytes()
 }
 
-/// Every buffer is aligned for cuBLASLt, and ends within the envelope's budget.
+/// Whether every buffer is aligned for cuBLASLt, and ends within the envelope's budget.
 const fn is_within(Baked { layout, .. }: &Baked, budget_bytes: u64) -> bool {
     let Borrowed(mut buffers) = layout.buffers else { return false };
     while let [buffer, rest @ ..] = buffers {
@@ -37,8 +37,8 @@ const fn is_within(Baked { layout, .. }: &Baked, budget_bytes: u64) -> bool {
     true
 }
 
-/// The arena, and each stage that may keep layers resident, takes only a few percent more than is alive in it at once.
-/// What another stage wastes below the arena's end is of no use to anything.
+/// Whether the arena, and each stage that may keep layers resident, is within a few percent of its lower bound. Other
+/// stages may waste room, since nothing could use it.
 const fn is_near_lower_bound(Baked { layout, weights, preset, .. }: &Baked) -> bool {
     let percent_max = match (weights, preset) {
         // These plans serve two programs, with int8 and with exact matmuls, from one set of places.

@@ -23,12 +23,11 @@ use std::fmt;
 use std::path::PathBuf;
 use std::rc::Rc;
 
-/// The executable, its threads' stacks, what the tokenizer leaves behind, and the block on its way to or from the
-/// spool.
+/// Room for the executable, thread stacks, what the tokenizer leaves behind, and one block of the spool.
 const PROCESS_BYTES: u64 = 160 << 20;
-/// The context, the kernels and cuBLASLt. It has not been measured on a GPU.
+/// Room for the CUDA context, the kernels and cuBLASLt. It has not been measured on a GPU.
 pub const CUDA_BYTES: u64 = 512 << 20;
-/// NCCL's buffers and kernels, on each of several ranks. It has not been measured on a GPU either.
+/// Room for NCCL's buffers and kernels on each rank. It has not been measured on a GPU.
 pub const NCCL_BYTES: u64 = 512 << 20;
 
 /// A baked plan is used only if its arena is at most this much above the least that the request could have. Beyond
@@ -65,9 +64,9 @@ pub struct Needs {
     /// A forecast with no arena.
     overhead: Forecast,
     request: Request,
-    /// `None` for the program that several shots share.
+    /// The program's scope. The program that several shots share has none.
     scope: Option<Scope>,
-    /// Its own layout is placed only on demand, since that is slow and a baked plan often makes it unnecessary.
+    /// A layout for this program alone. Placing is slow and a baked plan often serves, so it is made on demand.
     own_layout: OnceCell<Layout>,
     /// The estimate, once a run has asked for it.
     pub seconds: OnceCell<PlannedSeconds>,
@@ -78,7 +77,7 @@ impl Needs {
         self.own_layout.get_or_init(|| self.outline.demand.place())
     }
 
-    /// Its forecast on a layout, with no resident layer.
+    /// The program's forecast on a layout, with no resident layer.
     fn forecast_on(&self, layout: &Layout) -> Forecast {
         Forecast { arena_bytes: layout.arena_bytes(), ..self.overhead }
     }
@@ -87,7 +86,7 @@ impl Needs {
 pub struct Plan {
     layout: Layout,
     pub origin: Origin,
-    /// Its arena includes the resident layers.
+    /// The forecast, whose arena includes the resident layers.
     pub forecast: Forecast,
 }
 
@@ -116,7 +115,7 @@ pub struct Planner {
     pub budget: Budget,
     /// The user's envelope, already placed.
     envelope: Option<(PathBuf, Layout)>,
-    /// Baked layouts are for the real model. Any weights of its size may use one that they fit.
+    /// Whether the DiT has the real model's size, which is the one that baked layouts are for.
     is_full_size: bool,
     /// The host memory for decoding the most demanding of the command's pictures and clips.
     loading_bytes: u64,
@@ -148,7 +147,7 @@ impl Planner {
         Self { loading_bytes, ..self }
     }
 
-    /// The same planner for another rank, or within another budget.
+    /// Copies this planner for another rank or another budget.
     pub fn changed(&self, ranks: Ranks, budget: &Budget) -> Self {
         Self::new(&self.model, Target { ranks, ..self.target }, budget.clone())
             .with_envelope(self.envelope.clone())
@@ -216,12 +215,12 @@ impl Planner {
         }
     }
 
-    /// Spends what the budget has to spare on resident layers.
+    /// Chooses a layout, and spends what the budget has to spare on resident layers.
     pub fn plan(&self, needs: &Needs) -> Result<Plan> {
         self.plan_for(needs, &self.budget)
     }
 
-    /// The same, in an arena whose size is already settled.
+    /// Plans a program in an arena whose size is already settled.
     pub fn plan_within(&self, needs: &Needs, arena_bytes: u64) -> Result<Plan> {
         self.plan_for(needs, &Budget::given(Bytes(arena_bytes + needs.overhead.total_bytes())))
     }
@@ -256,8 +255,7 @@ impl Planner {
         }
     }
 
-    /// Chooses the user's envelope; or a baked layout that serves, wastes little and is within the budget; or a layout of its
-    /// own.
+    /// Chooses the user's envelope, or else a baked layout that fits and wastes little, or else places a new one.
     fn choose_layout<'a>(&'a self, needs: &'a Needs, budget: &Budget) -> Result<(&'a Layout, Origin)> {
         let demand = &needs.outline.demand;
         if let Some((path, layout)) = self.envelope_for(needs) {
@@ -271,8 +269,7 @@ impl Planner {
                 && needs.forecast_on(&baked.layout).total_bytes() <= budget.bytes
                 && baked.layout.arena_bytes() <= arena_bytes_max
         }));
-        // Any that fits would do. One that was baked for these weights and options has a name that will not puzzle the
-        // user.
+        // Prefer one that was baked for these weights and options, since its name will not puzzle the user.
         let weights = BakedFor::nearest_to(&self.model.variant);
         affordable.sort_by_cached_key(|baked| {
             (baked.weights != weights, baked.preset.target() != self.target, baked.layout.arena_bytes())

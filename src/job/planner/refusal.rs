@@ -5,7 +5,7 @@ use crate::memory::Budget;
 use h3run_plan::{Bytes, Forecast, Misfit, Request, Role, Stage};
 use std::path::Path;
 
-/// `least` is the forecast of the smallest plan, and `stage` the one that sets its arena.
+/// Refuses one program. `least` is the forecast of its smallest plan, and `stage` sets that plan's arena.
 pub fn too_large(stage: Stage, least: Forecast, budget: &Budget, advice: &str) -> Error {
     let needed = Bytes(least.total_bytes()).rounded_up();
     Error::does_not_fit(format!(

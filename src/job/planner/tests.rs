@@ -60,7 +60,7 @@ fn dump(layout: &Layout) -> String {
     text
 }
 
-/// `UPDATE_EXPECT=1` rewrites them.
+/// `UPDATE_EXPECT=1` rewrites the dumps.
 #[test]
 fn the_committed_dumps_are_the_baked_plans() {
     for baked in &BAKED {

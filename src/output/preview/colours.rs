@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use std::path::Path;
 
 const FORMAT_VERSION: u32 = 1;
-/// Added to the diagonal, so that any sums can be solved. It weighs as much as a tenth of one sample.
+/// A ridge for the diagonal, so that any sums can be solved. It weighs as much as a tenth of one sample.
 const RIDGE: f64 = 0.1;
 
 /// The normal equations, to which more samples can always be added. With `z` for a latent's channels and then a 1,
@@ -25,19 +25,19 @@ impl ColourSums {
         Self { version: FORMAT_VERSION, rows: vec![vec![0.0; channels as usize + 4]; channels as usize + 1] }
     }
 
-    /// `None` if the file is missing or cannot be used.
+    /// Reads saved sums, unless the file is missing or cannot be used.
     pub fn load(path: &Path, channels: u32) -> Option<Self> {
         let (found, empty): (Self, _) = (serde_json::from_slice(&std::fs::read(path).ok()?).ok()?, Self::new(channels));
         let has_shape = found.rows.iter().map(Vec::len).eq(empty.rows.iter().map(Vec::len));
         (found.version == FORMAT_VERSION && has_shape).then_some(found)
     }
 
-    /// Failure is ignored: the table is then fitted again next time.
+    /// Saves the sums. Failure is ignored, and the table is then fitted again next time.
     pub fn save(&self, path: &Path) {
         _ = serde_json::to_vec(self).map(|json| cache::write(path, &json));
     }
 
-    /// `latents` has the channels of each latent of the frame in turn, from left to right and then down.
+    /// Adds one frame's samples. `latents` has the channels of each latent in turn, from left to right and then down.
     pub fn add_frame(&mut self, latents: &[f32], rgb: &[u8], width: u32) {
         let (side, across) = (LATENT_PIXELS as usize, (width / LATENT_PIXELS) as usize);
         for (cell, channels) in latents.chunks(self.rows.len() - 1).enumerate() {

@@ -1,7 +1,7 @@
 //! Fits the table of colours to the user's own decoder, and keeps it in the cache.
 //!
-//! The first fit decodes random latents. Those are not what a decoder was trained on, so each real video that is
-//! decoded with previews on adds its samples too.
+//! The first fit decodes random latents. Those are not what a decoder was trained on, so a real video adds its samples
+//! too, if it has previews and one program both samples and decodes it.
 
 use super::colours::ColourSums;
 use crate::error::Result;
@@ -28,12 +28,12 @@ pub fn fitting_request(canvas: [u32; 2]) -> Request {
 
 pub struct Colours {
     pub sums: ColourSums,
-    /// `None` if the user has no home folder.
+    /// The file in the cache. There is none if the user has no home folder.
     path: Option<PathBuf>,
 }
 
 impl Colours {
-    /// `stamps` stand for the decoder's files. `decode` runs it on the clip of [`fitting_request`].
+    /// Loads the table for the decoder that has these `stamps`, or fits one by running `decode` on [`fitting_request`].
     pub fn cached_or_fitted(
         stamps: &[String],
         request: &Request,
@@ -71,7 +71,7 @@ fn random_rows(layout: LatentLayout) -> Vec<f32> {
     layout.to_rows(&Vec::from_iter((0..fine.len()).map(|index| 0.8 * coarse[corner(index)] + 0.6 * fine[index])))
 }
 
-/// From the rows of some latent frames, each frame's latents in the order that [`ColourSums::add_frame`] takes.
+/// Reorders the rows of some latent frames into the order that [`ColourSums::add_frame`] takes.
 pub fn by_cell(rows: &[f32], request: &Request, channels: u32) -> Vec<Vec<f32>> {
     let indices = LatentLayout::new(channels, request).frame_indices();
     rows.chunks(indices.len()).map(|frame| indices.iter().map(|&index| frame[index as usize]).collect()).collect()
@@ -88,7 +88,7 @@ pub struct ColourSampler {
 }
 
 impl ColourSampler {
-    /// `rows` are those of [`Request::preview_latents`].
+    /// Makes a sampler. `rows` are those of the frames in [`Request::preview_latents`].
     pub fn new(sums: ColourSums, request: &Request, channels: u32, rows: &[f32]) -> Self {
         let shown = request.preview_latents().map(first_frame_of).zip(by_cell(rows, request, channels)).collect();
         Self { sums, shown, frames: FrameBuffer::new(request.canvas()), next_frame: 0, width: request.width }

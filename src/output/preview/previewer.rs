@@ -40,13 +40,13 @@ pub struct Previewer {
     whole_bytes: usize,
     mailbox: Arc<Monitor<Mailbox>>,
     thread: Option<JoinHandle<()>>,
-    /// After the last pass these move into `sampler`, which adds the decoded frames to them.
+    /// The sums of colours. After the last pass they move into `sampler`, which adds the decoded frames to them.
     sums: Option<ColourSums>,
     sampler: Option<ColourSampler>,
 }
 
 impl Previewer {
-    /// There are no `colours` if the light decoder makes the frames.
+    /// Starts the thread. There are no `colours` if the light decoder makes the frames.
     pub fn start(model: &Model, request: &Request, colours: Option<&Colours>, path: Option<PathBuf>) -> Self {
         let (channels, sums) = (model.vae.latent_channels, colours.map(|colours| colours.sums.clone()));
         let (pixels, mailbox) = (request.width * request.height, Arc::new(Monitor::new(Mailbox::default())));

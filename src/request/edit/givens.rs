@@ -56,7 +56,7 @@ impl Givens {
         }
     }
 
-    /// For the fingerprint: names all that is done to the givens, beyond reading them as they are stored.
+    /// Lists each conversion of the givens, for the fingerprint. Reading one as it is stored counts as none.
     pub(super) fn conversions(&self, canvas: [u32; 2]) -> Vec<String> {
         let mut all = Vec::new();
         for (role, recording) in [("source", self.source.as_ref()), ("past", self.past_recording())] {

@@ -16,7 +16,7 @@ pub enum Recording {
 }
 
 impl Recording {
-    /// A clip is measured only as far as `frames_max`.
+    /// Opens latents or a clip. A clip is measured only as far as `frames_max`.
     pub fn open(path: &Path, frames_max: u32) -> Result<Self> {
         if !is_safetensors(path) {
             return Ok(Self::Clip(SourceClip::probe(path, frames_max)?.into()));
@@ -64,7 +64,7 @@ impl Recording {
         fit.announce_scaling(self.path(), self.size(), canvas);
     }
 
-    /// For fingerprints: names all that is done to its frames and its sound, beyond what `fit` says by itself.
+    /// Lists each conversion of its frames and its sound that `fit` does not imply, for the fingerprint.
     pub fn conversions(&self, canvas: [u32; 2], fit: Fit) -> Vec<String> {
         let mut conversions = self.clip().map(|clip| clip.conversions()).unwrap_or_default();
         if fit != Fit::Crop && fit.crops(self.size(), canvas) {
@@ -73,14 +73,14 @@ impl Recording {
         conversions
     }
 
-    /// What stands for it in a fingerprint. Latents count by their values alone, so saving the same ones again changes nothing.
+    /// What stands for it in a fingerprint. Latents count by their values, so saving them again changes nothing.
     pub fn stamp(&self, stamps: &Stamps) -> Result<String> {
         self.latents().map_or_else(|| stamps.of(self.path()), |file| Ok(file.values_sha256.clone()))
     }
 }
 
-/// A safetensors file has the length of its header in eight bytes, and then JSON. The name counts too, so that a damaged one
-/// is reported as latents and not as a clip.
+/// Whether the file starts as safetensors does: a length in eight bytes, and then JSON. The name counts too, so that
+/// damaged latents are not reported as a clip.
 fn is_safetensors(path: &Path) -> bool {
     let mut start = [0; 9];
     let is_read = path.is_file() && File::open(path).and_then(|file| file.read_exact_at(&mut start, 0)).is_ok();

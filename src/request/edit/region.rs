@@ -8,7 +8,7 @@ use h3run_plan::{AUDIO_CHANNELS, AUDIO_LATENTS_PER_SECOND, FRAMES_PER_SECOND, Mo
 use std::ops::Range;
 use std::path::Path;
 
-/// Its JSON goes into the fingerprint of saved state.
+/// The latents and patches that are redone. Its JSON goes into the fingerprint of saved state.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
 pub struct Region {
     /// The latents in time, of the video and of the audio.

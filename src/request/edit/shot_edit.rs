@@ -18,7 +18,7 @@ use serde_json::{Value, json};
 pub struct Edit {
     pub givens: Givens,
     region: Region,
-    /// For the video and the audio: whether `--redo`, `--mask` or `--keep` leaves any of the source as it is.
+    /// Whether `--redo`, `--mask` or `--keep` leaves any of the source's video as it is, and any of its audio.
     keeps_source: [bool; 2],
     conversions: Vec<String>,
 }
@@ -32,7 +32,7 @@ pub enum Given {
 }
 
 impl Edit {
-    /// Returns `None` for a shot that is given nothing. Only the size of `request` counts.
+    /// The edit of a shot, or `None` if the shot is given nothing. Only the size of `request` counts.
     pub fn new(givens: Givens, settings: &EditSettings, request: &Request) -> Result<Option<Self>> {
         check_flags(&givens, settings)?;
         if givens.source.is_none() && givens.past.is_none() && givens.soundtrack.is_none() {
@@ -83,7 +83,7 @@ impl Edit {
         Modality::BOTH.map(|modality| self.region.keeps_any(modality, request))
     }
 
-    /// Once the schedule is known: says where a source starts, and refuses one that would be ignored by mistake.
+    /// Reports the sigmas at which a source starts, and refuses a source that would be ignored by mistake.
     pub fn check_schedule(&self, request: &Request, has_strength: bool) -> Result {
         let Some(source) = &self.givens.source else { return Ok(()) };
         let sigmas = Modality::BOTH.map(|modality| request.schedule.sigmas(modality)[0]);

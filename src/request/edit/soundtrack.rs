@@ -26,14 +26,14 @@ impl SoundtrackPart {
     /// not change it. The extra frame covers the rounding to latents.
     pub const LOOK_AHEAD_FRAMES: u32 = MARGIN_LATENTS * FRAMES_PER_SECOND / AUDIO_LATENTS_PER_SECOND + 1;
 
-    /// There is a margin wherever `track` goes on.
+    /// Takes a shot's part of `track`, with a margin on each side where the track goes on.
     pub fn new(track: Soundtrack, start_sample: u64, latents: u32) -> Self {
         let before = (start_sample / HOP_SAMPLES).min(MARGIN_LATENTS.into()) as u32;
         let goes_on = track.sound.samples >= start_sample + u64::from(latents + 1) * HOP_SAMPLES;
         Self { track, start_sample, margins: [before, if goes_on { MARGIN_LATENTS } else { 0 }], latents }
     }
 
-    /// For one channel, with the margins.
+    /// The latents that are encoded for one channel, with the margins.
     pub fn encoded_latents(&self) -> u32 {
         self.margins[0] + self.latents + self.margins[1]
     }

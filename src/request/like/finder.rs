@@ -26,13 +26,13 @@ impl<'a> Finder<'a> {
         Self { folders, typed, saved, weights, stamps: Stamps::default() }
     }
 
-    /// What has this name in either of the two folders themselves.
+    /// The files of this name in the two folders, without searching below them.
     fn nearby(&self, name: &Path) -> Vec<PathBuf> {
         let paths = name.file_name().into_iter().flat_map(|name| self.folders.map(|folder| folder.join(name)));
         paths.filter(|path| path.exists()).collect()
     }
 
-    /// What the typed settings leave of a shot's, with each file's path in place of its name.
+    /// The `tagged` settings that no typed one overrides, with each input's path in place of its name.
     pub fn with_inputs(&self, tagged: Settings, tags: &ShotTags) -> Result<Settings> {
         let mut in_order = BTreeMap::<String, VecDeque<&FileRecord>>::new();
         for ((flag, _), record) in shot_record(&tagged.shot).1.into_iter().zip(&tags.files_in_order) {
@@ -49,7 +49,7 @@ impl<'a> Finder<'a> {
         Ok(settings)
     }
 
-    /// Finds an input by its contents, below the two folders. Failing that, takes one of its name in the folders themselves.
+    /// Finds an input by its contents, below the two folders. Failing that, it takes a nearby file of that name.
     fn input(&self, flag: &str, name: &Path, records: &[&FileRecord]) -> Result<PathBuf> {
         if records.len() > 1 {
             let problem = format!("it was made with two files named {name:?}, and its tags do not say which is which");
@@ -65,7 +65,7 @@ impl<'a> Finder<'a> {
         Ok(path)
     }
 
-    /// The same settings, with the path of each file of weights in place of its name.
+    /// Replaces the name of each file of weights with its path.
     pub fn with_weights(&self, mut settings: Settings) -> Result<Settings> {
         let own_model = match settings.weights.model_path.take() {
             Some(name) => {
@@ -85,8 +85,8 @@ impl<'a> Finder<'a> {
         Ok(settings)
     }
 
-    /// Looks for weights on the Hub, nearby, among the saved defaults, in the model's folder, or below the two folders. One that has the
-    /// video's own weights comes before any that only has their name.
+    /// Finds weights on the Hub, nearby, in the saved defaults, in the model's folder, or below the two folders. A file
+    /// that matches the tags comes before one that only has the name.
     fn weight(&self, flag: &str, name: &Path, model: Option<&Path>) -> Option<PathBuf> {
         if is_on_hub(name) {
             return Some(name.into());

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 /// The tags round each sigma to six decimals.
 const SIGMA_ERROR_MAX: f64 = 1.5e-6;
-/// The video shifts of the published models, which are the only ones that uneven timesteps can be told by.
+/// The video shifts of the published models. Uneven timesteps can be recovered only for these.
 const USUAL_SHIFTS: [f64; 3] = [12.0, 10.0, 6.0];
 
 #[derive(Deserialize)]
@@ -26,7 +26,7 @@ struct Settings {
     lossy: Vec<String>,
 }
 
-/// Returns the run's flags and the shot's. `None` if the tags are not those of a whole request.
+/// The run's flags and the shot's, or `None` if the tags are not those of a whole request.
 pub fn flags(json: &str) -> Option<(Vec<String>, Vec<String>)> {
     let (settings, all): (Settings, Value) = (serde_json::from_str(json).ok()?, serde_json::from_str(json).ok()?);
     let Settings { seed, width, height, num_frames, .. } = settings;

@@ -19,7 +19,7 @@ const FORMAT_VERSION: u32 = 1;
 #[derive(Default)]
 pub struct Like {
     pub settings: Settings,
-    /// For a film, each shot's settings.
+    /// The settings of each shot, if the video is a film.
     pub shots: Vec<Settings>,
     pub weights: WeightRecords,
     /// The kind of device that made it.
@@ -27,7 +27,7 @@ pub struct Like {
 }
 
 impl Like {
-    /// The `saved` defaults only help to find the weights.
+    /// Reads a video's tags, and finds the files that they name. The `saved` defaults only help to find the weights.
     pub fn read(video: &Path, typed: &Settings, saved: &Settings) -> Result<Self> {
         let Tags { prompt, settings_json, .. } = Tags::read(video)?;
         let unreadable = |problem: &str| {

@@ -4,7 +4,7 @@ use crate::request::settings::SizeSettings;
 use h3run_plan::canvas_for;
 use serde::Deserialize;
 
-/// At a small size, these round to canvases whose own ratio is far from them.
+/// Ratios to try first, since at a small size they round to canvases whose own ratio is far off.
 const USUAL_ASPECTS: [f64; 2] = [16.0 / 9.0, 9.0 / 16.0];
 
 /// What the tags say about the canvas. Those of earlier releases have only its size.

@@ -17,7 +17,7 @@ pub struct VideoTags {
     pub weights: WeightRecords,
     #[serde(flatten)]
     pub first_shot: ShotTags,
-    /// Only a film has these.
+    /// The tags of each shot, if the video is a film.
     #[serde(default)]
     pub shots: Vec<ShotTags>,
     /// A sound that `h3run decode` was given, and that the picture was not made to fit.
@@ -26,11 +26,11 @@ pub struct VideoTags {
 
 #[derive(Deserialize)]
 pub struct ShotTags {
-    /// The first release wrote none.
+    /// The shot's flags. The first release wrote none.
     pub flags: Option<Vec<String>>,
     #[serde(default)]
     pub files: Vec<FileRecord>,
-    /// One for each flag that names a file. It is there only if two of the files have the same name.
+    /// A record for each flag that names a file. The list is written only if two files have the same name.
     #[serde(default)]
     pub files_in_order: Vec<FileRecord>,
     /// How its inputs met the canvas. The releases that wrote none stretched them.

@@ -1,4 +1,4 @@
-//! The typed settings of a request. Flags, saved defaults, lines and tags all fill the same struct, and are then merged.
+//! The typed settings of a request. Flags, saved defaults, lines and tags each fill one, and these are then merged.
 //!
 //! Each field is declared once, as a flag. Its comment is its help, and its parser serves every source.
 

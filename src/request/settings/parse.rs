@@ -12,7 +12,7 @@ use serde::de::{MapAccess, Visitor};
 use serde_json::Value;
 use std::fmt;
 
-/// Keys may have underscores for dashes. A list stands for a repeated flag.
+/// Parses the fields of an object. Keys may have underscores for dashes, and a list stands for a repeated flag.
 pub fn from_fields(fields: &[(String, Value)], keys: &[String]) -> Result<Settings> {
     let (parser, mut words) = (parser(), Vec::new());
     for (key, value) in fields {
@@ -41,7 +41,7 @@ pub fn from_fields(fields: &[(String, Value)], keys: &[String]) -> Result<Settin
     parse(parser, &words)
 }
 
-/// Each word is a flag with its value, such as `--seed=7`.
+/// Parses words that are each a flag with its value, such as `--seed=7`.
 pub fn from_words(words: &[String], keys: &[String]) -> Result<Settings> {
     for word in words {
         let name = word.strip_prefix("--").and_then(|word| word.split_once('=')).map(|flag| flag.0);
@@ -70,7 +70,7 @@ fn parse(parser: Command, words: &[String]) -> Result<Settings> {
     Ok(settings)
 }
 
-/// The error for a flag that people bring from other programs, and that cannot work here. `name` has no dashes in front.
+/// The error for another program's flag that cannot work here. `name` has no dashes in front.
 pub fn refusal_of(name: &str) -> Option<Error> {
     let is_among = |words: &[&str]| words.iter().any(|word| flag_name(name).contains(word));
     if is_among(&["negative", "guidance-scale", "cfg"]) {

@@ -40,7 +40,7 @@ pub fn shift(text: &str) -> Result<f64, String> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Seed {
     Number(u64),
-    /// Each line of a batch gets one of its own.
+    /// A seed that is drawn anew for each line of a batch.
     Random,
 }
 
@@ -52,7 +52,7 @@ pub fn seed(text: &str) -> Result<Seed, &'static str> {
     }
 }
 
-/// `7`, or `1-4` with both ends.
+/// Parses `7`, or `1-4` with both ends.
 pub fn seeds(text: &str) -> Result<RangeInclusive<u64>, &'static str> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
     let range = first.trim().parse().and_then(|first| Ok(first..=last.trim().parse()?));
@@ -163,7 +163,7 @@ impl Value for PathBuf {
     }
 }
 
-/// A guide.
+/// A guide: its frame and its file.
 impl Value for (i64, PathBuf) {
     fn text(&self) -> String {
         format!("{}:{}", self.0, self.1.display())

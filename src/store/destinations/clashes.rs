@@ -14,7 +14,7 @@ pub struct FileUses {
     pub read: ReadFiles,
     /// The outputs whose names the user gave, each with its flag and path for messages.
     named: HashMap<PathBuf, String>,
-    /// Those of them that exist, since two hard links are one file too.
+    /// The ids of the named outputs that exist, since two hard links are one file too.
     named_ids: HashSet<FileId>,
     /// The numbered side files, as they would be if every number were free.
     numbered: HashSet<PathBuf>,
@@ -51,7 +51,7 @@ impl FileUses {
         !self.named.contains_key(&real) && !self.folders.contains(&real) && self.read.lost_with(path).is_none()
     }
 
-    /// Repeats the check just before an output is begun. A link that was made during the run may have turned its name to another file.
+    /// Checks an output again just before it is begun, since a link made during the run may now lead elsewhere.
     pub fn check_again(&self, name: &OutputName) -> Result {
         self.read.check_spared_by(name)?;
         match name.real_path() {
@@ -62,7 +62,7 @@ impl FileUses {
         }
     }
 
-    /// A numbered file takes a name that is free, so it can replace nothing.
+    /// Adds a numbered file. It will take a name that is free, so it can replace nothing.
     fn add_numbered(&mut self, name: &OutputName) -> Result {
         self.add_folder_of(name)?;
         match name.real_path() {
@@ -108,7 +108,7 @@ fn named_twice(name: &OutputName, path: &Path) -> Error {
         .remedy("give each its own, or give --output a folder or a template such as {line}-{seed}.mp4")
 }
 
-/// A file cannot also be a folder, and a folder of frames is replaced as a whole.
+/// The error for an output that other outputs would lie inside.
 fn holds_other_outputs(place: &str) -> Error {
     Error::bad_input("other outputs go inside it").at(place).remedy("give them a folder of their own")
 }

@@ -7,8 +7,8 @@ use crate::error::Result;
 use crate::store::files::{Reservation, is_taken};
 use crate::store::latents::About;
 
-/// Finds the first number under which the take replaces no other file, and keeps other runs from it. `about` is what
-/// the take's latents will say, by which it knows those that it saved before it was stopped.
+/// Reserves the first number under which the take replaces no other file. `about` is the metadata of the take's
+/// latents, by which it recognises those that it saved before it was stopped.
 pub fn reserve_number(asked: &Destinations, about: &About, uses: &FileUses) -> Result<(Destinations, Reservation)> {
     // Without a video's number to follow, side files count from the take's place in its command.
     let first = if asked.video_folder()?.is_some() { 1 } else { asked.number };

@@ -26,7 +26,7 @@ pub struct ReadFiles {
     named: HashMap<FileId, NamedFile>,
     /// The files and folders in which the weights are looked for.
     models: Vec<NamedFile>,
-    /// What they hold. It is listed only once an output is about to replace something.
+    /// The files in `models`, which are listed only once an output is about to replace something.
     model_files: OnceCell<HashMap<FileId, NamedFile>>,
 }
 
@@ -104,7 +104,7 @@ fn files_of_model(NamedFile { source, path }: &NamedFile) -> Vec<NamedFile> {
     // A file may stand for all the shards beside it, and a LoRA's scale may lie beside it too.
     let (folder, depth) = if path.is_dir() { (&**path, DEPTH_MAX) } else { (folder_of(path), 0) };
     let mut paths = model_files_in(folder, depth);
-    // A component's folder has the schedulers' configs for neighbours.
+    // The schedulers' configs lie in folders next to a component's.
     if folder.join("config.json").exists() || folder.join("../config.json").exists() {
         paths.extend(model_files_in(&folder.join(".."), 1));
     }
@@ -124,7 +124,7 @@ fn model_files_in(folder: &Path, depth: usize) -> Vec<PathBuf> {
     paths
 }
 
-/// Saved latents, dumps and reports may lie among a model's files, and be named like them.
+/// Whether a file is saved latents, a dump or a report. Those may lie among a model's files, and be named like them.
 fn is_own_output(path: &Path) -> bool {
     match Header::read(path) {
         Ok(header) => header.find("audio_latents").is_some(),

@@ -15,14 +15,14 @@ pub struct OutputPaths {
     pub latents: Option<PathBuf>,
     /// A folder.
     pub frames: Option<PathBuf>,
-    /// Takes may share this file, and then each replaces the last one's.
+    /// The preview's file. Takes may share it, and then each replaces the last one's.
     pub preview: Option<PathBuf>,
 }
 
 /// Where one take's files go.
 #[derive(Clone)]
 pub struct Destinations {
-    /// With the take's numbers filled in.
+    /// The paths, with the take's numbers filled in.
     pub paths: OutputPaths,
     /// How many scenes the take has. Each has a file of latents.
     scenes: usize,
@@ -35,7 +35,7 @@ pub struct Destinations {
     unnumbered: Vec<(FileKind, PathBuf)>,
 }
 
-/// All but the video are *side files*.
+/// The kinds of a take's files. All but the video are *side files*.
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FileKind {
@@ -88,7 +88,7 @@ impl Numbers {
 }
 
 impl Destinations {
-    /// With several takes, a side file whose name is no template gets the take's number.
+    /// Fills in a take's paths. With several takes, a side file whose name is no template gets the take's number.
     pub fn new(given: &OutputPaths, numbers: Numbers, scenes: usize) -> Self {
         let OutputPaths { video, dump, latents, frames, preview } = given;
         let mut unnumbered = Vec::new();
@@ -145,7 +145,7 @@ impl Destinations {
         Some(TakeFile { kind, scene: 0, path: path.clone()?, is_numbered })
     }
 
-    /// Scenes cannot be joined as latents, so in a film with cuts each has a file of its own.
+    /// The file for a scene's latents. Scenes cannot be joined as latents, so each has its own.
     pub fn latents_of_scene(&self, scene: usize) -> Option<TakeFile> {
         let whole = self.file(FileKind::Latents, &self.paths.latents)?;
         let path = if self.scenes > 1 { numbered(&whole.path, scene as u64 + 1) } else { whole.path };
@@ -207,7 +207,7 @@ impl Destinations {
     }
 }
 
-/// The user did not name a scene's file, so it replaces only the latents of a film.
+/// The name of a scene's file. The user did not choose it, so it replaces only the latents of a film.
 fn name_of_scene(path: &Path) -> Result<OutputName> {
     let is_of_film = About::of_file(path).is_some_and(|about| about.parsed_settings().contains_key("shots"));
     let name = OutputName::derived(FileKind::Latents.flag(), path, is_of_film);
@@ -217,7 +217,7 @@ fn name_of_scene(path: &Path) -> Result<OutputName> {
     Ok(name)
 }
 
-/// `dump.safetensors` as `dump-0002.safetensors`.
+/// Adds a number to a name: `dump.safetensors` becomes `dump-0002.safetensors`.
 fn numbered(path: &Path, number: u64) -> PathBuf {
     let mut name = path.file_stem().unwrap_or_default().to_owned();
     name.push(format!("-{number:04}"));

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 
 const ENDING: &str = ".frames";
 
-/// If it is dropped before [`Self::commit`], it leaves nothing.
+/// A folder of frames that is being written. If it is dropped before [`Self::commit`], it leaves nothing.
 pub struct PendingFrames {
     hidden: TempDir,
     _lock: File,
@@ -21,7 +21,7 @@ pub struct PendingFrames {
 }
 
 impl PendingFrames {
-    /// Also removes the unfinished frames that killed runs have left beside it.
+    /// Makes the hidden folder, and removes the unfinished frames that killed runs have left beside it.
     pub fn begin(name: OutputName) -> Result<Self> {
         replaceable_frames(&name)?;
         for (path, _lock) in abandoned_files(name.folder(), ENDING) {

@@ -26,7 +26,7 @@ pub fn create_locked(folder: &Path, ending: &str) -> io::Result<NamedTempFile> {
     }
 }
 
-/// The same for a folder. Its lock lasts as long as the returned file.
+/// Creates and locks a hidden folder. The lock lasts as long as the returned file.
 pub fn create_locked_folder(parent: &Path, ending: &str) -> io::Result<(TempDir, File)> {
     loop {
         let folder = builder(ending).permissions(Permissions::from_mode(0o777)).tempdir_in(parent)?;

@@ -6,7 +6,7 @@ use rustix::fs::Access;
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// These endings name a file, so treating such a path as a folder would silently change the request.
+/// Endings of other formats. A path with one is refused, since the user meant a file and not a folder.
 const OTHER_FORMATS: [&str; 9] = ["avi", "gif", "m4v", "mkv", "mov", "png", "wav", "webm", "webp"];
 
 /// Linux's limit, less room for the names of h3run's own files in the same folder.
@@ -28,7 +28,7 @@ pub(super) enum Naming {
 }
 
 impl OutputName {
-    /// For `--output`: an `.mp4` file, or a folder in which the video is to have this number.
+    /// The name that `--output` gives: an `.mp4` file, or a folder in which the video is to have this number.
     pub fn video(output: &Path, number: u64) -> Result<Self> {
         let ending = output.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         let is_folder = output.is_dir() || ends_in_slash(output);
@@ -59,9 +59,9 @@ impl OutputName {
         Ok(name)
     }
 
-    /// For `--save-frames`: a folder, which is replaced as a whole.
+    /// The name that `--save-frames` gives: a folder, which is replaced as a whole.
     pub fn frames(path: &Path) -> Result<Self> {
-        // Without a final slash, a link is seen as one.
+        // The final slash is dropped, since it would hide that the path is a link.
         let name = Self::replacing("--save-frames", path.components().as_path());
         if path.file_name().is_none() || path.metadata().is_ok_and(|found| !found.is_dir()) {
             let error = Error::bad_input("something else is there").at(name.place);
@@ -70,13 +70,13 @@ impl OutputName {
         Ok(name)
     }
 
-    /// A link is followed, so that its target is replaced and the link is kept.
+    /// A name that replaces what is there. A link is followed, so its target is replaced and the link is kept.
     fn replacing(flag: &str, path: &Path) -> Self {
         let target = if path.is_symlink() { real_path(path) } else { path.into() };
         Self { place: format!("{flag} {}", path.display()), naming: Naming::Replace(target) }
     }
 
-    /// A name that h3run has made from the one that `flag` gives. What is there stays, unless `replaces` says otherwise.
+    /// A name that h3run has derived from that of `flag`. What is there stays, unless `replaces` is set.
     pub fn derived(flag: &str, path: &Path, replaces: bool) -> Self {
         let naming = if replaces { Naming::Replace(path.into()) } else { Naming::New(path.into()) };
         Self { place: format!("{flag} {}", path.display()), naming }
@@ -113,7 +113,7 @@ impl OutputName {
         self.folder().ancestors().map(or_here).find(|folder| folder.exists()).unwrap_or(self.folder())
     }
 
-    /// A file gets its name last, so one that is too long would otherwise fail only after the whole run.
+    /// Refuses a name that is too long. A file gets its name last, so it would otherwise fail after the whole run.
     pub fn check_length(&self) -> Result {
         let name_bytes_max = rustix::fs::statvfs(self.existing_folder()).map_or(255, |found| found.f_namemax as usize);
         let path = std::path::absolute(self.naming.path()).unwrap_or_default();

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 /// Linux's own limit, which also ends a loop of links.
 const LINKS_MAX: u32 = 40;
 
-/// Equal for all the names of one file, hard links included.
+/// A file's identity, which is equal for all its names, hard links included.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct FileId {
     device: u64,
@@ -15,7 +15,7 @@ pub struct FileId {
 }
 
 impl FileId {
-    /// `None` if nothing is there.
+    /// The id of the file at `path`, if there is one.
     pub fn of(path: &Path) -> Option<Self> {
         path.metadata().ok().map(|found| Self { device: found.dev(), inode: found.ino() })
     }

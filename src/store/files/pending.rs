@@ -18,7 +18,7 @@ pub struct PendingFile {
 }
 
 impl OutputName {
-    /// Makes any missing folder, and removes the unfinished files that killed runs have left in it.
+    /// Begins the file. This makes any missing folder, and removes the unfinished files of killed runs from it.
     pub fn begin(self) -> Result<PendingFile> {
         let folder = self.folder();
         for (path, _lock) in abandoned_files(folder, PART_ENDING) {
@@ -63,8 +63,8 @@ impl PendingFile {
         self.commit_after(|_| Ok(()))
     }
 
-    /// Tells `announce` each name before the file takes it. There is a second name only if another process takes the
-    /// first in that moment.
+    /// Commits the file, and first tells `announce` its name. If another process takes that name, the next is
+    /// announced.
     pub fn commit_after(self, mut announce: impl FnMut(&Path) -> Result) -> Result<PathBuf> {
         self.attempt(File::sync_all)?;
         let Self { mut file, name } = self;

@@ -20,7 +20,7 @@ const ENDING: &str = ".using";
 const LIST_BYTES_MAX: u64 = 4 << 20;
 const BACK_OFF_MICROSECONDS_MAX: u64 = 20_000;
 
-/// No other run can reserve any of its paths until it is dropped.
+/// A set of paths that no other run can reserve until this is dropped.
 #[derive(Default)]
 pub struct Reservation {
     /// One list for each file system. Other folders get a hard link to it, since a batch may have more folders than
@@ -67,7 +67,7 @@ impl Reservation {
         Ok(())
     }
 
-    /// Also removes the lists that killed runs have left.
+    /// The first of the wanted paths that another run has. This also removes the lists that killed runs have left.
     fn first_in_use<'a>(&self, folders: &BTreeMap<&Path, Vec<(String, &'a Path)>>) -> Option<&'a Path> {
         let own = self.lists.iter().map(NamedTempFile::path).chain(self.links.iter().map(|link| &**link));
         let own_names: HashSet<_> = own.map(Path::file_name).collect();

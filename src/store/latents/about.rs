@@ -21,7 +21,7 @@ pub struct About {
     pub settings: String,
     /// `--model-path`, `--vae` and `--audio-vae`, where they were given.
     pub decoders: [Option<PathBuf>; 3],
-    /// The bytes of any of those that is not UTF-8, which JSON cannot hold as text.
+    /// The bytes of `decoders`, if one of those paths is not UTF-8, which JSON cannot hold as text.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub decoder_bytes: Option<[Option<Vec<u8>>; 3]>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -21,7 +21,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 const FORMAT: &str = "h3run-latents";
-/// Version 2 adds the sampler's history.
+/// The version that is written. Version 2 adds the sampler's history.
 const FORMAT_VERSION: &str = "2";
 const READABLE_VERSIONS: [&str; 2] = ["1", FORMAT_VERSION];
 const BLOCK_ELEMENTS: usize = 1 << 20;
@@ -112,7 +112,7 @@ impl LatentFile {
         Ok((hex::encode(checksum.finish()), hex::encode(values.finish()), is_finite))
     }
 
-    /// Some steps in time of each of `planes`, which [`LatentShape::planes`] describes.
+    /// Reads a range of latents in time from each of `planes`, which [`LatentShape::planes`] describes.
     pub fn read(&self, modality: Modality, planes: Range<u32>, latents: Range<u32>) -> Result<Vec<Vec<f32>>> {
         let (file, step, length) = (self.reopen()?, self.shape.planes(modality).1, self.shape.latents(modality));
         let index = |plane: u32, latent: u32| (plane as usize * length as usize + latent as usize) * step;
@@ -144,7 +144,7 @@ impl LatentFile {
         Ok(bytemuck::pod_collect_to_vec(&Conversion { from, to: DType::F32 }.to_vec(&bytes)))
     }
 
-    /// `data` is the video's latents and the audio's, in the order of files, and then each tensor of `history`.
+    /// Writes a file. `data` gives the video's latents and the audio's in file order, and then those of `history`.
     pub fn write(file: PendingFile, about: &About, shape: LatentShape, history: &[SamplerState], data: Data) -> Result {
         let about = serde_json::to_string(about).map_err(Error::failed)?;
         let mut checksum = Context::new(&SHA256);

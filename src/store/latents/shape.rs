@@ -25,7 +25,7 @@ impl LatentShape {
         Self { canvas, frames, channels: [model.vae.latent_channels, model.audio_vae.latent_channels] }
     }
 
-    /// The inverse of [`Self::dims`]. `None` unless they are those of one clip, within the limits.
+    /// The shape that has these [`Self::dims`], if they are those of one clip within the limits.
     pub fn of_dims(dims: &[Vec<u32>; 2]) -> Option<Self> {
         let (&[video_channels, latent_frames, height, width], &[_, audio_channels, _]) = (&dims[0][..], &dims[1][..])
         else {
@@ -51,7 +51,7 @@ impl LatentShape {
         [vec![video, video_latents, height, width], vec![AUDIO_CHANNELS, audio, audio_latents]]
     }
 
-    /// Its length in time.
+    /// The number of a modality's latents in time.
     pub fn latents(self, modality: Modality) -> u32 {
         match modality {
             Modality::Video => video_latents_in(self.frames),
@@ -59,8 +59,7 @@ impl LatentShape {
         }
     }
 
-    /// In a file, a tensor is a number of planes, each of which runs through time. Returns that number, and the
-    /// elements that a plane has at each time.
+    /// The number of planes in a file's tensor, each of which runs through time, and a plane's elements at each time.
     pub fn planes(self, modality: Modality) -> (u32, usize) {
         match modality {
             Modality::Video => (self.channels[0], (self.canvas[0] * self.canvas[1] / LATENT_PIXELS.pow(2)) as usize),

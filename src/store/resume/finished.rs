@@ -13,9 +13,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 pub enum Standing {
-    /// It has all its files. This is the first of them.
+    /// The take has all its files, and this is the first of them.
     Finished(PathBuf),
-    /// It has to be made, and may then replace what is left of an earlier making.
+    /// The take has to be made, and may replace what an earlier run has left of it.
     Unfinished(Destinations),
 }
 
@@ -78,7 +78,7 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    /// The take's files, if a record accounts for them all. Notes the copies that this takes.
+    /// The take's files, if a record accounts for them all. It also queues any copies that they need.
     fn whole_take(&mut self, manifest: &Manifest) -> Result<Option<Comparison>> {
         let mut best: Option<(Comparison, Vec<FileCopy>)> = None;
         for record in self.records.iter().filter(|record| record.entry.key == manifest.key) {
@@ -149,7 +149,7 @@ impl Search<'_> {
         Ok(Some(Comparison { destinations, files: wanted }))
     }
 
-    /// The copies that would complete a take. Returns `None` if a file is nowhere to be had, or something is in its way.
+    /// The copies that would complete a take, or `None` if a file is missing or something is in its way.
     fn copies_for(&mut self, Comparison { destinations, files }: &Comparison) -> Result<Option<Vec<FileCopy>>> {
         let mut copies = Vec::new();
         for Wanted { file, sha256, recorded_path, .. } in files.iter().filter(|wanted| !wanted.is_in_place) {

@@ -26,7 +26,7 @@ struct Entry {
 }
 
 pub struct Journal {
-    /// `None` if it could not be made, which does not stop a run.
+    /// The journal's file. A run goes on without one if it cannot be made.
     file: Option<NamedTempFile>,
     entry: Entry,
     written: Instant,

@@ -14,7 +14,7 @@ use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
-/// Version 2 adds `number` and `side_files`, and has other keys. older_entries.rs has version 1's.
+/// The version that is written. Version 2 adds `number` and `side_files`, and changes the keys: see older_entries.rs.
 const FORMAT_VERSION: u32 = 2;
 
 #[derive(Deserialize, Serialize)]
@@ -25,7 +25,7 @@ struct Contents {
 
 #[derive(Clone, PartialEq, Deserialize, Serialize)]
 pub struct Entry {
-    /// Its name in the manifest's own folder.
+    /// The name of the take's main file, in the manifest's own folder.
     pub file: String,
     pub line: usize,
     pub seed: u64,
@@ -45,7 +45,7 @@ pub struct Entry {
 pub struct SideFile {
     pub kind: FileKind,
     pub scene: usize,
-    /// From the manifest's own folder.
+    /// The path, relative to the manifest's own folder.
     pub path: String,
     pub sha256: String,
 }
@@ -56,7 +56,7 @@ pub struct TakeRecord {
     pub line: usize,
     pub seed: u64,
     pub prompt: String,
-    /// One for each shot.
+    /// The state of each shot.
     pub states: Vec<State>,
 }
 
@@ -123,7 +123,7 @@ impl Manifest {
         self.write_entry(entry)
     }
 
-    /// The files of the takes that have these keys stay listed, but no longer count as done.
+    /// Makes the takes that have these keys no longer count as done. Their files stay listed.
     pub fn forget(&self, is_forgotten: impl Fn(&str) -> bool) -> Result {
         let _lock = self.lock();
         let mut entries = self.read()?;
