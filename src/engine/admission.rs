@@ -4,7 +4,7 @@ use super::arena::{Arena, Booking};
 use super::resolved::Resolved;
 use crate::error::Result;
 use crate::job::planner::CUDA_BYTES;
-use crate::job::{Job, MemoryPlan, TakeStart};
+use crate::job::{Job, Step, TakeStart, distinct};
 use crate::memory::Budget;
 use crate::memory::system::HostMemory;
 use crate::runtime::cuda::{Compilation, Families, Gpu};
@@ -47,7 +47,7 @@ pub fn job_for(left: Vec<TakeStart>, whole: Job, resolved: &Resolved, booking: &
 
 fn start_compiling(gpu: &Gpu, job: &Job) -> Result<Compilation> {
     let mut families = Families::for_gpu(gpu);
-    for program in MemoryPlan::distinct_programs(&job.steps) {
+    for (program, _) in distinct(job.steps.iter().filter_map(Step::program)) {
         families.add(&program.sketch().0);
     }
     // The compilers use the memory that the arena and the context will take afterwards. On a GPU with memory of its

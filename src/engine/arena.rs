@@ -66,14 +66,8 @@ impl Arena {
             let bytes = memory.forecast.arena_bytes;
             match Executor::open(gpu, &images, bytes) {
                 Ok(executor) => {
-                    return Ok(Self {
-                        executor,
-                        bytes,
-                        kept: memory.kept.clone(),
-                        budget,
-                        is_on_gpu: gpu.is_some(),
-                        _claim: claim,
-                    });
+                    let (kept, is_on_gpu) = (memory.kept.clone(), gpu.is_some());
+                    return Ok(Self { executor, bytes, kept, budget, is_on_gpu, _claim: claim });
                 }
                 Err(error) if error.kind() == ErrorKind::DoesNotFit && bytes > memory.smallest_arena_bytes() => {
                     let smallest_bytes = memory.smallest_arena_bytes();

@@ -39,8 +39,8 @@ pub fn follow(admitted: Admitted, arena: &mut Option<Arena>, began: Instant) -> 
         next += 1;
         match step {
             // A follower that has been started again joins a leader which is further on.
-            Step::BeginTake { take } if *take < first_take => next = job.first_step_of(first_take),
-            Step::BeginTake { take } => current = Some(*take),
+            Step::BeginTake { take, .. } if *take < first_take => next = job.first_step_of(first_take),
+            Step::BeginTake { take, .. } => current = Some(*take),
             _ => {}
         }
         let Err(error) = perform(&mut runner, &states, &job, current, step) else { continue };
@@ -59,7 +59,7 @@ pub fn follow(admitted: Admitted, arena: &mut Option<Arena>, began: Instant) -> 
 fn perform(runner: &mut Runner, states: &States, job: &Job, take: Option<usize>, step: &Step) -> Result {
     match (step, take) {
         (Step::EncodePrompts { program, shots }, _) => prompts::encode(runner, program, shots)?,
-        (Step::BeginTake { take }, _) => runner.begin_take(*take),
+        (Step::BeginTake { take, .. }, _) => runner.begin_take(*take),
         (Step::ReleaseFollowers, _) => runner.part()?,
         (Step::Sample { shot, program, .. }, Some(take)) => runner.trace_and_run(
             program,

@@ -15,13 +15,15 @@ use crate::events::{JobEvent, emit};
 use crate::job::{Job, Step};
 use crate::request::Take;
 use crate::store::files::OutputName;
-use crate::store::resume::State;
+use crate::store::resume::{Manifest, State};
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Instant;
 
 struct Leader<'a> {
     job: &'a Job,
     states: &'a States<'a>,
+    manifests: BTreeMap<usize, Manifest>,
     runner: Runner<'a>,
     sampler: Sampler,
     /// The take that is under way, between its first step and its last.
@@ -39,7 +41,7 @@ pub fn lead(
     let (mut seeds, resolved) = (std::mem::take(&mut resolved.drawn_seeds), &resolved);
     let report_path = resolved.submission.settings.run.report.as_deref();
     let refused = |error: &Error| Report::write_refusal(report_path, error, began.elapsed());
-    let Prepared { states, left, team, reservations: _reservations } =
+    let Prepared { states, manifests, left, team, reservations: _reservations } =
         prepare(resolved, &mut booking, on_written).inspect_err(refused)?;
     let job = &job_for(left, job, resolved, &booking).inspect_err(refused)?;
     if job.takes.len() > 1 {
@@ -50,7 +52,7 @@ pub fn lead(
     let runner = Runner::new(resolved, job, arena, booking, team, folder, began).inspect_err(refused)?;
 
     let sampler = Sampler::new(resolved, job.has_previews);
-    let mut leader = Leader { job, states: &states, runner, sampler, making: None, on_written };
+    let mut leader = Leader { job, states: &states, manifests, runner, sampler, making: None, on_written };
     let result = leader.walk();
     if result.is_ok() {
         seeds.forget();
@@ -75,7 +77,7 @@ impl Leader<'_> {
         let (mut next, mut current, mut failures) = (0, None, resolved.skipped.clone());
         while let Some(step) = job.steps.get(next) {
             next += 1;
-            if let Step::BeginTake { take } = step {
+            if let Step::BeginTake { take, .. } = step {
                 current = Some(*take);
             }
             let Err(error) = self.perform(step) else { continue };
@@ -108,7 +110,7 @@ impl Leader<'_> {
         match (step, &mut self.making) {
             (Step::EncodePrompts { program, shots }, _) => prompts::encode(runner, program, shots)?,
             (Step::FitColours(program), _) => self.sampler.fit_colours(runner, self.states, program)?,
-            (Step::BeginTake { take }, _) => self.begin_take(*take)?,
+            (Step::BeginTake { take, tags_each_shot }, _) => self.begin_take(*take, *tags_each_shot)?,
             (Step::ReleaseFollowers, _) => runner.part()?,
             (_, None) => return Err(Error::unexpected("a step outside any take")),
             (Step::AnnounceShot { shot }, Some(making)) => making.announce_shot(*shot),
@@ -132,7 +134,7 @@ impl Leader<'_> {
         Ok(())
     }
 
-    fn begin_take(&mut self, index: usize) -> Result {
+    fn begin_take(&mut self, index: usize, tags_each_shot: bool) -> Result {
         let start = &self.job.takes[index];
         let Take { place, numbers, shots, .. } = &start.take;
         if !shots.is_empty() {
@@ -144,7 +146,7 @@ impl Leader<'_> {
             });
         }
         self.runner.begin_take(index);
-        self.making = Some(Making::begin(self.states, start)?);
+        self.making = Some(Making::begin(self.states, start, tags_each_shot, self.manifests.remove(&numbers.take))?);
         Ok(())
     }
 

@@ -1,7 +1,6 @@
 //! One take that the leader is making: its open files, and what each step leaves for the next.
 
 use super::given_rows::GivenRows;
-use super::records::manifest;
 use super::runner::Runner;
 use super::states::States;
 use super::tags::about_take;
@@ -13,6 +12,7 @@ use crate::request::Take;
 use crate::store::destinations::{FileKind, reserve_number};
 use crate::store::files::Reservation;
 use crate::store::latents::{About, LatentFile, Reel};
+use crate::store::resume::Manifest;
 use std::path::PathBuf;
 
 pub struct Making<'a> {
@@ -26,21 +26,30 @@ pub struct Making<'a> {
     /// What has been encoded for the next shot.
     pub given: GivenRows,
     about: About,
+    manifest: Option<Manifest>,
     _number: Reservation,
 }
 
 impl<'a> Making<'a> {
-    pub fn begin(states: &'a States<'a>, start: &'a TakeStart) -> Result<Self> {
-        let (resolved, about) = (states.resolved, about_take(states, &start.take)?);
+    pub fn begin(
+        states: &'a States<'a>,
+        start: &'a TakeStart,
+        tags_each_shot: bool,
+        mut manifest: Option<Manifest>,
+    ) -> Result<Self> {
+        let (resolved, about) = (states.resolved, about_take(states, &start.take, tags_each_shot)?);
         let (destinations, _number) = reserve_number(&start.take.destinations, &about, &resolved.file_uses)?;
         for file in destinations.files()?.iter().filter(|file| !file.is_numbered) {
             resolved.file_uses.check_again(&destinations.name_of(file)?)?;
+        }
+        if let Some(manifest) = &mut manifest {
+            manifest.take.destinations = destinations.clone();
         }
         let take = Take { destinations, ..start.take.clone() };
         let of_first_scene = about.starting_at(take.timeline.scenes[0].frames.start);
         let movie = Movie::begin(&take, resolved.model(), &of_first_scene, &resolved.submission.settings.run)?;
         let reels = Vec::from_iter(take.timeline.earlier_latents().cloned().map(Reel::new));
-        Ok(Self { states, start, take, movie, reels, given: GivenRows::default(), about, _number })
+        Ok(Self { states, start, take, movie, reels, given: GivenRows::default(), about, manifest, _number })
     }
 
     pub fn announce_shot(&self, index: usize) {
@@ -110,7 +119,7 @@ impl<'a> Making<'a> {
 
     /// Gives the take's files their names. Returns the video's path, or else those of the latents.
     pub fn finish(self, keeps_states: bool) -> Result<Vec<PathBuf>> {
-        let Self { states, take, movie, _number, .. } = self;
+        let Self { states, take, movie, manifest, _number, .. } = self;
         let first_frame = take.timeline.soundtrack_first_frame;
         let video = movie.finish(first_frame..first_frame + take.timeline.frames())?;
         // A soundtrack and a continued clip, which the first shot names, have been read again for the MP4.
@@ -118,7 +127,7 @@ impl<'a> Making<'a> {
             states.check_inputs_unchanged(first)?;
         }
         let files = take.destinations.files()?;
-        let paths = match (video, manifest(states, &take)?) {
+        let paths = match (video, manifest) {
             (Some(video), Some(manifest)) => vec![manifest.commit(video)?],
             (Some(video), None) => vec![video.commit()?],
             (None, manifest) => {

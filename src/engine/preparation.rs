@@ -2,7 +2,7 @@
 
 use super::arena::Booking;
 use super::ranks::Team;
-use super::records::standings;
+use super::records::{manifests, standings};
 use super::resolved::Resolved;
 use super::states::{States, folder_of_states};
 use super::tags::compare_weights;
@@ -12,12 +12,14 @@ use crate::events::{JobEvent, emit};
 use crate::job::TakeStart;
 use crate::request::Take;
 use crate::store::files::{OutputName, Reservation};
-use crate::store::resume::{Journal, Standing, mention_other_states};
-use std::collections::BTreeSet;
+use crate::store::resume::{Journal, Manifest, Standing, mention_other_states};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 pub struct Prepared<'a> {
     pub states: States<'a>,
+    /// The record of each take that has one, by the take's place in its command.
+    pub manifests: BTreeMap<usize, Manifest>,
     /// The takes that have yet to be made.
     pub left: Vec<TakeStart>,
     pub team: Option<Team>,
@@ -44,8 +46,8 @@ pub fn prepare<'a>(
     let mut team = Team::join(resolved)?;
     mention_other_states(takes.iter().filter(|take| !take.timeline.is_film).flat_map(|take| states.of(take)));
 
-    let mut left = Vec::new();
-    for (take, standing) in takes.iter().zip(standings(&states)?) {
+    let (manifests, mut left) = (manifests(&states)?, Vec::new());
+    for (take, standing) in takes.iter().zip(standings(&states, &Vec::from_iter(manifests.values()))?) {
         match standing {
             Standing::Finished(path) => {
                 emit(JobEvent::TakeAlreadyMade { path: &path });
@@ -66,7 +68,7 @@ pub fn prepare<'a>(
     if let Some(team) = &mut team {
         team.announce(takes, &left)?;
     }
-    Ok(Prepared { states, left, team, reservations })
+    Ok(Prepared { states, manifests, left, team, reservations })
 }
 
 /// Makes the folder of every output. Beginning a file in each also shows for certain that it can be written.

@@ -8,18 +8,21 @@ use crate::store::fingerprint::Fingerprint;
 use crate::store::resume::{Manifest, Standing, State, TakeRecord, find_finished, older_entries};
 use std::collections::{BTreeMap, HashMap};
 
-/// The manifest that records a take. A batch shares one, which stays. With several seeds each take has a marker until
-/// the command ends. A lone take always makes a new video, and has no record.
-pub fn manifest(states: &States, take: &Take) -> Result<Option<Manifest>> {
-    let is_batch = states.resolved.submission.is_batch();
-    if !is_batch && states.resolved.takes.len() == 1 {
-        return Ok(None);
+/// The manifest that records each take, by the take's place in its command. A batch shares one, which stays. With several
+/// seeds each take has a marker until the command ends. A lone take always makes a new video, and has no record.
+pub fn manifests(states: &States) -> Result<BTreeMap<usize, Manifest>> {
+    let (takes, is_batch, mut all) = (&states.resolved.takes, states.resolved.submission.is_batch(), BTreeMap::new());
+    if !is_batch && takes.len() == 1 {
+        return Ok(all);
     }
-    let (folder, destinations) = (take.destinations.folder()?, take.destinations.clone());
-    let (line, seed) = (take.numbers.line, take.numbers.seed);
-    let record = TakeRecord { destinations, line, seed, prompt: take.prompt(), states: states.of(take).into() };
-    let path = if is_batch { folder.join(MANIFEST) } else { record.marker().into() };
-    Ok(Some(Manifest { take: record, path, folder, key: key_of(states, take) }))
+    for take in takes {
+        let (folder, destinations) = (take.destinations.folder()?, take.destinations.clone());
+        let (line, seed) = (take.numbers.line, take.numbers.seed);
+        let record = TakeRecord { destinations, line, seed, prompt: take.prompt(), states: states.of(take).into() };
+        let path = if is_batch { folder.join(MANIFEST) } else { record.marker().into() };
+        all.insert(take.numbers.take, Manifest { take: record, path, folder, key: key_of(states, take) });
+    }
+    Ok(all)
 }
 
 /// A hash of all that decides what is in a take's files. What goes into it is a part of the manifest's format.
@@ -44,19 +47,18 @@ fn mp4_format(states: &States) -> (u8, bool) {
 }
 
 /// Whether each take is finished. `--fresh` first discards all that earlier runs have done.
-pub fn standings(states: &States) -> Result<Vec<Standing>> {
+pub fn standings(states: &States, manifests: &[&Manifest]) -> Result<Vec<Standing>> {
     let (takes, is_fresh) = (&states.resolved.takes, states.resolved.submission.settings.takes.fresh);
     if is_fresh {
         states.all().for_each(State::remove);
     }
-    let (mut manifests, mut by_old_key) = (Vec::new(), HashMap::new());
-    for (index, take) in takes.iter().enumerate() {
-        let Some(manifest) = manifest(states, take)? else {
-            return Ok(vec![Standing::Unfinished(take.destinations.clone())]);
-        };
-        older_entries::upgrade_marker(&manifest)?;
-        by_old_key.insert(older_entries::version_1_key(&manifest, mp4_format(states))?, index);
-        manifests.push(manifest);
+    if manifests.is_empty() {
+        return Ok(vec![Standing::Unfinished(takes[0].destinations.clone())]);
+    }
+    let mut by_old_key = HashMap::new();
+    for (index, manifest) in manifests.iter().enumerate() {
+        older_entries::upgrade_marker(manifest)?;
+        by_old_key.insert(older_entries::version_1_key(manifest, mp4_format(states))?, index);
     }
     for file in BTreeMap::from_iter(manifests.iter().map(|manifest| (&manifest.path, manifest))).into_values() {
         if is_fresh {
@@ -66,9 +68,9 @@ pub fn standings(states: &States) -> Result<Vec<Standing>> {
             if let Some(&index) = by_old_key.get(&entry.key)
                 && manifests[index].path == file.path
             {
-                older_entries::upgrade(&manifests[index], &entry, &states.weights_of(&takes[index].shots))?;
+                older_entries::upgrade(manifests[index], &entry, &states.weights_of(&takes[index].shots))?;
             }
         }
     }
-    find_finished(&manifests, &states.resolved.file_uses)
+    find_finished(manifests, &states.resolved.file_uses)
 }

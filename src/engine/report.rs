@@ -6,8 +6,8 @@ use crate::job::planner::Origin;
 use crate::memory::system::{HostMemory, resident_peak_bytes};
 use crate::runtime::cuda::Gpu;
 use crate::runtime::executor::Timings;
+use crate::store::destinations::is_report;
 use crate::store::files::OutputName;
-use crate::weights::read_text;
 use h3run_plan::Forecast;
 use std::io::Write;
 use std::path::Path;
@@ -107,10 +107,7 @@ impl Report {
     /// this one's. Its figures are zeros.
     pub fn write_refusal(path: Option<&Path>, error: &Error, took: Duration) {
         // The refusal may be that this very name belongs to another file, so only a report is replaced.
-        let is_report = |path: &Path| {
-            read_text(path, 64 << 20).is_ok_and(|text| text.starts_with('{') && text.contains("\"planned_bytes\""))
-        };
-        if let Some(path) = path.filter(|path| !path.exists() || (path.is_file() && is_report(path))) {
+        if let Some(path) = path.filter(|path| !path.exists() || is_report(path)) {
             let time =
                 WallTime { seconds: took.as_secs_f64(), start_up_seconds: took.as_secs_f64(), ..WallTime::default() };
             let report = Self { version: 1, planned_at: "start", time, ..Self::default() };

@@ -182,7 +182,7 @@ pub fn file_uses(Submission { inputs, weights, settings, ranks, .. }: &Submissio
 pub fn fetch(holdings: &mut Holdings, submission: &Submission, purpose: Purpose, control: &Control) -> Result {
     let mut problems = Problems::new(submission);
     let lines = measure_lines(submission, Defaults::USUAL, &mut problems)?;
-    std::mem::replace(&mut problems, Problems::new(submission)).settle()?;
+    problems.settle()?;
     let checkpoints = open(holdings, &submission.weights, &lines, purpose)?;
     let lines =
         into_takes(lines, Some(checkpoints.first.weights.tokenizer()?), &checkpoints, Defaults::USUAL, &mut problems)?;

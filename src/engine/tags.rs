@@ -15,10 +15,10 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 /// The metadata of a finished take. A film's gives its first shot's settings, and then each shot's in `shots`.
-pub fn about_take(states: &States, take: &Take) -> Result<About> {
+pub fn about_take(states: &States, take: &Take, tags_each_shot: bool) -> Result<About> {
     let (Some(last), timeline) = (take.shots.last(), &take.timeline) else { return about_decoding(states, take) };
     let (mut settings, mut shots) = (settings(states, take, &take.shots[0])?, Vec::new());
-    if timeline.is_film {
+    if tags_each_shot {
         shots = take.shots.iter().map(|shot| shot_settings(states, shot, true)).collect::<Result<_>>()?;
     }
     settings.extend(given_fields(json!({

@@ -3,11 +3,10 @@
 use super::kept::KeptWeights;
 use super::planner::{Needs, Planner};
 use super::planners::Planners;
-use super::program::{ProgramKind, ProgramSpec};
+use super::program::{ProgramKind, distinct};
 use super::step::Step;
 use crate::error::Result;
 use h3run_plan::{ALIGNMENT_BYTES, Forecast};
-use std::collections::HashSet;
 use std::rc::Rc;
 
 #[derive(Clone)]
@@ -22,15 +21,15 @@ impl MemoryPlan {
     /// Plans the arena. It keeps weights if they fit, and the job samples more than once or `keeps_weights` is set.
     pub fn new(steps: &[Step], planners: &Planners, keeps_weights: bool) -> Result<Self> {
         let (mut needs, mut parts) = (Vec::new(), Vec::new());
-        for program in Self::distinct_programs(steps) {
+        for (program, _) in distinct(steps.iter().filter_map(Step::program)) {
             needs.push((program.planner.clone(), program.needs()));
             if let ProgramKind::Part { scope, .. } = program.kind {
                 program.planner.check_exchanges(&program.request, scope)?;
                 parts.push(program);
             }
         }
-        let forecast =
-            planners.each.first.share_arena(&Vec::from_iter(needs.iter().map(|(one, other)| (&**one, &**other))))?;
+        let borrowed = Vec::from_iter(needs.iter().map(|(planner, needs)| (&**planner, &**needs)));
+        let forecast = planners.each.first.share_arena(&borrowed)?;
         let without_kept = Self { forecast, kept: KeptWeights::default(), needs };
         if !keeps_weights && steps.iter().filter(|step| matches!(step, Step::Sample { .. })).count() < 2 {
             return Ok(without_kept);
@@ -42,17 +41,8 @@ impl MemoryPlan {
         }
         let forecast =
             Forecast { arena_bytes: below_bytes.next_multiple_of(ALIGNMENT_BYTES) + kept.bytes(), ..forecast };
-        Ok(if forecast.total_bytes() <= planners.budget().bytes {
-            Self { forecast, kept, ..without_kept }
-        } else {
-            without_kept
-        })
-    }
-
-    /// The steps' programs, without any that has the same needs as an earlier one.
-    pub fn distinct_programs(steps: &[Step]) -> impl Iterator<Item = &ProgramSpec> {
-        let mut seen = HashSet::new();
-        steps.iter().filter_map(Step::program).filter(move |program| seen.insert(Rc::as_ptr(&program.needs())))
+        let fits = forecast.total_bytes() <= planners.budget().bytes;
+        Ok(if fits { Self { forecast, kept, ..without_kept } } else { without_kept })
     }
 
     /// Settles for another arena than the planned one. A smaller one keeps no weights between programs.

@@ -22,7 +22,7 @@ pub use memory::MemoryPlan;
 pub use order::{TakeStart, whole_scope};
 pub use per_dit::PerDit;
 pub use planners::{Planners, TokenLimits};
-pub use program::ProgramSpec;
+pub use program::{ProgramSpec, distinct};
 pub use segments::{Piece, first_frame_segment};
 pub use step::Step;
 pub use time_left::{PlannedSeconds, TimeLeft};
@@ -69,7 +69,7 @@ impl Job {
 
     /// The index of a take's first step. Past the last take, it is the number of steps.
     pub fn first_step_of(&self, wanted: usize) -> usize {
-        let is_first = |step: &Step| matches!(step, Step::BeginTake { take } if *take == wanted);
+        let is_first = |step: &Step| matches!(step, Step::BeginTake { take, .. } if *take == wanted);
         self.steps.iter().position(is_first).unwrap_or(self.steps.len())
     }
 

@@ -31,7 +31,7 @@ pub fn steps(takes: &[TakeStart], planners: &Planners, has_previews: bool) -> Ve
     for (index, start @ TakeStart { take, first_passes }) in takes.iter().enumerate() {
         let (timeline, paths) = (&take.timeline, &take.destinations.paths);
         let decodes_at_once = decodes_with_sampling(take, ranks) && start.has_passes_left();
-        steps.push(Step::BeginTake { take: index });
+        steps.push(Step::BeginTake { take: index, tags_each_shot: timeline.is_film });
 
         for (scene, shots) in timeline.scenes.iter().map(|scene| scene.shots.clone()).enumerate() {
             for shot in shots {

@@ -5,6 +5,7 @@ use super::planner::{Needs, Plan, Planner};
 use super::time_left::PlannedSeconds;
 use crate::error::Result;
 use h3run_plan::{Program, Request, Scope, kept_share, sketch, trace_shared};
+use std::collections::HashMap;
 use std::rc::Rc;
 
 pub struct ProgramSpec {
@@ -72,4 +73,17 @@ impl ProgramSpec {
         };
         self.needs().seconds.get_or_init(estimate).clone()
     }
+}
+
+/// The first of each set of programs that have the same needs, with the size of its set.
+pub fn distinct<'a>(programs: impl Iterator<Item = &'a ProgramSpec>) -> Vec<(&'a ProgramSpec, u32)> {
+    let (mut distinct, mut indices) = (Vec::new(), HashMap::new());
+    for program in programs {
+        let index = *indices.entry(Rc::as_ptr(&program.needs())).or_insert(distinct.len());
+        match distinct.get_mut(index) {
+            Some((_, count)) => *count += 1,
+            None => distinct.push((program, 1)),
+        }
+    }
+    distinct
 }

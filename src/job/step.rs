@@ -12,8 +12,8 @@ pub enum Step {
     /// Fits the table of colours for previews, unless the cache has one.
     FitColours(ProgramSpec),
 
-    /// Settles the names of the take's files, and begins them.
-    BeginTake { take: usize },
+    /// Settles the names of the take's files, and begins them. With `tags_each_shot`, their tags list every shot.
+    BeginTake { take: usize, tags_each_shot: bool },
     /// Tells the user which shot comes next.
     AnnounceShot { shot: usize },
     /// Tells the user that a shot goes on from saved state.

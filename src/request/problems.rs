@@ -45,9 +45,9 @@ impl Problems {
     }
 
     /// Refuses the command, or else reports the lines that it leaves out and returns the kinds of their errors.
-    pub fn settle(self) -> Result<Vec<ErrorKind>> {
+    pub fn settle(&self) -> Result<Vec<ErrorKind>> {
         if self.is_fatal() {
-            return Err(Error::all(self.errors.into_values()));
+            return Err(Error::all(self.errors.values().cloned()));
         }
         for problem in self.errors.values() {
             emit(JobEvent::Skipped { problem });

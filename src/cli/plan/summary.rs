@@ -5,9 +5,8 @@ use super::work::Work;
 use crate::cli::messages::describe;
 use crate::engine::Resolved;
 use crate::error::Result;
-use crate::job::{Job, Planners, ProgramSpec, Step, TakeStart};
+use crate::job::{Job, Planners, Step, TakeStart, distinct, whole_scope};
 use crate::request::{Shot, Take};
-use std::rc::Rc;
 
 pub fn largest_shot(resolved: &Resolved) -> (&Take, &Shot) {
     let size = |Shot { request, .. }: &Shot| {
@@ -25,9 +24,10 @@ pub fn summarise(resolved: &Resolved, planners: &Planners, whole: &Job) -> Resul
         1 => whole,
         _ => &Job::new(vec![TakeStart::from_scratch(take)], planners, resolved.previews(), false)?,
     };
-    let (forecast, origin) = (job.memory.forecast, job.origin()?);
-    let mut work = Work::new(resolved, &job.memory);
-    for (program, count) in distinct_programs(&job.steps) {
+    let origin =
+        planners.sampling(shot, whole_scope(take, planners.ranks())).plan_within(job.memory.program_bytes())?.origin;
+    let (forecast, mut work) = (job.memory.forecast, Work::new(resolved, &job.memory));
+    for (program, count) in distinct(job.steps.iter().filter_map(Step::estimated_program)) {
         // Only its first run reads the weights that are kept.
         work.add(program, 1)?;
         if count > 1 {
@@ -51,16 +51,4 @@ pub fn summarise(resolved: &Resolved, planners: &Planners, whole: &Job) -> Resul
         pass_sent_bytes: work.pass_sent_bytes,
         stages: work.stages.into_values().collect(),
     })
-}
-
-/// Each program that has needs of its own, with the number of times that it runs.
-fn distinct_programs(steps: &[Step]) -> Vec<(&ProgramSpec, u32)> {
-    let mut distinct: Vec<(&ProgramSpec, u32)> = Vec::new();
-    for program in steps.iter().filter_map(Step::estimated_program) {
-        match distinct.iter_mut().find(|(known, _)| Rc::ptr_eq(&known.needs(), &program.needs())) {
-            Some((_, count)) => *count += 1,
-            None => distinct.push((program, 1)),
-        }
-    }
-    distinct
 }

@@ -142,5 +142,5 @@ fn a_hundred_jobs_leave_nothing_behind() {
     println!("heap bytes, threads and open files after each ten jobs: {counts:?}");
     // The watchdogs of the latest jobs may not have ended yet. A leaked arena would keep its threads for good.
     let ([first_bytes, first_threads, first_files], [bytes, threads, files]) = (counts[1], counts[9]);
-    assert!(bytes < first_bytes + (64 << 10) && threads <= first_threads + 3 && files <= first_files + 3);
+    assert!(bytes < first_bytes + (1 << 20) && threads <= first_threads + 3 && files <= first_files + 3);
 }

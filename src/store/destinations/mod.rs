@@ -7,5 +7,5 @@ mod take_files;
 
 pub use clashes::FileUses;
 pub use numbering::reserve_number;
-pub use read_files::{NamedFile, ReadFiles};
+pub use read_files::{NamedFile, ReadFiles, is_report};
 pub use take_files::{Destinations, FileKind, Numbers, OutputPaths, TakeFile};

@@ -126,10 +126,11 @@ fn model_files_in(folder: &Path, depth: usize) -> Vec<PathBuf> {
 
 /// Whether a file is saved latents, a dump or a report. Those may lie among a model's files, and be named like them.
 fn is_own_output(path: &Path) -> bool {
-    match Header::read(path) {
-        Ok(header) => header.find("audio_latents").is_some(),
-        Err(_) => {
-            path.is_file() && read_text(path, REPORT_BYTES_MAX).is_ok_and(|text| text.contains("\"planned_bytes\""))
-        }
-    }
+    Header::read(path).is_ok_and(|header| header.find("audio_latents").is_some()) || is_report(path)
+}
+
+/// Whether `--report` wrote this file.
+pub fn is_report(path: &Path) -> bool {
+    let is_own_json = |text: String| text.starts_with('{') && text.contains("\"planned_bytes\"");
+    path.is_file() && read_text(path, REPORT_BYTES_MAX).is_ok_and(is_own_json)
 }

@@ -107,7 +107,8 @@ impl Destinations {
         let mut paths = self.paths.clone();
         for (kind, unnumbered) in &self.unnumbered {
             let path = match kind {
-                FileKind::Video => &mut paths.video,
+                // A video is numbered within its folder, and never by a change to its name.
+                FileKind::Video => continue,
                 FileKind::Latents => &mut paths.latents,
                 FileKind::Dump => &mut paths.dump,
                 FileKind::Frames => &mut paths.frames,

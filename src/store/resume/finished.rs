@@ -41,7 +41,7 @@ struct Comparison {
 }
 
 /// The standing of each manifest's take. Every manifest is searched for each, since a take may have changed its folder.
-pub fn find_finished(manifests: &[Manifest], uses: &FileUses) -> Result<Vec<Standing>> {
+pub fn find_finished(manifests: &[&Manifest], uses: &FileUses) -> Result<Vec<Standing>> {
     let mut records = Vec::new();
     for manifest in BTreeMap::from_iter(manifests.iter().map(|manifest| (&manifest.path, manifest))).into_values() {
         records.extend(manifest.read()?.into_iter().map(|entry| Record { entry, folder: &manifest.folder }));
