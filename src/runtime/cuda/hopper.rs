@@ -38,7 +38,7 @@ pub fn attention_8bit(launcher: &Launcher, k: &QuantisedAttention<Operand>) -> R
     };
     let (groups, grid) = match k.pattern {
         Some(_) => (1, [all_tiles, 1, 1]),
-        None => (DENSE_8BIT_GROUPS, [(all_tiles / heads).div_ceil(DENSE_8BIT_GROUPS), heads, 1]),
+        None => (DENSE_8BIT_GROUPS, [k.queries.shape.rows.div_ceil(DENSE_8BIT_GROUPS * TILE_ROWS), heads, 1]),
     };
     let key_boxes = in_boxes_of_tiles(launcher, keys, [size, TILE_ROWS])?;
     let value_boxes = in_boxes_of_tiles(launcher, values, [TILE_ROWS, size])?;
