@@ -68,7 +68,7 @@ impl Findings for Software {
     }
 
     fn warning(&self) -> Option<String> {
-        if self.gpu.is_some() { libraries::cublaslt_warning() } else { None }
+        libraries::cublaslt_warning(self.gpu.as_ref()?.architecture)
     }
 
     fn is_partial(&self) -> bool {

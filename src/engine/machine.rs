@@ -22,9 +22,9 @@ impl Machine {
     /// Checks the driver and the libraries. That needs no model, and so comes before any download.
     pub fn check_software(&self, choice: DeviceChoice) -> Result {
         match self {
-            Self::Gpu(_) => {
+            Self::Gpu(gpu) => {
                 cuda::check_libraries()?;
-                if let Some(warning) = &cuda::libraries::cublaslt_warning() {
+                if let Some(warning) = &cuda::libraries::cublaslt_warning(gpu.architecture) {
                     emit(JobEvent::CublasLtOutdated { warning });
                 }
             }

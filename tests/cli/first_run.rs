@@ -79,7 +79,7 @@ fn cuda_runs_the_readmes_first_command_and_spares_the_page_cache() {
     }
     let said = make_a_video(&sandbox, SIZE);
     assert!(said.contains("(sm_"), "{said}");
-    if said.contains("GB10") {
+    if said.contains("(sm_121)") {
         assert_page_cache_is_spared(&sandbox);
     } else {
         checks::skip("gb10", "a GPU with memory of its own reads through the page cache, so that was not measured");

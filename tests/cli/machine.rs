@@ -200,4 +200,7 @@ fn cuda_an_old_driver_is_refused_and_an_old_cublaslt_is_warned_of() {
     let doctor = "doctor --skip context,disk,kernels,pipeline,rows,speed --width 32 --height 32 --num-frames 22";
     let said = sandbox.simulated(doctor, &[("CUDASIM_CUBLASLT_VERSION", "130002")]).stdout;
     assert!(said.contains("warning: cuBLASLt is 13.0"), "{said}");
+    // Only GB10 needs the later release.
+    let said = sandbox.simulated(doctor, &[("CUDASIM_CUBLASLT_VERSION", "130002"), ("CUDASIM_DEVICE", "h100")]).stdout;
+    assert!(said.contains("(sm_90)") && !said.contains("warning: cuBLASLt"), "{said}");
 }

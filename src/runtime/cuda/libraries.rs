@@ -92,8 +92,11 @@ pub fn kernel_source() -> String {
     super::compile::all_sources()
 }
 
-/// What to tell the user if cuBLASLt works, but is slower than it could be.
-pub fn cublaslt_warning() -> Option<String> {
+/// What to tell the user if cuBLASLt works, but is slower than it could be on a GPU of this architecture.
+pub fn cublaslt_warning(architecture: u32) -> Option<String> {
+    if architecture != GB10_ARCHITECTURE {
+        return None;
+    }
     let version = blas::version().ok().filter(|version| *version < TUNED_CUBLASLT)?;
     Some(format!(
         "cuBLASLt is {}, which lacks the best kernels for GB10; for full speed, upgrade {CUBLAS_PACKAGE}, \
