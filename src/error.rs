@@ -42,6 +42,10 @@ impl Error {
         Self::bad_input(problem).at(path.display())
     }
 
+    pub fn unreadable(path: &Path, cause: std::io::Error) -> Self {
+        Self::bad_file(path, "it cannot be read").caused_by(cause).remedy("check the path and permissions")
+    }
+
     pub fn does_not_fit(problem: impl Display) -> Self {
         Self::new(ErrorKind::DoesNotFit, problem)
     }

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{self, BufReader, Read};
+use std::io::{BufReader, Read};
 use std::path::Path;
 
 use crate::error::{Error, Result};
@@ -12,10 +12,10 @@ const PIXELS_MAX: u64 = 120_000_000;
 
 /// Opens an ordinary file. A pipe is refused, because each input is read more than once.
 pub fn open_file(path: &Path) -> Result<File> {
-    if !path.metadata().map_err(|cause| unreadable(path, cause))?.is_file() {
+    if !path.metadata().map_err(|cause| Error::unreadable(path, cause))?.is_file() {
         return Err(Error::bad_file(path, "it is a folder, pipe or device").remedy("name an ordinary file"));
     }
-    File::open(path).map_err(|cause| unreadable(path, cause))
+    File::open(path).map_err(|cause| Error::unreadable(path, cause))
 }
 
 pub fn check_size(path: &Path, [width, height]: [u32; 2]) -> Result {
@@ -45,10 +45,6 @@ pub fn damaged(path: &Path, cause: impl Display) -> Error {
 /// The first `byte_count` bytes, or all of a shorter file.
 pub fn read_start(path: &Path, byte_count: u64) -> Result<Vec<u8>> {
     let mut start = Vec::new();
-    open_file(path)?.take(byte_count).read_to_end(&mut start).map_err(|cause| unreadable(path, cause))?;
+    open_file(path)?.take(byte_count).read_to_end(&mut start).map_err(|cause| Error::unreadable(path, cause))?;
     Ok(start)
-}
-
-pub fn unreadable(path: &Path, cause: io::Error) -> Error {
-    Error::bad_file(path, "it cannot be read").caused_by(cause).remedy("check the path and permissions")
 }

@@ -7,7 +7,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use super::checks::{open_file, unreadable};
+use super::checks::open_file;
 use crate::error::{Error, Result};
 
 /// Enough for an Ogg page's header, and for the start of three packets of a transport stream.
@@ -27,7 +27,11 @@ type Head = [u8; HEAD_BYTES];
 type PartBytes = fn(&Head) -> Option<u64>;
 
 pub fn check_whole(path: &Path) -> Result {
-    if is_cut(&open_file(path)?).map_err(|cause| unreadable(path, cause))? { Err(cut_short(path)) } else { Ok(()) }
+    if is_cut(&open_file(path)?).map_err(|cause| Error::unreadable(path, cause))? {
+        Err(cut_short(path))
+    } else {
+        Ok(())
+    }
 }
 
 pub fn cut_short(path: &Path) -> Error {

@@ -58,8 +58,7 @@ fn first_box(mut file: &File, within: &Body) -> io::Result<(FourCC, Body)> {
 
 /// Builds a box whose body is `parts`, one after another.
 pub fn raw_box(kind: &[u8; 4], parts: &[&[u8]]) -> io::Result<Vec<u8>> {
-    const HEADER_BYTES: usize = 8;
-    let box_bytes = HEADER_BYTES + parts.iter().map(|part| part.len()).sum::<usize>();
+    let box_bytes = HEADER_BYTES_MIN as usize + parts.iter().map(|part| part.len()).sum::<usize>();
     let size = u32::try_from(box_bytes).map_err(io::Error::other)?.to_be_bytes();
     Ok([&[&size[..], kind], parts].concat().concat())
 }

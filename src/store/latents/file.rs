@@ -132,7 +132,7 @@ impl LatentFile {
 
     fn reopen(&self) -> Result<File> {
         self.identity.check()?;
-        File::open(&self.path).map_err(|error| unreadable(&self.path, error))
+        File::open(&self.path).map_err(|error| Error::unreadable(&self.path, error))
     }
 
     fn elements(&self, file: &File, state: SamplerState, range: Range<usize>) -> Result<Vec<f32>> {
@@ -140,7 +140,7 @@ impl LatentFile {
         let mut bytes = vec![0; range.len() * from.bytes() as usize];
         let read = file.read_exact_at(&mut bytes, offset_bytes + from.bytes_of(range.start as u64));
         self.identity.check()?;
-        read.map_err(|error| unreadable(&self.path, error))?;
+        read.map_err(|error| Error::unreadable(&self.path, error))?;
         Ok(bytemuck::pod_collect_to_vec(&Conversion { from, to: DType::F32 }.to_vec(&bytes)))
     }
 
@@ -166,8 +166,4 @@ impl LatentFile {
         data(&mut append)?;
         file.commit().map(drop)
     }
-}
-
-fn unreadable(path: &Path, error: std::io::Error) -> Error {
-    Error::bad_file(path, "it cannot be read").caused_by(error).remedy("check the path and permissions")
 }
