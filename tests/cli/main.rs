@@ -5,6 +5,7 @@ mod batches;
 #[path = "../common/checks.rs"]
 mod checks;
 mod clashes;
+mod decoders;
 mod decoding;
 mod edits;
 mod faults;
@@ -20,7 +21,6 @@ mod hub_server;
 mod inputs;
 mod large_pictures;
 mod layouts;
-mod light_decoder;
 mod like;
 mod lokr;
 mod lora_formats;
