@@ -29,6 +29,8 @@ pub enum Command {
     Demo(Box<DemoArgs>),
     /// Make the video of latents that --save-latents wrote
     Decode(Box<DecodeArgs>),
+    /// Print the prompt and the settings that made a video or latents, as a command. Reads ComfyUI's files too
+    Info(InfoArgs),
     /// Check this machine and every kernel, and measure the disk and the kernels. Needs no weights
     Doctor(DoctorArgs),
     /// Time the int8 matmuls of a request again, keep the fastest ways, and print the table. Reads no weight
@@ -69,6 +71,14 @@ pub struct DecodeArgs {
     pub weights: WeightSettings,
     #[command(flatten)]
     pub run: RunSettings,
+}
+
+#[derive(Args)]
+pub struct InfoArgs {
+    /// An MP4 or latents of h3run's, or an MP4, a PNG or an API workflow of ComfyUI's
+    pub file: PathBuf,
+    #[arg(long, value_enum, default_value = "text")]
+    pub format: TextFormat,
 }
 
 #[derive(Args)]

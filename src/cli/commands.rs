@@ -25,7 +25,7 @@ pub fn generate(typed: Settings) -> Result {
             (can_draw_in_colour() && !settings.sampling.no_preview, like.device.clone());
         let submission = Submission { shows_previews, ..Submission::new(settings, like, sources)? };
         let resolved = engine.resolve(submission, Purpose::Run, signals.control())?;
-        warn_of_slips(resolved.takes.iter().map(|take| &take.timeline));
+        warn_of_slips(resolved.parts().flat_map(|part| &part.takes).map(|take| &take.timeline));
         signals.stop_cleanly_from_now();
         let admitted = engine.admit(resolved)?;
         introduce(&admitted, &like_device)?;
@@ -49,7 +49,7 @@ fn introduce(admitted @ Admitted { resolved, job, .. }: &Admitted, like_device: 
     say_in_detail(format_args!("Video sigmas: {:.4?}", shot.request.schedule.video_sigmas()));
     say_in_detail(format_args!("Audio sigmas: {:.4?}", shot.request.schedule.audio_sigmas()));
     if is_quiet() {
-        for take in resolved.takes.iter().filter(|take| take.is_seed_random) {
+        for take in resolved.parts().flat_map(|part| &part.takes).filter(|take| take.is_seed_random) {
             print(format_args!("Seed: {}", take.numbers.seed))?;
         }
     }

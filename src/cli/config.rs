@@ -3,7 +3,7 @@
 use crate::error::{Error, Result};
 use crate::request::settings::parse::{self, Fields};
 use crate::request::settings::{
-    Layer, LossySettings, Preferences, SamplingPreferences, Settings, ShotSettings, WeightSettings, keys_of,
+    LossySettings, Preferences, SamplingPreferences, Settings, ShotSettings, WeightSettings, keys_of,
 };
 use crate::weights::read_text;
 use serde::Deserializer;
@@ -37,11 +37,6 @@ fn parse(text: &str) -> Result<Settings> {
     let of_video = [keys_of::<ShotSettings>(), keys_of::<WeightSettings>(), keys_of::<LossySettings>()].concat();
     let keys = [of_video, keys_of::<Preferences>(), keys_of::<SamplingPreferences>(), vec!["quality".into()]].concat();
     let mut settings = parse::from_fields(&fields, &keys)?;
-    // No shell has seen these paths, so `~/` is expanded here.
-    for (_, path) in settings.paths_mut() {
-        if let (Ok(rest), Some(home)) = (path.strip_prefix("~"), std::env::home_dir()) {
-            *path = home.join(rest);
-        }
-    }
+    settings.expand_home();
     Ok(settings)
 }

@@ -24,6 +24,8 @@ pub struct Gathered {
 /// Merges the three layers. `select` picks those of the saved defaults that the command has a use for.
 pub fn gather(mut typed: Settings, select: impl FnOnce(Settings) -> Settings) -> Result<Gathered> {
     set_style(&typed);
+    // A shell leaves the `~` of `--image=~/a.png` and of `--guide 3:~/a.png` alone.
+    typed.expand_home();
     let stdin_copy = replace_dash(&mut typed)?;
     let (config_path, all_saved) =
         (config::path().unwrap_or_default(), if typed.run.no_config { Settings::default() } else { config::load()? });

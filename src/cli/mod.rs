@@ -6,6 +6,7 @@ mod commands;
 mod config;
 mod doctor;
 mod gather;
+mod info;
 mod messages;
 mod plan;
 mod prompt;
@@ -16,7 +17,7 @@ mod tune;
 
 pub use allocator::ExitingAllocator;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::events::EventSink;
 use crate::request::settings::Settings;
 use crate::request::settings::parse::refusal_of;
@@ -44,6 +45,8 @@ fn run() -> Result {
         let flag = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
         match refusal_of(flag.trim_start_matches('-')) {
             Some(refusal) if error.kind() == ErrorKind::UnknownArgument => refusal,
+            _ if is_bare_prompt(&error) => Error::bad_input("a prompt cannot stand alone, and this is no command")
+                .remedy(r#"use -p, as in h3run -p "A fox in the snow.""#),
             _ => error.exit(),
         }
     })?;
@@ -56,10 +59,26 @@ fn run() -> Result {
         Some(Command::Pull(args)) => commands::pull(args.refresh, typed(args.settings)),
         Some(Command::Demo(args)) => commands::demo(*args),
         Some(Command::Decode(args)) => commands::decode(*args),
+        Some(Command::Info(args)) => info::info(&args),
         Some(Command::Doctor(args)) => doctor::doctor(&args),
         Some(Command::Tune(settings)) => tune::tune(typed(*settings)),
         Some(Command::Completions { shell }) => completions(shell),
     }
+}
+
+/// Whether the parser stopped at words without a flag, which are not a mistyped command either.
+fn is_bare_prompt(error: &clap::Error) -> bool {
+    let word = match error.kind() {
+        ErrorKind::UnknownArgument => error.get(ContextKind::InvalidArg),
+        _ => error.get(ContextKind::InvalidSubcommand),
+    };
+    let Some(word) = word.map(ToString::to_string).filter(|word| !word.starts_with('-')) else { return false };
+    let cli = Cli::command();
+    let command = std::env::args_os().nth(1).and_then(|name| cli.find_subcommand(name)).unwrap_or(&cli);
+    let has_prompt = std::env::args_os().any(|word| word == "-p" || word.as_encoded_bytes().starts_with(b"--prompt"));
+    let is_like_command = cli.find_subcommand(&word).is_some() || error.get(ContextKind::SuggestedSubcommand).is_some();
+    let takes_prompt = command.get_arguments().any(|arg| arg.get_id() == "prompt");
+    takes_prompt && !has_prompt && (word.contains(' ') || !is_like_command)
 }
 
 /// A repeated `--timesteps` adds to the list if it goes on falling. Otherwise it replaces the list, as most flags do.

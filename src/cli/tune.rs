@@ -11,7 +11,10 @@ use crate::weights::Purpose;
 
 pub fn tune(typed: Settings) -> Result {
     let (submission, _stdin_copy) = submission(typed)?;
-    let all = engine::tune(&Engine::default().resolve(submission, Purpose::Plan, Signals::handle()?.control())?)?;
+    let mut all = Vec::new();
+    for part in Engine::default().resolve(submission, Purpose::Plan, Signals::handle()?.control())?.parts() {
+        all.extend(engine::tune(part)?);
+    }
     if all.is_empty() {
         return print("This request has no int8 matmuls, so there is nothing to tune.");
     }

@@ -48,7 +48,9 @@ pub fn resolve(
         submission.inputs.push(NamedFile { source: "--soundtrack".into(), path: soundtrack.path.clone() });
     }
     let (run, ranks) = (&submission.settings.run, &submission.ranks);
-    let destinations = Destinations::new(&output_paths(&submission.settings), Numbers::ALONE, 1);
+    let outputs = output_paths(&submission.settings);
+    outputs.check_fields()?;
+    let destinations = Destinations::new(&outputs, Numbers::ALONE, 1);
     let mut file_uses = file_uses(&submission, true)?;
     file_uses.add(&destinations)?;
     destinations.check_frames()?;
@@ -81,6 +83,7 @@ pub fn resolve(
         file_uses,
         drawn_seeds: DrawnSeeds::default(),
         skipped: Vec::new(),
+        later_parts: Vec::new(),
     })
 }
 

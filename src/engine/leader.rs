@@ -13,7 +13,7 @@ use super::wall_time::WallTime;
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{JobEvent, emit};
 use crate::job::{Job, Step};
-use crate::request::Take;
+use crate::request::{DrawnSeeds, Take};
 use crate::store::files::OutputName;
 use crate::store::resume::{Manifest, State};
 use std::collections::BTreeMap;
@@ -28,17 +28,18 @@ struct Leader<'a> {
     sampler: Sampler,
     /// The take that is under way, between its first step and its last.
     making: Option<Making<'a>>,
-    on_written: &'a mut dyn FnMut(&Path),
+    on_written: &'a mut dyn FnMut(&Take, &Path),
 }
 
 pub fn lead(
     admitted: Admitted,
+    seeds: &mut DrawnSeeds,
     arena: &mut Option<Arena>,
     began: Instant,
-    on_written: &mut dyn FnMut(&Path),
+    on_written: &mut dyn FnMut(&Take, &Path),
 ) -> Result<WallTime> {
-    let Admitted { mut resolved, job, mut booking } = admitted;
-    let (mut seeds, resolved) = (std::mem::take(&mut resolved.drawn_seeds), &resolved);
+    let Admitted { resolved, job, mut booking } = admitted;
+    let resolved = &resolved;
     let report_path = resolved.submission.settings.run.report.as_deref();
     let refused = |error: &Error| Report::write_refusal(report_path, error, began.elapsed());
     let Prepared { states, manifests, left, team, reservations: _reservations } =
@@ -55,7 +56,6 @@ pub fn lead(
     let mut leader = Leader { job, states: &states, manifests, runner, sampler, making: None, on_written };
     let result = leader.walk();
     if result.is_ok() {
-        seeds.forget();
         states.all().for_each(State::remove_marker);
         for take in resolved.takes.iter().filter(|take| take.timeline.is_film) {
             emit(JobEvent::ShotsKept { folder: &folder_of_states(take)? });
@@ -151,10 +151,12 @@ impl Leader<'_> {
     }
 
     fn finish_take(&mut self, keeps_states: bool) -> Result {
-        let paths = self.making.take().map_or(Ok(Vec::new()), |making| making.finish(keeps_states))?;
+        let Some(making) = self.making.take() else { return Ok(()) };
+        let take = &making.start.take;
+        let paths = making.finish(keeps_states)?;
         self.runner.clock.take_finished();
         for path in &paths {
-            (self.on_written)(path);
+            (self.on_written)(take, path);
         }
         Ok(())
     }

@@ -18,6 +18,7 @@ pub mod inputs;
 mod leader;
 mod machine;
 mod making;
+mod parts;
 mod preparation;
 mod progress;
 mod prompts;
@@ -62,7 +63,7 @@ impl Engine {
     /// a GPU may be assumed.
     pub fn resolve(&mut self, submission: Submission, purpose: Purpose, control: Control) -> Result<Resolved> {
         let _attached = control.events.attach();
-        resolve::resolve(&mut self.holdings, submission, purpose, control)
+        parts::resolve(&mut self.holdings, submission, purpose, control)
     }
 
     /// Turns a submission into one take, which decodes a file of latents.
@@ -80,7 +81,10 @@ impl Engine {
     /// Fetches and checks every file that a submission would need, on any device.
     pub fn fetch(&mut self, submission: &Submission, purpose: Purpose, control: &Control) -> Result {
         let _attached = control.events.attach();
-        resolve::fetch(&mut self.holdings, submission, purpose, control)
+        for part in submission.clone().into_parts() {
+            resolve::fetch(&mut self.holdings, &part, purpose, control)?;
+        }
+        Ok(())
     }
 
     /// Plans the job, and claims its memory, so that a run which starts later leaves that alone.
@@ -93,7 +97,7 @@ impl Engine {
     pub fn run(&mut self, admitted: Admitted, began: Instant, on_written: &mut dyn FnMut(&Path)) -> Result<WallTime> {
         let _attached = admitted.resolved.control.events.attach();
         if admitted.resolved.planners.ranks().is_leader() {
-            leader::lead(admitted, &mut self.holdings.arena, began, on_written)
+            parts::lead(admitted, &mut self.holdings.arena, began, on_written)
         } else {
             follower::follow(admitted, &mut self.holdings.arena, began)
         }

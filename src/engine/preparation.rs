@@ -11,7 +11,9 @@ use crate::error::Result;
 use crate::events::{JobEvent, emit};
 use crate::job::TakeStart;
 use crate::request::Take;
+use crate::request::settings::Layer;
 use crate::store::files::{OutputName, Reservation};
+use crate::store::places;
 use crate::store::resume::{Journal, Manifest, Standing, mention_other_states};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -31,7 +33,7 @@ pub struct Prepared<'a> {
 pub fn prepare<'a>(
     resolved: &'a Resolved,
     booking: &mut Booking,
-    on_written: &mut dyn FnMut(&Path),
+    on_written: &mut dyn FnMut(&Take, &Path),
 ) -> Result<Prepared<'a>> {
     let Resolved { takes, submission, .. } = resolved;
     make_folders(resolved)?;
@@ -42,6 +44,7 @@ pub fn prepare<'a>(
     let reservations = [reserve_states(&states, booking)?, reserve_frames(takes)?];
     Journal::report_killed(&takes[0].destinations.folder()?);
     compare_weights(&states);
+    note_places(resolved)?;
     // Ranks that differ are refused before --fresh removes anything.
     let mut team = Team::join(resolved)?;
     mention_other_states(takes.iter().filter(|take| !take.timeline.is_film).flat_map(|take| states.of(take)));
@@ -54,7 +57,7 @@ pub fn prepare<'a>(
                 if !take.timeline.is_film {
                     states.remove(take);
                 }
-                on_written(&path);
+                on_written(take, &path);
             }
             Standing::Unfinished(destinations) => {
                 // Only now is it known which frames a batch will replace. With --keep-going, the take fails alone.
@@ -69,6 +72,25 @@ pub fn prepare<'a>(
         team.announce(takes, &left)?;
     }
     Ok(Prepared { states, manifests, left, team, reservations })
+}
+
+/// Notes where the files are that `--like` would not come across.
+fn note_places(Resolved { takes, submission, .. }: &Resolved) -> Result {
+    if submission.settings.run.preferences.no_metadata {
+        return Ok(());
+    }
+    let mut of_run = Vec::from_iter(submission.settings.weights.paths().into_iter().map(|(_, path)| path));
+    of_run.extend(submission.weights.loras.iter().map(|lora| lora.path.clone()));
+    let mut all = BTreeSet::new();
+    for take in takes {
+        let of_shots = take.shots.iter().flat_map(|shot| shot.setup.spec.settings.paths()).map(|(_, path)| path);
+        let folder = take.destinations.folder()?;
+        all.extend(of_shots.chain(of_run.clone()).map(|path| (folder.clone(), path)));
+    }
+    for (folder, path) in all {
+        places::note(&folder, &path);
+    }
+    Ok(())
 }
 
 /// Makes the folder of every output. Beginning a file in each also shows for certain that it can be written.

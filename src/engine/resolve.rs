@@ -133,6 +133,7 @@ fn resolve_good_lines(
         file_uses,
         drawn_seeds,
         skipped,
+        later_parts: Vec::new(),
     })
 }
 
@@ -172,11 +173,12 @@ fn check_lines(
     Ok((lines, uses))
 }
 
-/// The command's inputs and its report, before any take's files are added.
+/// The command's inputs, its report and its sheet, before any take's files are added.
 pub fn file_uses(Submission { inputs, weights, settings, ranks, .. }: &Submission, is_run: bool) -> Result<FileUses> {
     // A plan may be meant for another machine, and a follower writes nothing.
     let must_be_writable = is_run && ranks.ranks().is_leader();
-    FileUses::new(ReadFiles::new(inputs, weights), settings.run.report.as_deref(), must_be_writable)
+    let of_command = [("--report", settings.run.report.as_deref()), ("--sheet", settings.takes.sheet.as_deref())];
+    FileUses::new(ReadFiles::new(inputs, weights), &of_command, must_be_writable)
 }
 
 pub fn fetch(holdings: &mut Holdings, submission: &Submission, purpose: Purpose, control: &Control) -> Result {

@@ -41,9 +41,16 @@ pub struct Resolved {
     pub drawn_seeds: DrawnSeeds,
     /// With `--keep-going`, the kind of error of each line that is left out.
     pub skipped: Vec<ErrorKind>,
+    /// The jobs that follow this one, for a batch whose lines differ in their LoRAs, preset or quality.
+    pub later_parts: Vec<Resolved>,
 }
 
 impl Resolved {
+    /// This job, and those that follow it in the same command.
+    pub fn parts(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(&self.later_parts)
+    }
+
     pub fn shots(&self) -> impl Iterator<Item = &Shot> {
         self.takes.iter().flat_map(|take| &take.shots)
     }

@@ -29,6 +29,22 @@ pub struct WallTime {
     pub other_seconds: f64,
 }
 
+impl WallTime {
+    /// Adds the time of a job that came afterwards.
+    pub fn add(&mut self, later: Self) {
+        self.seconds += later.seconds;
+        self.start_up_seconds += later.start_up_seconds;
+        self.output_seconds += later.output_seconds;
+        self.other_seconds += later.other_seconds;
+        for (stage, seconds) in later.stage_seconds {
+            match self.stage_seconds.iter_mut().find(|own| own.0 == stage) {
+                Some(own) => own.1 += seconds,
+                None => self.stage_seconds.push((stage, seconds)),
+            }
+        }
+    }
+}
+
 impl WallClock {
     pub fn new(began: Instant) -> Self {
         Self { began, start_up: None, last_op: None, output: Duration::ZERO }

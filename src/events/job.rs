@@ -102,6 +102,15 @@ pub enum JobEvent<'a> {
         takes: usize,
         forecast: Forecast,
     },
+    /// A batch has come to the lines that have these LoRAs, this preset and this quality.
+    PartBegan {
+        flags: &'a str,
+        forecast: Forecast,
+        numerics: &'a Numerics,
+    },
+    SheetWritten {
+        path: &'a Path,
+    },
     /// Less memory is available than when the run was planned, so the arena shrinks.
     BudgetFell {
         budget: &'a dyn fmt::Display,
@@ -173,6 +182,13 @@ pub enum JobEvent<'a> {
         video: &'a Path,
         name: &'a str,
     },
+    /// Some of a graph of ComfyUI's is not carried over. `node` has its id and its class.
+    NodeNotFollowed {
+        node: &'a str,
+        problem: &'a str,
+    },
+    /// The settings come from ComfyUI, which draws other noise for the sound.
+    NoiseDiffersFromComfyUi,
     /// `--steps` is the number of passes that a few-step model is named for, and so gives one too few.
     StepsAreNotPasses {
         steps: u32,

@@ -4,12 +4,14 @@ mod dump;
 mod frames;
 mod movie;
 pub mod preview;
+mod sheet;
 mod splice;
 mod stills;
 mod video;
 
 pub use frames::FrameBuffer;
 pub use movie::Movie;
+pub use sheet::Sheet;
 
 use crate::request::format_of;
 use h3run_plan::{AUDIO_HOP_SAMPLES, Model, Request, SamplerMethod};

@@ -1,4 +1,5 @@
-//! `--batch` and `--film`: files in which each line holds the settings of a shot, as a JSON object.
+//! `--batch` and `--film`: files in which each line holds the settings of a shot, as a JSON object, or just
+//! its prompt.
 
 use super::settings::parse::{self, Fields};
 use super::settings::{Settings, ShotSettings, keys_of};
@@ -28,19 +29,24 @@ pub struct Line {
 impl LineFile {
     /// The settings that a line may give.
     pub fn keys(self) -> Vec<String> {
-        let own_key = if let Self::Batch = self { "output" } else { "cut" };
-        [keys_of::<ShotSettings>(), vec![own_key.into()]].concat()
+        let own_keys = match self {
+            Self::Batch => &["output", "seeds", "lora", "preset", "quality"][..],
+            Self::Film => &["cut"],
+        };
+        keys_of::<ShotSettings>().into_iter().chain(own_keys.iter().map(|&key| key.into())).collect()
     }
 
-    /// Each line that is not blank, or what is wrong with it. Adds the files that the lines name to `inputs`.
+    /// Each line that is neither blank nor a comment, or what is wrong with it. Adds the files that the lines name to `inputs`.
     pub fn read(self, path: &Path, inputs: &mut Vec<NamedFile>) -> Result<Vec<Result<Line>>> {
         let (flag, what) = match self {
             Self::Batch => ("--batch", "takes"),
             Self::Film => ("--film", "shots"),
         };
         let (text, keys) = (read_lines(path, FILE_BYTES_MAX)?, self.keys());
-        let lines =
-            Vec::from_iter((1..).zip(text.lines()).filter(|(_, text)| !text.trim().is_empty()).take(LINES_MAX + 1));
+        let lines = (1..).zip(text.lines().map(str::trim));
+        let lines = lines.filter(|(_, text)| !text.is_empty() && !text.starts_with('#'));
+        let lines = Vec::from_iter(lines.take(LINES_MAX + 1));
+        let is_all_json = is_named_as_json(path) || lines.first().is_some_and(|(_, text)| looks_like_json(text));
         let place = |number: usize| format!("{flag} {}, line {number}", path.display());
         if lines.is_empty() {
             let error = Error::bad_file(path, format!("it has no {what}"));
@@ -51,7 +57,11 @@ impl LineFile {
             return Err(error.at(place(number)).remedy("split it"));
         }
         let lines = lines.into_iter().map(|(number, text)| {
-            let (settings, files) = parse_line(text, &keys);
+            let (settings, files) = if is_all_json || looks_like_json(text) {
+                parse_line(text, &keys)
+            } else {
+                (parse::from_fields(&[("prompt".into(), text.into())], &keys), Vec::new())
+            };
             for NamedFile { source, path } in files {
                 inputs.push(NamedFile { source: format!("{source} on line {number}"), path });
             }
@@ -62,18 +72,32 @@ impl LineFile {
     }
 }
 
+fn is_named_as_json(path: &Path) -> bool {
+    let ending = path.extension().unwrap_or_default();
+    ["json", "jsonl", "ndjson"].iter().any(|own| ending.eq_ignore_ascii_case(own))
+}
+
+/// Whether a line is meant as JSON, even if it is broken. Taking it for a prompt would waste a take.
+fn looks_like_json(text: &str) -> bool {
+    let within_list = text.trim_start_matches('[').trim_start();
+    within_list.is_empty() || within_list.starts_with('{') || text.contains("\"prompt\":")
+}
+
 /// A line's settings, and the files that it names to be read. Even a bad line's files must not be replaced.
 pub fn parse_line(text: &str, keys: &[String]) -> (Result<Settings>, Vec<NamedFile>) {
     let fields = match fields_of(text) {
         Ok(fields) => fields,
         Err(error) => return (Err(error), Vec::new()),
     };
-    let settings = parse::from_fields(&fields, keys);
+    let settings_of = |fields: &[(String, Value)]| {
+        let mut settings = parse::from_fields(fields, keys)?;
+        settings.expand_home();
+        Ok(settings)
+    };
+    let settings: Result<Settings> = settings_of(&fields);
     let files = match &settings {
         Ok(settings) => settings.inputs(),
-        Err(_) => {
-            fields.chunks(1).flat_map(|field| parse::from_fields(field, keys)).flat_map(|one| one.inputs()).collect()
-        }
+        Err(_) => fields.chunks(1).flat_map(settings_of).flat_map(|one| one.inputs()).collect(),
     };
     (settings, files)
 }

@@ -21,24 +21,19 @@ pub struct MeasuredLine {
     pub takes: Vec<(Numbers, Destinations)>,
 }
 
-/// Measures every line, and numbers its takes.
+/// Measures every line, and names its takes' files.
 pub fn measure_lines(
     submission: &Submission,
     defaults: Defaults,
     problems: &mut Problems,
 ) -> Result<Lines<MeasuredLine>> {
-    let (mut lines, mut count) = (Lines::new(), 0);
-    for (index, spec) in submission.specs.iter().enumerate() {
-        lines.insert(index, (spec.clone(), count + 1));
-        // A bad line counts as one take, so that mending it does not renumber the others' files.
-        count += spec.as_ref().map_or(1, |spec| spec.seeds.len());
-    }
+    let lines = Lines::from_iter(submission.specs.iter().cloned().enumerate());
     let mut measurer = Measurer::new(defaults);
-    problems.sift(lines, |(spec, first_take)| {
+    problems.sift(lines, |spec| {
         let spec = spec?;
         let (timeline, mut takes) = (Rc::new(measurer.timeline(&spec)?), Vec::new());
-        for (take, &seed) in (first_take..).zip(&spec.seeds) {
-            let numbers = Numbers { line: spec.line_number, take, takes: count, seed };
+        for (take, &seed) in (spec.first_take..).zip(&spec.seeds) {
+            let numbers = Numbers { line: spec.line_number, take, takes: spec.take_count, seed };
             takes.push((numbers, Destinations::new(&spec.outputs, numbers, timeline.scenes.len())));
         }
         Ok(MeasuredLine { spec, timeline, takes })

@@ -11,6 +11,7 @@ pub mod lines;
 mod listing;
 mod measure;
 mod measurer;
+mod photos;
 mod problems;
 mod ranks;
 mod record;

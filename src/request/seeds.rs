@@ -1,5 +1,5 @@
-//! The seeds that `--seed random` has drawn. They are noted beside the output until their command has succeeded, so
-//! that the same command finds a stopped run's work again.
+//! The seeds that `--seed random` or `--seeds random:N` has drawn. They are noted beside the output until their
+//! command has succeeded, so that the same command finds a stopped run's work again.
 
 use super::record::shot_record;
 use super::specs::TakeSpec;
@@ -21,7 +21,7 @@ const NOTE_BYTES_MAX: u64 = 1 << 20;
 #[derive(Deserialize, Serialize)]
 struct Contents {
     version: u32,
-    /// Each seed, under a hash of its line's request.
+    /// Each seed, under a hash of its line's request. A line's later seeds have `+1`, `+2` and so on after it.
     seeds: BTreeMap<String, u64>,
 }
 
@@ -47,8 +47,8 @@ impl DrawnSeeds {
     pub fn recall(submission: &mut Submission) -> Self {
         let (run_flags, is_fresh) = (submission.run_flags(), submission.settings.takes.fresh);
         let (mut lines, mut folders, mut repeats) = (BTreeMap::new(), Vec::new(), HashMap::new());
-        for (index, line) in submission.specs.iter_mut().flatten().enumerate() {
-            folders.extend(folder_for_any_seed(line, index + 1));
+        for line in submission.specs.iter_mut().flatten() {
+            folders.extend(folder_for_any_seed(line));
             let request = request_of(line).with(&run_flags);
             let repeat = repeats.entry(request.clone().finish()).and_modify(|count| *count += 1).or_insert(0);
             lines.insert(request.with(*repeat).finish(), line);
@@ -58,9 +58,12 @@ impl DrawnSeeds {
             this.take_over(path, file, &lines);
         }
         for (key, line) in lines.into_iter().filter(|(_, line)| line.is_seed_random) {
-            match this.seeds.get(&key) {
-                Some(&seed) if !is_fresh => line.seeds = vec![seed],
-                _ => _ = this.seeds.insert(key, line.seeds[0]),
+            for (index, seed) in line.seeds.iter_mut().enumerate() {
+                let key = if index == 0 { key.clone() } else { format!("{key}+{index}") };
+                match this.seeds.get(&key) {
+                    Some(&earlier) if !is_fresh => *seed = earlier,
+                    _ => _ = this.seeds.insert(key, *seed),
+                }
             }
         }
         this
@@ -73,7 +76,8 @@ impl DrawnSeeds {
         let Ok(Contents { version: FORMAT_VERSION, seeds }) = contents else { return };
         let (own, others): (BTreeMap<_, _>, _) = seeds.into_iter().partition(|(key, seed)| {
             let is_for_line = |line: &&mut TakeSpec| line.is_seed_random || line.seeds.contains(seed);
-            lines.get(key).is_some_and(is_for_line) && !self.seeds.contains_key(key)
+            let of_line = key.split_once('+').map_or(key.as_str(), |(of_line, _)| of_line);
+            lines.get(of_line).is_some_and(is_for_line) && !self.seeds.contains_key(key)
         });
         if !own.is_empty() && file.try_lock().is_ok() && path.exists() {
             self.seeds.extend(own);
@@ -130,9 +134,9 @@ fn request_of(line: &TakeSpec) -> Fingerprint {
 }
 
 /// The folder of a line's output, or the nearest above it that has no `{seed}` in its name.
-fn folder_for_any_seed(line: &TakeSpec, take: usize) -> Option<PathBuf> {
+fn folder_for_any_seed(line: &TakeSpec) -> Option<PathBuf> {
     let [one, other] = [0, 1].map(|seed| {
-        let numbers = Numbers { line: line.line_number, take, takes: 1, seed };
+        let numbers = Numbers { line: line.line_number, take: line.first_take, takes: 1, seed };
         std::path::absolute(Destinations::new(&line.outputs, numbers, 1).folder().ok()?).ok()
     });
     let (one, other) = (one?, other?);

@@ -1,7 +1,8 @@
 //! What each line of a command asks for, from the command's settings and those of any batch or film.
 
 use super::lines::{Line, LineFile, read_lines};
-use super::settings::values::Seed;
+use super::photos::photos_in;
+use super::settings::values::{Seed, Seeds};
 use super::settings::{EditSettings, Layer, Settings, ShotSettings};
 use crate::error::{Error, Result};
 use crate::store::destinations::{NamedFile, OutputPaths};
@@ -14,15 +15,20 @@ const SHOTS_MAX: usize = 1000;
 const PROMPT_BYTES_MAX: u64 = 1 << 20;
 const USUAL_OUTPUT: &str = "outputs";
 
-/// One line of a batch, or else the whole command. It asks for one take for each of its seeds.
+/// One line of a batch, one photo of a folder, or else the whole command. It asks for one take for each of its seeds.
 #[derive(Clone)]
 pub struct TakeSpec {
     /// The line of a batch file, for messages.
     pub place: Option<String>,
     pub line_number: usize,
     pub seeds: Vec<u64>,
-    /// Whether `--seed random` drew its one seed.
+    /// Whether its seeds were drawn.
     pub is_seed_random: bool,
+    /// The place of its first take among the command's, counted from 1, and how many takes the command has.
+    pub first_take: usize,
+    pub take_count: usize,
+    /// The LoRAs, the preset and the quality that its line gives. Only lines that agree on those can share a job.
+    pub of_job: Rc<Settings>,
     pub outputs: OutputPaths,
     /// The shots: one for each line of a film, or else just one.
     pub shots: Vec<Rc<ShotSpec>>,
@@ -65,48 +71,131 @@ pub fn specs(
     inputs: &mut Vec<NamedFile>,
 ) -> Result<Vec<Result<TakeSpec>>> {
     let defaults = Settings { shot: ShotSettings { seed: None, ..command.shot.clone() }, ..Settings::default() };
-    let specs = if let Some(path) = &command.takes.batch {
-        LineFile::Batch.read(path, inputs)?.into_iter().map(|line| single_shot(line?, &defaults, command)).collect()
+    let context = Context { command, defaults, listed_seeds: listed_seeds(&command.takes.seeds)? };
+    let mut specs = Vec::new();
+    if let Some(path) = &command.takes.batch {
+        for line in LineFile::Batch.read(path, inputs)? {
+            match line.and_then(|line| with_each_photo(line, command, inputs)) {
+                Ok(lines) => specs.extend(lines.into_iter().map(|line| single_shot(line, &context))),
+                Err(error) => specs.push(Err(error)),
+            }
+            check_count(specs.len(), "takes")?;
+        }
     } else if let Some(path) = &command.takes.film {
-        vec![Ok(film(LineFile::Film.read(path, inputs)?, &defaults, command)?)]
+        specs.push(Ok(film(LineFile::Film.read(path, inputs)?, &context)?));
     } else if !liked_shots.is_empty() {
         let lines = (1..).zip(liked_shots).map(|(number, settings)| {
             Ok(Line { place: Some(format!("--like, shot {number}")), number, settings: settings.clone() })
         });
-        vec![Ok(film(lines.collect(), &defaults, command)?)]
+        specs.push(Ok(film(lines.collect(), &context)?));
     } else {
-        vec![Ok(single_shot(Line { place: None, number: 1, settings: Settings::default() }, &defaults, command)?)]
-    };
-    let mut count = 0;
-    for spec in specs.iter().flatten() {
-        count += spec.seeds.len() * spec.shots.len();
-        if count > SHOTS_MAX {
-            let what = if spec.is_film { "shots" } else { "takes" };
-            let error = Error::bad_input(format!("one command makes at most {SHOTS_MAX} {what}"));
-            return Err(error.on_line(&spec.place).remedy("split it"));
+        let line = Line { place: None, number: 1, settings: Settings::default() };
+        for (number, line) in (1..).zip(with_each_photo(line, command, inputs)?) {
+            specs.push(Ok(single_shot(Line { number, ..line }, &context)?));
         }
     }
+    number_takes(&mut specs)?;
     Ok(specs)
 }
 
-fn single_shot(Line { place, number, settings }: Line, defaults: &Settings, command: &Settings) -> Result<TakeSpec> {
-    let mut outputs = output_paths(command);
-    let shot = ShotSpec::new(place.clone(), settings.clone().over(defaults).shot)?;
-    refuse_standard_output(&settings).map_err(|error| error.on_line(&place))?;
+/// What all the lines of a command have in common.
+struct Context<'a> {
+    command: &'a Settings,
+    /// The settings that a line's own lie over.
+    defaults: Settings,
+    /// The seeds of `--seeds`. Random ones are drawn only once, so that the lines' takes can be compared.
+    listed_seeds: Option<SeedList>,
+}
+
+#[derive(Clone)]
+struct SeedList {
+    seeds: Vec<u64>,
+    is_random: bool,
+}
+
+fn check_count(count: usize, what: &str) -> Result {
+    if count > SHOTS_MAX {
+        return Err(Error::bad_input(format!("one command makes at most {SHOTS_MAX} {what}")).remedy("split it"));
+    }
+    Ok(())
+}
+
+fn number_takes(specs: &mut [Result<TakeSpec>]) -> Result {
+    let (mut takes, mut shots) = (0, 0);
+    for spec in specs.iter_mut() {
+        // A bad line counts as one take, so that mending it does not renumber the others' files.
+        let Ok(spec) = spec else {
+            takes += 1;
+            continue;
+        };
+        spec.first_take = takes + 1;
+        (takes, shots) = (takes + spec.seeds.len(), shots + spec.seeds.len() * spec.shots.len());
+        check_count(shots, if spec.is_film { "shots" } else { "takes" }).map_err(|error| error.on_line(&spec.place))?;
+    }
+    for spec in specs.iter_mut().flatten() {
+        spec.take_count = takes;
+    }
+    Ok(())
+}
+
+/// The line itself, or a copy for each photo if its `--image` is a folder.
+fn with_each_photo(line: Line, command: &Settings, inputs: &mut Vec<NamedFile>) -> Result<Vec<Line>> {
+    let merged = line.settings.clone().over(command).shot.inputs;
+    let Some(folder) = merged.image.as_ref().filter(|path| path.is_dir()) else { return Ok(vec![line]) };
+    let mut lines = Vec::new();
+    for path in photos_in(folder).map_err(|error| error.at("--image").on_line(&line.place))? {
+        let of_photo = format!("--image {}", path.display());
+        let place = Some(line.place.as_ref().map_or_else(|| of_photo.clone(), |place| format!("{place}, {of_photo}")));
+        inputs.push(NamedFile { source: "--image".into(), path: path.clone() });
+        let mut settings = line.settings.clone();
+        settings.shot.inputs = merged.clone();
+        settings.shot.inputs.image = Some(path);
+        lines.push(Line { place, number: line.number, settings });
+    }
+    Ok(lines)
+}
+
+fn single_shot(Line { place, number, settings }: Line, context: &Context) -> Result<TakeSpec> {
+    let blame = |error: Error| error.on_line(&place);
+    let shot = ShotSpec::new(place.clone(), settings.clone().over(&context.defaults).shot)?;
+    refuse_standard_output(&settings).map_err(blame)?;
+    let mut outputs = output_paths(context.command).of_image(shot.settings.inputs.image.as_deref());
     if outputs.video.is_some() {
         outputs.video = settings.run.preferences.output.or(outputs.video);
     }
-    let (seeds, is_seed_random) = match shot.seed() {
-        Some(seed) => (vec![seed], false),
-        None => seeds(command)?,
+    outputs.check_fields().map_err(blame)?;
+    let seeds = match (shot.seed(), listed_seeds(&settings.takes.seeds).map_err(blame)?) {
+        (Some(seed), _) => SeedList { seeds: vec![seed], is_random: false },
+        (None, Some(own)) => own,
+        (None, None) => seeds(context)?,
     };
-    Ok(TakeSpec { place, line_number: number, seeds, is_seed_random, outputs, shots: vec![shot], is_film: false })
+    let mut of_job = Settings { weights: settings.weights, ..Settings::default() };
+    (of_job.run.lossy, of_job.run.quality) = (settings.run.lossy, settings.run.quality);
+    Ok(TakeSpec { place, line_number: number, of_job: of_job.into(), ..TakeSpec::new(vec![shot], seeds, outputs) })
+}
+
+impl TakeSpec {
+    /// The spec of a whole command, whose takes have yet to be numbered.
+    fn new(shots: Vec<Rc<ShotSpec>>, SeedList { seeds, is_random }: SeedList, outputs: OutputPaths) -> Self {
+        Self {
+            place: None,
+            line_number: 1,
+            first_take: 1,
+            take_count: seeds.len(),
+            seeds,
+            is_seed_random: is_random,
+            of_job: Rc::default(),
+            outputs,
+            shots,
+            is_film: false,
+        }
+    }
 }
 
 /// The command line's first and last frames are the film's, and so are `--continue` and `--soundtrack`. Its other
 /// settings are defaults for every shot.
-fn film(lines: Vec<Result<Line>>, defaults: &Settings, command: &Settings) -> Result<TakeSpec> {
-    let mut of_each = defaults.clone();
+fn film(lines: Vec<Result<Line>>, context: &Context) -> Result<TakeSpec> {
+    let mut of_each = context.defaults.clone();
     let (inputs, edit) = (&mut of_each.shot.inputs, &mut of_each.shot.edit);
     let (mut of_first, mut of_last) = (ShotSettings::default(), ShotSettings::default());
     (of_first.inputs.image, of_last.inputs.last_image) = (inputs.image.take(), inputs.last_image.take());
@@ -140,8 +229,9 @@ fn film(lines: Vec<Result<Line>>, defaults: &Settings, command: &Settings) -> Re
     if !errors.is_empty() {
         return Err(Error::all(errors));
     }
-    let ((seeds, is_seed_random), outputs) = (seeds(command)?, output_paths(command));
-    Ok(TakeSpec { place: None, line_number: 1, seeds, is_seed_random, outputs, shots, is_film: true })
+    let outputs = output_paths(context.command).of_image(shots[0].settings.inputs.image.as_deref());
+    outputs.check_fields()?;
+    Ok(TakeSpec { is_film: true, ..TakeSpec::new(shots, seeds(context)?, outputs) })
 }
 
 fn refuse_settings_of_whole_film(edit: &EditSettings) -> Result {
@@ -165,6 +255,7 @@ pub fn output_paths(Settings { takes, sampling, run, .. }: &Settings) -> OutputP
         latents: takes.save_latents.clone(),
         frames: run.save_frames.clone(),
         preview: sampling.preview.clone(),
+        image: None,
     }
 }
 
@@ -178,14 +269,38 @@ pub fn refuse_standard_output(settings: &Settings) -> Result {
     Err(error.at(format!("--{name} -")).remedy("give a file or a folder; ./- is one of that name"))
 }
 
-/// The command's seeds, and whether they were drawn. Each call draws anew.
-fn seeds(command: &Settings) -> Result<(Vec<u64>, bool)> {
-    Ok(match command.shot.seed {
-        Some(Seed::Number(seed)) => (vec![seed], false),
-        Some(Seed::Random) => (vec![random_seed()?], true),
-        None if command.takes.seeds.is_empty() => (vec![0], false),
-        None => (command.takes.seeds.iter().cloned().flatten().take(SHOTS_MAX + 1).collect(), false),
+/// The seeds of a line that gives none. With `--seed random`, each call draws anew.
+fn seeds(context: &Context) -> Result<SeedList> {
+    let one = |seed, is_random| SeedList { seeds: vec![seed], is_random };
+    Ok(match context.command.shot.seed {
+        Some(Seed::Number(seed)) => one(seed, false),
+        Some(Seed::Random) => one(random_seed()?, true),
+        None => context.listed_seeds.clone().unwrap_or(one(0, false)),
     })
+}
+
+/// The seeds that `--seeds` stands for, if it is given. A list past the limit is cut just after it.
+fn listed_seeds(items: &[Seeds]) -> Result<Option<SeedList>> {
+    let mut seeds = Vec::new();
+    for item in items {
+        match item {
+            Seeds::Range(range) => seeds.extend(range.clone().take(SHOTS_MAX + 1 - seeds.len())),
+            Seeds::Random(_) if items.len() > 1 => {
+                return Err(Error::bad_input("random:N cannot be part of a list")
+                    .at("--seeds")
+                    .remedy("give it alone"));
+            }
+            Seeds::Random(count) => {
+                while seeds.len() < (*count as usize).min(SHOTS_MAX + 1) {
+                    let seed = random_seed()?;
+                    if !seeds.contains(&seed) {
+                        seeds.push(seed);
+                    }
+                }
+            }
+        }
+    }
+    Ok(items.first().map(|first| SeedList { seeds, is_random: matches!(first, Seeds::Random(_)) }))
 }
 
 /// Draws 32 bits, since the noise depends on no more of a seed.

@@ -5,5 +5,6 @@ pub mod destinations;
 pub mod files;
 pub mod fingerprint;
 pub mod latents;
+pub mod places;
 pub mod resume;
 pub mod search;

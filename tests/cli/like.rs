@@ -140,7 +140,7 @@ fn older_tags_give_what_they_hold_and_no_metadata_leaves_none() {
     sandbox.run(&format!("{flags} -o bare.mp4 --no-metadata")).succeeds();
     assert!(["secret", "seed", "mask.png"].iter().all(|text| !sandbox.holds("bare.mp4", text)));
     sandbox.run("--like bare.mp4").fails(2, &["bare.mp4", "no settings"]);
-    sandbox.run("--like mask.png").fails(2, &["mask.png", "not an MP4"]);
+    sandbox.run("--like mask.png").fails(2, &["mask.png", "holds no graph"]);
 
     // Tags cannot choose where anything is written.
     let mut hostile = sandbox.read("new.mp4");

@@ -4,7 +4,9 @@ mod bad_input;
 mod batches;
 #[path = "../common/checks.rs"]
 mod checks;
+mod choosing;
 mod clashes;
+mod comfyui;
 mod decoders;
 mod decoding;
 mod edits;

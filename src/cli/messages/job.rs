@@ -112,6 +112,12 @@ pub fn tell(event: JobEvent) {
         }
 
         ArenaShared { takes, forecast } => format!("{takes} takes share one arena. Memory forecast: {forecast}"),
+        PartBegan { flags, forecast, numerics } => {
+            let flags = if flags.is_empty() { "no LoRA, preset or quality" } else { flags };
+            say(format_args!("Next come the lines with {flags}. Memory forecast: {forecast}"));
+            format!("Arithmetic: {numerics}")
+        }
+        SheetWritten { path } => format!("Also written: --sheet {}", path.display()),
         BudgetFell { budget, forecast } => {
             format!("note: there is now only {budget}, so fewer layers are resident: {forecast}")
         }
@@ -165,6 +171,10 @@ pub fn tell(event: JobEvent) {
             video.display(),
             name.escape_debug()
         ),
+        NodeNotFollowed { node, problem } => format!("warning: ComfyUI's node {node}: {problem}"),
+        NoiseDiffersFromComfyUi => {
+            "note: ComfyUI draws other noise for the sound, so the same seed will not give the very same video".into()
+        }
         StepsAreNotPasses { steps } => format!(
             "warning: --steps {steps} is {} DiT passes, and this model was trained for {steps}; give --passes {steps}",
             steps - 1

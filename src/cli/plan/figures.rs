@@ -19,6 +19,9 @@ pub struct Summary {
     pub smallest_budget_bytes: u64,
     /// The estimated time. There is none for the CPU.
     pub estimate: Option<TimeEstimate>,
+    /// The whole command, if it has several takes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub batch: Option<BatchSummary>,
     pub stages: Vec<StageSummary>,
     pub never_read: Vec<Unread>,
     /// The figures of several ranks. The other fields are then those of `--rank`, or else of the leader.
@@ -41,6 +44,13 @@ pub struct TimeEstimate {
     pub source: &'static str,
     /// The source, in words.
     pub basis: String,
+}
+
+#[derive(Serialize)]
+pub struct BatchSummary {
+    pub takes: usize,
+    /// The time of them all, if none has been made yet. There is none for the CPU.
+    pub estimated_seconds: Option<f64>,
 }
 
 #[derive(Serialize)]

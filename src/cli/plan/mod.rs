@@ -16,13 +16,14 @@ use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::request::settings::Settings;
 use crate::weights::Purpose;
+use figures::BatchSummary;
 use std::rc::Rc;
-use summary::{largest_shot, summarise};
+use summary::{batch_seconds, largest_shot, summarise};
 
 pub fn plan(format: PlanFormat, typed: Settings) -> Result {
     let (signals, (submission, _stdin_copy)) = (Signals::handle()?, submission(typed)?);
     let resolved = Engine::default().resolve(submission, Purpose::Plan, signals.control())?;
-    warn_of_slips(resolved.takes.iter().map(|take| &take.timeline));
+    warn_of_slips(resolved.parts().flat_map(|part| &part.takes).map(|take| &take.timeline));
     let job = resolved.job(resolved.starts_from_scratch(), false)?;
     resolved.rehearse(&job)?;
 
@@ -30,8 +31,12 @@ pub fn plan(format: PlanFormat, typed: Settings) -> Result {
     if resolved.takes.iter().any(|other| !Rc::ptr_eq(&other.timeline, &take.timeline)) {
         say("note: this is the plan of the batch's largest clip");
     }
-    if resolved.takes.len() > 1 {
-        say(format_args!("note: the work and the time are those of one take, out of {}", resolved.takes.len()));
+    let take_count: usize = resolved.parts().map(|part| part.takes.len()).sum();
+    if take_count > 1 {
+        say(format_args!("note: the work and the time are those of one take, out of {take_count}"));
+    }
+    if !resolved.later_parts.is_empty() {
+        say("note: the memory is that of the lines with the LoRAs, the preset and the quality of the first");
     }
     if shot.token_ids.is_empty()
         && let Some(tokens) = shot.setup.estimated_tokens()
@@ -40,6 +45,9 @@ pub fn plan(format: PlanFormat, typed: Settings) -> Result {
     }
     say(format_args!("Arithmetic: {}", resolved.planners.numerics(shot)));
     let mut summary = summarise(&resolved, &resolved.planners, &job)?;
+    if take_count > 1 {
+        summary.batch = Some(BatchSummary { takes: take_count, estimated_seconds: batch_seconds(&resolved)? });
+    }
     if resolved.planners.ranks().count > 1 {
         summary.ranks = Some(ranks::compare(&resolved)?);
     }

@@ -26,14 +26,7 @@ pub fn summarise(resolved: &Resolved, planners: &Planners, whole: &Job) -> Resul
     };
     let origin =
         planners.sampling(shot, whole_scope(take, planners.ranks())).plan_within(job.memory.program_bytes())?.origin;
-    let (forecast, mut work) = (job.memory.forecast, Work::new(resolved, &job.memory));
-    for (program, count) in distinct(job.steps.iter().filter_map(Step::estimated_program)) {
-        // Only its first run reads the weights that are kept.
-        work.add(program, 1)?;
-        if count > 1 {
-            work.add(program, count - 1)?;
-        }
-    }
+    let (forecast, work) = (job.memory.forecast, work_of(resolved, job)?);
     Ok(Summary {
         version: 1,
         request: describe(take, &shot.request, &resolved.machine),
@@ -46,9 +39,34 @@ pub fn summarise(resolved: &Resolved, planners: &Planners, whole: &Job) -> Resul
         smallest_budget_bytes: whole.memory.smallest_arena_bytes() + whole.memory.forecast.overhead_bytes(),
         estimate: work.estimate(take, planners.ranks()),
         never_read: work.never_read(),
+        batch: None,
         ranks: None,
         traffic: work.traffic,
         pass_sent_bytes: work.pass_sent_bytes,
         stages: work.stages.into_values().collect(),
     })
+}
+
+fn work_of<'a>(resolved: &'a Resolved, job: &Job) -> Result<Work<'a>> {
+    let mut work = Work::new(resolved, &job.memory);
+    for (program, count) in distinct(job.steps.iter().filter_map(Step::estimated_program)) {
+        // Only its first run reads the weights that are kept.
+        work.add(program, 1)?;
+        if count > 1 {
+            work.add(program, count - 1)?;
+        }
+    }
+    Ok(work)
+}
+
+/// The estimated time of all a command's takes. There is none for the CPU.
+pub fn batch_seconds(resolved: &Resolved) -> Result<Option<f64>> {
+    let mut seconds = 0.0;
+    for part in resolved.parts() {
+        let work = work_of(part, &part.job(part.starts_from_scratch(), false)?)?;
+        let Some(estimate) = work.estimate(largest_shot(part).0, part.planners.ranks()) else { return Ok(None) };
+        // The estimate has every take's stages, but the end of only one MP4.
+        seconds += estimate.seconds + (part.takes.len() - 1) as f64 * estimate.output_seconds;
+    }
+    Ok(Some(seconds))
 }

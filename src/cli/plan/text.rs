@@ -1,6 +1,6 @@
 //! The plan as a table.
 
-use super::figures::{RanksSummary, StageSummary, Summary, TimeEstimate, Unread};
+use super::figures::{BatchSummary, RanksSummary, StageSummary, Summary, TimeEstimate, Unread};
 use h3run_plan::Bytes;
 
 const BUFFERS_SHOWN: usize = 4;
@@ -23,6 +23,10 @@ pub fn render(summary: &Summary) -> String {
         let last_pass = duration(pass_seconds.last().copied().unwrap_or(0.0));
         format!("Time:     about {}, with {last_pass} for the last pass, estimated from {basis}", duration(*seconds))
     }));
+    if let Some(BatchSummary { takes, estimated_seconds: Some(seconds) }) = summary.batch {
+        let time = if seconds < 7200.0 { duration(seconds) } else { format!("{:.1} h", seconds / 3600.0) };
+        lines.push(format!("Batch:    about {time} for all {takes} takes"));
+    }
     lines.extend(summary.ranks.iter().flat_map(ranks));
     lines.extend([String::new(), row(["Stage", "Peak", "Lower bound", "Read", "Resident layers"])]);
     lines.extend(summary.stages.iter().map(|stage| {

@@ -18,6 +18,18 @@ const STDERR_BYTES_MAX: u64 = 4096;
 const MISSING_DECODER_WORDS: [&str; 4] =
     ["Unknown decoder", "Decoder (codec ", "no decoder found", "hardware accelerated AV1 decoding"];
 
+const INSTALL: &str = "install ffmpeg 4.4 or later (for example `apt install ffmpeg`) and put it on the PATH";
+
+/// Fails unless ffmpeg and ffprobe start. It is for work that needs them only at its end.
+pub fn check_ffmpeg() -> Result {
+    for program in ["ffmpeg", "ffprobe"] {
+        Command::new(program).arg("-version").stdin(Stdio::null()).output().map_err(|cause| {
+            Error::bad_input(format!("it needs {program}, which did not start")).caused_by(cause).remedy(INSTALL)
+        })?;
+    }
+    Ok(())
+}
+
 /// A running program. Dropping it stops and reaps the process.
 pub struct Tool<'a> {
     program: &'a str,
@@ -52,10 +64,9 @@ impl<'a> Tool<'a> {
     ) -> Result<Self> {
         let protocol = if url == "pipe:0" { "pipe" } else { "file" };
         let cannot_start = |cause: io::Error| {
-            let remedy = "install ffmpeg 4.4 or later (for example `apt install ffmpeg`) and put it on the PATH";
             Error::bad_file(path, format!("reading it needs {program}, which did not start"))
                 .caused_by(cause)
-                .remedy(remedy)
+                .remedy(INSTALL)
         };
         let mut child = Command::new(program)
             .args(["-v", "error", "-protocol_whitelist", protocol])

@@ -2,14 +2,16 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::path::Path;
 
 use moxcms::{Chromaticity, ColorPrimaries};
 use png::{Decoder, Info, Limits, Reader, ScaledFloat, Transformations};
 
 use super::canvas::{Canvas, Placement};
-use super::checks::Decoded;
+use super::checks::{Decoded, decode};
 use super::colour::Colours;
 use super::samples::{Header, Levels, is_transparent, orientation_of};
+use crate::error::Result;
 
 const SIGNATURE_BYTES: u64 = 8;
 const CHECKSUM_BYTES: i64 = 4;
@@ -151,6 +153,21 @@ fn open(mut file: BufReader<File>) -> Decoded<PngReader> {
     decoder.set_ignore_text_chunk(true);
     decoder.set_ignore_iccp_chunk(true);
     Ok(decoder.read_info()?)
+}
+
+/// The text that a PNG holds under a keyword, if it has any. ComfyUI puts that of an animation in `comf` chunks.
+pub fn png_text(path: &Path, keyword: &str) -> Result<Option<String>> {
+    decode(path, |mut file| {
+        let (start, mut found) = ([keyword.as_bytes(), b"\0"].concat(), None);
+        for kind in [b"tEXt", b"comf"] {
+            for_each_chunk(&mut file, kind, |data| {
+                if let Some(latin1) = data.strip_prefix(&start[..]) {
+                    found = Some(latin1.iter().map(|&byte| char::from(byte)).collect());
+                }
+            })?;
+        }
+        Ok(found)
+    })
 }
 
 /// Gives the data of each chunk of one kind, and fails if the file ends before its last chunk.

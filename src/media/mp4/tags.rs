@@ -19,6 +19,9 @@ const ANY_LOCALE: [u8; 4] = [0; 4];
 /// The limit for a tag, far above the longest prompt. It bounds the memory that a damaged file can ask for.
 const TEXT_BYTES_MAX: u64 = 16 << 20;
 
+/// A tag's kind among iTunes' items, if it has one, and its key in a file that names its tags.
+type Item<'a> = (Option<&'a [u8; 4]>, &'a str);
+
 /// The texts that record how a clip was made. Each text is stored in full, as UTF-8, and an empty one is left out. A
 /// NUL becomes U+FFFD, because ffprobe would take it for the end of the text.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -34,43 +37,50 @@ pub struct Tags {
 impl Tags {
     /// Reads an MP4 file's tags, and none of its media. A tag that the file lacks is empty.
     pub fn read(path: &Path) -> Result<Self> {
+        let items = [(PROMPT_ITEM, "description"), (SETTINGS_ITEM, "comment"), (ENCODER_ITEM, "encoder")];
+        let [prompt, settings_json, encoder] = Self::read_texts(path, items.map(|(kind, key)| (Some(kind), key)))?;
+        Ok(Self { prompt, settings_json, encoder })
+    }
+
+    /// Reads a tag that another program has given a name of its own. It is empty if the file lacks it.
+    pub fn read_named(path: &Path, key: &str) -> Result<String> {
+        Self::read_texts(path, [(None, key)]).map(|[text]| text)
+    }
+
+    fn read_texts<const N: usize>(path: &Path, wanted: [Item; N]) -> Result<[String; N]> {
         let file = open_file(path)?;
         let remedy = "give an MP4 file that h3run made";
         if !boxes::read(&file, 4..8).is_ok_and(|kind| kind == b"ftyp") {
             return Err(Error::bad_file(path, "it is not an MP4 file").remedy(remedy));
         }
-        Self::read_items(&file).map_err(|cause| {
+        Self::read_items(&file, wanted).map_err(|cause| {
             Error::bad_file(path, "it is damaged or incomplete, and its tags cannot be read")
                 .caused_by(cause)
                 .remedy(remedy)
         })
     }
 
-    fn read_items(file: &File) -> io::Result<Self> {
+    fn read_items<const N: usize>(file: &File, wanted: [Item; N]) -> io::Result<[String; N]> {
+        let mut texts = wanted.map(|_| String::new());
         let movie =
             boxes::child(file, 0..file.metadata()?.len(), b"moov")?.ok_or_else(|| invalid("it has no index"))?;
-        let Some(user_data) = boxes::child(file, movie, b"udta")? else { return Ok(Self::default()) };
-        let Some(meta) = boxes::child(file, user_data, b"meta")? else { return Ok(Self::default()) };
+        let Some(user_data) = boxes::child(file, movie, b"udta")? else { return Ok(texts) };
+        let Some(meta) = boxes::child(file, user_data, b"meta")? else { return Ok(texts) };
         let meta = meta.start + VERSION_AND_FLAGS.len() as u64..meta.end;
-        let Some(items) = boxes::child(file, meta.clone(), b"ilst")? else { return Ok(Self::default()) };
+        let Some(items) = boxes::child(file, meta.clone(), b"ilst")? else { return Ok(texts) };
         let keys = boxes::child(file, meta, b"keys")?;
-        let text = |kind: &[u8; 4], key: &str| {
+        for (text, (kind, key)) in texts.iter_mut().zip(wanted) {
             let kind = match &keys {
                 Some(keys) => kind_of_key(file, keys.clone(), key)?,
-                None => Some(kind.into()),
+                None => kind.map(FourCC::from),
             };
             if let Some(kind) = kind
                 && let Some(item) = boxes::child(file, items.clone(), kind)?
             {
-                return read_text(file, item);
+                *text = read_text(file, item)?;
             }
-            Ok(String::new())
-        };
-        Ok(Self {
-            prompt: text(PROMPT_ITEM, "description")?,
-            settings_json: text(SETTINGS_ITEM, "comment")?,
-            encoder: text(ENCODER_ITEM, "encoder")?,
-        })
+        }
+        Ok(texts)
     }
 
     /// The `udta` box, or nothing if every tag is empty. It is built here because `mp4::Ilst` has no comment.

@@ -11,6 +11,6 @@ mod shot_edit;
 mod soundtrack;
 
 pub use givens::{Givens, OVERLAP_LATENTS, Past};
-pub use recording::Recording;
+pub use recording::{Recording, is_safetensors};
 pub use shot_edit::{Edit, Given};
 pub use soundtrack::SoundtrackPart;

@@ -81,7 +81,7 @@ impl Recording {
 
 /// Whether the file starts as safetensors does: a length in eight bytes, and then JSON. The name counts too, so that
 /// damaged latents are not reported as a clip.
-fn is_safetensors(path: &Path) -> bool {
+pub fn is_safetensors(path: &Path) -> bool {
     let mut start = [0; 9];
     let is_read = path.is_file() && File::open(path).and_then(|file| file.read_exact_at(&mut start, 0)).is_ok();
     (is_read && matches!(start, [.., 0, 0, 0, 0, b'{'])) || path.extension().is_some_and(|end| end == "safetensors")

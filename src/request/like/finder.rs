@@ -6,6 +6,7 @@ use crate::events::{JobEvent, emit};
 use crate::request::record::{is_on_hub, shot_record};
 use crate::request::settings::{Layer, Settings, split_lora_text};
 use crate::store::fingerprint::{FileRecord, Stamps, WeightRecords};
+use crate::store::places::noted;
 use crate::store::search::paths_named;
 use crate::weights::files_named;
 use std::collections::{BTreeMap, VecDeque};
@@ -49,13 +50,18 @@ impl<'a> Finder<'a> {
         Ok(settings)
     }
 
-    /// Finds an input by its contents, below the two folders. Failing that, it takes a nearby file of that name.
+    /// Finds an input by its contents, below the two folders or where it was. Failing that, it takes a nearby file of
+    /// that name.
     fn input(&self, flag: &str, name: &Path, records: &[&FileRecord]) -> Result<PathBuf> {
         if records.len() > 1 {
             let problem = format!("it was made with two files named {name:?}, and its tags do not say which is which");
             return Err(Error::bad_input(problem).remedy(format!("give --{flag}")));
         }
         if let Some(path) = records.first().and_then(|record| record.find(&self.folders, &self.stamps)) {
+            return Ok(path);
+        }
+        let is_same = |path: &PathBuf| records.first().is_some_and(|record| record.is_at(path, &self.stamps));
+        if let Some(path) = noted(self.folders[0], name.as_os_str()).into_iter().find(is_same) {
             return Ok(path);
         }
         let path = self.nearby(name).into_iter().next().ok_or_else(|| not_found(flag, name))?;
@@ -100,7 +106,11 @@ impl<'a> Finder<'a> {
             usual.extend(Some(model.join(own_name)).filter(|path| path.exists()));
             usual.extend(files_named(model, own_name));
         }
-        let below = || paths_named(own_name.as_os_str(), &self.folders);
+        let below = || {
+            noted(self.folders[0], own_name.as_os_str())
+                .into_iter()
+                .chain(paths_named(own_name.as_os_str(), &self.folders))
+        };
         // The tags describe no tokenizer, so its name is all that there is to go by.
         if flag == "tokenizer" {
             return usual.into_iter().chain(below()).next();

@@ -1,11 +1,14 @@
-//! `--like VIDEO.mp4`: the settings that made a video, from its tags.
+//! `--like FILE`: the settings that made a video or latents, from h3run's tags or from a graph of ComfyUI's.
 //!
-//! The tags may come from anyone. They can give only settings that describe a video, and only the last name of a file.
+//! The file may come from anyone. It can give only settings that describe a video, and names files but no folders.
 
+mod comfy;
 mod finder;
 mod first_release;
 mod read;
+mod recorded;
 mod shape;
 mod tags;
 
 pub use read::Like;
+pub use recorded::Recorded;

@@ -1,21 +1,17 @@
-//! Turns a video's tags into settings.
+//! Turns what a file records into settings, and finds the files that those name.
 
 use super::finder::Finder;
-use super::first_release;
+use super::recorded::{OwnRecord, Recorded};
 use super::shape::Shape;
-use super::tags::{ShotTags, VideoTags};
-use crate::error::{Error, Result};
+use super::tags::ShotTags;
+use crate::error::Result;
 use crate::events::{JobEvent, emit};
-use crate::media::mp4::Tags;
-use crate::request::lines::LineFile;
 use crate::request::record::shot_record;
-use crate::request::settings::{Layer, LossySettings, Settings, WeightSettings, keys_of, parse};
+use crate::request::settings::{Layer, Settings};
 use crate::store::fingerprint::WeightRecords;
 use std::path::Path;
 
-const FORMAT_VERSION: u32 = 1;
-
-/// What the tags give, apart from all that the typed settings override. Every file in it has been found.
+/// What the file gives, apart from all that the typed settings override. Every file in it has been found.
 #[derive(Default)]
 pub struct Like {
     pub settings: Settings,
@@ -27,21 +23,24 @@ pub struct Like {
 }
 
 impl Like {
-    /// Reads a video's tags, and finds the files that they name. The `saved` defaults only help to find the weights.
+    /// Reads a file's record, and finds the files that it names. The `saved` defaults only help to find the weights.
     pub fn read(video: &Path, typed: &Settings, saved: &Settings) -> Result<Self> {
-        let Tags { prompt, settings_json, .. } = Tags::read(video)?;
-        let unreadable = |problem: &str| {
-            Error::bad_file(video, problem).remedy("give an MP4 that h3run made, without --no-metadata")
-        };
-        let tags: VideoTags =
-            serde_json::from_str(&settings_json).map_err(|_| unreadable("its tags hold no settings"))?;
-        if tags.version != FORMAT_VERSION {
-            return Err(Error::bad_file(video, "a later h3run made it").remedy("upgrade this one"));
+        match Recorded::read(video, typed, saved)? {
+            Recorded::Own(record) => Self::of_own(*record, video, typed, saved),
+            Recorded::ComfyUi(graph) => {
+                let size = graph.shot.size;
+                let mut settings = graph.left_by(typed);
+                if let (Some(width), Some(height)) = (size.width, size.height) {
+                    settings.shot.size.aspect = Shape::of_size([width, height]).aspect_for(typed.shot.size, None);
+                }
+                emit(JobEvent::NoiseDiffersFromComfyUi);
+                Ok(Self { settings, ..Self::default() })
+            }
         }
-        let (run_flags, first_flags) = match &tags.first_shot.flags {
-            Some(flags) => (tags.run_flags.clone(), flags.clone()),
-            None => first_release::flags(&settings_json).ok_or_else(|| unreadable("its tags hold no request"))?,
-        };
+    }
+
+    fn of_own(record: OwnRecord, video: &Path, typed: &Settings, saved: &Settings) -> Result<Self> {
+        let OwnRecord { tags, shape, run, first_shot, shots: tagged_shots } = record;
         let names = &tags.first_shot.inputs;
         if tags.first_shot.flags.is_none() && !names.is_empty() && shot_record(&typed.shot).1.is_empty() {
             emit(JobEvent::InputsUnexplained { names });
@@ -51,25 +50,14 @@ impl Like {
         }
 
         let finder = Finder::new(video, typed, saved, &tags.weights);
-        let run_keys = [keys_of::<WeightSettings>(), keys_of::<LossySettings>(), vec!["quality".into()]].concat();
-        let mut settings = finder.with_weights(parse::from_words(&run_flags, &run_keys)?.left_by(typed))?;
-        let mut shot_keys = LineFile::Film.keys();
-        shot_keys.retain(|key| key != "prompt-file");
-        let find_inputs = |mut tagged: Settings, own: &ShotTags| {
-            tagged.shot.inputs.fit = tagged.shot.inputs.fit.or(own.fit(&tagged, typed));
-            finder.with_inputs(tagged, own)
-        };
-        let (mut first, mut shots) = (parse::from_words(&first_flags, &shot_keys)?, Vec::new());
-        let shape: Shape = serde_json::from_str(&settings_json).unwrap_or_default();
-        settings.shot.size.aspect = shape.aspect_for(typed.shot.size, first.shot.size.short_edge);
+        let (mut settings, mut shots) = (finder.with_weights(run.left_by(typed))?, Vec::new());
+        let find_inputs = |tagged: Settings, own: &ShotTags| finder.with_inputs(own.with_fit(tagged, typed), own);
+        settings.shot.size.aspect = shape.aspect_for(typed.shot.size, first_shot.shot.size.short_edge);
         if tags.shots.is_empty() {
-            if first.shot.prompt.is_none() && !prompt.is_empty() {
-                first.shot.prompt = Some(prompt);
-            }
-            settings.fill_from(&find_inputs(first, &tags.first_shot)?);
+            settings.fill_from(&find_inputs(first_shot, &tags.first_shot)?);
         } else if typed.takes.batch.is_none() && typed.takes.film.is_none() {
-            for own in &tags.shots {
-                shots.push(find_inputs(parse::from_words(own.flags.as_deref().unwrap_or_default(), &shot_keys)?, own)?);
+            for (tagged, own) in tagged_shots.into_iter().zip(&tags.shots) {
+                shots.push(find_inputs(tagged, own)?);
             }
         }
         let (mut weights, typed_flags) = (tags.weights, typed.flags());

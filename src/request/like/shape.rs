@@ -19,6 +19,10 @@ pub struct Shape {
 }
 
 impl Shape {
+    pub fn of_size([width, height]: [u32; 2]) -> Self {
+        Self { width, height, ..Self::default() }
+    }
+
     /// The `--aspect` to stand in for the width and the height, if `typed` hides those and gives no shape itself.
     /// `short_edge` is the one that the video was made with.
     pub fn aspect_for(&self, typed: SizeSettings, short_edge: Option<u32>) -> Option<f64> {

@@ -41,8 +41,13 @@ pub struct ShotTags {
 }
 
 impl ShotTags {
-    /// The `--fit` that the shot was made with, unless `typed` gives it another input or another shape.
-    pub fn fit(&self, tagged: &Settings, typed: &Settings) -> Option<Fit> {
+    /// Adds the `--fit` that the shot was made with, unless `typed` gives it another input or another shape.
+    pub fn with_fit(&self, mut tagged: Settings, typed: &Settings) -> Settings {
+        tagged.shot.inputs.fit = tagged.shot.inputs.fit.or(self.fit(&tagged, typed));
+        tagged
+    }
+
+    fn fit(&self, tagged: &Settings, typed: &Settings) -> Option<Fit> {
         // The first release's inputs cannot be found, so they are always typed, and count as the same.
         let is_first_release = self.flags.is_none() && !self.inputs.is_empty();
         let has_same_inputs = is_first_release || (has_fitted_input(tagged) && !has_fitted_input(typed));

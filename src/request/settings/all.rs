@@ -51,6 +51,16 @@ impl Settings {
         self
     }
 
+    /// Expands `~` at the start of each path, as a shell would, unless there is a folder of that very name.
+    pub fn expand_home(&mut self) {
+        let Some(home) = std::env::home_dir().filter(|_| !Path::new("~").exists()) else { return };
+        for (_, path) in self.paths_mut() {
+            if let Ok(rest) = path.strip_prefix("~") {
+                *path = home.join(rest);
+            }
+        }
+    }
+
     /// Each file or folder that is named to be written, with the name of its flag.
     pub fn outputs(&self) -> Vec<(&'static str, &Path)> {
         let all = [
@@ -59,6 +69,7 @@ impl Settings {
             ("save-frames", &self.run.save_frames),
             ("dump", &self.run.dump),
             ("report", &self.run.report),
+            ("sheet", &self.takes.sheet),
             ("preview", &self.sampling.preview),
         ];
         all.into_iter().filter_map(|(name, path)| Some((name, path.as_deref()?))).collect()

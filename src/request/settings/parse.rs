@@ -22,6 +22,9 @@ pub fn from_fields(fields: &[(String, Value)], keys: &[String]) -> Result<Settin
             let error = error.remedy(format!("the keys are {}", keys.join(", ").replace('-', "_")));
             return Err(refusal_of(&name).unwrap_or(error));
         }
+        if name == "lora" && value.as_array().is_some_and(Vec::is_empty) {
+            words.push("--no-lora".into());
+        }
         let is_switch =
             parser.get_arguments().any(|arg| arg.get_long() == Some(&name) && !arg.get_action().takes_values());
         for value in value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice) {
@@ -73,10 +76,22 @@ fn parse(parser: Command, words: &[String]) -> Result<Settings> {
 /// The error for another program's flag that cannot work here. `name` has no dashes in front.
 pub fn refusal_of(name: &str) -> Option<Error> {
     let is_among = |words: &[&str]| words.iter().any(|word| flag_name(name).contains(word));
+    const COMFYUI: &str = "docs/comfyui.md gives the flags for ComfyUI's words";
+    if is_among(&["denoise"]) {
+        let error = Error::bad_input(format!("--{name} is ComfyUI's word for --strength, which needs a --source"));
+        return Some(error.remedy(COMFYUI));
+    }
+    if is_among(&["scheduler"]) {
+        let problem =
+            format!("h3run has no --{name}: its schedule is ComfyUI's `simple`, and --timesteps gives any other");
+        return Some(Error::bad_input(problem).remedy(COMFYUI));
+    }
     if is_among(&["negative", "guidance-scale", "cfg"]) {
         let error =
             Error::bad_input(format!("H3 was distilled to run without guidance, so it has no use for --{name}"));
-        return Some(error.remedy("describe what you want instead, since naming a thing tends to add it"));
+        return Some(
+            error.remedy(format!("describe what you want instead, since naming a thing tends to add it ({COMFYUI})")),
+        );
     }
     if is_among(&["compile", "offload", "fsdp", "pin-cpu"]) {
         return Some(

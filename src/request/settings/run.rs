@@ -3,12 +3,11 @@
 use super::layer::{Layer, choices, group};
 use super::lossy::LossySettings;
 use super::ranks::RankSettings;
-use super::values::{COMMON, png_path, seeds};
+use super::values::{COMMON, Seeds, png_path, seeds};
 use crate::media::mp4::Quality;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use h3run_plan::Bytes;
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 const MESSAGES: &str = "Messages and previews";
@@ -17,18 +16,23 @@ const MESSAGES: &str = "Messages and previews";
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Takes")]
 pub struct TakeSettings {
-    /// One take for each, with the text encoder read once: 1,2,5-8
+    /// One take for each, with the text encoder read once: 1,2,5-8 or random:8
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = seeds, conflicts_with = "seed")]
-    pub seeds: Vec<RangeInclusive<u64>>,
-    /// One take for each line, such as {"prompt": "A fox.", "seed": 1}. Other flags are the lines' defaults
-    #[arg(long, value_name = "FILE.jsonl")]
+    pub seeds: Vec<Seeds>,
+    /// One take for each line: a prompt, or JSON such as {"prompt": "A fox.", "seed": 1}. Other flags are the defaults
+    #[arg(long, value_name = "FILE")]
     pub batch: Option<PathBuf>,
     /// One video of many shots: a line for each, as in a batch. Each continues the last, unless it has "cut": true
     #[arg(long, value_name = "FILE.jsonl", conflicts_with = "batch")]
     pub film: Option<PathBuf>,
-    /// Takes every setting from this video's tags. Other flags override them
-    #[arg(long, value_name = "VIDEO.mp4")]
+    /// Takes every setting from a video or latents of h3run's, or from an MP4, a PNG or an API workflow of ComfyUI's.
+    /// Other flags override them
+    #[arg(long, value_name = "FILE")]
     pub like: Option<PathBuf>,
+    /// Also writes a contact sheet, with a labelled strip of frames for each take. Needs ffmpeg
+    #[arg(long, value_name = "FILE.png", value_parser = PathBufValueParser::new().try_map(png_path))]
+    #[arg(conflicts_with = "no_decode")]
+    pub sheet: Option<PathBuf>,
     /// Starts over, even if an earlier run of this command left its state
     #[arg(long)]
     pub fresh: bool,
@@ -87,8 +91,8 @@ pub struct RunSettings {
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Run")]
 pub struct Preferences {
-    /// A folder, in which nothing is overwritten; or an .mp4 file, which is replaced. It may hold {line} and {seed}
-    /// [default: outputs]
+    /// A folder, in which nothing is overwritten; or an .mp4 file, which is replaced. It may hold {line},
+    /// {take}, {seed} and {image} [default: outputs]
     #[arg(short, long, value_name = "FOLDER|FILE", help_heading = COMMON, display_order = 2)]
     pub output: Option<PathBuf>,
     /// `auto` takes a GPU if there is one, and the CPU only for a small model [default: auto]
@@ -137,7 +141,7 @@ pub enum TextFormat {
 }
 
 choices!(DeviceChoice, IoChoice, Quality, TextFormat);
-group!(TakeSettings: seeds batch film like fresh save_latents no_decode);
+group!(TakeSettings: seeds batch film like sheet fresh save_latents no_decode);
 group!(SamplingPreferences: keep_going preview no_preview [preview no_preview]);
 group!(RunSettings: preferences plan no_config quality save_frames dump report lossy ranks);
 group!(Preferences: output device memory io no_metadata progress quiet verbose [quiet verbose]);

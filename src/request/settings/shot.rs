@@ -40,7 +40,7 @@ pub struct ShotSettings {
 #[derive(Args, Clone, Default, PartialEq)]
 #[command(next_help_heading = "Pictures, clips and sounds")]
 pub struct InputSettings {
-    /// The first frame: PNG, JPEG, WebP, HEIC or AVIF. With no size, the canvas follows it
+    /// The first frame: PNG, JPEG, WebP, HEIC or AVIF. With no size, the canvas follows it. A folder makes a take of each
     #[arg(long, value_name = "FILE", allow_hyphen_values = true, help_heading = COMMON, display_order = 5)]
     pub image: Option<PathBuf>,
     /// The last frame

@@ -52,11 +52,24 @@ pub fn seed(text: &str) -> Result<Seed, &'static str> {
     }
 }
 
-/// Parses `7`, or `1-4` with both ends.
-pub fn seeds(text: &str) -> Result<RangeInclusive<u64>, &'static str> {
+/// One item of `--seeds`.
+#[derive(Clone)]
+pub enum Seeds {
+    Range(RangeInclusive<u64>),
+    /// So many seeds, which are drawn.
+    Random(u32),
+}
+
+/// Parses `7`, `1-4` with both ends, or `random:8`.
+pub fn seeds(text: &str) -> Result<Seeds, &'static str> {
+    if let Some(rest) = text.trim().strip_prefix("random") {
+        let count = rest.strip_prefix(':').and_then(|count| count.trim().parse().ok()).filter(|&count| count > 0);
+        return count.map(Seeds::Random).ok_or("say how many to draw, as in random:8");
+    }
     let (first, last) = text.split_once('-').unwrap_or((text, text));
     let range = first.trim().parse().and_then(|first| Ok(first..=last.trim().parse()?));
-    range.ok().filter(|range| !range.is_empty()).ok_or("give whole numbers from 0 up, or rising ranges, as in 1,2,5-8")
+    let range = range.ok().filter(|range| !range.is_empty());
+    range.map(Seeds::Range).ok_or("give whole numbers from 0 up, or rising ranges, as in 1,2,5-8; or random:8")
 }
 
 /// `9:16`, `9/16` or `0.5625`, as width over height.
@@ -141,7 +154,10 @@ spelt! {
     Bytes: size => size.to_string().replace(' ', "");
     Address: Address { host, port } => format!("[{host}]:{port}");
     Seed: seed => if let Seed::Number(number) = seed { number.to_string() } else { "random".into() };
-    RangeInclusive<u64>: range => format!("{}-{}", range.start(), range.end());
+    Seeds: seeds => match seeds {
+        Seeds::Range(range) => format!("{}-{}", range.start(), range.end()),
+        Seeds::Random(count) => format!("random:{count}"),
+    };
     [f64; 2]: &[start, end] => if end == f64::MAX { format!("{start}:") } else { format!("{start}:{end}") };
 }
 

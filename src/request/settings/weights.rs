@@ -34,6 +34,9 @@ pub struct WeightSettings {
     /// In place of :STRENGTH, once for each --lora [default: 1]
     #[arg(long, value_name = "STRENGTH", value_parser = lora_strength)]
     pub lora_strength: Vec<f32>,
+    /// Leaves out the LoRAs of the saved defaults or of --like
+    #[arg(long, conflicts_with = "lora")]
+    pub no_lora: bool,
     /// The order of the DiT's fused q, k and v rows [default: by the layout]
     #[arg(long, value_enum)]
     pub qkv_layout: Option<QkvLayout>,
@@ -44,8 +47,8 @@ pub struct WeightSettings {
 
 choices!(QkvLayout);
 group!(WeightSettings:
-    model_path transformer text_encoder vae audio_vae tokenizer lora lora_strength qkv_layout vsa_sparsity
-    [lora lora_strength]);
+    model_path transformer text_encoder vae audio_vae tokenizer lora lora_strength no_lora qkv_layout vsa_sparsity
+    [lora lora_strength no_lora]);
 
 impl WeightSettings {
     /// Finds each LoRA's file, and settles its strength.

@@ -25,11 +25,13 @@ pub struct FileUses {
 }
 
 impl FileUses {
-    /// Begins with the report, which belongs to no take.
-    pub fn new(read: ReadFiles, report: Option<&Path>, must_be_writable: bool) -> Result<Self> {
+    /// Begins with the files that belong to no take, each with its flag.
+    pub fn new(read: ReadFiles, of_command: &[(&str, Option<&Path>)], must_be_writable: bool) -> Result<Self> {
         let mut uses = Self { read, must_be_writable, ..Self::default() };
-        if let Some(path) = report {
-            uses.add_named(&OutputName::file("--report", path)?)?;
+        for (flag, path) in of_command {
+            if let Some(path) = path {
+                uses.add_named(&OutputName::file(flag, path)?)?;
+            }
         }
         Ok(uses)
     }

@@ -1,12 +1,12 @@
 //! The files that each take makes, and their names.
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::store::files::{OutputName, is_taken, numbered_video, replaceable_frames};
 use crate::store::latents::About;
 use serde::{Deserialize, Serialize};
 use std::path::{Path, PathBuf};
 
-/// The paths that the user gave for a take's files. They may hold `{line}`, `{take}` and `{seed}`.
+/// The paths that the user gave for a take's files. They may hold the [`FIELDS`].
 #[derive(Clone)]
 pub struct OutputPaths {
     /// A folder or a file.
@@ -17,7 +17,11 @@ pub struct OutputPaths {
     pub frames: Option<PathBuf>,
     /// The preview's file. Takes may share it, and then each replaces the last one's.
     pub preview: Option<PathBuf>,
+    /// The name of the first frame's file, without its ending.
+    pub image: Option<String>,
 }
+
+const FIELDS: [&str; 4] = ["{line}", "{take}", "{seed}", "{image}"];
 
 /// Where one take's files go.
 #[derive(Clone)]
@@ -77,29 +81,66 @@ impl FileKind {
 
 impl Numbers {
     pub const ALONE: Self = Self { line: 1, take: 1, takes: 1, seed: 0 };
+}
 
-    /// Puts the numbers into a name. Any other braces are a part of it.
-    fn fill(self, template: &Path) -> PathBuf {
-        let fields = [("{line}", self.line as u64), ("{take}", self.take as u64), ("{seed}", self.seed)];
-        let fill =
-            |text: &str| fields.iter().fold(text.into(), |text: String, (key, n)| text.replace(key, &n.to_string()));
-        template.to_str().map_or_else(|| template.into(), |text| fill(text).into())
+impl OutputPaths {
+    pub fn of_image(self, image: Option<&Path>) -> Self {
+        Self { image: image.and_then(Path::file_stem).map(|stem| stem.to_string_lossy().into()), ..self }
+    }
+
+    /// Refuses a word in braces that nothing would fill in. A folder that exists may have any name.
+    pub fn check_fields(&self) -> Result {
+        let Self { video, dump, latents, frames, preview, image } = self;
+        let flags = ["--output", "--dump", "--save-latents", "--save-frames", "--preview"];
+        for (flag, path) in flags.into_iter().zip([video, dump, latents, frames, preview]) {
+            let Some(path) = path else { continue };
+            let existing = path.ancestors().find(|folder| folder.is_dir()).unwrap_or(Path::new(""));
+            let rest = path.strip_prefix(existing).unwrap_or(path).to_string_lossy();
+            for (start, _) in rest.match_indices('{') {
+                let Some(length) = rest[start..].find('}') else { continue };
+                let field = &rest[start..=start + length];
+                let is_word = field[1..].starts_with(char::is_alphabetic);
+                let error = if field == "{image}" && image.is_none() {
+                    Error::bad_input("there is no picture for {image}").remedy("add --image, or leave that out")
+                } else if is_word && !FIELDS.contains(&field) {
+                    Error::bad_input(format!("h3run does not know {field}"))
+                        .remedy(format!("use {}", FIELDS.join(", ")))
+                } else {
+                    continue;
+                };
+                return Err(error.at(format!("{flag} {}", path.display())));
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills in the fields of a name. The photo's name comes last, since it may have braces of its own.
+    fn fill(&self, template: &Path, Numbers { line, take, seed, .. }: Numbers) -> PathBuf {
+        let Some(mut text) = template.to_str().map(String::from) else { return template.into() };
+        let values = [Some(line.to_string()), Some(take.to_string()), Some(seed.to_string()), self.image.clone()];
+        for (field, value) in FIELDS.into_iter().zip(values) {
+            if let Some(value) = value {
+                text = text.replace(field, &value);
+            }
+        }
+        text.into()
     }
 }
 
 impl Destinations {
     /// Fills in a take's paths. With several takes, a side file whose name is no template gets the take's number.
     pub fn new(given: &OutputPaths, numbers: Numbers, scenes: usize) -> Self {
-        let OutputPaths { video, dump, latents, frames, preview } = given;
+        let OutputPaths { video, dump, latents, frames, preview, image } = given;
         let mut unnumbered = Vec::new();
         for (kind, path) in [(FileKind::Dump, dump), (FileKind::Latents, latents), (FileKind::Frames, frames)] {
-            if let Some(path) = path.as_ref().filter(|path| numbers.takes > 1 && numbers.fill(path) == **path) {
+            if let Some(path) = path.as_ref().filter(|path| numbers.takes > 1 && given.fill(path, numbers) == **path) {
                 unnumbered.push((kind, path.clone()));
             }
         }
         let [video, dump, latents, frames, preview] =
-            [video, dump, latents, frames, preview].map(|path| path.as_deref().map(|path| numbers.fill(path)));
-        let (paths, number) = (OutputPaths { video, dump, latents, frames, preview }, numbers.take as u64);
+            [video, dump, latents, frames, preview].map(|path| path.as_deref().map(|path| given.fill(path, numbers)));
+        let paths = OutputPaths { video, dump, latents, frames, preview, image: image.clone() };
+        let number = numbers.take as u64;
         Self { paths, scenes, number, replaceable: Vec::new(), unnumbered }.with_number(number)
     }
 

@@ -1,0 +1,112 @@
+//! What a file says about how it was made.
+
+use super::comfy;
+use super::first_release;
+use super::shape::Shape;
+use super::tags::{ShotTags, VideoTags};
+use crate::error::{Error, Result};
+use crate::media::footage::{png_text, read_start};
+use crate::media::mp4::Tags;
+use crate::request::edit::is_safetensors;
+use crate::request::lines::LineFile;
+use crate::request::settings::{Layer, LossySettings, Settings, WeightSettings, keys_of, parse};
+use crate::store::latents::LatentFile;
+use crate::weights::read_text;
+use std::path::Path;
+
+const FORMAT_VERSION: u32 = 1;
+const WORKFLOW_BYTES_MAX: u64 = 16 << 20;
+const REMEDY: &str = "give a file that h3run made without --no-metadata, or one that ComfyUI saved with its graph";
+
+pub enum Recorded {
+    Own(Box<OwnRecord>),
+    /// The settings of a graph, with the paths of those of its files that were found.
+    ComfyUi(Box<Settings>),
+}
+
+/// h3run's own tags. Their settings name files without folders.
+pub struct OwnRecord {
+    pub tags: VideoTags,
+    pub shape: Shape,
+    /// The settings of the weights, the arithmetic and the quality.
+    pub run: Settings,
+    pub first_shot: Settings,
+    /// The settings of each shot, if the video is a film.
+    pub shots: Vec<Settings>,
+}
+
+impl Recorded {
+    /// Reads a file of any kind. The `typed` and the `saved` settings help to find the files of a graph.
+    pub fn read(path: &Path, typed: &Settings, saved: &Settings) -> Result<Self> {
+        let own = |prompt, settings_json: &str| Ok(Self::Own(OwnRecord::parse(path, prompt, settings_json)?.into()));
+        let of_graph = |json: &str| Ok(Self::ComfyUi(comfy::settings_of(json, path, typed, saved)?.into()));
+        let start = read_start(path, 64)?;
+        if is_safetensors(path) {
+            let about = LatentFile::open(path)?.about;
+            return own(about.prompt, &about.settings);
+        }
+        if start.starts_with(b"\x89PNG") {
+            let graph = png_text(path, "prompt")?;
+            return of_graph(&graph.ok_or_else(|| Error::bad_file(path, "it holds no graph").remedy(REMEDY))?);
+        }
+        let is_json = start.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&start).trim_ascii_start().starts_with(b"{");
+        if is_json || path.extension().is_some_and(|ending| ending == "json") {
+            return of_graph(&read_text(path, WORKFLOW_BYTES_MAX)?);
+        }
+        let (Tags { prompt, settings_json, .. }, graph) = (Tags::read(path)?, Tags::read_named(path, "prompt")?);
+        let is_own = serde_json::from_str::<VideoTags>(&settings_json).is_ok();
+        if !is_own && !graph.is_empty() {
+            of_graph(&graph)
+        } else if !is_own && settings_json.contains("class_type") {
+            // VideoHelperSuite puts the graph in the comment.
+            of_graph(&settings_json)
+        } else {
+            own(prompt, &settings_json)
+        }
+    }
+
+    pub fn maker(&self) -> &'static str {
+        if let Self::Own(_) = self { "h3run" } else { "ComfyUI" }
+    }
+
+    /// The settings of a command that would make it again, and those of each line if it is a film.
+    pub fn settings(&self) -> (Settings, Vec<Settings>) {
+        let own = match self {
+            Self::ComfyUi(settings) => return (Settings::clone(settings), Vec::new()),
+            Self::Own(own) => own,
+        };
+        let with_fit = |settings: &Settings, tags: &ShotTags| tags.with_fit(settings.clone(), &Settings::default());
+        let mut settings = own.run.clone();
+        if own.shots.is_empty() {
+            settings.fill_from(&with_fit(&own.first_shot, &own.tags.first_shot));
+        }
+        (settings, own.shots.iter().zip(&own.tags.shots).map(|(shot, tags)| with_fit(shot, tags)).collect())
+    }
+}
+
+impl OwnRecord {
+    fn parse(path: &Path, prompt: String, settings_json: &str) -> Result<Self> {
+        let unreadable = |problem: &str| Error::bad_file(path, problem).remedy(REMEDY);
+        let tags: VideoTags =
+            serde_json::from_str(settings_json).map_err(|_| unreadable("its tags hold no settings"))?;
+        if tags.version != FORMAT_VERSION {
+            return Err(Error::bad_file(path, "a later h3run made it").remedy("upgrade this one"));
+        }
+        let (run_flags, first_flags) = match &tags.first_shot.flags {
+            Some(flags) => (tags.run_flags.clone(), flags.clone()),
+            None => first_release::flags(settings_json).ok_or_else(|| unreadable("its tags hold no request"))?,
+        };
+        let run_keys = [keys_of::<WeightSettings>(), keys_of::<LossySettings>(), vec!["quality".into()]].concat();
+        let mut shot_keys = LineFile::Film.keys();
+        shot_keys.retain(|key| key != "prompt-file");
+        let (run, mut first_shot) =
+            (parse::from_words(&run_flags, &run_keys)?, parse::from_words(&first_flags, &shot_keys)?);
+        if first_shot.shot.prompt.is_none() && !prompt.is_empty() {
+            first_shot.shot.prompt = Some(prompt);
+        }
+        let shots =
+            tags.shots.iter().map(|own| parse::from_words(own.flags.as_deref().unwrap_or_default(), &shot_keys));
+        let (shots, shape) = (shots.collect::<Result<_>>()?, serde_json::from_str(settings_json).unwrap_or_default());
+        Ok(Self { tags, shape, run, first_shot, shots })
+    }
+}
