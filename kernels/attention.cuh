@@ -34,6 +34,17 @@ template <u32 ROWS, u32 HEAD> struct Tile {
             start_copy(address(row, vector), source, first + row < end && !is_padding);
         }
     }
+
+    // Like `fetch`, for rows that may lie anywhere: the head of row i is at `row_at(i) + col`.
+    template <typename RowAt> __device__ void gather(RowAt row_at, u32 col, u32 first, u32 end) {
+        static_assert(HEAD == pitch(HEAD), "this does not pad a head");
+        const u32 vector = threadIdx.x % VECTORS;
+        UNROLLED(i, ROWS * VECTORS / THREADS) {
+            const u32 row = i * (THREADS / VECTORS) + threadIdx.x / VECTORS;
+            const unsigned short* source = row_at(min(first + row, end - 1)) + col + vector * VECTOR;
+            start_copy(address(row, vector), source, first + row < end);
+        }
+    }
 };
 
 // One warp's share of a block's queries, with their online softmax. A lane sees two rows of each band.

@@ -30,8 +30,10 @@ extern "C" __global__ void stitch(const StitchParams p) {
     if (cell.row >= p.y.rows) return;
     const StitchGeometry g = p.geometry;
     const u32 frame = cell.row / g.height, decoded_frame = g.first_frame + frame, side = g.patch_pixels;
-    const Place down = *(const Place*)p.axes.at<u32>(cell.row % g.height, 0);
-    const Place across = *(const Place*)p.axes.at<u32>(g.height + cell.col, 0);
+    auto locate = [&](u32 first_row, u32 pixel) {
+        return p.axes.data ? *(const Place*)p.axes.at<u32>(first_row + pixel, 0) : Place{0, pixel, 0, pixel};
+    };
+    const Place down = locate(0, cell.row % g.height), across = locate(g.height, cell.col);
 
 #pragma unroll
     for (u32 channel = 0; channel < 3; channel++) {

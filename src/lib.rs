@@ -31,7 +31,8 @@ pub mod for_benchmarks {
     pub use crate::media::mp4::{Mp4Format, Mp4Writer, Quality, Tags, encoding_seconds};
     pub use crate::runtime::cpu::open as open_cpu;
     pub use crate::runtime::reader::{Conversion, Files, Io, Piece, Reader, WeightPieces};
-    pub use crate::weights::{Header, tiny::write as write_random_model, tiny::write_light_decoder};
+    pub use crate::weights::Header;
+    pub use crate::weights::tiny::{write as write_random_model, write_light_decoder, write_sol_decoder};
 }
 
 /// The parsers that the targets in `fuzz/` call. It may change in any release.

@@ -9,4 +9,6 @@ pub enum Component {
     AudioVae,
     /// TAEH3, which can stand in for the video VAE's decoder.
     LightDecoder,
+    /// The file of a [`ReplacementDecoder`](crate::ReplacementDecoder).
+    Decoder,
 }

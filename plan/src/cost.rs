@@ -1,7 +1,8 @@
 //! The arithmetic that a kernel does and the bytes that it moves, from which its time can be estimated.
 
 use crate::{
-    AttentionKernel, Convolve, DType, Kernel, Request, Shape, Sol, SparseTiling, TILE_ROWS, Target, Tensor, Variant,
+    AttentionKernel, Convolve, DType, GLOBAL_ROWS, Kernel, Request, Shape, Sol, SparseTiling, TILE_ROWS, Target,
+    Tensor, Variant, WindowKernel,
 };
 use std::fmt;
 
@@ -75,6 +76,15 @@ impl Cost {
             Kernel::Attention(AttentionKernel::RouteTiles(k)) => {
                 let tiles = k.rows.div_ceil(TILE_ROWS);
                 attention(k.means, [tiles, tiles, k.heads.query * k.heads.size], 1.0)
+            }
+            Kernel::Windows(WindowKernel::Cells(k)) => {
+                let pairs = k.grid.pairs(k.qkv.rows / k.grid.cells()) + product(&[k.qkv.rows, k.globals.rows]);
+                of(Operation::Attention, k.qkv, 4.0 * pairs * f64::from(k.qkv.cols / 3))
+            }
+            Kernel::Windows(WindowKernel::Frames(k)) => {
+                // The cells' queries are not read.
+                bytes -= size_bytes(k.qkv) / 3;
+                attention(k.qkv, [GLOBAL_ROWS, k.qkv.rows, k.qkv.cols / 3], 1.0)
             }
             Kernel::QkNormRope(k) if k.qkv.is_finished() => {
                 // The columns of v are then not written, and are read only for the means.

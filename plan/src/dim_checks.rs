@@ -2,7 +2,7 @@
 
 use crate::geometry::{AUDIO_HOP_SAMPLES, CHUNK_FRAMES, LATENT_FRAMES, LATENT_PIXELS, SAMPLE_RATE_HZ};
 use crate::{
-    AudioDims, AudioEncoderDims, Component, DitDims, Model, TEXT_LAYERS, TextDims, TimeCurve, VideoDims,
+    AudioDims, AudioEncoderDims, Component, DitDims, GLOBAL_ROWS, Model, TEXT_LAYERS, TextDims, TimeCurve, VideoDims,
     VideoEncoderDims, VisionDims,
 };
 
@@ -14,6 +14,14 @@ impl Model {
         self.vae.check().map_err(blame(Component::VideoVae))?;
         self.audio_vae.check().map_err(blame(Component::AudioVae))?;
         self.transformer.check(self).map_err(blame(Component::Transformer))
+    }
+
+    /// Like [`Model::check`], after [`Model::replace_decoder`].
+    pub fn check_replacement_decoder(&self) -> Result<(), (Component, String)> {
+        let has_own_registers =
+            !self.variant.has_sol_decoder() || self.vae.decoder_num_register_tokens == GLOBAL_ROWS - 1;
+        let checked = self.vae.check().and(require(has_own_registers, "register_tokens", "hold four tokens"));
+        checked.map_err(|problem| (Component::Decoder, problem))
     }
 
     /// Like [`Model::check`], for the parts that read the inputs.

@@ -1,10 +1,12 @@
 //! The model's dimensions. Fields are named as in the checkpoint's `config.json` files.
 
-use crate::{AudioEncoderDims, Heads, Variant, VideoEncoderDims, VisionDims};
+use crate::{AudioEncoderDims, Heads, ReplacementDecoder, Variant, VideoEncoderDims, VisionDims};
 use serde::{Deserialize, Serialize};
 
 /// H3 is conditioned on the output of this many layers of Qwen3-VL, before any final norm.
 pub const TEXT_LAYERS: u32 = 50;
+/// The blocks of the published Sol-H3-VAE, whose other dimensions are those of the official decoder.
+const SOL_DECODER_LAYERS: u32 = 24;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Model {
@@ -96,6 +98,26 @@ impl Model {
     /// Parses a description that is compiled in. It panics on a bad one, which the tests rule out.
     pub fn from_toml(text: &'static str) -> Self {
         toml::from_str(text).expect("a built-in model description is valid")
+    }
+
+    /// Puts another decoder in the place of the video VAE's. It has the `decoder_*` fields of `dims`, and float weights.
+    pub fn replace_decoder(&mut self, decoder: ReplacementDecoder, dims: VideoDims) {
+        let own = self.vae.clone();
+        self.vae = VideoDims {
+            latent_channels: own.latent_channels,
+            spatial_downsample_factors: own.spatial_downsample_factors,
+            temporal_downsample_factors: own.temporal_downsample_factors,
+            encoder: own.encoder,
+            ..dims
+        };
+        self.variant.replacement_decoder = Some(decoder);
+        self.variant.quantised.retain(|module, _| !module.starts_with("decoder."));
+    }
+
+    /// Makes NVIDIA's Sol-H3-VAE the decoder, so that it can be planned for without being read.
+    pub fn assume_sol_decoder(&mut self) {
+        let dims = VideoDims { decoder_num_layers: SOL_DECODER_LAYERS, ..Self::official().vae };
+        self.replace_decoder(ReplacementDecoder::Sol, dims);
     }
 }
 

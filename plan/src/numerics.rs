@@ -4,8 +4,8 @@
 //! disagree. Its `Display` may be reworded freely. Its [tags](Numerics::tags) are part of released formats.
 
 use crate::{
-    DType, Device, MatmulPrecision, Modality, Outline, QuantFormat, Request, Shortcuts, Sol, Stage, Target, TimeCurve,
-    Variant,
+    DType, Device, MatmulPrecision, Modality, Outline, QuantFormat, ReplacementDecoder, Request, Shortcuts, Sol, Stage,
+    Target, TimeCurve, Variant,
 };
 use std::collections::BTreeSet;
 use std::fmt;
@@ -23,6 +23,7 @@ enum LossyStep {
     SolAttention { tau: f32, exact_passes: u32 },
     SkippedPasses { shortcuts: Shortcuts, skipped: u32, passes: u32 },
     LightDecoder,
+    ReplacementDecoder(ReplacementDecoder),
     SourceInF16,
 }
 
@@ -40,8 +41,9 @@ enum Network {
     VideoDecoder,
 }
 
-const DECODER_STEPS: [LossyStep; 2] =
-    [LossyStep::QuantisedMatmuls { stage: Stage::VideoDecode, dtype: DType::I8 }, LossyStep::LightDecoder];
+const INT8_DECODING: LossyStep = LossyStep::QuantisedMatmuls { stage: Stage::VideoDecode, dtype: DType::I8 };
+/// How the tag of a [`ReplacementDecoder::Tiled`] begins.
+const TILED_DECODER_TAG: &str = "replacement decoder";
 
 /// The type in which an encoder works on what an edit starts from. `encoding` is the request of
 /// [`Scope::Encode`](crate::Scope::Encode).
@@ -91,9 +93,7 @@ impl Numerics {
         if skipped > 0 {
             steps.push(LossyStep::SkippedPasses { shortcuts, skipped, passes });
         }
-        if variant.has_light_decoder {
-            steps.push(LossyStep::LightDecoder);
-        }
+        steps.extend(LossyStep::other_decoder(variant));
         Self(steps)
     }
 
@@ -110,13 +110,13 @@ impl Numerics {
     /// The steps that are chosen again when saved latents are decoded.
     pub fn of_decoder(variant: &Variant, outline: &Outline) -> Self {
         let is_int8 = outline.quantised_matmuls.contains(&(Stage::VideoDecode, DType::I8));
-        let steps = DECODER_STEPS.into_iter().zip([is_int8, variant.has_light_decoder]);
-        Self(steps.filter_map(|(step, is_taken)| is_taken.then_some(step)).collect())
+        Self(is_int8.then_some(INT8_DECODING).into_iter().chain(LossyStep::other_decoder(variant)).collect())
     }
 
     /// Whether [`Self::of_decoder`] can have this tag.
     pub fn is_decoder_tag(tag: &str) -> bool {
-        DECODER_STEPS.iter().any(|step| step.tag() == tag)
+        let fixed = [INT8_DECODING, LossyStep::LightDecoder, LossyStep::ReplacementDecoder(ReplacementDecoder::Sol)];
+        fixed.iter().any(|step| step.tag() == tag) || tag.starts_with(TILED_DECODER_TAG)
     }
 
     /// A fixed name for each lossy step, for the MP4's tags and for fingerprints. Changing one would orphan the state
@@ -132,6 +132,14 @@ impl Numerics {
 }
 
 impl LossyStep {
+    /// What decodes the video, unless the video VAE does.
+    fn other_decoder(variant: &Variant) -> Option<Self> {
+        if variant.has_light_decoder {
+            return Some(Self::LightDecoder);
+        }
+        variant.replacement_decoder.map(Self::ReplacementDecoder)
+    }
+
     fn tag(&self) -> String {
         match self {
             Self::QuantisedWeights(networks) => {
@@ -147,6 +155,10 @@ impl LossyStep {
                 format!("one full pass in {full_every} from pass {}", exact_passes + 1)
             }
             Self::LightDecoder => "light decoder".into(),
+            Self::ReplacementDecoder(ReplacementDecoder::Sol) => "Sol decoder".into(),
+            Self::ReplacementDecoder(ReplacementDecoder::Tiled { layers }) => {
+                format!("{TILED_DECODER_TAG} of depth {layers}")
+            }
             Self::SourceInF16 => "the source encoded in f16".into(),
         }
     }
@@ -187,7 +199,7 @@ impl fmt::Display for Numerics {
         let steps = Vec::from_iter(self.0.iter().map(|step| match step {
             LossyStep::QuantisedMatmuls { stage, dtype } => format!("{} matmuls in {stage}", type_tag(*dtype)),
             LossyStep::SkippedPasses { skipped, passes, .. } => format!("{skipped} of {passes} passes skipped"),
-            LossyStep::LightDecoder => "the light decoder".into(),
+            LossyStep::LightDecoder | LossyStep::ReplacementDecoder(_) => format!("the {}", step.tag()),
             // The other tags read well as they are.
             step => step.tag(),
         }));

@@ -24,6 +24,23 @@ pub struct Variant {
     pub has_light_decoder: bool,
     /// Whether the light decoder makes a preview after each pass.
     pub has_light_preview: bool,
+    pub replacement_decoder: Option<ReplacementDecoder>,
+}
+
+/// A transformer from a file of its own, which decodes in place of the video VAE's. The model's
+/// [`VideoDims`](crate::VideoDims) then describe it, and its modules have the names of those that they replace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReplacementDecoder {
+    /// The video VAE's decoder with fewer or retrained blocks, such as FastVideo's.
+    Tiled { layers: u32 },
+    /// Sol-H3-VAE.
+    Sol,
+}
+
+impl Variant {
+    pub fn has_sol_decoder(&self) -> bool {
+        self.replacement_decoder == Some(ReplacementDecoder::Sol)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

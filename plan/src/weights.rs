@@ -75,7 +75,7 @@ impl<'a> GroupBuilder<'a> {
     pub fn new(index: u32, component: Component, prefix: String, variant: &'a Variant, target: Target) -> Self {
         let published = match component {
             Component::TextEncoder | Component::Transformer | Component::TransformerRef => DType::Bf16,
-            Component::VideoVae | Component::AudioVae => DType::F32,
+            Component::VideoVae | Component::AudioVae | Component::Decoder => DType::F32,
             Component::LightDecoder => DType::F16,
         };
         let group = Group { component, parts: Vec::new(), bytes: 0, half: None, converted: Vec::new() };

@@ -1,7 +1,7 @@
 //! What a kernel is called in the report, and how much it has to do.
 
 use h3run_plan::{
-    Activations, Arithmetic, AttentionKernel, Cost, DType, Kernel, Op, Shape, StageOps, TILE_ROWS, Tensor,
+    Activations, Arithmetic, AttentionKernel, Cost, DType, Kernel, Op, Shape, StageOps, TILE_ROWS, Tensor, WindowKernel,
 };
 use serde::Serialize;
 
@@ -91,6 +91,8 @@ impl Work {
             Kernel::Attention(AttentionKernel::ColumnMoments(k)) => preparation("column_moments", k.x),
             Kernel::Attention(AttentionKernel::RouteTiles(k)) => preparation("route_tiles", k.means),
             Kernel::Attention(AttentionKernel::QuantiseTiles(k)) => preparation("quantise_tiles", k.keys),
+            Kernel::Windows(WindowKernel::Cells(k)) => preparation("attention_windows", k.qkv),
+            Kernel::Windows(WindowKernel::Frames(k)) => preparation("attention_frames", k.qkv),
             Kernel::AddNorm(k) => match (k.branch, k.norm) {
                 (Some(_), Some(_)) => streaming("add_norm", written(k.y)),
                 (None, Some(_)) => streaming("norm", written(k.y)),

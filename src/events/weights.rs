@@ -45,6 +45,10 @@ pub enum WeightsEvent<'a> {
     NotTaeh3 {
         path: PathBuf,
     },
+    /// The decoder that a preset asks for cannot be had, so the full one is used.
+    DecoderLeftOut {
+        cause: String,
+    },
     /// A VAE's file has no latent statistics of its own.
     OfficialStatisticsUsed {
         path: PathBuf,

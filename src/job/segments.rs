@@ -1,4 +1,5 @@
-//! Cuts latents of any length into pieces of a fixed size. Decoding those gives the result of decoding them whole.
+//! Cuts latents of any length into pieces of a fixed size. Decoding those gives the same result as one program that
+//! decodes them all.
 
 use super::planners::Planners;
 use super::program::ProgramSpec;
@@ -8,8 +9,6 @@ use h3run_plan::{
 };
 use std::ops::Range;
 
-/// The chunks in a segment. With this many, reading the decoder's weights again takes a small part of its time.
-const SEGMENT_CHUNKS: u32 = 8;
 /// The length of a window of sound: five seconds, without the margins.
 const WINDOW_LATENTS: u32 = 200;
 
@@ -22,12 +21,10 @@ pub struct Piece {
 
 pub fn frame_segments(planners: &Planners, canvas: [u32; 2], frames: u32) -> impl Iterator<Item = Piece> {
     let chunks = (frames - TAIL_FRAMES) / CHUNK_FRAMES;
-    (0..chunks).step_by(SEGMENT_CHUNKS as usize).map(move |first| {
-        let count = SEGMENT_CHUNKS.min(chunks - first);
-        let (request, start) = (Request::of_size(canvas, count * CHUNK_FRAMES + TAIL_FRAMES), first * CHUNK_LATENTS);
-        let latents = start..start + request.latent_frames();
-        let scope = Scope::DecodeFrames(Segment { is_first: first == 0, is_last: first + count == chunks });
-        Piece { program: planners.program(request, scope), modality: Modality::Video, latents }
+    Segment::cut(&planners.model().variant, chunks).into_iter().map(move |(segment, read)| {
+        let request = Request::of_size(canvas, read.len() as u32 * CHUNK_FRAMES + TAIL_FRAMES);
+        let latents = read.start * CHUNK_LATENTS..read.start * CHUNK_LATENTS + request.latent_frames();
+        Piece { program: planners.program(request, Scope::DecodeFrames(segment)), modality: Modality::Video, latents }
     })
 }
 

@@ -20,7 +20,7 @@ pub fn folder_of(component: Component) -> &'static str {
         Component::TextEncoder => "text_encoder",
         Component::Transformer => "transformer",
         Component::TransformerRef => "transformer_ref",
-        Component::VideoVae => "vae",
+        Component::VideoVae | Component::Decoder => "vae",
         Component::AudioVae => "audio_vae",
         Component::LightDecoder => "vae_approx",
     }
@@ -33,7 +33,7 @@ pub fn flag_of(component: Component) -> &'static str {
         Component::Transformer | Component::TransformerRef => "--transformer",
         Component::VideoVae => "--vae",
         Component::AudioVae => "--audio-vae",
-        Component::LightDecoder => "--decoder",
+        Component::LightDecoder | Component::Decoder => "--decoder",
     }
 }
 

@@ -17,6 +17,8 @@ pub struct WeightOptions {
     pub loras: Vec<LoraChoice>,
     pub sparsity: Option<f64>,
     pub decoder: DecoderChoice,
+    /// Whether only a preset asks for `decoder`. If it cannot be found or fetched, the video VAE then decodes instead.
+    pub is_decoder_optional: bool,
     /// Whether TAEH3 should make previews, if it is at hand. It is never fetched for them.
     pub wants_light_preview: bool,
 }
@@ -39,7 +41,9 @@ pub enum DecoderChoice {
     Full,
     /// TAEH3, wherever it can be found.
     Light,
-    /// TAEH3, from this file.
+    /// Sol-H3-VAE, likewise.
+    Sol,
+    /// Either of those, or a decoder like the video VAE's, from this file.
     File(PathBuf),
 }
 

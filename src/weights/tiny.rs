@@ -8,8 +8,8 @@ use super::tokenizer::{SETTINGS_FILE, TOKENIZER_FILE};
 use crate::runtime::random::Generator;
 use crate::runtime::reader::Conversion;
 use h3run_plan::{
-    Component, Condition, Conditions, DType, Device, Footage, Group, Model, Part, Request, Role, Schedule, Scope,
-    Target, groups_of, trace,
+    Component, Condition, Conditions, DType, Device, Footage, Group, Model, Part, ReplacementDecoder, Request, Role,
+    Schedule, Scope, Target, groups_of, trace,
 };
 use safetensors::tensor::{Dtype, TensorView};
 use serde_json::{Map, Value, json};
@@ -22,6 +22,16 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 /// up so that the tiny model's does too.
 const RESIDUAL_WRITERS: [&str; 5] = ["proj_in.", "audio_proj_in.", "token_refiner.final_norm", "to_out.0", "ff.net.2"];
 const RESIDUAL_GAIN: f32 = (1 << 19) as f32;
+
+/// The parts of diffusers' names for a decoder's tensors that differ in Sol-H3-VAE's file.
+const SOL_NAMES: [(&str, &str); 6] = [
+    ("transformer_blocks", "blocks"),
+    ("proj_in", "x_embedder"),
+    ("to_q", "to_qkv"),
+    ("to_out.0", "to_out"),
+    ("net.0.proj", "w1"),
+    ("net.2", "w2"),
+];
 
 pub fn model() -> Model {
     Model::from_toml(include_str!("tiny.toml"))
@@ -80,6 +90,25 @@ pub fn write_light_decoder(folder: &Path) -> io::Result<()> {
     let tensors = Vec::from_iter(parts.map(|part| (part, random_bytes(Component::LightDecoder, part))));
     std::fs::create_dir_all(folder.join(folder_of(Component::LightDecoder)))?;
     std::fs::write(folder.join(super::search::light_decoder::COMFY_FILE), serialize(&tensors)?)
+}
+
+/// Writes a random Sol-H3-VAE where ComfyUI would keep it, with ComfyUI's names. It has the size of `model`'s own decoder.
+pub fn write_sol_decoder(folder: &Path, model: &Model) -> io::Result<()> {
+    let (mut sol, request) = (model.clone(), Request::of_size([32, 32], 22));
+    sol.replace_decoder(ReplacementDecoder::Sol, model.vae.clone());
+    let groups = groups_of(&sol, &request, Target::new(Device::Cpu), Scope::DecodeAlone);
+    let mut parts = Vec::from_iter(groups.into_iter().flat_map(|group| group.parts));
+    // The file has q, k and v in one tensor.
+    parts.retain(|part| !part.name.contains(".to_k.") && !part.name.contains(".to_v."));
+    for part in &mut parts {
+        if part.name.contains(".to_q.") {
+            part.shape[0] *= 3;
+        }
+        part.name = SOL_NAMES.iter().fold(part.name.clone(), |name, (from, to)| name.replace(from, to));
+    }
+    let tensors = Vec::from_iter(parts.iter().map(|part| (part, random_bytes(Component::VideoVae, part))));
+    std::fs::create_dir_all(folder.join(folder_of(Component::Decoder)))?;
+    std::fs::write(folder.join("vae/minimax_h3_sol_vae.safetensors"), serialize(&tensors)?)
 }
 
 fn descriptions(model: &Model) -> [(String, Value); 9] {

@@ -1,4 +1,8 @@
-//! Finding TAEH3, and decoding with it. `golden.rs` checks its frames.
+//! The decoders that can replace the video VAE's. This file has TAEH3, whose frames `golden.rs` checks.
+
+mod fastvideo;
+mod sol;
+mod sol_reference;
 
 use super::Sandbox;
 use super::tensors::{self, Tensor};

@@ -27,11 +27,13 @@ mod access;
 mod attention;
 mod convolution;
 mod layer;
+mod windows;
 
 pub use access::Access;
 pub use attention::*;
 pub use convolution::*;
 pub use layer::*;
+pub use windows::*;
 
 #[derive(Clone, Debug)]
 pub enum Kernel<T> {
@@ -42,6 +44,7 @@ pub enum Kernel<T> {
     AddNorm(AddNorm<T>),
     QkNormRope(QkNormRope<T>),
     Attention(AttentionKernel<T>),
+    Windows(WindowKernel<T>),
     SwiGlu(SwiGlu<T>),
     Residual(Residual<T>),
     Elementwise(Elementwise<T>),
@@ -120,8 +123,9 @@ pub struct Stitch<T> {
     /// A row for each patch, holding `[channel, frame, y, x]`.
     pub tiles: T,
     pub bias: T,
-    /// For each pixel row and then each pixel column, its [`Axis::locate`](crate::Axis::locate).
-    pub axes: T,
+    /// For each pixel row and then each pixel column, its [`Axis::locate`](crate::Axis::locate). Without it, one tile
+    /// covers the frame.
+    pub axes: Option<T>,
     /// Raw frames of the previous chunk, from which the first frames fade in.
     pub carry: Option<T>,
     pub y: T,
@@ -262,6 +266,7 @@ impl<T> Kernel<T> {
                 tile_means: k.tile_means.as_ref().map(|means| convert(means, Update))
             ),
             Self::Attention(k) => Kernel::Attention(k.map(convert)),
+            Self::Windows(k) => Kernel::Windows(k.map(convert)),
             Self::SwiGlu(k) => Kernel::SwiGlu(SwiGlu { x: k.x.map(convert, Read), y: k.y.map(convert) }),
             Self::Residual(k) => map!(Residual, k: x: Update; classes?;; branch: k.branch.map(convert)),
             Self::Elementwise(k) => {
@@ -270,7 +275,7 @@ impl<T> Kernel<T> {
             }
             Self::Gather(k) => map!(Gather, k: x: Read, indices: Read, y: Write;;),
             Self::MixBlocks(k) => map!(MixBlocks, k: x: Read, weight: Read, y: Write;;),
-            Self::Stitch(k) => map!(Stitch, k: tiles: Read, bias: Read, axes: Read, y: Write; carry?; geometry),
+            Self::Stitch(k) => map!(Stitch, k: tiles: Read, bias: Read, y: Write; axes?, carry?; geometry),
             Self::WeightNorm(k) => map!(WeightNorm, k: direction: Read, y: Write; gain?; transpose_taps),
             Self::Unfold(k) => map!(Unfold, k: x: Read, y: Write;; sequences, window),
             Self::UpsampleSnake(k) => {

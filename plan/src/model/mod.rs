@@ -22,21 +22,23 @@ mod prepare;
 mod self_attention;
 mod shared_attention;
 mod shares;
+mod sol_decode;
 mod stack;
 mod text;
 mod video_decode;
 mod video_encode;
+mod video_weights;
 mod vision;
 
 pub use adaln::RowClass;
 pub use light_decode::LIGHT_DECODER_CHANNELS;
-pub use video_decode::{PIXEL_MEAN, PIXEL_STD, Segment};
+pub use video_decode::{PIXEL_MEAN, PIXEL_STD};
 
 use crate::numerics::source_dtype;
 use crate::trace::{Detail, Tracer};
 use crate::{
     AUDIO_CHANNELS, Component, DType, Device, Group, Input, Modality, Model, Op, Outline, Output, Program, Ranks,
-    Request, SamplerState, Stage, Target, Tensor, Variant, round_frames,
+    Request, SamplerState, Segment, Stage, Target, Tensor, Variant, round_frames,
 };
 use denoise::Encoded;
 use std::collections::BTreeMap;
@@ -66,12 +68,12 @@ pub enum Scope {
 impl Scope {
     pub const WHOLE: Self = Self::Sample { first_pass: 0, decodes: true, shared: None };
 
-    /// Whether a follower has any part in it. The leader runs the light decoder and the audio decoder alone, and
-    /// encodes what an edit starts from.
+    /// Whether a follower has any part in it. The leader runs the light decoder, the Sol decoder and the audio decoder
+    /// alone, and encodes what an edit starts from.
     pub fn has_followers(self, variant: &Variant) -> bool {
         match self {
             Self::Sample { .. } => true,
-            Self::Decode | Self::DecodeFrames(_) => !variant.has_light_decoder,
+            Self::Decode | Self::DecodeFrames(_) => !variant.has_light_decoder && !variant.has_sol_decoder(),
             Self::Encode | Self::DecodeAlone | Self::DecodeSound { .. } => false,
         }
     }
@@ -168,6 +170,10 @@ fn decode_frames(p: &mut Tracer, model: &Model, request: &Request, latents: Opti
     if model.variant.has_light_decoder {
         if let Some(latents) = latents {
             light_decode::decode(p, request, latents, segment);
+        }
+    } else if model.variant.has_sol_decoder() {
+        if let Some(latents) = latents {
+            sol_decode::decode(p, &model.vae, request, latents, segment);
         }
     } else {
         let size = SamplerState::Latents(Modality::Video).size(&model.transformer, request);

@@ -2,51 +2,30 @@
 //!
 //! On several ranks, each takes a share of a batch's tiles, and the leader blends them all.
 
-use super::affine::{Affine, LayerNorm, denormalise};
+use super::affine::denormalise;
 use super::attention::Method;
 use super::block::block;
-use super::layer::{Layer, Modulation};
+use super::layer::Modulation;
 use super::shares::Shares;
 use super::stack::{Rows, Stack};
-use crate::Component::VideoVae;
-use crate::DType::{self, F16, F32, I32, U8};
+use super::video_weights::{self, Ends, ScaledLayer};
+use crate::DType::{F16, F32, I32, U8};
 use crate::geometry::*;
 use crate::trace::Tracer;
-use crate::weights::{Declared, GroupBuilder};
+use crate::weights::Declared;
 use crate::{
-    Elementwise, Gather, Input, Item, Kernel, MatmulPrecision, Modality, Op, Output, Request, Shape, Spooled, Stitch,
+    Elementwise, Gather, Input, Item, Kernel, Modality, Op, Output, Request, Segment, Shape, Spooled, Stitch,
     StitchGeometry, Tensor, Tiling, VideoDims,
 };
 use std::ops::Range;
 
-/// Some whole chunks of a clip, with the two latents that follow them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Segment {
-    pub is_first: bool,
-    pub is_last: bool,
-}
-
-impl Segment {
-    pub const WHOLE: Self = Self { is_first: true, is_last: true };
-}
-
 /// The frames that are dropped from the start of a chunk. Its first latent decodes to four, and stands for one.
-const PADDING_FRAMES: u32 = LATENT_FRAMES - 1;
+pub const PADDING_FRAMES: u32 = LATENT_FRAMES - 1;
 /// ImageNet's mean, by which the VAE's pixels are normalised.
 pub const PIXEL_MEAN: [f32; 3] = [0.485, 0.456, 0.406];
 pub const PIXEL_STD: [f32; 3] = [0.229, 0.224, 0.225];
 
 const CARRY: Spooled = Spooled::own(Item::DecoderCarry(0));
-const BLOCKS: &str = "decoder.transformer_blocks";
-
-struct Ends {
-    post_quant: Affine,
-    embed: Affine,
-    registers: Tensor,
-    first_norms: Tensor,
-    norm: LayerNorm,
-    project: Affine,
-}
 
 struct Decoder<'a> {
     request: &'a Request,
@@ -61,9 +40,9 @@ struct Decoder<'a> {
 pub fn decode(p: &mut Tracer, dims: &VideoDims, request: &Request, latents: Tensor, segment: Segment) {
     let (tiling, dtype) = (Tiling::new(dims, request), p.target.float(F16));
     let (tile_rows, chunk_rows) = (tiling.rows_per_tile(), tiling.rows_per_chunk());
-    let ends = p.declare(VideoVae, "", |w| Ends::new(w, dims, dtype));
+    let (ends, layers) = video_weights::declare(p, dims);
     let decoder = Decoder {
-        ends: p.keep(ends),
+        ends,
         statistics: p.upload("statistics", Input::VideoStatistics, F32, 2, dims.latent_channels),
         indices: p.upload("tile_indices", Input::TileIndices, I32, chunk_rows, dims.latent_channels),
         axes: p.upload("tile_axes", Input::TileAxes, I32, request.height + request.width, 4),
@@ -78,12 +57,6 @@ pub fn decode(p: &mut Tracer, dims: &VideoDims, request: &Request, latents: Tens
         request,
         tiling,
     };
-    let layers: Vec<_> = (0..dims.decoder_num_layers)
-        .map(|index| {
-            let first_norm = decoder.ends.first_norms.row(index);
-            p.declare(VideoVae, format!("{BLOCKS}.{index}."), |w| layer(w, dims, dtype, first_norm))
-        })
-        .collect();
 
     let mut carry = (!segment.is_first && p.target.ranks.is_leader()).then(|| {
         let shape = Shape::dense(F32, TAIL_FRAMES * request.height, 3 * request.width);
@@ -147,7 +120,7 @@ impl Decoder<'_> {
         p.elementwise(Elementwise::zero(by_tile.cols(&(class_start..by_tile.shape.cols))));
     }
 
-    fn run_blocks(&self, p: &mut Tracer, layers: &[Declared<(Layer, [Modulation; 2])>], hidden: Tensor) {
+    fn run_blocks(&self, p: &mut Tracer, layers: &[Declared<ScaledLayer>], hidden: Tensor) {
         let stream = self.stack.begin(p, hidden, layers.iter().map(|layer| &layer.tensors.0));
         for (index, layer) in layers.iter().enumerate() {
             let next = layers.get(index + 1).map(|next| next.tensors.0.attn.pre_norm(Modulation::default()));
@@ -172,7 +145,7 @@ impl Decoder<'_> {
         let (height, row_width) = (self.request.height, self.request.width * 3);
         let stitch = |p: &mut Tracer, y, first_frame, carry| {
             let (bias, geometry) = (self.ends.project.bias, self.geometry(first_frame));
-            p.run(Kernel::Stitch(Stitch { tiles, bias, axes: self.axes, carry, y, geometry }));
+            p.run(Kernel::Stitch(Stitch { tiles, bias, axes: Some(self.axes), carry, y, geometry }));
         };
         let frames = p.buffer("frames", U8, CHUNK_FRAMES * height, row_width);
         stitch(p, frames, PADDING_FRAMES, carry);
@@ -210,36 +183,4 @@ pub fn probe(p: &mut Tracer, x: Tensor) {
     let sums = p.buffer("probes", F32, x.shape.rows, SUMS);
     p.matmul_into(sums, x, x.rows(&(0..SUMS)));
     p.push(Op::Download(Output::Probes(Modality::Video), sums));
-}
-
-impl Ends {
-    fn new(w: &mut GroupBuilder, dims: &VideoDims, dtype: DType) -> Self {
-        let (channels, width) = (dims.latent_channels, dims.width());
-        let patch_values = 3 * LATENT_FRAMES * LATENT_PIXELS * LATENT_PIXELS;
-        Self {
-            post_quant: Affine::new(w, F32, "post_quant_conv", &[channels, channels, 1, 1, 1]),
-            embed: Affine::new(w, F32, "decoder.proj_in", &[width, channels]),
-            registers: w.matrix(F32, "decoder.register_tokens", &[1, dims.decoder_num_register_tokens, width]),
-            first_norms: Layer::first_norms(w, BLOCKS, dims.decoder_num_layers, width),
-            norm: LayerNorm::new(w, "decoder.norm_out", width, dims.decoder_norm_eps),
-            project: Affine::new(w, dtype, "decoder.proj_out", &[patch_values, width]),
-        }
-    }
-}
-
-/// A layer with biases, and the learned scale of each branch.
-fn layer(w: &mut GroupBuilder, dims: &VideoDims, dtype: DType, first_norm: Tensor) -> (Layer, [Modulation; 2]) {
-    w.matmuls = match w.target.matmuls {
-        _ if w.target.is_decoder_int8 => MatmulPrecision::Int8,
-        MatmulPrecision::Exact => MatmulPrecision::Exact,
-        _ => MatmulPrecision::Auto,
-    };
-    let (width, ffn_width) = (dims.width(), dims.width() * dims.decoder_ffn_mult);
-    let mut layer = Layer::diffusers(w, dtype, first_norm, dims.heads(), ffn_width);
-    let qkv_bias = w.vectors(&["attn.to_q.bias", "attn.to_k.bias", "attn.to_v.bias"], width);
-    layer.attn.qkv.bias = Some(qkv_bias.reshape(1));
-    layer.attn.out.bias = Some(w.vector("attn.to_out.0.bias", width));
-    layer.mlp.up.bias = Some(w.vector("ff.net.0.proj.bias", 2 * ffn_width));
-    layer.mlp.down.bias = Some(w.vector("ff.net.2.bias", width));
-    (layer, ["scale1", "scale2"].map(|name| Modulation { gate: Some(w.vector(name, width)), ..Modulation::default() }))
 }

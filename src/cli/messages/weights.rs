@@ -36,6 +36,9 @@ pub fn tell(event: WeightsEvent) {
         NotTaeh3 { path } => {
             say(format_args!("note: by its tensors {} is not TAEH3, so it is not used", path.display()))
         }
+        DecoderLeftOut { cause } => {
+            say(format_args!("warning: the preset leaves out its decoder, and uses the slower full one: {cause}"))
+        }
         FetchingPinned { url, path } => say(format_args!("Fetching {url} to {}", path.display())),
         OfficialStatisticsUsed { path } => {
             say(format_args!("note: {} has no latent statistics, so the official ones are used", path.display()))

@@ -129,8 +129,8 @@ impl<'a> Work<'a> {
 
     pub fn never_read(&self) -> Vec<Unread> {
         let (model, runs) = (self.resolved.model(), |stage: Stage| self.stages.contains_key(&stage));
-        let (is_cut, has_light_decoder) =
-            (model.text_encoder.num_hidden_layers == TEXT_LAYERS, model.variant.has_light_decoder);
+        let is_cut = model.text_encoder.num_hidden_layers == TEXT_LAYERS;
+        let has_other_decoder = model.variant.has_light_decoder || model.variant.replacement_decoder.is_some();
         let unread = COMPONENTS.into_iter().filter_map(|component| {
             let what = match component {
                 Component::TextEncoder if is_cut && runs(Stage::Vision) => "other tokens' rows",
@@ -141,8 +141,8 @@ impl<'a> Work<'a> {
                 Component::TextEncoder => {
                     "layers 50 and up, the final norm, lm_head, the vision tower, other tokens' rows"
                 }
-                Component::VideoVae if has_light_decoder && runs(Stage::VideoEncode) => "the decoder",
-                Component::VideoVae if has_light_decoder => return None,
+                Component::VideoVae if has_other_decoder && runs(Stage::VideoEncode) => "the decoder",
+                Component::VideoVae if has_other_decoder => return None,
                 Component::VideoVae if !runs(Stage::VideoEncode) => "the encoder",
                 Component::AudioVae if !runs(Stage::AudioEncode) => "the encoder",
                 _ => return None,

@@ -29,10 +29,10 @@ pub struct LossySettings {
     /// Shorter sequences stay dense [default: 12288]
     #[arg(long, value_name = "ROWS")]
     pub sol_min_rows: Option<u32>,
-    /// The video's decoder. `light` finds or fetches TAEH3, and a file gives it [default: full]
-    #[arg(long, value_name = "full|light|FILE", value_parser = PathBufValueParser::new().map(decoder))]
+    /// The video's decoder. `sol` finds or fetches Sol-H3-VAE, and `light` TAEH3. A file is one of those, or FastVideo's [default: full]
+    #[arg(long, value_name = "full|sol|light|FILE", value_parser = PathBufValueParser::new().map(decoder))]
     decoder: Option<DecoderChoice>,
-    /// The full video decoder's matmuls on a GPU. `auto` is int8 only for an int8 file [default: auto]
+    /// The video decoder's matmuls on a GPU. `auto` is int8 only for an int8 file [default: auto]
     #[arg(long, value_enum)]
     decoder_linear: Option<DecoderLinearChoice>,
 }
@@ -125,6 +125,7 @@ impl Value for DecoderChoice {
         match self {
             Self::Full => "full".into(),
             Self::Light => "light".into(),
+            Self::Sol => "sol".into(),
             Self::File(path) => path.text(),
         }
     }
@@ -142,6 +143,7 @@ fn decoder(given: PathBuf) -> DecoderChoice {
     match given.to_str() {
         Some("full") => DecoderChoice::Full,
         Some("light") => DecoderChoice::Light,
+        Some("sol") => DecoderChoice::Sol,
         _ => DecoderChoice::File(given),
     }
 }

@@ -80,6 +80,7 @@ impl Backend for Cpu {
             Kernel::AddNorm(k) => transformer::add_norm(k, &workspace),
             Kernel::QkNormRope(k) => transformer::qk_norm_rope(k),
             Kernel::Attention(k) => attention::run(k, &workspace),
+            Kernel::Windows(k) => attention::windows::run(k, &workspace),
             Kernel::SwiGlu(k) => transformer::swiglu(k, &workspace),
             Kernel::Residual(k) => transformer::residual(k),
             Kernel::Elementwise(k) => elementwise::elementwise(k),

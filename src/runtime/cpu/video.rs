@@ -6,7 +6,7 @@ use h3run_plan::{DType, Stitch, StitchGeometry};
 struct Tiles<'a> {
     tiles: Matrix<'a>,
     bias: Matrix<'a>,
-    axes: Matrix<'a>,
+    axes: Option<Matrix<'a>>,
     carry: Option<Matrix<'a>>,
     geometry: StitchGeometry,
 }
@@ -38,9 +38,12 @@ impl Tiles<'_> {
 
     fn blend(&self, row: usize, x: usize) -> [f32; 3] {
         let height = self.geometry.height as usize;
-        let place = |index: usize| std::array::from_fn(|field| self.axes.row_of::<u32>(index)[field]);
-        let [tile_y, pixel_y, overlap_y, previous_y] = place(row % height);
-        let [tile_x, pixel_x, overlap_x, previous_x] = place(height + x);
+        let locate = |first_row: usize, pixel: usize| match &self.axes {
+            Some(axes) => std::array::from_fn(|field| axes.row_of::<u32>(first_row + pixel)[field]),
+            None => [0, pixel as u32, 0, pixel as u32],
+        };
+        let [tile_y, pixel_y, overlap_y, previous_y] = locate(0, row % height);
+        let [tile_x, pixel_x, overlap_x, previous_x] = locate(height, x);
         let frame = (row / height) as u32;
 
         let mut pixel = self.sample(frame, [tile_y, tile_x], [pixel_y, pixel_x]);

@@ -4,7 +4,7 @@ use super::driver::{DeviceSpan, TensorMap};
 use super::layout::{cuda_structs, cuda_types};
 use h3run_plan::{
     ActivationFn, Activations, ConvWindow, MatmulOutput, PaddingMode, Pattern, PooledKey, QuantisedTiles, Shape,
-    StitchGeometry, Window,
+    StitchGeometry, Window, WindowGrid,
 };
 
 /// A tensor in device memory.
@@ -62,6 +62,7 @@ cuda_structs! {
 
     extern {
         Window { taps, first, step, upsample, stride },
+        WindowGrid { height, width, shift },
         ConvWindow { height, width, upsample_log2, taps, stride, time_stride, padding, padding_mode },
         StitchGeometry {
             first_frame, height, tiles_across, rows_per_tile, patches_down, patches_across, patch_pixels, patch_frames,

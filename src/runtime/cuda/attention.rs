@@ -13,8 +13,8 @@ use h3run_plan::{
 };
 
 // These must match `kernels/attention.cuh` and `kernels/attention_tiles.cuh`.
-const THREADS: u32 = 128;
-const QUERIES: u32 = 128;
+pub const THREADS: u32 = 128;
+pub const QUERIES: u32 = 128;
 const SELECT_THREADS: u32 = 256;
 /// Each thread of `quantise_tiles` takes one vector from each of this many rows.
 const RUN_ROWS: u32 = 4;

@@ -3,7 +3,7 @@
 use super::arguments::Operand;
 use super::launcher::{Launcher, VECTOR};
 use super::params::*;
-use super::{attention, int8};
+use super::{attention, int8, windows};
 use crate::error::Result;
 use h3run_plan::{AddNorm, Convolve, DType, GroupNorm, Kernel, QkNormRope, Shape};
 
@@ -25,6 +25,7 @@ pub fn launch(launcher: &Launcher, kernel: &Kernel<Operand>) -> Result {
         Kernel::Matmul(k) => launcher.matmul(k, 0),
         Kernel::Int8Matmul(k) => int8::launch(launcher, k),
         Kernel::Attention(k) => attention::launch(launcher, k),
+        Kernel::Windows(k) => windows::launch(launcher, k),
         Kernel::AddNorm(k) => add_norm(launcher, k),
         Kernel::QkNormRope(k) => qk_norm_rope(launcher, k),
         Kernel::SwiGlu(k) => {

@@ -31,6 +31,7 @@ pub mod parity;
 #[cfg(test)]
 mod tests;
 mod tuning;
+mod windows;
 
 pub use compile::{Compilation, Families, Images};
 pub use driver::{Gpu, NoGpu};

@@ -6,7 +6,7 @@ use super::arguments::{ActivationsArg, MatmulOutputArg, MatrixArg, PatternArg, Q
 use super::driver::TensorMap;
 use super::family::Family;
 use super::layout::cuda_structs;
-use h3run_plan::{ActivationFn, ConvWindow, StitchGeometry, Window};
+use h3run_plan::{ActivationFn, ConvWindow, StitchGeometry, Window, WindowGrid};
 
 cuda_structs! {
     struct DequantiseParams for Quantise[dequantise] {
@@ -80,6 +80,15 @@ cuda_structs! {
     struct SparseAttentionParams for AttentionSparse[attention_sparse_64, attention_sparse_128] {
         qkv: MatrixArg, pattern: PatternArg, first_block: [u32; 3],
     }
+
+    struct WindowRopeParams for AttentionWindows[window_rope] { y: MatrixArg, grid: WindowGrid, theta: f32 }
+    struct WindowAttentionParams for AttentionWindows[attention_windows] {
+        qkv: MatrixArg, globals: MatrixArg, grid: WindowGrid, first_block: [u32; 3],
+    }
+    struct FrameAttentionParams for AttentionWindows[attention_frames] {
+        qkv: MatrixArg, globals: MatrixArg, values: MatrixArg, log_totals: MatrixArg, first_frame: u32,
+    }
+    struct MergeFramesParams for AttentionWindows[merge_frames] { values: MatrixArg, log_totals: MatrixArg, y: MatrixArg }
 
     struct QuantiseTilesParams for QuantiseTiles[quantise_tiles] {
         keys: MatrixArg, values: MatrixArg, key_means: MatrixArg, value_means: MatrixArg, rows_of_tile: MatrixArg,

@@ -185,6 +185,9 @@ impl<'a> Reader<'a> {
         if piece.factor != 1.0 {
             convert::multiply(piece.conversion.from, &mut staging[wanted.clone()], piece.factor);
         }
+        if piece.swaps_nibbles {
+            staging[wanted.clone()].iter_mut().for_each(|byte| *byte = byte.rotate_left(4));
+        }
         if piece.conversion.is_copy() {
             return Ok([wanted.start, 0]);
         }

@@ -47,12 +47,23 @@ pub struct Piece {
     pub quantise_on_load: Option<QuantiseOnLoad>,
     /// The floats are first multiplied by this, and rounded to their stored type.
     pub factor: f32,
+    /// Whether the two 4-bit values of each byte change places.
+    pub swaps_nibbles: bool,
 }
 
 impl Piece {
     /// An empty piece that marks where a run of elements starts. [`Self::split`] gives it a length.
     pub fn new(file: Option<usize>, offset_bytes: u64, conversion: Conversion, target_offset_bytes: u64) -> Self {
-        Self { file, offset_bytes, bytes: 0, conversion, target_offset_bytes, quantise_on_load: None, factor: 1.0 }
+        Self {
+            file,
+            offset_bytes,
+            bytes: 0,
+            conversion,
+            target_offset_bytes,
+            quantise_on_load: None,
+            factor: 1.0,
+            swaps_nibbles: false,
+        }
     }
 
     /// Cuts the `elements` that start at `self` into pieces that fit the reader's staging memory.
@@ -87,7 +98,8 @@ pub(super) fn elements_max(conversion: Conversion) -> u64 {
 /// in the file, and reading each alone would be slow.
 pub(super) fn one_read(pieces: &[Piece]) -> &[Piece] {
     let kind = |piece: &Piece| {
-        (piece.file, piece.conversion, piece.factor, piece.quantise_on_load.map(|rows| (rows.cols, rows.rotation)))
+        let quantising = piece.quantise_on_load.map(|rows| (rows.cols, rows.rotation));
+        (piece.file, piece.conversion, piece.factor, piece.swaps_nibbles, quantising)
     };
     let mut elements = pieces[0].elements();
     let followers = pieces.windows(2).take_while(|pair| {

@@ -2,16 +2,18 @@
 
 use super::component::OpenedComponent;
 use super::{Checkpoint, Config};
-use crate::error::{Error, Result};
-use crate::events::{ScaleDoubt, WeightsEvent};
+use crate::error::{Error, ErrorKind, Result};
+use crate::events::{ScaleDoubt, WeightsEvent, emit};
 use crate::weights::adapters::lora::{GATE, LoraFile};
 use crate::weights::adapters::lora_scale::is_named_by_peft;
 use crate::weights::adapters::peft::CONFIG_FILE;
 use crate::weights::components::OFFICIAL_ID;
+use crate::weights::formats::decoder_file;
 use crate::weights::formats::quantised;
 use crate::weights::formats::statistics::Statistics;
 use crate::weights::options::{DecoderChoice, LoraChoice, Purpose, WeightOptions};
 use crate::weights::recipe::Recipe;
+use crate::weights::search::decoder::{self, FoundDecoder};
 use crate::weights::search::finder::{ComponentError, Finder, Location};
 use crate::weights::search::light_decoder;
 use crate::weights::sources::local_files::file_name;
@@ -30,10 +32,11 @@ impl Checkpoint {
     /// Call [`Self::announce`] afterwards to tell the user what was found.
     pub fn open(options: WeightOptions, dit: Component, needs_encoders: bool, purpose: Purpose) -> Result<Self> {
         let mut this = Self { needs_encoders, ..Self::empty(options, purpose)? };
-        let unfetched = this.add_at_hand(&[&[dit, Component::TextEncoder], this.vaes()].concat(), purpose)?;
+        let mut unfetched = this.add_at_hand(&[&[dit, Component::TextEncoder], this.vaes()].concat(), purpose)?;
         let hub_loras = this.find_loras()?;
-        this.add_light_decoder(purpose)?;
+        let decoder = this.find_decoder(purpose, &mut unfetched)?;
         this.add_unfetched(unfetched, hub_loras, purpose)?;
+        this.add_decoders(decoder)?;
         this.add_loras(dit)?;
         if this.needs_encoders {
             this.config.model.check_encoders().map_err(|problem| this.blame(problem))?;
@@ -45,9 +48,10 @@ impl Checkpoint {
     /// Opens only the two decoders. The rest of the model is a stand-in that must not be traced.
     pub fn open_decoders(options: WeightOptions) -> Result<Self> {
         let mut this = Self::empty(options, Purpose::Run)?;
-        let unfetched = this.add_at_hand(this.vaes(), Purpose::Run)?;
-        this.add_light_decoder(Purpose::Run)?;
+        let mut unfetched = this.add_at_hand(this.vaes(), Purpose::Run)?;
+        let decoder = this.find_decoder(Purpose::Run, &mut unfetched)?;
         this.add_unfetched(unfetched, Vec::new(), Purpose::Run)?;
+        this.add_decoders(decoder)?;
         Ok(this)
     }
 
@@ -79,34 +83,91 @@ impl Checkpoint {
         Ok(this)
     }
 
-    /// The VAEs to open. With the light decoder, the video VAE is needed only to encode pictures and clips. One that
-    /// the user names is still checked, since saved latents remember it.
+    /// The VAEs to open. With another decoder, the video VAE is needed only to encode pictures and clips. One that the
+    /// user names is still checked, since saved latents remember it.
     fn vaes(&self) -> &'static [Component] {
         let needs_video_vae =
             self.needs_encoders || self.options.vae.is_some() || self.options.decoder == DecoderChoice::Full;
         if needs_video_vae { &[Component::VideoVae, Component::AudioVae] } else { &[Component::AudioVae] }
     }
 
-    /// Finds the light decoder, if it is wanted. A plan does not need the file, since TAEH3's sizes are fixed.
-    fn add_light_decoder(&mut self, purpose: Purpose) -> Result {
-        let WeightOptions { decoder, model_path, wants_light_preview, .. } = &self.options;
-        self.config.model.variant.has_light_decoder = *decoder != DecoderChoice::Full;
-        if *decoder != DecoderChoice::Full && self.config.model.transformer.in_channels != LIGHT_DECODER_CHANNELS {
-            let problem =
-                format!("the light decoder takes latents of {LIGHT_DECODER_CHANNELS} channels, and this DiT's differ");
-            return Err(Error::bad_input(problem).remedy("give --decoder full"));
-        }
-        let base = if model_path.is_some() { self.base.get().map(Rc::as_ref) } else { None };
-        let is_previewed = *wants_light_preview && self.config.model.transformer.in_channels == LIGHT_DECODER_CHANNELS;
-        let path = match decoder {
-            DecoderChoice::Full if is_previewed => light_decoder::at_hand(base, &mut self.announcements),
-            _ => light_decoder::find(decoder, base, purpose, &mut self.announcements)?,
+    /// The store of `--model-path`, if that was given.
+    fn given_base(&self) -> Option<Rc<Store>> {
+        self.options.model_path.as_ref().and(self.base.get().cloned())
+    }
+
+    /// Finds or fetches the decoder. If an optional one cannot be had, this adds the video VAE, or lists it as `unfetched`.
+    fn find_decoder(&mut self, purpose: Purpose, unfetched: &mut Vec<(Component, Location)>) -> Result<FoundDecoder> {
+        let error = match decoder::find(
+            &self.options.decoder,
+            self.given_base().as_deref(),
+            purpose,
+            &mut self.announcements,
+        ) {
+            Err(error) if self.options.is_decoder_optional && error.kind() != ErrorKind::Interrupted => error,
+            found => return found,
         };
-        self.config.model.variant.has_light_preview =
-            is_previewed && (path.is_some() || *decoder != DecoderChoice::Full);
-        if let Some(path) = path {
+        // This is said at once, since it explains the download or the error that may follow.
+        emit(WeightsEvent::DecoderLeftOut { cause: error.without_remedy().to_string() });
+        let has_video_vae = self.vaes().contains(&Component::VideoVae);
+        self.options.decoder = DecoderChoice::Full;
+        if !has_video_vae {
+            unfetched.extend(self.add_at_hand(&[Component::VideoVae], purpose)?);
+        }
+        Ok(FoundDecoder::Full)
+    }
+
+    /// Opens the decoder, and the light one for previews. This comes after the video VAE, a part of which it may replace.
+    fn add_decoders(&mut self, found: FoundDecoder) -> Result {
+        let suits_light_decoder = self.config.model.transformer.in_channels == LIGHT_DECODER_CHANNELS;
+        match &found {
+            FoundDecoder::Full => {}
+            FoundDecoder::Light(_) if suits_light_decoder => self.config.model.variant.has_light_decoder = true,
+            FoundDecoder::Light(_) => {
+                let problem = format!(
+                    "the light decoder takes latents of {LIGHT_DECODER_CHANNELS} channels, and this DiT's differ"
+                );
+                return Err(Error::bad_input(problem).remedy("give --decoder full"));
+            }
+            FoundDecoder::AssumedSol => self.config.model.assume_sol_decoder(),
+            FoundDecoder::Replacement(path) => {
+                self.add(&Location::File(path.clone()), Component::Decoder)?;
+                self.config.model.check_replacement_decoder().map_err(|problem| self.blame(problem))?;
+                self.find_video_statistics()?;
+            }
+        }
+        let is_previewed = self.options.wants_light_preview && suits_light_decoder;
+        let light_file = match found {
+            FoundDecoder::Light(path) => path,
+            _ if is_previewed => light_decoder::at_hand(self.given_base().as_deref(), &mut self.announcements),
+            _ => None,
+        };
+        let variant = &mut self.config.model.variant;
+        variant.has_light_preview = is_previewed && (light_file.is_some() || variant.has_light_decoder);
+        if let Some(path) = light_file {
             self.add(&Location::File(path), Component::LightDecoder)?;
         }
+        Ok(())
+    }
+
+    /// Gives a replacement decoder the statistics of the checkpoint's video VAE, whether or not this request opens that.
+    /// If there is none at hand, it takes those of the decoder's own file.
+    fn find_video_statistics(&mut self) -> Result {
+        let (None, Some(decoder)) = (self.component(Component::VideoVae), self.component(Component::Decoder)) else {
+            return Ok(());
+        };
+        let channels = self.config.model.vae.latent_channels;
+        let of_video_vae = self.base.get().and_then(|base| {
+            let finder = Finder { has_references: false, stores: &self.stores };
+            let (location, _) = finder.within(base, Component::VideoVae).ok()?;
+            OpenedComponent::open(&location, Component::VideoVae).ok()?.statistics(channels).ok()
+        });
+        let (statistics, announcement) = match of_video_vae {
+            Some(statistics) => (statistics, None),
+            None => (decoder.statistics(channels)?, decoder.statistics_announcement()?),
+        };
+        self.config.video_statistics = statistics;
+        self.announcements.extend(announcement);
         Ok(())
     }
 
@@ -131,7 +192,7 @@ impl Checkpoint {
                 Component::Transformer | Component::TransformerRef => transformer,
                 Component::VideoVae => vae,
                 Component::AudioVae => audio_vae,
-                Component::LightDecoder => &None,
+                Component::LightDecoder | Component::Decoder => &None,
             };
             let (location, announcement) = match given {
                 Some(path) => finder.given(path, component)?,
@@ -231,6 +292,11 @@ impl Checkpoint {
                 model.variant.is_audio_norm_folded = opened.lists("decoder.conv_pre.weight")?;
                 *audio_statistics = opened.statistics(model.audio_vae.latent_channels)?;
                 self.announcements.extend(opened.statistics_announcement()?);
+            }
+            Component::Decoder => {
+                let (decoder, dims) = opened.replacement_decoder()?;
+                model.replace_decoder(decoder, dims);
+                model.variant.quantised.extend(decoder_file::packed_layers(&opened.catalog)?);
             }
             Component::LightDecoder => {}
         }

@@ -4,6 +4,8 @@ use crate::error::{Error, Result};
 use crate::events::{QkvReason, WeightsEvent};
 use crate::weights::components::{flag_of, folder_of};
 use crate::weights::formats::catalog::Catalog;
+use crate::weights::formats::decoder_file;
+use crate::weights::formats::header::Header;
 use crate::weights::formats::infer;
 use crate::weights::formats::output_heads;
 use crate::weights::formats::qkv_order;
@@ -12,7 +14,9 @@ use crate::weights::formats::tensor_names::{QkvLayout, RowSelection};
 use crate::weights::search::finder::{ComponentError, Location, holds};
 use crate::weights::sources::local_files::file_name;
 use crate::weights::sources::store::Store;
-use h3run_plan::{AudioDims, Component, DitDims, Model, TextDims, TimeCurve, VideoDims, VisionDims};
+use h3run_plan::{
+    AudioDims, Component, DitDims, Model, ReplacementDecoder, TextDims, TimeCurve, VideoDims, VisionDims,
+};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -66,12 +70,16 @@ impl OpenedComponent {
     fn of_file(path: &std::path::Path, component: Component) -> Result<Self> {
         if !holds(path, component)? {
             let (flag, part) = (flag_of(component), folder_of(component));
-            let error = Error::bad_input(format!("it is not H3's {part}")).remedy("give the file that is");
+            let error = match decoder_file::describe(&Header::read(path)?) {
+                Some(decoder) => Error::bad_input(format!("it is {decoder}, and not H3's {part}"))
+                    .remedy("give it to --decoder instead"),
+                None => Error::bad_input(format!("it is not H3's {part}")).remedy("give the file that is"),
+            };
             return Err(error.at(format!("{flag} {}", path.display())));
         }
         let (store, file) = Store::beside(path)?;
         let mut catalog = Catalog::of_file(store, file, component, QkvLayout::Interleaved);
-        if component != Component::VideoVae {
+        if !matches!(component, Component::VideoVae | Component::Decoder) {
             // Wan2GP's unquantised files are the official shards joined together, so they keep the official order of
             // rows. Their metadata names the revision that they came from.
             let header = catalog.header(0)?;
@@ -230,6 +238,12 @@ impl OpenedComponent {
             Some(fields) if !self.is_original => self.parse(fields),
             _ => Ok(infer::video(&self.catalog, Model::official().vae)?),
         }
+    }
+
+    pub fn replacement_decoder(&self) -> Result<(ReplacementDecoder, VideoDims)> {
+        let dims = infer::video_decoder(&self.catalog, Model::official().vae)?;
+        let tiled = ReplacementDecoder::Tiled { layers: dims.decoder_num_layers };
+        Ok((if decoder_file::is_sol(self.catalog.header(0)?) { ReplacementDecoder::Sol } else { tiled }, dims))
     }
 
     pub fn audio_vae(&self) -> Result<AudioDims, ComponentError> {

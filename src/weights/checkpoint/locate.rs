@@ -5,6 +5,7 @@ use crate::error::{Error, Result};
 use crate::runtime::reader::{Conversion, Piece, WeightPieces};
 use crate::weights::adapters::lora::LoraFile;
 use crate::weights::formats::catalog::{Catalog, StoredTensor};
+use crate::weights::formats::decoder_file;
 use crate::weights::formats::header::dtype_of;
 use crate::weights::formats::tensor_names::RowSelection;
 use h3run_plan::{Component, DType, Group, Part, QuantiseOnLoad};
@@ -94,7 +95,8 @@ impl Checkpoint {
 
     fn head_rows(&self, component: Component) -> u64 {
         let model = &self.config.model;
-        u64::from(if component == Component::VideoVae { model.vae.heads() } else { model.transformer.heads() }.size)
+        let is_decoder = matches!(component, Component::VideoVae | Component::Decoder);
+        u64::from(if is_decoder { model.vae.heads() } else { model.transformer.heads() }.size)
     }
 
     fn add_pieces(
@@ -130,6 +132,7 @@ impl Checkpoint {
             Some((lora, name)) => lora.load_factor(&name)?,
             None => 1.0,
         };
+        let swaps_nibbles = decoder_file::has_low_nibbles_first(&stored);
         let (cols, mut rows_done) = (part.shape[1..].iter().map(|&size| u64::from(size)).product::<u64>(), 0);
         for run in runs {
             let (source_bytes, target_bytes) = (run.start * cols * from.bytes(), rows_done * cols * to.bytes());
@@ -142,7 +145,8 @@ impl Checkpoint {
             let quantise_on_load = part
                 .quantise_on_load
                 .map(|all| QuantiseOnLoad { scales_offset_bytes: all.scales_offset_bytes + 4 * rows_done, ..all });
-            pieces.extend(Piece { quantise_on_load, factor, ..start }.split((run.end - run.start) * cols));
+            pieces
+                .extend(Piece { quantise_on_load, factor, swaps_nibbles, ..start }.split((run.end - run.start) * cols));
             rows_done += run.end - run.start;
         }
         Ok(())
@@ -161,7 +165,9 @@ impl Checkpoint {
             if !is_scalar {
                 return Ok(None);
             }
-            return Ok(Some(vec![stored.floats()?[0]; part.elements as usize]));
+            let value = stored.floats()?[0];
+            let scale = if decoder_file::is_divisor(&stored) { value.recip() } else { value };
+            return Ok(Some(vec![scale; part.elements as usize]));
         }
         let differences = self.differences(name, part, head_rows)?;
         if differences.is_empty() {
@@ -245,6 +251,7 @@ fn select_rows(runs: Vec<Range<u64>>, wanted: &Range<u32>) -> Vec<Range<u64>> {
 
 fn check_type(stored: &StoredTensor, part: &Part) -> Result<Conversion> {
     let (from, to) = (dtype_of(stored.info.dtype), part.dtype);
+    let from = if from == Some(DType::U8) && decoder_file::is_block_scales(stored) { Some(DType::F8) } else { from };
     let is_float = matches!(from, Some(DType::F32 | DType::F16 | DType::Bf16));
     // Weights are not rounded to bf16, since that would change the model silently. Rounding to f16 is allowed, because
     // the reference runs the video decoder in f16 too.

@@ -10,7 +10,7 @@ mod locate;
 use crate::error::Result;
 use crate::events::{WeightsEvent, emit};
 use crate::weights::adapters::lora::LoraFile;
-use crate::weights::components::flag_of;
+use crate::weights::components::is_dit;
 use crate::weights::formats::statistics::Statistics;
 use crate::weights::options::WeightOptions;
 use crate::weights::recipe::Recipe;
@@ -33,6 +33,7 @@ pub struct Config {
 pub struct Checkpoint {
     pub config: Config,
     pub recipe: Recipe,
+    /// What was asked for, except that an optional decoder which could not be had has become the full one.
     options: WeightOptions,
     components: Vec<OpenedComponent>,
     loras: Vec<LoraFile>,
@@ -72,7 +73,8 @@ impl Checkpoint {
     /// An opened component, or `None` if it was assumed or is not needed. A checkpoint has one DiT, which either DiT's
     /// name finds.
     fn component(&self, component: Component) -> Option<&OpenedComponent> {
-        self.components.iter().find(|opened| flag_of(opened.component) == flag_of(component))
+        let is_wanted = |own: Component| own == component || (is_dit(own) && is_dit(component));
+        self.components.iter().find(|opened| is_wanted(opened.component))
     }
 
     /// The checkpoint's own tokenizer, or else the official one, which is fetched. ComfyUI's files come without one.
@@ -104,7 +106,7 @@ impl Checkpoint {
             Component::Transformer | Component::TransformerRef => 66_280_430_080,
             Component::VideoVae => 10_415_475_936,
             Component::AudioVae => 605_306_340,
-            Component::LightDecoder => return self.component(component)?.catalog.stored_bytes(),
+            Component::LightDecoder | Component::Decoder => return self.component(component)?.catalog.stored_bytes(),
         };
         self.component(component).map_or(Some(official_bytes), |opened| opened.catalog.stored_bytes())
     }

@@ -77,12 +77,16 @@ pub fn vision(catalog: &Catalog, official: VisionDims) -> Result<VisionDims> {
 }
 
 pub fn video(catalog: &Catalog, mut official: VideoDims) -> Result<VideoDims> {
-    let [width, latent_channels] = size(catalog, "decoder.proj_in.weight")?;
     let levels = 0..count(catalog, "encoder.down_blocks")?;
     official.encoder.block_out_channels = levels
         .map(|level| rows(catalog, &format!("encoder.down_blocks.{level}.resnets.0.conv1")))
         .collect::<Result<_>>()?;
     official.encoder.layers_per_block = count(catalog, "encoder.down_blocks.0.resnets")?;
+    video_decoder(catalog, official)
+}
+
+pub fn video_decoder(catalog: &Catalog, official: VideoDims) -> Result<VideoDims> {
+    let [width, latent_channels] = size(catalog, "decoder.proj_in.weight")?;
     Ok(VideoDims {
         latent_channels,
         decoder_num_layers: count(catalog, "decoder.transformer_blocks")?,

@@ -3,6 +3,7 @@
 //! A [`catalog::Catalog`] lists one component's tensors under their diffusers names. The rest of h3run uses no others.
 
 pub mod catalog;
+pub mod decoder_file;
 pub mod format_tag;
 pub mod header;
 pub mod infer;

@@ -133,7 +133,7 @@ fn check_tensors(catalog: &Catalog, module: &str, format: QuantFormat) -> Result
 
 /// Refuses a size that the format cannot have. NVFP4's scales come in tiles of 128 rows by 64 columns. The other
 /// formats need a multiple of eight columns, because the kernels move eight values at a time.
-fn check_size(quantisation: StoredQuantisation, weight: &StoredTensor) -> Result {
+pub fn check_size(quantisation: StoredQuantisation, weight: &StoredTensor) -> Result {
     let [rows, cols] = weight.matrix_size();
     let [row_step, col_step] = if quantisation.format == QuantFormat::Nvfp4 { [128, 64] } else { [1, 8] };
     let col_step = u64::from(quantisation.rotation).max(col_step);

@@ -61,6 +61,19 @@ const VIDEO_VAE: Rules = &[
     (".scale_weight", ".weight_scale"),
 ];
 
+/// For Sol-H3-VAE and FastVideo's decoders, before the video VAE's own rules. NVIDIA's file has no `decoder.` prefix.
+const DECODER_FILE: Rules = &[
+    ("blocks.", "decoder.blocks."),
+    ("x_embedder.", "decoder.x_embedder."),
+    ("register_tokens", "decoder.register_tokens"),
+    ("norm_out.", "decoder.norm_out."),
+    ("proj_out.", "decoder.proj_out."),
+    ("decoder.blocks.", "decoder.transformer_blocks."),
+    (".packed_weight", ".weight"),
+    (".weight_inv_scale", ".weight_scale"),
+    (".weight_global_sf", ".weight_scale_2"),
+];
+
 const TEXT_ENCODER: Rules = &[
     ("model.layers.", "model.language_model.layers."),
     ("model.embed_tokens.", "model.language_model.embed_tokens."),
@@ -125,17 +138,14 @@ impl RowSelection {
 pub fn translate(component: Component, stored: &str, layout: QkvLayout) -> (String, RowSelection) {
     let stored = without_torch_wrappers(stored);
     let stored = stored.as_str();
-    let (mut name, rules) = match component {
+    let (name, rules) = match component {
         Component::Transformer | Component::TransformerRef => (without_wrappers(stored).to_string(), DIT),
         Component::VideoVae => (stored.into(), VIDEO_VAE),
+        Component::Decoder => (renamed(stored.into(), DECODER_FILE), VIDEO_VAE),
         Component::TextEncoder => (stored.into(), TEXT_ENCODER),
         Component::AudioVae | Component::LightDecoder => (stored.into(), &[][..]),
     };
-    for (from, to) in rules {
-        if from.starts_with('.') || name.starts_with(from) {
-            name = name.replacen(from, to, 1);
-        }
-    }
+    let name = renamed(name, rules);
     let rows = if name.contains(".to_qkv.") {
         RowSelection::Qkv { parts: 0..3, layout }
     } else if stored.contains(".mlp.fc1.") || stored.contains(".ff.w1.") {
@@ -144,6 +154,15 @@ pub fn translate(component: Component, stored: &str, layout: QkvLayout) -> (Stri
         RowSelection::All
     };
     (name, rows)
+}
+
+fn renamed(mut name: String, rules: Rules) -> String {
+    for (from, to) in rules {
+        if from.starts_with('.') || name.starts_with(from) {
+            name = name.replacen(from, to, 1);
+        }
+    }
+    name
 }
 
 /// Splits a fused qkv tensor into q, k and v. Any other tensor is returned unchanged.

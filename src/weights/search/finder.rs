@@ -4,6 +4,7 @@ use crate::error::{Error, Result};
 use crate::events::{PickReason, WeightsEvent};
 use crate::weights::components::{COMFY_ID, OFFICIAL_ID, flag_of, folder_of, is_dit};
 use crate::weights::formats::catalog::Catalog;
+use crate::weights::formats::decoder_file;
 use crate::weights::formats::tensor_names::QkvLayout;
 use crate::weights::sources::local_files::{file_name, weight_files};
 use crate::weights::sources::store::Store;
@@ -247,6 +248,7 @@ impl Finder<'_> {
             Component::Transformer => (dits, "minimax_h3_fl2va_pruned_int8_convrot.safetensors"),
             Component::TransformerRef => (dits, "minimax_h3_ref2va_pruned_int8_convrot.safetensors"),
             Component::TextEncoder => (&["text_encoders", "clip"], "qwen3vl_32b_minimax_h3_nvfp4_awq.safetensors"),
+            Component::Decoder => (&["vae"], "minimax_h3_sol_vae_int8_convrot.safetensors"),
             Component::VideoVae => (&["vae"], "minimax_h3_video_vae_int8_convrot.safetensors"),
             Component::AudioVae => (&["vae"], "minimax_h3_audio_vae_fp32.safetensors"),
             Component::LightDecoder => (&["vae_approx"], "taeh3.safetensors"),
@@ -283,10 +285,14 @@ fn partition_of(store: &Store) -> Result<Option<String>> {
 /// Whether a file has a tensor that only this component of H3 has.
 pub fn holds(path: &Path, component: Component) -> Result<bool> {
     let (store, file) = Store::beside(path)?;
-    Catalog::of_file(store, file, component, QkvLayout::Stacked).has(&match component {
+    let catalog = Catalog::of_file(store, file, component, QkvLayout::Stacked);
+    if component == Component::VideoVae && decoder_file::describe(catalog.header(0)?).is_some() {
+        return Ok(false);
+    }
+    catalog.has(&match component {
         Component::TextEncoder => format!("model.language_model.layers.{}.self_attn.q_norm.weight", TEXT_LAYERS - 1),
         Component::Transformer | Component::TransformerRef => "token_refiner.final_norm.weight".into(),
-        Component::VideoVae => "decoder.register_tokens".into(),
+        Component::VideoVae | Component::Decoder => "decoder.register_tokens".into(),
         Component::AudioVae => "dec_in_proj.weight".into(),
         // This layer doubles the frames. The 2D decoder of the same name has no such layer.
         Component::LightDecoder => "decoder.19.conv.weight".into(),

@@ -1,10 +1,10 @@
-//! Finds TAEH3, the light video decoder: where the user says, in ComfyUI's folder, or at its author's address.
+//! Finds TAEH3, the light video decoder: in ComfyUI's folder, or at its author's address.
 
 use super::finder::holds;
 use crate::error::{Error, Result};
 use crate::events::{PickReason, WeightsEvent, emit};
 use crate::runtime::cache;
-use crate::weights::options::{DecoderChoice, Purpose};
+use crate::weights::options::Purpose;
 use crate::weights::sources::hub::{PinnedFile, Settings};
 use crate::weights::sources::local_files::{file_name, weight_files};
 use crate::weights::sources::store::Store;
@@ -20,36 +20,22 @@ const PINNED: PinnedFile = PinnedFile {
     sha256: "4fd022bfcab08772fe0536b17ea1a3bbb5625be11e397868d1c5d891863d4c13",
 };
 
-/// Returns `None` for the full decoder, and for a plan that would have to fetch the file. `base` is `--model-path`.
+/// Returns `None` for a plan that would have to fetch the file. `base` is `--model-path`.
 pub fn find(
-    choice: &DecoderChoice,
     base: Option<&Store>,
     purpose: Purpose,
     announcements: &mut Vec<WeightsEvent<'static>>,
 ) -> Result<Option<PathBuf>> {
-    match choice {
-        DecoderChoice::Full => Ok(None),
-        DecoderChoice::File(path) if !path.is_file() => {
-            let error = Error::bad_input("there is no such file").at(format!("--decoder {}", path.display()));
-            Err(error.remedy("give `full`, `light`, or the path of TAEH3's file"))
-        }
-        DecoderChoice::File(path) if holds(path, LightDecoder)? => Ok(Some(path.clone())),
-        DecoderChoice::File(path) => {
-            let problem = "it does not have the tensors of TAEH3, whose file name a 2D preview decoder shares";
-            let error = Error::bad_input(problem).at(format!("--decoder {}", path.display()));
-            Err(error.remedy(format!("give --decoder light, or download {}", PINNED.url)))
-        }
-        DecoderChoice::Light => match base.map(|base| in_comfy_folder(base, announcements)).transpose()?.flatten() {
-            Some(path) => Ok(Some(path)),
-            None => cached(purpose),
-        },
+    match base.map(|base| in_comfy_folder(base, announcements)).transpose()?.flatten() {
+        Some(path) => Ok(Some(path)),
+        None => cached(purpose),
     }
 }
 
 /// The light decoder's file if it is on this machine, for previews, which can do without it. A file that cannot be
 /// opened counts as absent.
 pub fn at_hand(base: Option<&Store>, announcements: &mut Vec<WeightsEvent<'static>>) -> Option<PathBuf> {
-    find(&DecoderChoice::Light, base, Purpose::Plan, announcements).ok().flatten()
+    find(base, Purpose::Plan, announcements).ok().flatten()
 }
 
 fn in_comfy_folder(base: &Store, announcements: &mut Vec<WeightsEvent<'static>>) -> Result<Option<PathBuf>> {

@@ -9,17 +9,16 @@ use crate::runtime::cpu::simd::{LANES, Lanes, accumulate};
 use h3run_plan::{Attention, SparseAttention};
 use std::f32::consts::LOG2_E;
 
-const TILE_QUERIES: usize = 128;
+pub const TILE_QUERIES: usize = 128;
 const TILE_KEYS: usize = 96;
 
-/// What one tile of queries attends to.
-struct Head<'a> {
-    keys_and_values: &'a Matrix<'a>,
-    key_col: usize,
-    value_col: usize,
+/// How one tile of queries attends to the rows that hold its keys and values.
+pub struct Head<'a> {
+    pub key_col: usize,
+    pub value_col: usize,
     /// In causal attention, the position of the tile's first query.
-    first_query: Option<usize>,
-    pooled: Option<PooledHead<'a>>,
+    pub first_query: Option<usize>,
+    pub pooled: Option<PooledHead<'a>>,
 }
 
 pub fn dense(Attention { qkv, heads, sequences, causal }: Attention<Matrix>, workspace: &Workspace) {
@@ -30,15 +29,14 @@ pub fn dense(Attention { qkv, heads, sequences, causal }: Attention<Matrix>, wor
         queries.for_each_tile([TILE_QUERIES, size], |[first_query, _], mut tile| {
             let visible = if causal { first_query + tile.rows() } else { length };
             let head = Head {
-                keys_and_values: &keys_and_values,
                 key_col,
                 value_col: key_col + heads.key_value as usize * size,
                 first_query: causal.then_some(first_query),
                 pooled: None,
             };
             let query_rows = &std::array::from_fn::<_, TILE_QUERIES, _>(|row| row)[..tile.rows()];
-            workspace
-                .with_scratch(|scratch| head.attend(&mut tile, query_rows, first_row..first_row + visible, scratch));
+            let key_rows = (first_row..first_row + visible).map(|row| keys_and_values.row(row));
+            workspace.with_scratch(|scratch| head.attend(&mut tile, query_rows, key_rows, scratch));
         });
     });
 }
@@ -53,21 +51,23 @@ pub fn sparse(SparseAttention { qkv, pattern, heads }: SparseAttention<Matrix>, 
     queries.for_each_tile([rows, size], |[_, col], mut queries| {
         for query_tile in 0..tiles {
             let pooled = pattern.pooled.as_ref().map(|key| PooledHead::of(key, query_tile, col / size));
-            let head = Head {
-                keys_and_values: &keys_and_values,
-                key_col: col,
-                value_col: col + width,
-                first_query: None,
-                pooled,
-            };
+            let head = Head { key_col: col, value_col: col + width, first_query: None, pooled };
             let key_rows = (0..tiles).filter(|&tile| is_kept(&pattern, col / size, query_tile, tile)).flat_map(rows_of);
+            let key_rows = key_rows.map(|row| keys_and_values.row(row));
             workspace.with_scratch(|scratch| head.attend(&mut queries, &rows_of(query_tile), key_rows, scratch));
         }
     });
 }
 
 impl Head<'_> {
-    fn attend(&self, q: &mut Matrix, rows: &[usize], key_rows: impl Iterator<Item = usize>, scratch: &mut [Lanes]) {
+    /// Replaces at most [`TILE_QUERIES`] `rows` of `q` with their results.
+    pub fn attend<'k>(
+        &self,
+        q: &mut Matrix,
+        rows: &[usize],
+        key_rows: impl Iterator<Item = &'k [f32]>,
+        scratch: &mut [Lanes],
+    ) {
         let (size, panels) = (q.cols(), rows.len().div_ceil(LANES));
         let (queries, scratch) = scratch.split_at_mut(panels * size);
         let (outputs, scratch) = scratch.split_at_mut(panels * size);
@@ -85,7 +85,7 @@ impl Head<'_> {
         let mut key_rows = key_rows.fuse();
         for first_key in (0usize..).step_by(TILE_KEYS) {
             let mut count = 0;
-            for row in key_rows.by_ref().take(TILE_KEYS).map(|row| self.keys_and_values.row(row)) {
+            for row in key_rows.by_ref().take(TILE_KEYS) {
                 keys[count * size..][..size].copy_from_slice(&row[self.key_col..][..size]);
                 values[count * size..][..size].copy_from_slice(&row[self.value_col..][..size]);
                 count += 1;

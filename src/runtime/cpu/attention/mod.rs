@@ -1,9 +1,10 @@
-//! Dense, sparse and 8-bit attention. These are the references for `kernels/attention*.cu`.
+//! Dense, sparse, windowed and 8-bit attention. These are the references for `kernels/attention*.cu`.
 
 mod exact;
 mod quantised;
 mod sol;
 mod tiles;
+pub mod windows;
 
 use super::memory::{Matrix, Workspace};
 use h3run_plan::AttentionKernel;

@@ -1,6 +1,6 @@
 //! The list of all comparisons.
 
-use super::{Parity, attention, convolution, ends, layer, nvfp4, sol};
+use super::{Parity, attention, convolution, ends, layer, nvfp4, sol, windows};
 use crate::error::Result;
 
 pub type Case = fn(&mut Parity) -> Result;
@@ -33,4 +33,6 @@ pub const CASES: &[(&str, Case)] = &[
     ("convolutions", convolution::convolve),
     ("the pixel shuffle", convolution::pixel_shuffle),
     ("causal convolutions and group norms", convolution::causal),
+    ("attention in windows", windows::cells),
+    ("attention of global rows", windows::global_rows),
 ];

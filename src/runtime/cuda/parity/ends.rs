@@ -55,7 +55,11 @@ pub fn stitch(t: &mut Parity) -> Result {
         };
         let (tiles, bias) = (t.random(F16, [6 * 32, 96]), t.random(F32, [1, 96]));
         let (carry, y) = (carried.then(|| t.random(F32, [2 * 16, 72])), Data::blank(output, [3 * 16, 72]));
-        t.check(Kernel::Stitch(Stitch { tiles, bias, axes: axes.clone(), carry, y, geometry }))?;
+        t.check(Kernel::Stitch(Stitch { tiles, bias, axes: Some(axes.clone()), carry, y, geometry }))?;
+
+        let geometry = StitchGeometry { tiles_across: 1, patches_down: 4, patches_across: 6, ..geometry };
+        let (tiles, bias, y) = (t.random(F16, [3 * 24, 96]), t.random(F32, [1, 96]), Data::blank(output, [3 * 16, 72]));
+        t.check(Kernel::Stitch(Stitch { tiles, bias, axes: None, carry: None, y, geometry }))?;
     }
     Ok(())
 }

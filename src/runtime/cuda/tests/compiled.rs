@@ -16,6 +16,8 @@ const HOT: &[&str] = &[
     "attention_bf16",
     "attention_f16",
     "attention_sparse",
+    "attention_windows",
+    "attention_frames",
     "attention_8bit",
     "quantise_tiles",
     "tile_means",

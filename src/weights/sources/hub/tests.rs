@@ -2,16 +2,18 @@
 mod hub_server;
 
 use std::fs::{self, File};
-use std::path::PathBuf;
-use std::sync::atomic::Ordering;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
+use super::names::RepoPath;
 use super::proxy::Proxies;
+use super::wait::never_stop;
 use super::*;
-use crate::error::ErrorKind;
+use crate::error::{ErrorKind, Result};
 use hub_server::{COMMIT, Fault, HubServer};
 
 const ID: &str = "owner/model";
@@ -534,4 +536,22 @@ fn names_cannot_lead_out_of_the_cache() {
         assert_error(hub.fetch(&[SHARD]), FAILED, &["ETag"]);
     }
     assert!(!hub.root.path().join("escaped").exists());
+}
+
+#[test]
+fn a_pinned_file_is_kept_only_with_its_own_hash_whatever_the_server_lists() {
+    let hub = TestHub::new();
+    let wrong_hash = SHARD_SHA256.replace('c', "d");
+    let [right, wrong] = [SHARD_SHA256, &wrong_hash].map(|sha256| PinnedOnHub { id: ID, file: SHARD, sha256 });
+    let refusal = || wrong.fetch(&hub.settings).unwrap_err().to_string();
+    assert!(refusal().contains("does not have the SHA-256") && hub.server.transfers().is_empty());
+    hub.server.behaviour().etags.clear();
+    assert!(refusal().contains("wrong length or SHA-256") && right.cached(&hub.settings).is_none());
+
+    let path = right.fetch(&hub.settings).unwrap();
+    assert_eq!(fs::read(&path).unwrap(), fs::read(hub.served(SHARD)).unwrap());
+    hub.server.forget_requests();
+    assert_eq!(right.fetch(&hub.settings).unwrap(), path);
+    assert!(wrong.cached(&hub.settings).is_none() && refusal().contains("does not have the SHA-256"));
+    assert!(hub.server.requests().is_empty());
 }
