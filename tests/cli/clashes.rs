@@ -9,9 +9,10 @@ use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 /// The flags that write, each with an ending that it takes.
-const OUTPUTS: [(&str, &str); 6] = [
+const OUTPUTS: [(&str, &str); 7] = [
     ("--output", ".mp4"),
     ("--preview", ".png"),
+    ("--sheet", ".png"),
     ("--save-latents", ""),
     ("--dump", ""),
     ("--report", ""),
