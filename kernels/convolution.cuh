@@ -15,7 +15,7 @@
 enum PaddingMode : u32 { ZEROS, REFLECT };
 
 struct ConvWindow {
-    u32 height, width, upsample_log2, taps, stride, time_stride, padding;
+    u32 height, width, upsample_log2, taps, stride, time_stride, lead_frames, padding;
     PaddingMode padding_mode;
 };
 
@@ -223,11 +223,11 @@ template <u32 OUTPUTS, u32 PARTS> __device__ inline void convolve(const Convolve
     const ConvWindow& w = p.window;
     const Patch patch(p);
     const u32 frame_taps = w.taps * w.taps, frames = p.weight.cols / (frame_taps * p.x.cols);
-    const int oldest = -(int)(p.earlier.rows / (w.height * w.width));
+    const int oldest = -(int)(p.earlier.rows / (w.height * w.width)), end = p.x.rows / (w.height * w.width);
     float sums[BANDS][OUTPUTS / 8][4] = {};
     for (u32 time = 0; time < frames; time++) {
-        const int frame = patch.frame * w.time_stride + time + 1 - frames;
-        if (frame < oldest) continue;
+        const int frame = patch.frame * w.time_stride + w.lead_frames + time + 1 - frames;
+        if (frame < oldest || frame >= end) continue;
         for (u32 channel = 0; channel < p.x.cols; channel += DEPTH) {
             for (u32 phase = 0; phase < w.stride * w.stride; phase++) {
                 add_phase<OUTPUTS, PARTS>(p, patch, frame, time * frame_taps, channel, Phase(w, phase), sums);

@@ -1,5 +1,5 @@
-// The steps that only the encoders of pictures, clips and sounds need. The CPU references are in
-// src/runtime/cpu/encoders.rs, and that of the group norm in convolution.rs.
+// The steps that only the encoders and the upscaler need. The CPU references are in src/runtime/cpu/encoders.rs, and
+// those of the moments and the group norm in convolution.rs.
 
 #include "common.cuh"
 
@@ -55,6 +55,29 @@ extern "C" __global__ void snake(const SnakeParams p) {
     if (cell.row >= p.y.rows) return;
     const float v = load(p.x, cell.row, cell.col), frequency = load(p.alpha, 0, cell.col), wave = sinf(frequency * v);
     store(p.y, cell.row, cell.col, v + wave * wave / (frequency + 1e-9f));
+}
+
+struct PatchMomentsParams {
+    Matrix x, moments;
+    u32 height, width, patch_height, patch_width;
+};
+
+// A thread takes one channel of one patch.
+extern "C" __global__ void patch_moments(const PatchMomentsParams p) {
+    const Cell cell = thread_cell(p.x.cols);
+    if (cell.row >= p.moments.rows) return;
+    const u32 down = (p.height - 1) / p.patch_height + 1, across = (p.width - 1) / p.patch_width + 1;
+    const u32 frame = cell.row / (down * across);
+    const u32 top = cell.row / across % down * p.patch_height, left = cell.row % across * p.patch_width;
+    float sum = 0, squares = 0;
+    for (u32 y = top; y < min(top + p.patch_height, p.height); y++) {
+        for (u32 x = left; x < min(left + p.patch_width, p.width); x++) {
+            const float v = load(p.x, (frame * p.height + y) * p.width + x, cell.col);
+            sum += v, squares += v * v;
+        }
+    }
+    *p.moments.at<float>(cell.row, cell.col) = sum;
+    *p.moments.at<float>(cell.row, p.x.cols + cell.col) = squares;
 }
 
 struct GroupNormParams {

@@ -32,7 +32,9 @@ pub mod for_benchmarks {
     pub use crate::runtime::cpu::open as open_cpu;
     pub use crate::runtime::reader::{Conversion, Files, Io, Piece, Reader, WeightPieces};
     pub use crate::weights::Header;
-    pub use crate::weights::tiny::{write as write_random_model, write_light_decoder, write_sol_decoder};
+    pub use crate::weights::tiny::{
+        write as write_random_model, write_light_decoder, write_sol_decoder, write_upscaler,
+    };
 }
 
 /// The parsers that the targets in `fuzz/` call. It may change in any release.

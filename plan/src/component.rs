@@ -11,4 +11,6 @@ pub enum Component {
     LightDecoder,
     /// The file of a [`ReplacementDecoder`](crate::ReplacementDecoder).
     Decoder,
+    /// The network that enlarges video latents.
+    Upscaler,
 }

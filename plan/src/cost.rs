@@ -119,11 +119,15 @@ impl fmt::Display for Arithmetic {
     }
 }
 
-/// The arithmetic of a convolution. The taps that lie before the first frame are skipped.
+/// The arithmetic of a convolution. The taps that lie outside the frames are skipped.
 fn convolution_flops(&Convolve { x, earlier, weight, y, window, .. }: &Convolve<Shape>) -> f64 {
     let (pixels, frame_cols) = (window.output_size().iter().product::<u32>(), window.taps.pow(2) * x.cols);
     let earlier_frames = earlier.map_or(0, |earlier| earlier.rows / (window.height * window.width));
-    let frames_read = |frame| (weight.cols / frame_cols).min(earlier_frames + frame * window.time_stride + 1);
+    let all_frames = earlier_frames + x.rows / (window.height * window.width);
+    let frames_read = |frame: u32| {
+        let end = earlier_frames + frame * window.time_stride + window.lead_frames + 1;
+        end.min(all_frames) - end.saturating_sub(weight.cols / frame_cols)
+    };
     2.0 * product(&[(0..y.rows / pixels).map(frames_read).sum(), pixels, y.cols, frame_cols])
 }
 

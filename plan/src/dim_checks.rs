@@ -1,6 +1,7 @@
 //! Refuses a model whose dimensions are absurd, disagree, or are beyond the kernels.
 
 use crate::geometry::{AUDIO_HOP_SAMPLES, CHUNK_FRAMES, LATENT_FRAMES, LATENT_PIXELS, SAMPLE_RATE_HZ};
+use crate::model::UPSCALER_NORM_GROUPS;
 use crate::{
     AudioDims, AudioEncoderDims, Component, DitDims, GLOBAL_ROWS, Model, TEXT_LAYERS, TextDims, TimeCurve, VideoDims,
     VideoEncoderDims, VisionDims,
@@ -13,6 +14,11 @@ impl Model {
         self.text_encoder.check().map_err(blame(Component::TextEncoder))?;
         self.vae.check().map_err(blame(Component::VideoVae))?;
         self.audio_vae.check().map_err(blame(Component::AudioVae))?;
+        if let Some(channels) = self.variant.upscaler_channels {
+            let fits = (1..=2048).contains(&channels) && channels.is_multiple_of(UPSCALER_NORM_GROUPS);
+            let rule = format!("have a multiple of {UPSCALER_NORM_GROUPS} outputs, up to 2048, not {channels}");
+            require(fits, "conv_in", &rule).map_err(blame(Component::Upscaler))?;
+        }
         self.transformer.check(self).map_err(blame(Component::Transformer))
     }
 

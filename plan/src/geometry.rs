@@ -67,6 +67,20 @@ pub fn canvas_for(width_over_height: f64, short_edge: u32) -> [u32; 2] {
     sides.map(|side| ((side * scale / f64::from(PATCH_PIXELS)).round_ties_even() as u32).max(1) * PATCH_PIXELS)
 }
 
+/// The canvas of draft passes: half of each side. Where that is no whole number of patches, it is the nearby canvas
+/// whose shape is closest, and the upscaler's two factors then differ a little.
+pub fn draft_canvas(canvas: [u32; 2]) -> [u32; 2] {
+    let patches = canvas.map(|side| side / PATCH_PIXELS);
+    if patches.iter().all(|count| count.is_multiple_of(2)) {
+        return canvas.map(|side| side / 2);
+    }
+    let (short, ratio) = (patches[0].min(patches[1]), f64::from(canvas[0]) / f64::from(canvas[1]));
+    let with_short_side = |half: u32| patches.map(|count| (2 * count * half + short) / (2 * short) * PATCH_PIXELS);
+    let distortion = |[width, height]: [u32; 2]| (f64::from(width) / f64::from(height) / ratio).ln().abs();
+    let [smaller, larger] = [(short / 2).max(1), short.div_ceil(2)].map(with_short_side);
+    if distortion(smaller) < distortion(larger) { smaller } else { larger }
+}
+
 /// Every canvas that a ratio from 1:4 to 4:1 can give.
 pub fn default_canvases(short_edge: u32) -> Vec<[u32; 2]> {
     // Fine enough to find the canvases that only a sliver of ratios rounds to.
@@ -84,6 +98,16 @@ mod tests {
     #[test]
     fn frames_round_up_to_a_length_that_decodes() {
         assert_eq!([1, 5, 22, 23, 25, 124, 360, 3600].map(round_frames), [22, 22, 22, 39, 39, 124, 362, FRAMES_MAX]);
+    }
+
+    #[test]
+    fn a_draft_has_about_half_of_each_side_and_nearly_the_same_shape() {
+        let canvases = [[1344, 768], [832, 480], [480, 832], [96, 64], [32, 32]];
+        assert_eq!(canvases.map(draft_canvas), [[672, 384], [448, 256], [256, 448], [64, 32], [32, 32]]);
+        for canvas in [480, 720, 768, 1080].into_iter().flat_map(default_canvases) {
+            let [across, down] = [0, 1].map(|axis| f64::from(canvas[axis]) / f64::from(draft_canvas(canvas)[axis]));
+            assert!((1.75..2.3).contains(&across) && (across / down - 1.0).abs() < 0.07, "{canvas:?}");
+        }
     }
 
     #[test]

@@ -22,6 +22,7 @@ enum LossyStep {
     SparseAttention { sparsity: f64 },
     SolAttention { tau: f32, exact_passes: u32 },
     SkippedPasses { shortcuts: Shortcuts, skipped: u32, passes: u32 },
+    DraftPasses(u32),
     LightDecoder,
     ReplacementDecoder(ReplacementDecoder),
     SourceInF16,
@@ -93,6 +94,9 @@ impl Numerics {
         if skipped > 0 {
             steps.push(LossyStep::SkippedPasses { shortcuts, skipped, passes });
         }
+        if request.schedule.draft_passes() > 0 {
+            steps.push(LossyStep::DraftPasses(request.schedule.draft_passes()));
+        }
         steps.extend(LossyStep::other_decoder(variant));
         Self(steps)
     }
@@ -154,6 +158,7 @@ impl LossyStep {
             Self::SkippedPasses { shortcuts: Shortcuts { exact_passes, full_every }, .. } => {
                 format!("one full pass in {full_every} from pass {}", exact_passes + 1)
             }
+            Self::DraftPasses(passes) => format!("half size up to pass {passes}"),
             Self::LightDecoder => "light decoder".into(),
             Self::ReplacementDecoder(ReplacementDecoder::Sol) => "Sol decoder".into(),
             Self::ReplacementDecoder(ReplacementDecoder::Tiled { layers }) => {

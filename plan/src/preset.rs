@@ -11,6 +11,7 @@ pub enum Preset {
     #[default]
     Exact,
     Fast,
+    Faster,
     Draft,
 }
 
@@ -27,7 +28,7 @@ impl Preset {
         };
         match self {
             Self::Exact => exact,
-            Self::Fast => fast,
+            Self::Fast | Self::Faster => fast,
             Self::Draft => Target { matmuls: MatmulPrecision::Nvfp4, ..fast },
         }
     }
@@ -35,6 +36,11 @@ impl Preset {
     /// See [`Shortcuts::full_every`](crate::Shortcuts::full_every).
     pub fn full_every(self, passes: u32) -> u32 {
         if self != Self::Exact && passes >= SKIPPING_PASSES_MIN { 2 } else { 1 }
+    }
+
+    /// Whether half of the passes run at half size.
+    pub fn has_draft_passes(self) -> bool {
+        matches!(self, Self::Faster | Self::Draft)
     }
 
     pub fn has_light_decoder(self) -> bool {

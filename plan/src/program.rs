@@ -57,6 +57,19 @@ pub enum Input {
     Sound(u32),
     /// The matrix that averages over heads, and then down to the latent channels.
     AudioPooling,
+    Upscaler(UpscalerTable),
+}
+
+/// The upscaler's tables. A cell is one latent, with all its channels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum UpscalerTable {
+    /// Where each channel of each cell of a small frame lies in that frame's rows of patches.
+    CellsFromRows,
+    /// For each cell of a large frame: the four small ones to interpolate, and their weights.
+    ResizeSources,
+    ResizeShares,
+    /// Where each element of a large frame's rows lies among its cells.
+    RowsFromCells,
 }
 
 /// Results that leave the arena. Frames and previewed frames are bytes, and the rest is f32. The sampler's state leaves after every pass,
@@ -68,7 +81,7 @@ pub enum Output {
         state: SamplerState,
         pass: u32,
     },
-    /// The clean rows of all the clips, or of all the sounds.
+    /// The clean rows of all the clips, or of all the sounds. The upscaler's result counts as a clip's.
     Encoded(Modality),
     Frames,
     /// Values that are not finite if any value of a decoder's result is. Frames cannot show that, since they are bytes,

@@ -1,7 +1,7 @@
 //! The size of a request, and the geometry that follows from it.
 
 use crate::geometry::*;
-use crate::{Component, Conditions, SamplerMethod, Schedule, Shortcuts};
+use crate::{Component, Conditions, Phase, SamplerMethod, Schedule, Shortcuts};
 use std::ops::Range;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -23,6 +23,7 @@ pub struct RequestShape {
     passes: u32,
     shortcuts: Shortcuts,
     method: SamplerMethod,
+    draft: (u32, Phase),
     conditions: Conditions,
 }
 
@@ -46,6 +47,7 @@ impl Request {
             passes,
             shortcuts,
             method: schedule.method(),
+            draft: (schedule.draft_passes(), schedule.phase()),
             conditions: conditions.clone(),
         }
     }

@@ -23,6 +23,8 @@ impl SamplerState {
 pub(crate) struct Sampler<'a> {
     modality: Modality,
     schedule: &'a Schedule,
+    /// The program's first pass, with whose noise the spool begins.
+    first_pass: u32,
     pub latents: Tensor,
     /// The latest velocity and the previous one, if any pass is skipped.
     velocities: Option<[Tensor; 2]>,
@@ -41,14 +43,14 @@ struct Term {
 
 impl<'a> Sampler<'a> {
     /// Uploads the state that the program's first pass starts from.
-    pub fn begin(p: &mut Tracer, dims: &DitDims, request: &'a Request, modality: Modality) -> Self {
+    pub fn begin(p: &mut Tracer, dims: &DitDims, request: &'a Request, modality: Modality, first_pass: u32) -> Self {
         let (schedule, latents) = (&request.schedule, SamplerState::Latents(modality).upload(p, dims, request));
         let mut upload = |state: SamplerState| state.upload(p, dims, request);
         let velocities = schedule.skips_passes().then(|| velocity_states(modality).map(&mut upload));
         let denoised =
             (schedule.method() == SamplerMethod::ResMultistep).then(|| upload(SamplerState::Denoised(modality)));
         let keeps_rows = request.conditions.keeps_rows[modality as usize];
-        Self { modality, schedule, latents, velocities, denoised, keeps_rows, clean: Cell::new(None) }
+        Self { modality, schedule, first_pass, latents, velocities, denoised, keeps_rows, clean: Cell::new(None) }
     }
 
     /// Moves some rows of the latents to the next noise level. The DiT's velocity for them is `output + bias`.
@@ -65,7 +67,8 @@ impl<'a> Sampler<'a> {
     /// function of sigma. After only one full pass, it is that pass's.
     pub fn step_without_dit(&self, p: &mut Tracer, pass: u32) {
         let [latest, previous] = self.velocities.expect("a schedule that skips passes keeps velocities");
-        let mut sigmas = (0..pass).rev().filter(|&earlier| self.schedule.is_full(earlier)).map(|full| self.sigma(full));
+        let earlier = self.schedule.own_passes().start..pass;
+        let mut sigmas = earlier.rev().filter(|&earlier| self.schedule.is_full(earlier)).map(|full| self.sigma(full));
         let reach = sigmas.next().zip(sigmas.next()).map_or(0.0, |(latest, previous)| {
             ((self.sigma(pass) - latest) / (latest - previous)).min(EXTRAPOLATION_MAX)
         });
@@ -89,7 +92,10 @@ impl<'a> Sampler<'a> {
             let clean = p.elementwise(Elementwise::copy(latents, all.rows(rows)));
             add_velocity(p, self.sigma(pass), clean);
         }
-        if self.schedule.renoises(pass) {
+        if self.schedule.ends_draft(self.modality, pass) {
+            return add_velocity(p, self.sigma(pass), latents);
+        }
+        if self.schedule.renoises(self.modality, pass) {
             add_velocity(p, self.sigma(pass), latents);
             return self.renoise(p, pass, latents);
         }
@@ -109,7 +115,7 @@ impl<'a> Sampler<'a> {
     fn renoise(&self, p: &mut Tracer, pass: u32, clean: Tensor) {
         // The noise takes the buffer that `res_multistep` uses at this point, so that one plan serves both.
         let (noise, sigma) = (p.buffer_like("prediction", F32, clean), self.sigma(pass + 1));
-        let offset_bytes = u64::from(pass) * self.latents.shape.extent_bytes() + clean.offset_bytes;
+        let offset_bytes = u64::from(pass - self.first_pass) * self.latents.shape.extent_bytes() + clean.offset_bytes;
         p.push(Op::Restore(Spooled::own(Item::PassNoise(self.modality)), offset_bytes, noise));
         p.elementwise(Elementwise { factor: (1.0 - sigma) / sigma, ..Elementwise::add(clean, noise) });
         p.elementwise(Elementwise { factor: sigma, ..Elementwise::copy(noise, clean) });
@@ -118,7 +124,7 @@ impl<'a> Sampler<'a> {
     /// Undoes the pass in the kept rows. No other row depends on the step that they took.
     fn restore_kept_rows(&self, p: &mut Tracer, pass: u32) {
         let (rows, cols, is_last) =
-            (self.latents.shape.rows, self.latents.shape.cols, pass + 1 == self.schedule.passes());
+            (self.latents.shape.rows, self.latents.shape.cols, pass + 1 == self.schedule.own_passes().end);
         let input = if is_last { Input::KeptLatents } else { Input::KeptAnchor };
         let mask = p.upload("redo_mask", Input::RedoMask(self.modality), F32, rows, cols);
         for x in self.clean.get().into_iter().chain([self.latents]) {

@@ -2,6 +2,7 @@
 //! shift.
 
 use crate::{Modality, PASSES_MAX};
+use std::ops::Range;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Schedule {
@@ -11,6 +12,20 @@ pub struct Schedule {
     shift_ratio: f64,
     shortcuts: Shortcuts,
     method: SamplerMethod,
+    /// How many of the passes run at about half the width and height, before the upscaler.
+    draft_passes: u32,
+    phase: Phase,
+}
+
+/// The passes before the upscaler, or those after it. Each phase is a request of its own size, on the same schedule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Phase {
+    Draft {
+        /// How much shorter the sequence is than at the full size.
+        rows_saved: u32,
+    },
+    /// Without draft passes, this phase has all the passes.
+    Final,
 }
 
 /// How a pass moves the latents. The methods are ordered by the buffers that they need, so a plan with room for one
@@ -67,7 +82,15 @@ impl Schedule {
         if [&video_sigmas, &audio_sigmas].iter().all(|sigmas| sigmas.is_sorted_by(|a, b| a > b)) {
             let shortcuts = Shortcuts { exact_passes: (video_sigmas.len() as u32 - 1) / 5, full_every: 1 };
             let (shift_ratio, method) = (shifts[0] / shifts[1], SamplerMethod::Euler);
-            Ok(Self { video_sigmas, audio_sigmas, shift_ratio, shortcuts, method })
+            Ok(Self {
+                video_sigmas,
+                audio_sigmas,
+                shift_ratio,
+                shortcuts,
+                method,
+                draft_passes: 0,
+                phase: Phase::Final,
+            })
         } else {
             Err("the noise level must fall at every pass; use fewer passes or milder shifts".into())
         }
@@ -85,13 +108,46 @@ impl Schedule {
         Self { method, ..self }
     }
 
+    /// `draft_passes` must leave at least one pass.
+    pub fn with_draft_passes(self, draft_passes: u32) -> Self {
+        assert!(draft_passes < self.passes());
+        Self { draft_passes, ..self }
+    }
+
+    pub fn in_phase(self, phase: Phase) -> Self {
+        Self { phase, ..self }
+    }
+
+    pub fn draft_passes(&self) -> u32 {
+        self.draft_passes
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    /// The passes of its own phase.
+    pub fn own_passes(&self) -> Range<u32> {
+        if self.phase == Phase::Final { self.draft_passes..self.passes() } else { 0..self.draft_passes }
+    }
+
+    /// The noise level at which its own phase begins.
+    pub fn first_sigma(&self, modality: Modality) -> f32 {
+        self.sigmas(modality)[self.own_passes().start as usize]
+    }
+
+    /// Whether this pass leaves a modality as the clean latents that it predicts, for the upscaler, and takes no step.
+    pub fn ends_draft(&self, modality: Modality, pass: u32) -> bool {
+        modality == Modality::Video && pass + 1 == self.draft_passes
+    }
+
     pub fn method(&self) -> SamplerMethod {
         self.method
     }
 
     /// The weights of `res_multistep`'s correction in a pass, for the video and the audio.
     pub fn multistep_weights(&self, pass: u32) -> [f32; 2] {
-        if pass == 0 || pass + 1 == self.passes() {
+        if pass == 0 || pass == self.draft_passes || pass + 1 == self.passes() {
             return [0.0; 2];
         }
         let [before, now, next] = [pass - 1, pass, pass + 1].map(|pass| f64::from(self.video_sigmas[pass as usize]));
@@ -102,8 +158,8 @@ impl Schedule {
     }
 
     /// Whether a pass ends by adding fresh noise. The last one never does.
-    pub fn renoises(&self, pass: u32) -> bool {
-        self.method == SamplerMethod::Renoise && pass + 1 < self.passes()
+    pub fn renoises(&self, modality: Modality, pass: u32) -> bool {
+        self.method == SamplerMethod::Renoise && pass + 1 < self.passes() && !self.ends_draft(modality, pass)
     }
 
     pub fn shortcuts(&self) -> Shortcuts {
@@ -117,7 +173,9 @@ impl Schedule {
     /// Whether a pass runs the DiT. Any other is skipped, and extrapolates its velocity.
     pub fn is_full(&self, pass: u32) -> bool {
         let Shortcuts { exact_passes, full_every } = self.shortcuts;
-        pass < exact_passes || (pass - exact_passes).is_multiple_of(full_every) || pass + 1 == self.passes()
+        let is_at_edge_of_phase =
+            pass + 1 == self.draft_passes || pass == self.draft_passes || pass + 1 == self.passes();
+        pass < exact_passes || (pass - exact_passes).is_multiple_of(full_every) || is_at_edge_of_phase
     }
 
     pub fn full_passes(&self) -> u32 {
@@ -183,6 +241,17 @@ mod tests {
         assert_eq!(full(3, 9, None), [0, 2]);
         assert_eq!(full(4, 2, Some(2)), [0, 1, 2, 3]);
         assert_eq!(full(2, 2, Some(500)), [0, 1]);
+    }
+
+    #[test]
+    fn no_history_crosses_from_the_draft_passes_to_the_others() {
+        let schedule = Schedule::even(12, [12.0, 3.0]).unwrap().with_shortcuts(4, Some(0)).with_draft_passes(6);
+        assert_eq!(Vec::from_iter((0..12).filter(|&pass| schedule.is_full(pass))), [0, 4, 5, 6, 8, 11]);
+        assert!(schedule.multistep_weights(5)[1] > 0.0 && schedule.multistep_weights(6) == [0.0; 2]);
+        assert_eq!(schedule.own_passes(), 6..12);
+        let draft = schedule.with_method(SamplerMethod::Renoise).in_phase(Phase::Draft { rows_saved: 1 });
+        assert_eq!(draft.own_passes(), 0..6);
+        assert_eq!(Modality::BOTH.map(|modality| draft.renoises(modality, 5)), [false, true]);
     }
 
     #[test]

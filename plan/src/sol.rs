@@ -3,7 +3,7 @@
 //! A tile of queries attends exactly to the tiles of keys whose mean scores stand out. Each other tile is not dropped,
 //! but counts as if all its keys were its mean key.
 
-use crate::{NO_ROW, Request, Sol, TILE_ROWS, Target, Variant};
+use crate::{NO_ROW, Phase, Request, Sol, TILE_ROWS, Target, Variant};
 
 /// The tiles that are exact whatever their scores, apart from each tile's two neighbours and itself.
 #[derive(Clone, Copy, Debug)]
@@ -20,8 +20,10 @@ impl Sol {
 
     /// The settings, if any pass of this request uses Sol-Attn.
     pub fn used_by(variant: &Variant, target: Target, request: &Request) -> Option<Self> {
-        let has_pass = request.schedule.shortcuts().exact_passes < request.schedule.passes();
-        target.sol.filter(|sol| variant.sparsity.is_none() && request.rows() >= sol.min_rows && has_pass)
+        let has_pass = request.schedule.shortcuts().exact_passes < request.schedule.own_passes().end;
+        // A draft uses it if the full size does, however short its own sequence is.
+        let rows_saved = if let Phase::Draft { rows_saved } = request.schedule.phase() { rows_saved } else { 0 };
+        target.sol.filter(|sol| variant.sparsity.is_none() && request.rows() + rows_saved >= sol.min_rows && has_pass)
     }
 
     /// The share of all pairs of tiles that is expected to be kept. The real share depends on the data. This takes the

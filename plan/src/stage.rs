@@ -13,6 +13,8 @@ pub enum Stage {
     AudioEncode,
     /// The parts of the DiT that do not depend on the latents: the text refiner, and AdaLN for every pass.
     Modulation,
+    /// The latent upscaler.
+    Upscale,
     /// The DiT's passes.
     Denoise,
     VideoDecode,
@@ -28,6 +30,7 @@ impl Stage {
             Self::VideoEncode => "video_encode",
             Self::AudioEncode => "audio_encode",
             Self::Modulation => "modulation",
+            Self::Upscale => "upscale",
             Self::Denoise => "denoise",
             Self::VideoDecode => "video_decode",
             Self::AudioDecode => "audio_decode",

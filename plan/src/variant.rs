@@ -24,6 +24,8 @@ pub struct Variant {
     pub has_light_decoder: bool,
     /// Whether the light decoder makes a preview after each pass.
     pub has_light_preview: bool,
+    /// The width of the latent upscaler, if the run has one.
+    pub upscaler_channels: Option<u32>,
     pub replacement_decoder: Option<ReplacementDecoder>,
 }
 

@@ -77,6 +77,7 @@ impl<'a> GroupBuilder<'a> {
             Component::TextEncoder | Component::Transformer | Component::TransformerRef => DType::Bf16,
             Component::VideoVae | Component::AudioVae | Component::Decoder => DType::F32,
             Component::LightDecoder => DType::F16,
+            Component::Upscaler => DType::Bf16,
         };
         let group = Group { component, parts: Vec::new(), bytes: 0, half: None, converted: Vec::new() };
         Self { index, prefix, group, variant, target, published, matmuls: MatmulPrecision::Exact }

@@ -13,6 +13,7 @@ use crate::request::{RankOptions, SoundChoice, Submission};
 use crate::store::files::{FileId, real_path};
 use crate::store::latents::About;
 use crate::weights::{DecoderChoice, Purpose, tiny};
+use h3run_plan::Bytes;
 use serde_json::json;
 use std::path::PathBuf;
 use std::time::Instant;
@@ -152,9 +153,15 @@ pub fn demo(DemoArgs { keep_model, run }: DemoArgs) -> Result {
         return Err(Error::bad_input("the folder is not empty").at(place).remedy("name a new one"));
     }
     tiny::write(&folder, &tiny::model()).map_err(failed)?;
-    if settings.run.lossy.decoder(true) == DecoderChoice::Light {
-        tiny::write_light_decoder(&folder).map_err(failed)?;
+    match settings.run.lossy.decoder(true) {
+        DecoderChoice::Light => tiny::write_light_decoder(&folder).map_err(failed)?,
+        DecoderChoice::Sol => tiny::write_sol_decoder(&folder, &tiny::model()).map_err(failed)?,
+        DecoderChoice::Full | DecoderChoice::File(_) => {}
     }
+    if settings.run.lossy.preset().has_draft_passes() {
+        tiny::write_upscaler(&folder).map_err(failed)?;
+    }
+    settings.run.preferences.prompt_cache = Some(Bytes(0));
     say("This demo runs the whole pipeline on a tiny model with random weights, so its picture and sound are noise.");
     let shot = &mut settings.shot;
     shot.prompt = Some("A robotic arm pours liquid into a glass.".into());

@@ -110,6 +110,7 @@ fn with_remembered_decoders(weights: WeightOptions, about: &About) -> WeightOpti
     if let Some(path) = &model_path {
         emit(JobEvent::ModelPathRemembered { path });
     }
-    let vae = if weights.decoder == DecoderChoice::Full { weights.vae.or(vae) } else { weights.vae };
+    // The other decoders can do without a VAE that has been moved since.
+    let vae = weights.vae.or(vae.filter(|path| weights.decoder == DecoderChoice::Full || path.exists()));
     WeightOptions { model_path, vae, audio_vae: weights.audio_vae.or(audio_vae), ..weights }
 }

@@ -16,6 +16,7 @@ use crate::runtime::cache;
 use crate::runtime::executor::Discard;
 use crate::runtime::inputs::Inputs;
 use crate::store::resume::Journal;
+use h3run_plan::Phase;
 use std::time::Instant;
 
 /// The folder in h3run's cache for a follower's spool and journal, since the outputs' folder is the leader's.
@@ -58,12 +59,12 @@ pub fn follow(admitted: Admitted, arena: &mut Option<Arena>, began: Instant) -> 
 /// Does this rank's part of a step. `take` is the one that was last begun.
 fn perform(runner: &mut Runner, states: &States, job: &Job, take: Option<usize>, step: &Step) -> Result {
     match (step, take) {
-        (Step::EncodePrompts { program, shots }, _) => prompts::encode(runner, program, shots)?,
+        (Step::EncodePrompts(program), _) => prompts::encode(runner, states, program)?,
         (Step::BeginTake { take, .. }, _) => runner.begin_take(*take),
         (Step::ReleaseFollowers, _) => runner.part()?,
-        (Step::Sample { shot, program, .. }, Some(take)) => runner.trace_and_run(
+        (Step::Sample { shot, phase, program, .. }, Some(take)) => runner.trace_and_run(
             program,
-            condition_inputs(states, &job.takes[take].take.shots[*shot])?,
+            condition_inputs(states, &job.takes[take].take.shots[*shot], *phase)?,
             &mut Discard,
         )?,
         // The leader sends all else that a program needs.
@@ -77,9 +78,9 @@ fn perform(runner: &mut Runner, states: &States, job: &Job, take: Option<usize>,
 }
 
 /// A shot's pictures, clips and sounds, which every rank encodes for itself, and their noise.
-fn condition_inputs(states: &States, shot: &Shot) -> Result<Inputs> {
-    let mut inputs = shot.setup.load_inputs(&states.resolved.control.stop)?;
+fn condition_inputs(states: &States, shot: &Shot, phase: Phase) -> Result<Inputs> {
+    let mut inputs = shot.in_phase(phase).setup.load_inputs(&states.resolved.control.stop)?;
     states.check_inputs_unchanged(shot).map_err(|error| shot.setup.blame(error))?;
-    inputs.extend(Noise::draw(&states.resolved.model().transformer, &shot.request, shot.seed).to_inputs());
+    inputs.extend(Noise::of_phase(&states.resolved.model().transformer, shot, phase).to_inputs());
     Ok(inputs)
 }

@@ -1,46 +1,85 @@
-//! Turns what a shot is given into latents: by reading them, or by running the VAEs' encoders.
+//! Turns what a shot is given into latents: by reading them, or by running the VAEs' encoders or the upscaler.
 
+use super::inputs::upscaler_tables;
 use super::runner::Runner;
 use crate::error::{Error, Result};
 use crate::job::{Piece, ProgramSpec};
-use crate::media::Fit;
 use crate::media::footage::Picture;
+use crate::media::{Fit, SourceClip};
 use crate::output::FrameBuffer;
-use crate::request::edit::{Edit, Given, OVERLAP_LATENTS, Recording};
+use crate::request::edit::{Edit, Given, OVERLAP_LATENTS, Recording, Rescaled};
 use crate::request::{Shot, samples_in};
 use crate::runtime::executor::{Sink, SpoolWriter};
 use crate::runtime::inputs::{Inputs, bytes_of};
-use crate::store::latents::{LatentShape, Reel};
+use crate::store::latents::{LatentFile, LatentShape, Reel};
 use h3run_plan::{
     AUDIO_CHANNELS, AUDIO_HOP_SAMPLES, Condition, Input, Item, Modality, Model, OVERLAP_FRAMES, Output, Request,
-    Spooled,
+    SamplerState, Scope, Spooled,
 };
+use std::rc::Rc;
 
 /// What the steps before a shot's sampling have made of what it is given.
 #[derive(Default)]
 pub struct GivenRows {
-    /// The sink for a source that is rescaled, which lasts across all of its segments.
+    /// The sink for latents that are rescaled, which lasts across all of their segments.
     scaler: Option<Scaler>,
     encoded: Encoded,
+    /// The video's rows, if the upscaler has made them.
+    enlarged: Option<Vec<f32>>,
 }
 
 impl GivenRows {
-    pub fn rescale_source(&mut self, runner: &mut Runner, shot: &Shot, piece: &Piece) -> Result {
-        let source = shot.setup.edit.as_ref().and_then(|edit| edit.givens.source.as_ref()?.latents());
-        let file = source.expect("only a source of latents is rescaled");
+    /// `scene` has the latents of the latest shots, which this one may continue.
+    pub fn rescale(&mut self, runner: &mut Runner, shot: &Shot, piece: &Piece, scene: Option<&Reel>) -> Result {
+        let (edit, canvas) = (shot.setup.edit.as_ref().expect("only an edit is given latents"), shot.request.canvas());
+        let Rescaled { given, canvas: size, frames } = shot.rescaled().expect("the step has something to rescale");
         let scaler = match &mut self.scaler {
             Some(scaler) => scaler,
             None => {
-                // The source is the first of the things to encode.
-                let (item, size, canvas) = (pixels_of(0), file.shape.canvas, shot.request.canvas());
-                runner
-                    .spool
-                    .reserve([(item, 3 * u64::from(canvas[0] * canvas[1]) * u64::from(shot.request.frames))])?;
+                let index = edit.to_encode(&shot.request).iter().position(|(own, _)| *own == given);
+                let item = pixels_of(index.expect("what is rescaled is then encoded") as u32);
+                runner.spool.reserve([(item, 3 * u64::from(canvas[0] * canvas[1]) * u64::from(frames))])?;
+                // The upscaler will stretch a draft to the shot's canvas, so its past is stretched the other way.
+                let fit = if given == Given::Past { Fit::Stretch } else { shot.setup.fit };
                 let (frames, pixels) = (FrameBuffer::new(size), runner.spool.writer(item));
-                self.scaler.insert(Scaler { frames, size, canvas, fit: shot.setup.fit, pixels })
+                self.scaler.insert(Scaler { frames, size, canvas, fit, pixels })
             }
         };
-        runner.decode(piece, &Reel::new(file.clone()), scaler)
+        match (given, scene, edit.givens.source.as_ref().and_then(Recording::latents)) {
+            (Given::Past, Some(scene), _) => runner.decode(piece, scene, scaler),
+            (Given::Source, _, Some(file)) => runner.decode(piece, &Reel::new(file.clone()), scaler),
+            _ => Err(Error::unexpected("a step that rescales no latents")),
+        }
+    }
+
+    /// Runs the upscaler on the state that a shot's `draft` passes have left, or else on its source.
+    pub fn enlarge(
+        &mut self,
+        runner: &mut Runner,
+        shot: &Shot,
+        draft: Option<Rc<LatentFile>>,
+        spec: &ProgramSpec,
+    ) -> Result {
+        let Some((request, Scope::Upscale { from })) = shot.enlarging() else {
+            return Err(Error::unexpected("a step that enlarges nothing"));
+        };
+        let shape = LatentShape::of_size(runner.resolved.model(), from, request.frames);
+        let source = shot.setup.edit.as_ref().and_then(|edit| edit.givens.source.as_ref()?.latents());
+        let rows = match draft.as_ref().or(source) {
+            Some(file) => Reel::new(file.clone()).rows(Modality::Video, 0..request.latent_frames())?,
+            // A source that is a clip is the first of the things that were encoded.
+            None => self.encoded.0[Modality::Video as usize].drain(..shape.elements(Modality::Video)).collect(),
+        };
+        let (mut inputs, mut result) = (upscaler_tables(shape.channels[0], from, request.canvas()), Encoded::default());
+        inputs.insert(Input::State(SamplerState::Latents(Modality::Video)), bytes_of(rows));
+        runner.trace_and_run(spec, inputs, &mut result)?;
+        self.enlarged = Some(std::mem::take(&mut result.0[Modality::Video as usize]));
+        Ok(())
+    }
+
+    /// The upscaler's result, for a shot that is given nothing else.
+    pub fn into_enlarged(self) -> Option<Vec<f32>> {
+        self.enlarged
     }
 
     pub fn encode(&mut self, runner: &mut Runner, shot: &Shot, spec: &ProgramSpec) -> Result {
@@ -49,7 +88,7 @@ impl GivenRows {
         for (item, (given, condition)) in (0..).zip(edit.to_encode(request)) {
             // The pixels of latents are in the spool already.
             if let Some(footage) = condition.footage
-                && let Some(clip) = recording(edit, given).clip()
+                && let Some(clip) = clip_of(edit, given)
             {
                 let start = if matches!(given, Given::Past) { clip.picture.frames - OVERLAP_FRAMES } else { 0 };
                 let (mut pixels, stop) = (runner.spool.writer(pixels_of(item)), &runner.resolved.control.stop);
@@ -80,9 +119,15 @@ impl GivenRows {
                 rows[modality as usize] = Reel::new(file.clone()).rows(modality, 0..shape.latents(modality))?;
             }
         }
+        let is_enlarged = self.enlarged.is_some();
+        if let Some(enlarged) = self.enlarged {
+            rows[Modality::Video as usize] = enlarged;
+        }
         let mut encoded = self.encoded.0.map(Vec::into_iter);
         for (given, condition) in edit.to_encode(request) {
-            let counts = [condition.footage_rows(), condition.sound_rows()];
+            // The upscaler has taken the rows of a source that it enlarged.
+            let footage_rows = if is_enlarged && given == Given::Source { 0 } else { condition.footage_rows() };
+            let counts = [footage_rows, condition.sound_rows()];
             for (modality, count) in Modality::BOTH.into_iter().zip(counts).filter(|(_, count)| *count > 0) {
                 let values = encoded[modality as usize].by_ref().take(count as usize * shape.row_width(modality));
                 let mut values = Vec::from_iter(values);
@@ -98,6 +143,10 @@ impl GivenRows {
             if modality == Modality::Audio && edit.givens.soundtrack.is_some() {
                 continue;
             }
+            // A draft has had them rescaled.
+            if modality == Modality::Video && edit.givens.past_canvas.is_some() {
+                continue;
+            }
             let end = scene.shape.latents(modality);
             let overlap = scene.rows(modality, end - OVERLAP_LATENTS[modality as usize]..end)?;
             overwrite_start(&mut rows[modality as usize], &overlap, modality);
@@ -110,9 +159,9 @@ fn pixels_of(item: u32) -> Spooled {
     Spooled::own(Item::Input(Input::Pixels(item)))
 }
 
-fn recording(edit: &Edit, given: Given) -> &Recording {
+fn clip_of(edit: &Edit, given: Given) -> Option<&Rc<SourceClip>> {
     let recording = if matches!(given, Given::Past) { edit.past_recording() } else { edit.givens.source.as_ref() };
-    recording.expect("only what is given is encoded")
+    recording?.clip()
 }
 
 /// The sound to encode. A clip with no sound gives silence.
@@ -120,7 +169,7 @@ fn samples(edit: &Edit, given: Given, condition: Condition) -> Result<[Vec<f32>;
     if let (Given::Soundtrack, Some(part)) = (given, &edit.givens.soundtrack) {
         return part.read_samples();
     }
-    let clip = recording(edit, given).clip().expect("the sound of latents needs no encoding");
+    let clip = clip_of(edit, given).expect("the sound of latents needs no encoding");
     let start = if matches!(given, Given::Past) { samples_in(clip.picture.frames - OVERLAP_FRAMES) } else { 0 };
     clip.read_sound(start..start + u64::from(condition.sound_latents * AUDIO_HOP_SAMPLES))
 }

@@ -108,16 +108,19 @@ impl Leader<'_> {
     fn perform(&mut self, step: &Step) -> Result {
         let runner = &mut self.runner;
         match (step, &mut self.making) {
-            (Step::EncodePrompts { program, shots }, _) => prompts::encode(runner, program, shots)?,
+            (Step::EncodePrompts(program), _) => prompts::encode(runner, self.states, program)?,
             (Step::FitColours(program), _) => self.sampler.fit_colours(runner, self.states, program)?,
             (Step::BeginTake { take, tags_each_shot }, _) => self.begin_take(*take, *tags_each_shot)?,
             (Step::ReleaseFollowers, _) => runner.part()?,
             (_, None) => return Err(Error::unexpected("a step outside any take")),
             (Step::AnnounceShot { shot }, Some(making)) => making.announce_shot(*shot),
             (Step::AnnounceResuming { shot }, Some(making)) => making.announce_resuming(*shot),
-            (Step::RescaleSource { shot, piece }, Some(making)) => making.rescale_source(runner, *shot, piece)?,
-            (Step::EncodeMedia { shot, program }, Some(making)) => making.encode_media(runner, *shot, program)?,
-            (Step::Sample { shot, scene, program, feeds_movie }, Some(making)) => {
+            (Step::Rescale { shot, phase, piece }, Some(making)) => making.rescale(runner, *shot, *phase, piece)?,
+            (Step::EncodeMedia { shot, phase, program }, Some(making)) => {
+                making.encode_media(runner, *shot, *phase, program)?
+            }
+            (Step::Enlarge { shot, program }, Some(making)) => making.enlarge(runner, *shot, program)?,
+            (Step::Sample { shot, scene, program, feeds_movie, .. }, Some(making)) => {
                 self.sampler.sample(runner, making, *shot, *scene, program, *feeds_movie)?
             }
             (Step::JoinShot { shot, scene }, Some(making)) => making.join_shot(*shot, *scene)?,

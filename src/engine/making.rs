@@ -13,6 +13,7 @@ use crate::store::destinations::{FileKind, reserve_number};
 use crate::store::files::Reservation;
 use crate::store::latents::{About, LatentFile, Reel};
 use crate::store::resume::Manifest;
+use h3run_plan::Phase;
 use std::path::PathBuf;
 
 pub struct Making<'a> {
@@ -68,14 +69,20 @@ impl<'a> Making<'a> {
         emit(JobEvent::Resuming { passes_done, passes, state: &self.states.of(&self.take)[shot].path });
     }
 
-    pub fn rescale_source(&mut self, runner: &mut Runner, shot: usize, piece: &Piece) -> Result {
-        let shot = &self.take.shots[shot];
-        self.given.rescale_source(runner, shot, piece).map_err(|error| shot.setup.blame(error))
+    pub fn rescale(&mut self, runner: &mut Runner, shot: usize, phase: Phase, piece: &Piece) -> Result {
+        let shot = self.take.shots[shot].in_phase(phase);
+        self.given.rescale(runner, &shot, piece, self.reels.last()).map_err(|error| shot.setup.blame(error))
     }
 
-    pub fn encode_media(&mut self, runner: &mut Runner, shot: usize, program: &ProgramSpec) -> Result {
-        let shot = &self.take.shots[shot];
-        self.given.encode(runner, shot, program).map_err(|error| shot.setup.blame(error))
+    pub fn encode_media(&mut self, runner: &mut Runner, shot: usize, phase: Phase, program: &ProgramSpec) -> Result {
+        let shot = self.take.shots[shot].in_phase(phase);
+        self.given.encode(runner, &shot, program).map_err(|error| shot.setup.blame(error))
+    }
+
+    pub fn enlarge(&mut self, runner: &mut Runner, index: usize, program: &ProgramSpec) -> Result {
+        let (shot, draft_passes) = (&self.take.shots[index], self.take.shots[index].request.schedule.draft_passes());
+        let draft = if draft_passes > 0 { Some(self.saved_state(index, draft_passes)?.into()) } else { None };
+        self.given.enlarge(runner, shot, draft, program).map_err(|error| shot.setup.blame(error))
     }
 
     /// Opens a shot's state, and fails unless it has had exactly `passes_done` passes.

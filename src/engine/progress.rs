@@ -31,8 +31,13 @@ struct StageCounter {
 }
 
 impl Progress {
-    pub fn new(program: &Program, planned: PlannedSeconds, time_left: TimeLeft) -> Self {
-        Self { stages: program.stages.iter().map(StageCounter::new).collect(), planned, time_left }
+    /// `passes` are those of the whole shot, of which the program may run only some.
+    pub fn new(program: &Program, passes: u32, planned: PlannedSeconds, time_left: TimeLeft) -> Self {
+        Self {
+            stages: program.stages.iter().map(|stage| StageCounter::new(stage, passes)).collect(),
+            planned,
+            time_left,
+        }
     }
 
     /// The time left, with all that has run of this program taken into account.
@@ -99,7 +104,7 @@ impl Progress {
 }
 
 impl StageCounter {
-    fn new(StageOps { id, ops, .. }: &StageOps) -> Self {
+    fn new(StageOps { id, ops, .. }: &StageOps, passes: u32) -> Self {
         let first_pass = ops.iter().find_map(|op| if let Op::EndPass(pass) = op { Some(*pass as usize) } else { None });
         let (mut steps, mut pass_ends) = (0, Vec::new());
         for op in ops {
@@ -110,7 +115,7 @@ impl StageCounter {
             stage: *id,
             steps,
             steps_done: 0,
-            passes: first_pass.unwrap_or(0) + pass_ends.len(),
+            passes: if pass_ends.is_empty() { 0 } else { passes as usize },
             passes_done: first_pass.unwrap_or(0),
             elapsed: Duration::ZERO,
             take_left: Duration::ZERO,

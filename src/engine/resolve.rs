@@ -60,7 +60,7 @@ fn resolve_good_lines(
         Some(envelope) if !is_run => envelope.largest()?,
         _ => Defaults::USUAL,
     };
-    let defaults = Defaults { preset: run.lossy.preset(), ..defaults };
+    let defaults = with_choices(defaults, &submission);
     let lines = measure_lines(&submission, defaults, problems)?;
     let (lines, file_uses) = check_lines(lines, &submission, is_run, &control, problems)?;
 
@@ -78,7 +78,7 @@ fn resolve_good_lines(
 
     // A batch that will be refused is still checked further, to list every bad line, but nothing is fetched for it.
     let purpose = if problems.is_fatal() { Purpose::Plan } else { purpose };
-    let checkpoints = open(holdings, &submission.weights, &lines, purpose)?;
+    let checkpoints = open(holdings, &submission, &lines, purpose)?;
     let machine = machine.or_cpu_for(device, dit_parameters(checkpoints.first.model()));
     if is_run {
         machine.check_usable()?;
@@ -137,6 +137,10 @@ fn resolve_good_lines(
     })
 }
 
+fn with_choices(defaults: Defaults, Submission { settings, .. }: &Submission) -> Defaults {
+    Defaults { preset: settings.run.lossy.preset(), has_upscaler: settings.weights.upscaler.is_some(), ..defaults }
+}
+
 /// Checks the lines' prompts, outputs and inputs.
 fn check_lines(
     lines: Lines<MeasuredLine>,
@@ -183,11 +187,11 @@ pub fn file_uses(Submission { inputs, weights, settings, ranks, .. }: &Submissio
 
 pub fn fetch(holdings: &mut Holdings, submission: &Submission, purpose: Purpose, control: &Control) -> Result {
     let mut problems = Problems::new(submission);
-    let lines = measure_lines(submission, Defaults::USUAL, &mut problems)?;
+    let defaults = with_choices(Defaults::USUAL, submission);
+    let lines = measure_lines(submission, defaults, &mut problems)?;
     problems.settle()?;
-    let checkpoints = open(holdings, &submission.weights, &lines, purpose)?;
-    let lines =
-        into_takes(lines, Some(checkpoints.first.weights.tokenizer()?), &checkpoints, Defaults::USUAL, &mut problems)?;
+    let checkpoints = open(holdings, submission, &lines, purpose)?;
+    let lines = into_takes(lines, Some(checkpoints.first.weights.tokenizer()?), &checkpoints, defaults, &mut problems)?;
     problems.settle()?;
     let takes = Vec::from_iter(lines.into_values().flatten());
     for checkpoint in checkpoints.iter() {
@@ -205,12 +209,15 @@ pub fn fetch(holdings: &mut Holdings, submission: &Submission, purpose: Purpose,
 /// Opens one checkpoint for each DiT that is used.
 fn open(
     holdings: &mut Holdings,
-    options: &WeightOptions,
+    submission: &Submission,
     lines: &Lines<MeasuredLine>,
     purpose: Purpose,
 ) -> Result<Checkpoints> {
     let setups = Vec::from_iter(lines.values().flat_map(|line| &line.timeline.setups));
-    let needs_encoders = setups.iter().any(|setup| setup.may_encode());
+    let preset = submission.settings.run.lossy.preset();
+    let needs_encoders = setups.iter().any(|setup| setup.may_encode(preset));
+    let upscaler_need = setups.iter().map(|setup| setup.upscaler_need(preset)).max().unwrap_or_default();
+    let options = WeightOptions { upscaler_need, ..submission.weights.clone() };
     let first = setups[0].size.transformer();
     let second = setups.iter().map(|setup| setup.size.transformer()).find(|&dit| dit != first);
     let dits = PerDit { first, second: second.map(|dit| (dit, dit)) };
@@ -224,6 +231,7 @@ fn into_takes(
     defaults: Defaults,
     problems: &mut Problems,
 ) -> Result<Lines<Vec<Take>>> {
+    let defaults = Defaults { has_upscaler: checkpoints.first.model().variant.upscaler_channels.is_some(), ..defaults };
     problems.sift(lines, |line| {
         check_channels(&line.timeline, checkpoints.first.model()).map_err(|error| error.on_line(&line.spec.place))?;
         line.into_takes(tokenizer.as_ref(), |dit| &checkpoints.of(dit).weights.recipe, defaults)

@@ -89,7 +89,7 @@ impl Resolved {
                 .check_at_hand(&shot.groups(&planner.model, planner.target), &[&shot.token_ids])?;
         }
         for step in &job.steps {
-            if let Step::EncodePrompts { program, .. } = step {
+            if let Step::EncodePrompts(program) = step {
                 program.plan_within(job.memory.program_bytes())?.bind(&program.trace())?;
             }
         }

@@ -143,7 +143,8 @@ impl<'a> Runner<'a> {
         let homes = arena.kept.homes(program, arena.bytes, digest);
         let residency = &Residency::with_homes(&bound, self.memory.program_bytes(), &homes);
 
-        let progress = Progress::new(program, spec.seconds(&self.rates), self.time_left.clone());
+        let progress =
+            Progress::new(program, spec.request.schedule.passes(), spec.seconds(&self.rates), self.time_left.clone());
         let (bound, spool, observer, stop) = (&bound, &self.spool, &progress, &*control.stop);
         let link = self.team.as_ref().map(|team| &team.link as &dyn Link);
         let execution = Execution { bound, residency, inputs, weights, source, spool, link, observer, stop };

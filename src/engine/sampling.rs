@@ -13,10 +13,10 @@ use crate::output::Movie;
 use crate::output::preview::{Colours, Previewer};
 use crate::request::Take;
 use crate::runtime::executor::Sink;
-use crate::runtime::inputs::Inputs;
+use crate::runtime::inputs::{Inputs, bytes_of};
 use crate::store::files::PendingFile;
 use crate::store::latents::{LatentShape, Latents};
-use h3run_plan::{Item, Modality, Numerics, Output, Request, SamplerState, Spooled};
+use h3run_plan::{Input, Item, Modality, Numerics, Output, Request, SamplerState, Schedule, Spooled};
 use std::path::Path;
 
 /// What the shots of a job have in common.
@@ -58,29 +58,39 @@ impl Sampler {
         feeds_movie: bool,
     ) -> Result {
         let (states, take, resolved) = (making.states, &making.take, runner.resolved);
-        let (shot, model, first_pass) = (&take.shots[index], resolved.model(), making.start.first_passes[index]);
-        let (request, has_passes_left) = (&shot.request, !making.start.is_sampled(index));
-        let numerics = resolved.planners.numerics(shot);
-        if Some(&numerics) != self.announced.as_ref() {
+        let (request, model, whole) = (&spec.request, resolved.model(), &take.shots[index]);
+        let (schedule, has_passes_left) = (&request.schedule, !making.start.is_sampled(index));
+        let shot = whole.in_phase(schedule.phase());
+        let first_pass = making.start.first_passes[index].max(schedule.own_passes().start);
+        let numerics = resolved.planners.numerics(whole);
+        if Some(&numerics) != self.announced.as_ref() && first_pass == making.start.first_passes[index] {
             emit(JobEvent::OtherNumerics { numerics: &numerics });
         }
         let mut latents = Latents::new(LatentShape::new(model, request), about_shot(states, take, index, first_pass)?);
-        if first_pass > 0 {
+        if first_pass > schedule.own_passes().start {
             latents.load(making.saved_state(index, first_pass)?)?;
+        } else if first_pass > 0 {
+            latents.load_sound_of_draft(making.saved_state(index, first_pass)?)?;
         }
 
-        let (mut noise, mut inputs) = (Noise::draw(&model.transformer, request, shot.seed), Inputs::new());
-        if has_passes_left && let Some(edit) = &shot.setup.edit {
-            let given = std::mem::take(&mut making.given).into_rows(model, edit, request, making.reels.get(scene));
-            let given = given.map_err(|error| shot.setup.blame(error))?;
-            inputs = edit.start_from(given, &mut noise.latents, row_classes(request), request);
-        }
+        let mut noise = Noise::of_phase(&model.transformer, whole, schedule.phase());
+        let (given, classes) = (std::mem::take(&mut making.given), row_classes_of_phase(&whole.request, request));
+        let mut inputs = if has_passes_left && let Some(edit) = &shot.setup.edit {
+            let given = given.into_rows(model, edit, request, making.reels.get(scene));
+            edit.start_from(given.map_err(|error| shot.setup.blame(error))?, &mut noise.latents, classes, request)
+        } else {
+            let (sigma, enlarged) = (schedule.first_sigma(Modality::Video), given.into_enlarged().unwrap_or_default());
+            for (x, clean) in noise.latents[Modality::Video as usize].iter_mut().zip(enlarged) {
+                *x = (1.0 - sigma) * clean + sigma * *x;
+            }
+            Inputs::from([(Input::RowClasses, bytes_of(classes))])
+        };
         inputs.extend(shot.setup.load_inputs(&resolved.control.stop)?);
-        states.check_inputs_unchanged(shot).map_err(|error| shot.setup.blame(error))?;
+        states.check_inputs_unchanged(&shot).map_err(|error| shot.setup.blame(error))?;
         // Saved latents take the place of the noise.
         inputs.extend(noise.to_inputs().into_iter().chain(latents.to_inputs()));
         let program = runner.trace(spec)?;
-        spool_pass_noise(runner, request, first_pass, noise)?;
+        spool_pass_noise(runner, schedule, first_pass, noise)?;
 
         let previewer = if self.has_previews && has_passes_left {
             Some(self.start_previews(resolved, take, request)?)
@@ -107,18 +117,24 @@ impl Sampler {
 
 /// Draws the noise that re-noising adds. A resumed shot draws that of its earlier passes too, so that the later ones
 /// get the same.
-fn spool_pass_noise(runner: &Runner, Request { schedule, .. }: &Request, first_pass: u32, mut noise: Noise) -> Result {
-    if !schedule.renoises(first_pass) {
-        return Ok(());
-    }
+fn spool_pass_noise(runner: &Runner, schedule: &Schedule, first_pass: u32, mut noise: Noise) -> Result {
     let mut writers = Modality::BOTH.map(|modality| runner.spool.writer(Spooled::own(Item::PassNoise(modality))));
-    for _ in (0..schedule.passes()).filter(|&pass| schedule.renoises(pass)) {
+    for pass in schedule.own_passes() {
         runner.resolved.control.check()?;
-        for (writer, rows) in writers.iter_mut().zip(noise.of_next_pass()) {
-            writer.write(bytemuck::cast_slice(&rows))?;
+        for (modality, rows) in noise.of_next_pass(schedule, pass) {
+            if pass >= first_pass {
+                writers[modality as usize].write(bytemuck::cast_slice(&rows))?;
+            }
         }
     }
     Ok(())
+}
+
+/// AdaLN's class for each row of one phase. The prompt's rows are those of the full size, with its vision blocks.
+fn row_classes_of_phase(whole: &Request, phase: &Request) -> Vec<u32> {
+    let (mut classes, tokens) = (row_classes(phase), whole.tokens as usize);
+    classes[..tokens].copy_from_slice(&row_classes(whole)[..tokens]);
+    classes
 }
 
 /// Where the results of a shot's program go.

@@ -33,6 +33,7 @@ pub struct WeightStamps {
     sampled: BTreeSet<String>,
     /// The stamps of all the other files, which go into the manifest's key.
     pub decoders: BTreeSet<String>,
+    by_component: BTreeMap<Component, BTreeSet<String>>,
     /// The files as the MP4's tags list them.
     pub records: WeightRecords,
 }
@@ -55,7 +56,11 @@ impl<'a> States<'a> {
                 let start =
                     Fingerprint::new().with((resolved.machine.tag(), lossy_tags(resolved, take, shot), interpretation));
                 let previous = own.last().map(|state| &state.fingerprint[..]);
-                let fingerprint = with_request(start.with(sampled), shot, previous, &stamps)?;
+                let mut fingerprint = with_request(start.with(sampled), shot, previous, &stamps)?;
+                if shot.kind().enlarges {
+                    let statistics = &resolved.checkpoint(&shot.request).weights.config.video_statistics;
+                    fingerprint = fingerprint.with((&statistics.latents_mean, &statistics.latents_std));
+                }
                 // A shot that is asked for twice has two states.
                 let repeat = repeats.entry(fingerprint.clone().finish()).and_modify(|count| *count += 1).or_insert(0);
                 own.push(State::new(fingerprint.with(*repeat).finish(), &folder, &take.destinations.paths));
@@ -122,21 +127,28 @@ impl WeightStamps {
             files.extend(pieces.iter().filter_map(|piece| Some((group.component, piece.file?))));
         }
         let (mut sampled, mut decoders, mut records) = (BTreeSet::new(), BTreeSet::new(), WeightRecords::new());
+        let mut by_component = BTreeMap::<_, BTreeSet<_>>::new();
         for (component, file) in files {
             let is_sampled = match component {
                 Component::VideoVae => kind.encodes_footage,
                 Component::AudioVae => kind.encodes_sound,
                 Component::LightDecoder if !planner.model.variant.has_light_decoder => continue,
-                Component::LightDecoder => false,
+                Component::LightDecoder | Component::Decoder => false,
                 _ => true,
             };
             let path = &weights.files[file];
             let own_stamps = if is_sampled { &mut sampled } else { &mut decoders };
             own_stamps.insert(stamps.of(path)?);
+            by_component.entry(component).or_default().insert(stamps.of(path)?);
             let flag = if loras.contains(path) { "lora" } else { flag_of(component).trim_start_matches('-') };
             records.entry(flag.into()).or_default().insert(stamps.record(path)?);
         }
-        Ok(Self { interpretation, sampled, decoders, records })
+        Ok(Self { interpretation, sampled, decoders, by_component, records })
+    }
+
+    /// The stamps of one component's files. A DiT's include those of its LoRAs.
+    pub fn of(&self, component: Component) -> Option<&BTreeSet<String>> {
+        self.by_component.get(&component)
     }
 }
 
@@ -149,7 +161,7 @@ pub fn folder_of_states(take: &Take) -> Result<PathBuf> {
 /// The arithmetic in a fingerprint. A film's shots outlive its decoding, so theirs leaves the decoder out.
 fn lossy_tags(resolved: &Resolved, take: &Take, shot: &Shot) -> Vec<String> {
     let mut tags = resolved.planners.numerics(shot).fingerprint_tags();
-    if take.timeline.is_film && shot.rescaled_canvas().is_none() {
+    if take.timeline.is_film && !shot.decodes_givens() {
         tags.retain(|tag| !Numerics::is_decoder_tag(tag));
     }
     tags

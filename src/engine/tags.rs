@@ -77,7 +77,8 @@ fn about_decoding(states: &States, Take { timeline, .. }: &Take) -> Result<About
     let (planners, file) = (&states.resolved.planners, timeline.earlier_latents());
     let mut about = file.map(|file| file.about.clone()).unwrap_or_default();
     let needs = first_frame_segment(planners, timeline.canvas, timeline.frames()).needs();
-    about.set_decoder_tags(Numerics::of_decoder(&planners.model().variant, &needs.outline).tags());
+    let tags = Numerics::of_decoder(&planners.model().variant, &needs.outline).tags();
+    about.set_decoder_tags(tags, states.resolved.checkpoints.first.weights.decoder_flag());
     if let Some(soundtrack) = &timeline.soundtrack {
         note_new_soundtrack(&mut about, states.stamps.record(&soundtrack.path)?);
     }
@@ -87,10 +88,15 @@ fn about_decoding(states: &States, Take { timeline, .. }: &Take) -> Result<About
 /// The settings of the device, the weights, the arithmetic and one shot.
 fn settings(states: &States, take: &Take, shot: &Shot) -> Result<Map<String, Value>> {
     let resolved = states.resolved;
+    let (mut run_flags, weights) = (resolved.submission.run_flags(), &resolved.checkpoint(&shot.request).weights);
+    // `--like` must not bring back a decoder that the preset had to leave out.
+    if *weights.decoder() != resolved.submission.weights.decoder {
+        run_flags.push(weights.decoder_flag());
+    }
     let of_run = json!({
         "version": 1, "h3run": env!("CARGO_PKG_VERSION"), "device": resolved.machine.tag(),
         "lossy": resolved.planners.numerics(shot).tags(), "weights": states.weights_of([shot]),
-        "run_flags": resolved.submission.run_flags(),
+        "run_flags": run_flags,
         "soundtrack": take.timeline.soundtrack.as_ref().map(|soundtrack| last_name(&soundtrack.path)),
     });
     // The MP4's description cannot hold a NUL, so a prompt that has one is also stored among the flags.
@@ -119,6 +125,7 @@ fn shot_settings(states: &States, shot: &Shot, with_prompt: bool) -> Result<Map<
         "seed": seed, "width": width, "height": height, "num_frames": frames, "passes": schedule.passes(),
         "video_sigmas": rounded(schedule.video_sigmas()), "audio_sigmas": rounded(schedule.audio_sigmas()),
         "video_shift": shifts[0], "audio_shift": shifts[1], "sampler": schedule.method().tag(),
+        "draft_passes": Some(schedule.draft_passes()).filter(|&count| count > 0),
         "flags": flags, "files": BTreeSet::from_iter(&files), "files_in_order": has_namesakes.then_some(&files),
         "aspect": size.aspect, "is_shape_default": (!size.has_shape()).then_some(true),
         "fit": uses_fit(setup).then_some(setup.fit.name()),

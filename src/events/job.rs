@@ -98,6 +98,12 @@ pub enum JobEvent<'a> {
         path: &'a Path,
     },
 
+    /// The cache had this many prompts' embeddings, and this many of AdaLN's tables.
+    PromptsCached {
+        prompts: usize,
+        tables: usize,
+    },
+
     ArenaShared {
         takes: usize,
         forecast: Forecast,

@@ -49,6 +49,10 @@ pub enum WeightsEvent<'a> {
     DecoderLeftOut {
         cause: String,
     },
+    /// A preset's draft passes need the upscaler, which cannot be had.
+    UpscalerLeftOut {
+        cause: String,
+    },
     /// A VAE's file has no latent statistics of its own.
     OfficialStatisticsUsed {
         path: PathBuf,

@@ -29,6 +29,7 @@ pub use time_left::{PlannedSeconds, TimeLeft};
 
 use crate::error::Result;
 use estimate::Rates;
+use h3run_plan::Phase;
 use planner::Origin;
 
 pub struct Job {
@@ -76,7 +77,7 @@ impl Job {
     /// Where the layout of the first shot comes from.
     pub fn origin(&self) -> Result<Origin> {
         for step in &self.steps {
-            if let Step::Sample { program, .. } = step {
+            if let Step::Sample { phase: Phase::Final, program, .. } = step {
                 return Ok(program.plan_within(self.memory.program_bytes())?.origin);
             }
         }

@@ -2,11 +2,12 @@
 
 use super::planners::Planners;
 use super::prompts::SharedPrompts;
-use super::segments::{frame_segments, sound_windows};
+use super::segments::{Piece, frame_segments, sound_windows};
 use super::step::Step;
 use crate::output::preview::fitting_request;
+use crate::request::edit::{Given, Rescaled};
 use crate::request::{Shot, Take};
-use h3run_plan::{AUDIO_HOP_SAMPLES, Ranks, Scope};
+use h3run_plan::{AUDIO_HOP_SAMPLES, Phase, Ranks, Scope};
 
 /// A take, and how far earlier runs have got with it.
 #[derive(Clone)]
@@ -19,10 +20,8 @@ pub struct TakeStart {
 /// Lists this rank's steps. A follower's list lacks the programs that the leader runs alone.
 pub fn steps(takes: &[TakeStart], planners: &Planners, has_previews: bool) -> Vec<Step> {
     let (model, ranks, mut steps) = (planners.model(), planners.ranks(), Vec::new());
-    let prompts = SharedPrompts::new(takes.iter().flat_map(TakeStart::shots_to_run).collect());
-    for program in prompts.programs(planners) {
-        steps.push(Step::EncodePrompts { program, shots: prompts.shots.clone() });
-    }
+    let prompts = SharedPrompts::new(takes.iter().flat_map(TakeStart::shots_to_run));
+    steps.extend(prompts.programs(planners).into_iter().map(Step::EncodePrompts));
     if has_previews && !model.variant.has_light_preview && takes.iter().any(TakeStart::has_passes_left) {
         let request = fitting_request(takes[0].take.timeline.canvas);
         steps.push(Step::FitColours(planners.program(request, Scope::DecodeAlone)));
@@ -42,18 +41,20 @@ pub fn steps(takes: &[TakeStart], planners: &Planners, has_previews: bool) -> Ve
                 if first_pass > 0 && !(timeline.is_film && is_sampled) {
                     steps.push(Step::AnnounceResuming { shot });
                 }
-                if !is_sampled && let Some(canvas) = own.rescaled_canvas() {
-                    for piece in frame_segments(planners, canvas, own.request.frames) {
-                        steps.push(Step::RescaleSource { shot, piece });
+                for phase in own.phases() {
+                    let schedule = &phase.request.schedule;
+                    let (has_passes_left, is_final) =
+                        (first_pass < schedule.own_passes().end, schedule.phase() == Phase::Final);
+                    if has_passes_left {
+                        steps.extend(steps_before_sampling(start, shot, &phase, planners));
                     }
-                }
-                if !is_sampled && let Some(encoding) = own.encoding() {
-                    steps.push(Step::EncodeMedia { shot, program: planners.program(encoding, Scope::Encode) });
-                }
-                if start.runs_sampler(shot) {
-                    let scope = Scope::Sample { first_pass, decodes: decodes_at_once, shared: prompts.place_of(own) };
-                    let (program, feeds_movie) = (planners.sampling(own, scope), shot + 1 == take.shots.len());
-                    steps.push(Step::Sample { shot, scene, program, feeds_movie });
+                    if has_passes_left || (is_final && start.runs_sampler(shot)) {
+                        let (decodes, phase) = (decodes_at_once && is_final, schedule.phase());
+                        let scope = Scope::Sample { first_pass, decodes, shared: prompts.place_of(own) };
+                        let feeds_movie = is_final && shot + 1 == take.shots.len();
+                        let program = planners.sampling(own, phase, scope);
+                        steps.push(Step::Sample { shot, phase, scene, program, feeds_movie });
+                    }
                 }
                 if !decodes_at_once || paths.dump.is_some() {
                     steps.push(Step::JoinShot { shot, scene });
@@ -96,6 +97,29 @@ pub fn steps(takes: &[TakeStart], planners: &Planners, has_previews: bool) -> Ve
         steps.push(Step::FinishTake { keeps_states: timeline.is_film });
     }
     steps.retain(|step| step.program().is_none_or(|program| program.runs_on_this_rank()));
+    steps
+}
+
+/// The steps that turn what one phase of a shot is given into latents of its size. `own` is the shot in that phase.
+fn steps_before_sampling(start: &TakeStart, shot: usize, own: &Shot, planners: &Planners) -> Vec<Step> {
+    let (phase, mut steps) = (own.request.schedule.phase(), Vec::new());
+    if let Some(Rescaled { given, canvas, frames }) = own.rescaled() {
+        let first = if given == Given::Past { start.take.timeline.first_latent_in_scene(shot) } else { 0 };
+        for Piece { program, modality, latents } in frame_segments(planners, canvas, frames) {
+            let piece = Piece { program, modality, latents: first + latents.start..first + latents.end };
+            steps.push(Step::Rescale { shot, phase, piece });
+        }
+    }
+    if let Some(encoding) = own.encoding() {
+        steps.push(Step::EncodeMedia { shot, phase, program: planners.program(encoding, Scope::Encode) });
+    }
+    // Once a pass has followed the upscaler, the saved state holds what came of an enlarged draft.
+    let draft_passes = own.request.schedule.draft_passes();
+    if let Some((request, scope)) = own.enlarging()
+        && (draft_passes == 0 || start.first_passes[shot] <= draft_passes)
+    {
+        steps.push(Step::Enlarge { shot, program: planners.program(request, scope) });
+    }
     steps
 }
 

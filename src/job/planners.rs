@@ -6,7 +6,7 @@ use super::program::{ProgramKind, ProgramSpec};
 use crate::error::{Error, Result};
 use crate::memory::Budget;
 use crate::request::Shot;
-use h3run_plan::{Model, Numerics, Ranks, Request, RequestShape, Scope};
+use h3run_plan::{Model, Numerics, Phase, Ranks, Request, RequestShape, Scope};
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
 
@@ -51,12 +51,12 @@ impl Planners {
         ProgramSpec { planner, request, prompts: Vec::new(), kind }
     }
 
-    pub fn sampling(&self, shot: &Shot, scope: Scope) -> ProgramSpec {
-        let reads_prompt = matches!(scope, Scope::Sample { shared: None, .. });
+    /// The program of one phase of a shot, whose prompt waits in the spool.
+    pub fn sampling(&self, shot: &Shot, phase: Phase, scope: Scope) -> ProgramSpec {
         ProgramSpec {
             planner: self.of(&shot.request).clone(),
-            request: shot.request.clone(),
-            prompts: if reads_prompt { vec![shot.token_ids.clone()] } else { Vec::new() },
+            request: shot.in_phase(phase).request,
+            prompts: Vec::new(),
             kind: ProgramKind::Part { scope, tokens_max: self.worst_case(shot).tokens },
         }
     }

@@ -4,10 +4,12 @@ use super::estimate::Rates;
 use super::planner::{Needs, Plan, Planner};
 use super::time_left::PlannedSeconds;
 use crate::error::Result;
+use crate::request::Shot;
 use h3run_plan::{Program, Request, Scope, kept_share, sketch, trace_shared};
 use std::collections::HashMap;
 use std::rc::Rc;
 
+#[derive(Clone)]
 pub struct ProgramSpec {
     pub planner: Rc<Planner>,
     pub request: Request,
@@ -16,11 +18,29 @@ pub struct ProgramSpec {
     pub kind: ProgramKind,
 }
 
+#[derive(Clone)]
 pub enum ProgramKind {
     /// A part of the work of one request. It is planned for `tokens_max`, so that requests of one shape share a plan.
     Part { scope: Scope, tokens_max: u32 },
-    /// The text encoder and AdaLN for several requests. It makes tables only for those that use this spec's DiT.
-    Shared { requests: Vec<Request>, needs: Rc<Needs> },
+    /// The text encoder and AdaLN, for all of a job's shots at once.
+    Shared { work: PromptWork, needs: Rc<Needs> },
+}
+
+/// What a shared program computes. Its results go to the spool, under the index of their shot.
+#[derive(Clone)]
+pub struct PromptWork {
+    pub shots: Rc<[Shot]>,
+    /// The shots whose prompts it encodes, and those whose AdaLN tables it makes.
+    pub prompts: Vec<u32>,
+    pub tables: Vec<u32>,
+}
+
+impl PromptWork {
+    pub fn trace(&self, planner: &Planner) -> Program {
+        let [prompts, tables] = [&self.prompts, &self.tables]
+            .map(|takes| Vec::from_iter(takes.iter().map(|&take| (take, &self.shots[take as usize].request))));
+        trace_shared(&planner.model, &prompts, &tables, planner.target)
+    }
 }
 
 impl ProgramSpec {
@@ -28,10 +48,17 @@ impl ProgramSpec {
         let Self { planner, request, .. } = self;
         match &self.kind {
             ProgramKind::Part { scope, .. } => planner.trace(request, *scope),
-            ProgramKind::Shared { requests, .. } => {
-                trace_shared(&planner.model, &Vec::from_iter(requests), request.transformer(), planner.target)
-            }
+            ProgramKind::Shared { work, .. } => work.trace(planner),
         }
+    }
+
+    /// The shared program for a part of this one's work. It has the same needs, and so fits the same plan.
+    pub fn for_part_of_work(&self, part: &PromptWork) -> Self {
+        Self { kind: ProgramKind::Shared { work: part.clone(), needs: self.needs() }, ..self.clone() }
+    }
+
+    pub fn prompt_work(&self) -> Option<&PromptWork> {
+        if let ProgramKind::Shared { work, .. } = &self.kind { Some(work) } else { None }
     }
 
     /// A short stand-in with the same kernels and weights, and how many ops each of its own stands for.

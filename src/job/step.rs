@@ -2,13 +2,13 @@
 
 use super::program::ProgramSpec;
 use super::segments::Piece;
-use crate::request::Shot;
+use h3run_plan::Phase;
 use std::ops::Range;
 
 /// One step of a job. `take` indexes the job's takes, and `shot` and `scene` index the take that was last begun.
 pub enum Step {
-    /// Runs the text encoder and AdaLN once for all these shots, and leaves their results in the spool.
-    EncodePrompts { program: ProgramSpec, shots: Vec<Shot> },
+    /// Runs the text encoder and AdaLN once for all the shots, and leaves their results in the spool.
+    EncodePrompts(ProgramSpec),
     /// Fits the table of colours for previews, unless the cache has one.
     FitColours(ProgramSpec),
 
@@ -18,13 +18,15 @@ pub enum Step {
     AnnounceShot { shot: usize },
     /// Tells the user that a shot goes on from saved state.
     AnnounceResuming { shot: usize },
-    /// Decodes a part of a shot's source, and leaves it in the spool, scaled to the shot's canvas.
-    RescaleSource { shot: usize, piece: Piece },
+    /// Decodes a part of the latents that a shot is given, and leaves it in the spool, scaled to the phase's canvas.
+    Rescale { shot: usize, phase: Phase, piece: Piece },
     /// Runs the VAEs' encoders on the clips and sounds that a shot starts from.
-    EncodeMedia { shot: usize, program: ProgramSpec },
+    EncodeMedia { shot: usize, phase: Phase, program: ProgramSpec },
+    /// Runs the upscaler on the result of a shot's draft passes, or else on its source.
+    Enlarge { shot: usize, program: ProgramSpec },
     /// Runs the sampler, and saves the shot's state after each pass. With `feeds_movie`, all else that the program
     /// makes goes to the take's files: the prompt's embeddings for a dump, and any frames and sound.
-    Sample { shot: usize, scene: usize, program: ProgramSpec, feeds_movie: bool },
+    Sample { shot: usize, phase: Phase, scene: usize, program: ProgramSpec, feeds_movie: bool },
     /// Appends a finished shot's latents to those of its scene.
     JoinShot { shot: usize, scene: usize },
     /// Writes a scene's file for `--save-latents`.
@@ -50,11 +52,12 @@ impl Step {
     /// The program that it runs in the arena, if it has one.
     pub fn program(&self) -> Option<&ProgramSpec> {
         match self {
-            Self::EncodePrompts { program, .. }
+            Self::EncodePrompts(program)
             | Self::FitColours(program)
             | Self::EncodeMedia { program, .. }
+            | Self::Enlarge { program, .. }
             | Self::Sample { program, .. } => Some(program),
-            Self::RescaleSource { piece, .. } | Self::Decode { piece, .. } => Some(&piece.program),
+            Self::Rescale { piece, .. } | Self::Decode { piece, .. } => Some(&piece.program),
             Self::BeginTake { .. }
             | Self::AnnounceShot { .. }
             | Self::AnnounceResuming { .. }

@@ -23,6 +23,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 const LOOK_AHEAD_FRAMES: u32 = FRAMES_PER_SECOND;
 
 /// A file that has been measured.
+#[derive(Clone)]
 pub struct InputFile {
     pub condition: Condition,
     pub path: PathBuf,
@@ -112,6 +113,17 @@ impl InputFile {
         let footage = footage.map(|(_, frames)| Footage { size: canvas, frames });
         let condition = Condition { role: Role::Guide { frame, extra_sound_latents }, footage, sound_latents };
         Self::new(path, condition, clip, fit, sound)
+    }
+
+    /// The same file for a shot on another canvas. Only a reference has a size of its own.
+    pub fn on_canvas(&self, canvas: [u32; 2]) -> Self {
+        let mut file = self.clone();
+        if let Some(footage) = &mut file.condition.footage
+            && file.condition.role != Role::Reference
+        {
+            footage.size = canvas;
+        }
+        file
     }
 
     /// Everything but the file's contents that decides what the model is given: the role, the size, the length and any

@@ -65,7 +65,7 @@ impl MeasuredLine {
             shots.push(shot.map_err(|error| setup.blame(error))?);
         }
         let takes = takes.into_iter().map(|(numbers, destinations)| {
-            let seeded = |shot: &Shot| Shot { seed: shot.setup.spec.seed().unwrap_or(numbers.seed), ..shot.clone() };
+            let seeded = |shot: &Shot| shot.with_seed(shot.setup.spec.seed().unwrap_or(numbers.seed));
             let shots = shots.iter().map(seeded).collect();
             Take { place: place.clone(), numbers, is_seed_random, timeline: timeline.clone(), shots, destinations }
         });

@@ -27,10 +27,13 @@ pub struct Defaults {
     /// The prompt's length, for a plan that has none.
     pub tokens: u32,
     pub preset: Preset,
+    /// Whether there is an upscaler. Before the weights are opened, that is whether `--upscaler` names one.
+    pub has_upscaler: bool,
 }
 
 impl Defaults {
-    pub const USUAL: Self = Self { canvas: [1344, 768], frames: 124, passes: 49, tokens: 512, preset: Preset::Exact };
+    pub const USUAL: Self =
+        Self { canvas: [1344, 768], frames: 124, passes: 49, tokens: 512, preset: Preset::Exact, has_upscaler: false };
 }
 
 /// A shot's canvas. A side that is not given follows what is continued, the source, the first keyframe or 16:9.
@@ -205,5 +208,30 @@ pub fn schedule(settings: &ShotSettings, recipe: &Recipe, defaults: Defaults) ->
     };
     let schedule = schedule.map_err(|problem| Error::bad_input(problem).at(flag))?;
     let full_every = full_every.unwrap_or(defaults.preset.full_every(schedule.passes()));
-    Ok(schedule.with_shortcuts(full_every, exact_passes).with_method(method.unwrap_or(recipe.method())))
+    let draft_passes = draft_passes(settings, schedule.passes(), defaults)?;
+    Ok(schedule
+        .with_draft_passes(draft_passes)
+        .with_shortcuts(full_every, exact_passes)
+        .with_method(method.unwrap_or(recipe.method())))
+}
+
+/// Whether a preset gives this shot draft passes, if there is an upscaler. They would lose a source's detail.
+pub fn preset_drafts(settings: &ShotSettings, preset: Preset) -> bool {
+    preset.has_draft_passes() && settings.schedule.draft_passes.is_none() && settings.edit.source.is_none()
+}
+
+fn draft_passes(settings: &ShotSettings, passes: u32, defaults: Defaults) -> Result<u32> {
+    let refuse = |problem: String, remedy: String| Err(Error::bad_input(problem).at("--draft-passes").remedy(remedy));
+    match settings.schedule.draft_passes {
+        None if defaults.has_upscaler && preset_drafts(settings, defaults.preset) => Ok(passes / 2),
+        None | Some(0) => Ok(0),
+        Some(_) if settings.edit.source.is_some() => {
+            refuse("passes at half size would lose the detail of --source".into(), "leave the flag out".into())
+        }
+        Some(count) if count >= passes => refuse(
+            format!("{count} of {passes} passes would leave none at the full size"),
+            format!("give at most {}", passes - 1),
+        ),
+        Some(count) => Ok(count),
+    }
 }

@@ -39,6 +39,7 @@ struct PlacedShot {
     source: Option<Recording>,
     past: Option<Past>,
     fit: Fit,
+    enlarged_from: Option<[u32; 2]>,
     start_sample: u64,
 }
 
@@ -130,7 +131,11 @@ impl Measurer {
         let (settings, is_cut, fit) = (&spec.shots[index].settings, spec.shots[index].is_cut(), fit_of(spec, index));
         let source = self.source(settings)?;
         measure::check_same_canvas(&settings.size, &spec.shots[0].settings.size, canvas)?;
+        let (mut fit, mut enlarged_from) = (fit, None);
         if let Some(source) = &source {
+            if self.defaults.has_upscaler {
+                (enlarged_from, fit) = source.enlarging(canvas, fit)?;
+            }
             source.announce_fit(canvas, fit);
         }
         let size = Request::of_size(canvas, measure::length(settings, canvas, source.as_ref(), self.defaults)?);
@@ -163,13 +168,17 @@ impl Measurer {
         if scene.frames.end > FILM_FRAMES_MAX {
             return Err(Error::bad_input("the video would last more than a day").remedy("make it in parts"));
         }
-        Ok(PlacedShot { size, source, past, fit, start_sample })
+        Ok(PlacedShot { size, source, past, fit, enlarged_from, start_sample })
     }
 
     fn setup(&mut self, soundtrack: Option<Soundtrack>, spec: &Rc<ShotSpec>, placed: PlacedShot) -> Result<Setup> {
-        let PlacedShot { mut size, source, past, fit, start_sample } = placed;
+        let PlacedShot { mut size, source, past, fit, enlarged_from, start_sample } = placed;
         let soundtrack = soundtrack.map(|track| SoundtrackPart::new(track, start_sample, size.audio_latents()));
-        let edit = Edit::new(Givens { source, past, soundtrack, fit }, &spec.settings.edit, &size)?;
+        let edit = Edit::new(
+            Givens { source, past, soundtrack, fit, enlarged_from, past_canvas: None },
+            &spec.settings.edit,
+            &size,
+        )?;
         let files = self.files(spec, &size, fit)?;
         size.conditions.items = files.iter().map(|file| file.condition).collect();
         size.conditions.keeps_rows = edit.as_ref().map(|edit| edit.keeps_rows(&size)).unwrap_or_default();

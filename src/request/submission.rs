@@ -109,5 +109,9 @@ impl Submission {
 
 fn weight_options(settings: &Settings) -> Result<WeightOptions> {
     let weights = settings.weights.options(settings.run.lossy.decoder(!settings.takes.no_decode))?;
-    Ok(WeightOptions { wants_light_preview: settings.sampling.preview.is_some(), ..weights })
+    Ok(WeightOptions {
+        is_decoder_optional: settings.run.lossy.is_decoder_left_to_preset(),
+        wants_light_preview: settings.sampling.preview.is_some(),
+        ..weights
+    })
 }

@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::media::footage::Picture;
 use crate::media::{Fit, Soundtrack, SourceClip};
 use crate::store::latents::LatentFile;
-use h3run_plan::OVERLAP_FRAMES;
+use h3run_plan::{CHUNK_FRAMES, CHUNK_LATENTS, OVERLAP_FRAMES};
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -53,10 +53,19 @@ impl Timeline {
 
     /// The frame of the video at which a shot begins, counting those that it shares with the shot before.
     pub fn first_frame_of(&self, shot: usize) -> u32 {
-        let scene = self.scenes.iter().find(|scene| scene.shots.contains(&shot)).expect("every shot is in a scene");
+        let scene = self.scene_of(shot);
         let later = &self.setups[shot + 1..scene.shots.end];
         let later_frames: u32 = later.iter().map(|later| later.size.frames - OVERLAP_FRAMES).sum();
         scene.frames.end - later_frames - self.setups[shot].size.frames
+    }
+
+    /// The video latent of its scene at which a shot begins.
+    pub fn first_latent_in_scene(&self, shot: usize) -> u32 {
+        (self.first_frame_of(shot) - self.scene_of(shot).frames.start) / CHUNK_FRAMES * CHUNK_LATENTS
+    }
+
+    fn scene_of(&self, shot: usize) -> &Scene {
+        self.scenes.iter().find(|scene| scene.shots.contains(&shot)).expect("every shot is in a scene")
     }
 
     /// The memory for decoding its pictures and clips. They are decoded one at a time, so only the largest counts.

@@ -6,5 +6,6 @@ pub mod files;
 pub mod fingerprint;
 pub mod latents;
 pub mod places;
+pub mod prompt_cache;
 pub mod resume;
 pub mod search;

@@ -23,6 +23,7 @@ pub fn folder_of(component: Component) -> &'static str {
         Component::VideoVae | Component::Decoder => "vae",
         Component::AudioVae => "audio_vae",
         Component::LightDecoder => "vae_approx",
+        Component::Upscaler => "latent_upscale_models",
     }
 }
 
@@ -34,6 +35,7 @@ pub fn flag_of(component: Component) -> &'static str {
         Component::VideoVae => "--vae",
         Component::AudioVae => "--audio-vae",
         Component::LightDecoder | Component::Decoder => "--decoder",
+        Component::Upscaler => "--upscaler",
     }
 }
 

@@ -30,7 +30,7 @@ pub use formats::format_tag::parse as parse_format_tag;
 pub use formats::header::{Header, dtype_of};
 pub use formats::statistics::Statistics;
 pub use formats::tensor_names::QkvLayout;
-pub use options::{DecoderChoice, LoraChoice, Purpose, WeightOptions};
+pub use options::{DecoderChoice, LoraChoice, Purpose, UpscalerChoice, UpscalerNeed, WeightOptions};
 pub use recipe::Recipe;
 pub use search::by_name::{files_named, find_lora};
 pub use search::finder::ComponentError;

@@ -21,6 +21,26 @@ pub struct WeightOptions {
     pub is_decoder_optional: bool,
     /// Whether TAEH3 should make previews, if it is at hand. It is never fetched for them.
     pub wants_light_preview: bool,
+    pub upscaler: UpscalerChoice,
+    pub upscaler_need: UpscalerNeed,
+}
+
+#[derive(Clone, Default, PartialEq, Eq)]
+pub enum UpscalerChoice {
+    /// The published one, wherever it can be found.
+    #[default]
+    Auto,
+    File(PathBuf),
+}
+
+/// Whether a run uses the latent upscaler. Of several shots' needs, the greatest counts.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum UpscalerNeed {
+    #[default]
+    None,
+    /// Only a preset asks for it, and does without if it cannot be found or fetched.
+    OfPreset,
+    Required,
 }
 
 /// One `--lora`.

@@ -111,6 +111,18 @@ pub fn write_sol_decoder(folder: &Path, model: &Model) -> io::Result<()> {
     std::fs::write(folder.join("vae/minimax_h3_sol_vae.safetensors"), serialize(&tensors)?)
 }
 
+/// Writes a random latent upscaler where ComfyUI would keep it. It has the real depth, and is as narrow as its norms allow.
+pub fn write_upscaler(folder: &Path) -> io::Result<()> {
+    let mut model = model();
+    model.variant.upscaler_channels = Some(32);
+    let (request, scope) = (Request::of_size([32, 32], 22), Scope::Upscale { from: [32, 32] });
+    let groups = groups_of(&model, &request, Target::new(Device::Cpu), scope);
+    let parts = groups.iter().flat_map(|group| &group.parts);
+    let tensors = Vec::from_iter(parts.map(|part| (part, random_bytes(Component::VideoVae, part))));
+    std::fs::create_dir_all(folder.join(folder_of(Component::Upscaler)))?;
+    std::fs::write(folder.join(super::search::upscaler::COMFY_FILE), serialize(&tensors)?)
+}
+
 fn descriptions(model: &Model) -> [(String, Value); 9] {
     let with_statistics = |mut config: Value, channels: u32| {
         let mut generator = Generator::new(channels.into());

@@ -60,3 +60,13 @@ fn a_file_that_is_cut_short_is_refused_before_sampling() {
     sandbox.write(FILE, &sandbox.read(FILE)[..100_000]);
     sandbox.refusal("--decoder light").fails(2, &[FILE, "cut short"]);
 }
+
+#[test]
+fn a_preset_that_cannot_get_its_decoder_uses_the_full_one_and_records_that() {
+    let sandbox = Sandbox::new();
+    sandbox.generate("--preset draft --output first.mp4").succeeds().says(&["leaves out its decoder", "offline mode"]);
+    assert!(sandbox.holds("first.mp4", "--decoder=full") && !sandbox.holds("first.mp4", "light decoder"));
+    sandbox.add_light_decoder();
+    sandbox.run("--like first.mp4 --device cpu --output again.mp4").succeeds();
+    assert!(sandbox.media_of("again.mp4") == sandbox.media_of("first.mp4"));
+}

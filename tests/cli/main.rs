@@ -9,6 +9,7 @@ mod clashes;
 mod comfyui;
 mod decoders;
 mod decoding;
+mod drafts;
 mod edits;
 mod faults;
 mod films;
@@ -36,6 +37,7 @@ mod overnight;
 mod paths;
 mod planning;
 mod presets;
+mod prompt_cache;
 mod pty;
 mod pulling;
 mod ranks;
@@ -65,6 +67,17 @@ fn tiny_model() -> &'static Path {
         let mut demo = Command::new(paths::h3run());
         Run::of(demo.current_dir(&folder).args("demo --device cpu --keep-model model".split(' '))).succeeds();
         folder.join("model")
+    })
+}
+
+/// A cache that can hold no prompts, since a file stands in their folder's place. So every run computes its own.
+fn shared_cache() -> &'static Path {
+    static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+    FOLDER.get_or_init(|| {
+        let folder = paths::scratch().join("cache");
+        std::fs::create_dir_all(folder.join("h3run")).unwrap();
+        std::fs::write(folder.join("h3run/prompts"), "").unwrap();
+        folder
     })
 }
 
@@ -190,7 +203,7 @@ impl Sandbox {
     fn confined(&self, mut command: Command, words: &str) -> Command {
         command.current_dir(self.0.path()).args(words.split_whitespace());
         // The tests share compiled kernels with one another, and nothing with the user.
-        command.env("XDG_CACHE_HOME", paths::scratch().join("cache"));
+        command.env("XDG_CACHE_HOME", shared_cache());
         command.env("XDG_CONFIG_HOME", self.path("config"));
         command.env("HF_HUB_OFFLINE", "1").env("HF_HOME", self.path("hf")).env("HF_HUB_CACHE", self.path("hf/hub"));
         command

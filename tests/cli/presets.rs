@@ -25,9 +25,10 @@ fn a_preset_is_its_flags_and_a_flag_overrides_its_part() {
         ("--preset fast --passes 15", format!("{fast} --passes 15 {int8}")),
         ("--preset fast --passes 15 --linear bf16", format!("{fast} --passes 15")),
         ("--preset fast --passes 15 --decoder-linear auto", format!("{fast} --passes 15 --linear int8")),
-        ("--preset draft", format!("{fast} --linear nvfp4 --full-every 2 --decoder light")),
+        ("--preset draft", format!("{fast} --linear nvfp4 --full-every 2 --decoder light --draft-passes 24")),
+        ("--preset faster --passes 4", format!("{fast} --passes 4 {int8} --decoder sol --draft-passes 2")),
         (
-            "--preset draft --linear fp8 --attention bf16 --sparse-attention none --full-every 1 --decoder full",
+            "--preset draft --linear fp8 --attention bf16 --sparse-attention none --full-every 1 --decoder full --draft-passes 0",
             "--linear fp8 --decoder-linear int8".into(),
         ),
     ] {

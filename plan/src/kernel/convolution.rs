@@ -8,7 +8,7 @@ pub const CONV_PATCH: [u32; 2] = [8, 16];
 
 /// `y = relu(convolution + bias + residual)`. Each of the three last steps is optional.
 ///
-/// It is causal in time: output frame n ends its window at input frame `n * time_stride`.
+/// Output frame n ends its window at input frame `n * time_stride + lead_frames`. With no lead it is causal.
 #[derive(Clone, Debug)]
 pub struct Convolve<T> {
     /// Whole frames, whose channels are a multiple of 8. They have the weight's type, which is f16 or f32.
@@ -31,6 +31,14 @@ pub struct Convolve<T> {
     pub accumulate: bool,
 }
 
+/// The [`Convolve::moments`] of frames that no convolution has written. `window` gives only their size.
+#[derive(Clone, Debug)]
+pub struct PatchMoments<T> {
+    pub x: T,
+    pub moments: T,
+    pub window: ConvWindow,
+}
+
 /// The factors that normalise each group of channels in each frame. All three operands are f32.
 #[derive(Clone, Debug)]
 pub struct GroupNorm<T> {
@@ -38,7 +46,7 @@ pub struct GroupNorm<T> {
     pub moments: T,
     /// Two rows: the norm's weight and its bias.
     pub affine: T,
-    /// A row for each frame: the scale of each channel, and then its shift.
+    /// A row for each frame: the scale of each channel, and then its shift. With one row, all the frames count as one.
     pub y: T,
     /// The pixels in one frame.
     pub pixels: u32,
@@ -59,6 +67,8 @@ pub struct ConvWindow {
     pub taps: u32,
     pub stride: u32,
     pub time_stride: u32,
+    /// How far the window reaches ahead in time. Frames past the last count as zeros.
+    pub lead_frames: u32,
     /// The padding above and to the left. The other two edges get as much as they need.
     pub padding: u32,
     pub padding_mode: PaddingMode,

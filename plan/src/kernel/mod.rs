@@ -59,6 +59,7 @@ pub enum Kernel<T> {
     Rope(Rope<T>),
     Interpolate(Interpolate<T>),
     Transpose(Transpose<T>),
+    PatchMoments(PatchMoments<T>),
     GroupNorm(GroupNorm<T>),
     Convolve(Convolve<T>),
     PixelShuffle(PixelShuffle<T>),
@@ -285,6 +286,7 @@ impl<T> Kernel<T> {
             Self::Rope(k) => map!(Rope, k: qkv: Update, rope: Read; bias?;),
             Self::Interpolate(k) => map!(Interpolate, k: table: Read, indices: Read, shares: Read, y: Write;;),
             Self::Transpose(k) => map!(Transpose, k: x: Read, y: Write;; run),
+            Self::PatchMoments(k) => map!(PatchMoments, k: x: Read, moments: Write;; window),
             Self::GroupNorm(k) => map!(GroupNorm, k: moments: Read, affine: Read, y: Write;; pixels, groups, eps),
             Self::Convolve(k) => map!(
                 Convolve, k: x: Read, weight: Read, y: if k.accumulate { Update } else { Write };

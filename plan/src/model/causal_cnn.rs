@@ -174,6 +174,7 @@ impl CausalCnn {
             taps,
             stride,
             time_stride,
+            lead_frames: 0,
             padding: if stride == 1 { taps / 2 } else { 0 },
             padding_mode: PaddingMode::Reflect,
         };

@@ -61,7 +61,7 @@ struct Dit<'a> {
     shares: Shares,
 }
 
-/// Runs the passes from `first_pass` on, and returns the video's latents and the audio's to the leader.
+/// Runs the phase's passes from `first_pass` on, and returns the video's latents and the audio's to the leader.
 pub fn sample(
     p: &mut Tracer,
     dims: &DitDims,
@@ -71,11 +71,12 @@ pub fn sample(
     encoded: &Encoded,
 ) -> Option<[Tensor; 2]> {
     let (rows, width, is_leader) = (request.rows(), dims.hidden_size, p.target.ranks.is_leader());
+    let passes = first_pass.max(request.schedule.own_passes().start)..request.schedule.own_passes().end;
     let classes = is_leader.then(|| p.upload("row_classes", Input::RowClasses, I32, rows, 1));
     let rope = p.upload("rope", Input::SequenceRope, F32, rows, 6 * dims.rope_freq_dim);
     let [video, audio] = Modality::BOTH.map(|modality| {
         let [_, channels] = SamplerState::Latents(modality).size(dims, request);
-        (is_leader.then(|| Sampler::begin(p, dims, request, modality)), channels)
+        (is_leader.then(|| Sampler::begin(p, dims, request, modality, passes.start)), channels)
     });
 
     let (video_rows, audio_rows) = (request.video_range(), request.audio_range());
@@ -108,7 +109,7 @@ pub fn sample(
         (true, Some(_)) if pass >= schedule.shortcuts().exact_passes => PassKind::Routed,
         (true, _) => PassKind::Full,
     };
-    for (pass, kind) in p.repeat_by_kind(first_pass..schedule.passes(), kind_of) {
+    for (pass, kind) in p.repeat_by_kind(passes, kind_of) {
         match kind {
             PassKind::Full => dit.run(p, &stack, pass),
             PassKind::Routed => dit.run(p, &routed.unwrap_or(stack), pass),

@@ -197,6 +197,7 @@ impl Conv2d {
             taps,
             stride: 1,
             time_stride: 1,
+            lead_frames: 0,
             padding: taps / 2,
             padding_mode,
         };

@@ -25,6 +25,7 @@ mod shares;
 mod sol_decode;
 mod stack;
 mod text;
+mod upscale;
 mod video_decode;
 mod video_encode;
 mod video_weights;
@@ -32,6 +33,7 @@ mod vision;
 
 pub use adaln::RowClass;
 pub use light_decode::LIGHT_DECODER_CHANNELS;
+pub(crate) use upscale::NORM_GROUPS as UPSCALER_NORM_GROUPS;
 pub use video_decode::{PIXEL_MEAN, PIXEL_STD};
 
 use crate::numerics::source_dtype;
@@ -47,10 +49,10 @@ use std::collections::BTreeMap;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scope {
     Sample {
-        /// The pass to start at. Any but 0 starts from saved state instead of noise.
+        /// The pass to start at, unless the request's phase begins later. Any but 0 starts from saved state.
         first_pass: u32,
         decodes: bool,
-        /// Where the prompt and the AdaLN tables are, if a batch has already computed them.
+        /// Where the prompt and the AdaLN tables are, if [`trace_shared`] has already computed them.
         shared: Option<Shared>,
     },
     /// Only the two decoders, on finished latents.
@@ -63,18 +65,20 @@ pub enum Scope {
     DecodeAlone,
     /// Only the audio decoder, on this many latents of each channel.
     DecodeSound { latents: u32 },
+    /// Only the upscaler, from latents of this canvas to the request's.
+    Upscale { from: [u32; 2] },
 }
 
 impl Scope {
     pub const WHOLE: Self = Self::Sample { first_pass: 0, decodes: true, shared: None };
 
     /// Whether a follower has any part in it. The leader runs the light decoder, the Sol decoder and the audio decoder
-    /// alone, and encodes what an edit starts from.
+    /// alone, and encodes or enlarges what a shot starts from.
     pub fn has_followers(self, variant: &Variant) -> bool {
         match self {
             Self::Sample { .. } => true,
             Self::Decode | Self::DecodeFrames(_) => !variant.has_light_decoder && !variant.has_sol_decoder(),
-            Self::Encode | Self::DecodeAlone | Self::DecodeSound { .. } => false,
+            Self::Encode | Self::DecodeAlone | Self::DecodeSound { .. } | Self::Upscale { .. } => false,
         }
     }
 }
@@ -82,8 +86,8 @@ impl Scope {
 /// The takes of the spool under which [`trace_shared`] has left one request's results.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Shared {
-    prompt: u32,
-    tables: u32,
+    pub prompt: u32,
+    pub tables: u32,
 }
 
 impl Shared {
@@ -137,6 +141,7 @@ fn record(mut p: Tracer, model: &Model, request: &Request, scope: Scope) -> (Pro
         }
         Scope::Decode => decode(&mut p, model, request, |p| [upload(p, video_state), upload(p, audio_state)]),
         Scope::Encode => encode_sources(&mut p, model, request),
+        Scope::Upscale { from } => p.stage(Stage::Upscale, |p| upscale::enlarge(p, model, request, from)),
         Scope::DecodeFrames(_) | Scope::DecodeAlone => p.stage(Stage::VideoDecode, |p| {
             let segment = if let Scope::DecodeFrames(segment) = scope { segment } else { Segment::WHOLE };
             let latents = upload(p, video_state);
@@ -223,25 +228,20 @@ fn sample(
     p.stage(Stage::Denoise, |p| denoise::sample(p, dit, request, first_pass, &prepared, &Encoded { footage, sound }))
 }
 
-/// The text encoder and the AdaLN projections for several requests, with each layer read only once. Inputs and results
-/// wait in the spool, so the arena is no larger than for the largest request alone.
-///
-/// Each DiT has a program of its own, which makes the tables of the requests that use it. The program of the first
-/// request's DiT also encodes all the prompts.
-pub fn trace_shared(model: &Model, requests: &[&Request], dit: Component, target: Target) -> Program {
+/// The text encoder for `prompts` and the AdaLN projections for `tables`, with each layer read only once. Each request
+/// comes with its take in the spool, where inputs and results wait. So the arena is no larger than for the largest
+/// request alone. All of `tables` must use the same DiT.
+pub fn trace_shared(model: &Model, prompts: &[(u32, &Request)], tables: &[(u32, &Request)], target: Target) -> Program {
     let mut p = Tracer::new(&model.variant, target, Detail::Whole);
-    let takes = Vec::from_iter((0..).zip(requests.iter().copied()));
-    if requests[0].transformer() == dit {
-        if requests.iter().any(|request| request.conditions.needs_vision()) {
-            p.stage(Stage::Vision, |p| vision::encode_all(p, &model.vision, &takes));
-        }
-        p.stage(Stage::Text, |p| text::encode_all(p, model, &takes));
+    if prompts.iter().any(|(_, request)| request.conditions.needs_vision()) {
+        p.stage(Stage::Vision, |p| vision::encode_all(p, &model.vision, prompts));
     }
-    let owners =
-        Vec::from_iter(takes.into_iter().filter(|&(take, request)| {
-            request.transformer() == dit && Shared::of(requests, take as usize).tables == take
-        }));
-    p.stage(Stage::Modulation, |p| adaln::tabulate_all(p, &model.transformer, &owners));
+    if !prompts.is_empty() {
+        p.stage(Stage::Text, |p| text::encode_all(p, model, prompts));
+    }
+    if !tables.is_empty() {
+        p.stage(Stage::Modulation, |p| adaln::tabulate_all(p, &model.transformer, tables));
+    }
     p.finish().0
 }
 

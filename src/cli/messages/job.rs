@@ -1,7 +1,7 @@
 //! The words for events from resolving, resuming and running takes.
 
 use super::progress;
-use crate::cli::terminal::{say, say_event};
+use crate::cli::terminal::{say, say_event, say_in_detail};
 use crate::engine::Machine;
 use crate::error::Error;
 use crate::events::{JobEvent, LastSeen};
@@ -28,6 +28,10 @@ pub fn tell(event: JobEvent) {
     say(match event {
         StageAdvanced(now) => return progress::show(now),
         StageEnded { stage, took } => return progress::end(stage, took),
+
+        PromptsCached { prompts, tables } => {
+            return say_in_detail(format_args!("From the cache: prompt embeddings {prompts}, AdaLN tables {tables}"));
+        }
 
         FramesRoundedUp { asked, frames } => {
             format!("note: H3 makes 17n + 5 frames, at least 22, so {asked} is rounded up to {frames}")

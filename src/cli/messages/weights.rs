@@ -39,6 +39,7 @@ pub fn tell(event: WeightsEvent) {
         DecoderLeftOut { cause } => {
             say(format_args!("warning: the preset leaves out its decoder, and uses the slower full one: {cause}"))
         }
+        UpscalerLeftOut { cause } => say(format_args!("warning: the preset leaves out its half-size passes: {cause}")),
         FetchingPinned { url, path } => say(format_args!("Fetching {url} to {}", path.display())),
         OfficialStatisticsUsed { path } => {
             say(format_args!("note: {} has no latent statistics, so the official ones are used", path.display()))

@@ -3,8 +3,10 @@
 mod encoders;
 mod noise;
 mod positions;
+mod upscaler;
 
 pub use noise::Noise;
+pub use upscaler::upscaler_tables;
 
 use crate::runtime::inputs::{Inputs, bytes_of};
 use crate::store::latents::LatentLayout;
@@ -83,7 +85,8 @@ pub fn compute(input: Input, config: &Config, request: &Request) -> Vec<u8> {
         | Input::KeptLatents(_)
         | Input::Patches(_)
         | Input::Pixels(_)
-        | Input::Sound(_) => {
+        | Input::Sound(_)
+        | Input::Upscaler(_) => {
             unreachable!("{input:?} is made before the others")
         }
     }

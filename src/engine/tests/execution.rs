@@ -101,7 +101,7 @@ fn the_hot_path_allocates_nothing() {
 #[test]
 fn waiting_on_disk_allocates_nothing() {
     let shared = |model: &Model, request: &Request| {
-        trace_shared(model, &[request; 2], request.transformer(), Target::new(Device::Cpu))
+        trace_shared(model, &[(0, request), (1, request)], &[(0, request)], Target::new(Device::Cpu))
     };
     assert_eq!(allocations(&Fixture::of(None, &tiny::model(), Vec::new(), 22, shared), Io::Direct, false), 0);
 }

@@ -57,7 +57,7 @@ impl Studio {
         let mut fields = json!({
             "prompt": "A fox.", "width": 32, "height": 32, "num_frames": 22, "passes": 2, "device": self.device,
             "model_path": "model", "save_latents": path("latents"), "no_decode": true, "output": path("clip.mp4"),
-            "report": path("report"), "fresh": true,
+            "report": path("report"), "fresh": true, "prompt_cache": 0,
         });
         fields.as_object_mut().unwrap().extend(changes.as_object().cloned().unwrap());
         fields["model_path"] = json!(path(fields["model_path"].as_str().unwrap()));

@@ -27,6 +27,10 @@ pub struct Givens {
     pub past: Option<Past>,
     pub soundtrack: Option<SoundtrackPart>,
     pub fit: Fit,
+    /// The canvas of the source's latents, if the upscaler takes them to the shot's.
+    pub enlarged_from: Option<[u32; 2]>,
+    /// The canvas of the latents that it goes on from, if that is not its own. It is so for a draft.
+    pub past_canvas: Option<[u32; 2]>,
 }
 
 impl Givens {
@@ -62,6 +66,9 @@ impl Givens {
         for (role, recording) in [("source", self.source.as_ref()), ("past", self.past_recording())] {
             let own = recording.map(|recording| recording.conversions(canvas, self.fit)).unwrap_or_default();
             all.extend(own.into_iter().map(|conversion| format!("{role}: {conversion}")));
+        }
+        if let Some(from) = self.enlarged_from {
+            all.push(format!("source: enlarged from {from:?}"));
         }
         if let Some(clip) = self.past_clip_for_sound()
             && clip.missing_samples() > 0

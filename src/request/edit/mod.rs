@@ -12,5 +12,5 @@ mod soundtrack;
 
 pub use givens::{Givens, OVERLAP_LATENTS, Past};
 pub use recording::{Recording, is_safetensors};
-pub use shot_edit::{Edit, Given};
+pub use shot_edit::{Edit, Given, Rescaled};
 pub use soundtrack::SoundtrackPart;

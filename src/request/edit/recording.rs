@@ -4,6 +4,7 @@ use crate::error::{Error, Result};
 use crate::media::{Fit, SourceClip};
 use crate::store::fingerprint::Stamps;
 use crate::store::latents::{About, LatentFile};
+use h3run_plan::PATCH_PIXELS;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -62,6 +63,30 @@ impl Recording {
     /// Says how its frames will be scaled, if they will be.
     pub fn announce_fit(&self, canvas: [u32; 2], fit: Fit) {
         fit.announce_scaling(self.path(), self.size(), canvas);
+    }
+
+    /// The canvas from which the upscaler takes it to a larger one, and the fit that this amounts to. A clip is encoded at
+    /// about its own size. There is no such canvas unless `canvas` is larger.
+    pub fn enlarging(&self, canvas: [u32; 2], fit: Fit) -> Result<(Option<[u32; 2]>, Fit)> {
+        let own = self.size();
+        let (from, fit) = match self {
+            Self::Clip(_) if own.iter().all(|side| side.is_multiple_of(PATCH_PIXELS)) && !fit.crops(own, canvas) => {
+                (own, fit)
+            }
+            Self::Clip(_) => {
+                let scale = (f64::from(own[0]) / f64::from(canvas[0])).min(f64::from(own[1]) / f64::from(canvas[1]));
+                let patches = canvas.map(|side| (f64::from(side / PATCH_PIXELS) * scale).round().max(1.0) as u32);
+                (patches.map(|count| count.saturating_mul(PATCH_PIXELS)), fit)
+            }
+            Self::Latents(_) if own == canvas || own[0] > canvas[0] || own[1] > canvas[1] => return Ok((None, fit)),
+            Self::Latents(_) if fit == Fit::Crop && Fit::Auto.crops(own, canvas) => {
+                let error = Error::bad_input("the upscaler stretches latents to the canvas, and cannot crop them");
+                return Err(error.at("--fit crop").remedy("give a canvas of their shape, or leave --upscaler out"));
+            }
+            Self::Latents(_) => (own, Fit::Stretch),
+        };
+        let is_larger = from != canvas && from[0] <= canvas[0] && from[1] <= canvas[1];
+        Ok((is_larger.then_some(from), fit))
     }
 
     /// Lists each conversion of its frames and its sound that `fit` does not imply, for the fingerprint.

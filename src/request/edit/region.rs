@@ -23,6 +23,11 @@ impl Region {
         Self { spans, patches: vec![true; request.rows_per_frame() as usize] }
     }
 
+    /// The same span of time, and all of each frame of another canvas.
+    pub fn on_canvas_of(&self, request: &Request) -> Self {
+        Self { spans: self.spans.clone(), ..Self::whole(request) }
+    }
+
     /// Leaves only the latents whose time overlaps these seconds.
     pub fn limit_to_seconds(&mut self, [start, end]: [f64; 2]) {
         let edges: [fn(u32) -> f64; 2] = [

@@ -24,11 +24,18 @@ pub struct Edit {
 }
 
 /// The givens that may have to be encoded.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Given {
     Source,
     Soundtrack,
     Past,
+}
+
+/// Latents of another canvas, which are decoded, scaled and encoded again. Interpolating them would leave specks and grids.
+pub struct Rescaled {
+    pub given: Given,
+    pub canvas: [u32; 2],
+    pub frames: u32,
 }
 
 impl Edit {
@@ -78,6 +85,18 @@ impl Edit {
         Ok(Some(Self { givens, region, keeps_source, conversions }))
     }
 
+    /// The same edit for the draft of a shot on `canvas`. Such a shot has no source.
+    pub fn for_draft(&self, canvas: [u32; 2], draft: &Request) -> Self {
+        let follows_latents = self.givens.past.is_some() && self.past_recording().and_then(Recording::clip).is_none();
+        let givens = Givens { past_canvas: follows_latents.then_some(canvas), ..self.givens.clone() };
+        Self {
+            givens,
+            region: self.region.on_canvas_of(draft),
+            keeps_source: self.keeps_source,
+            conversions: Vec::new(),
+        }
+    }
+
     /// Whether it keeps any rows of the video, and any of the audio.
     pub fn keeps_rows(&self, request: &Request) -> [bool; 2] {
         Modality::BOTH.map(|modality| self.region.keeps_any(modality, request))
@@ -105,7 +124,8 @@ impl Edit {
 
     /// Whether any VAE's encoder may be needed, whatever the schedule.
     pub fn may_encode(&self, request: &Request) -> bool {
-        let is_scaled = self.givens.source.as_ref().is_some_and(|source| source.size() != request.canvas());
+        let is_other_size = self.givens.source.as_ref().is_some_and(|source| source.size() != request.canvas());
+        let is_scaled = is_other_size && self.givens.enlarged_from.is_none();
         let has_clip = self.givens.source.iter().chain(self.past_recording()).any(|given| given.clip().is_some());
         is_scaled || has_clip || self.givens.soundtrack.is_some()
     }
@@ -121,25 +141,26 @@ impl Edit {
         if is_used && !is_replaced { self.givens.source.as_ref() } else { None }
     }
 
-    /// What has to go through the VAEs' encoders. Latents of another size are decoded, scaled and encoded again,
-    /// since interpolating them would leave specks and grids.
+    /// What has to go through the VAEs' encoders.
     pub fn to_encode(&self, request: &Request) -> Vec<(Given, Condition)> {
         let size = request.canvas();
-        let condition = |frames, has_footage: bool, sound_latents| Condition {
+        let condition = |size, frames, has_footage: bool, sound_latents| Condition {
             role: Role::Source,
             footage: has_footage.then_some(Footage { size, frames }),
             sound_latents,
         };
         let [video, audio] = Modality::BOTH.map(|modality| self.source_for(modality, request));
-        let has_pixels = video.is_some_and(|source| source.clip().is_some() || source.size() != size);
-        let follows_clip = self.past_recording().and_then(Recording::clip).is_some();
+        let source_size = self.givens.enlarged_from.unwrap_or(size);
+        let has_pixels = video.is_some_and(|source| source.clip().is_some() || source.size() != source_size);
+        let past_has_pixels =
+            self.past_recording().and_then(Recording::clip).is_some() || self.givens.past_canvas.is_some();
         let of_source = if audio.and_then(Recording::clip).is_some() { request.audio_latents() } else { 0 };
         let of_soundtrack = self.givens.soundtrack.as_ref().map_or(0, SoundtrackPart::encoded_latents);
         let of_past = if self.givens.past_clip_for_sound().is_some() { self.givens.past_sound_latents() } else { 0 };
         let all = [
-            (Given::Source, condition(request.frames, has_pixels, of_source)),
-            (Given::Soundtrack, condition(request.frames, false, of_soundtrack)),
-            (Given::Past, condition(OVERLAP_FRAMES, follows_clip, of_past)),
+            (Given::Source, condition(source_size, request.frames, has_pixels, of_source)),
+            (Given::Soundtrack, condition(size, request.frames, false, of_soundtrack)),
+            (Given::Past, condition(size, OVERLAP_FRAMES, past_has_pixels, of_past)),
         ];
         all.into_iter().filter(|(_, condition)| condition.footage_rows() + condition.sound_rows() > 0).collect()
     }
@@ -156,15 +177,23 @@ impl Edit {
         Some(Request { conditions, schedule, ..Request::of_size(request.canvas(), request.frames) })
     }
 
-    /// The canvas of the source, if that is latents of another size.
-    pub fn rescaled_canvas(&self, request: &Request) -> Option<[u32; 2]> {
+    pub fn rescaled(&self, request: &Request) -> Option<Rescaled> {
+        if let Some(canvas) = self.givens.past_canvas {
+            return Some(Rescaled { given: Given::Past, canvas, frames: OVERLAP_FRAMES });
+        }
         let canvas = self.source_for(Modality::Video, request)?.latents()?.shape.canvas;
-        if canvas == request.canvas() { None } else { Some(canvas) }
+        let is_rescaled = canvas != request.canvas() && self.givens.enlarged_from.is_none();
+        is_rescaled.then_some(Rescaled { given: Given::Source, canvas, frames: request.frames })
+    }
+
+    /// The canvas from which the upscaler enlarges the source, if it does.
+    pub fn enlarged_from(&self, request: &Request) -> Option<[u32; 2]> {
+        self.source_for(Modality::Video, request).and(self.givens.enlarged_from)
     }
 
     /// Its share of the fingerprint of saved state. `previous` is the fingerprint of the shot before.
     pub fn stamp(&self, previous: Option<&str>, stamps: &Stamps) -> Result<Value> {
-        let Givens { source, past, soundtrack, fit } = &self.givens;
+        let Givens { source, past, soundtrack, fit, .. } = &self.givens;
         let past = match past {
             Some(Past::Recording(recording)) => Some(recording.stamp(stamps)?),
             Some(Past::Shots) => previous.map(String::from),
@@ -198,7 +227,7 @@ impl Edit {
         for (((modality, rows, kept_class, clean_level), mut given), latents) in
             streams.into_iter().zip(given).zip(latents)
         {
-            let (sigma, cols) = (request.schedule.sigmas(modality)[0], given.len() / rows.len());
+            let (sigma, cols) = (request.schedule.first_sigma(modality), given.len() / rows.len());
             let is_kept = Vec::from_iter(self.region.kept_rows(modality, request));
             let mask = Vec::from_iter((0..given.len()).map(|index| f32::from(!is_kept[index / cols])));
             for ((x, z), &is_redone) in latents.iter_mut().zip(&mut given).zip(&mask) {

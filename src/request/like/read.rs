@@ -51,7 +51,9 @@ impl Like {
 
         let finder = Finder::new(video, typed, saved, &tags.weights);
         let (mut settings, mut shots) = (finder.with_weights(run.left_by(typed))?, Vec::new());
-        let find_inputs = |tagged: Settings, own: &ShotTags| finder.with_inputs(own.with_fit(tagged, typed), own);
+        let preset = settings.run.lossy.preset();
+        let find_inputs =
+            |tagged: Settings, own: &ShotTags| finder.with_inputs(own.with_implied(tagged, preset, typed), own);
         settings.shot.size.aspect = shape.aspect_for(typed.shot.size, first_shot.shot.size.short_edge);
         if tags.shots.is_empty() {
             settings.fill_from(&find_inputs(first_shot, &tags.first_shot)?);

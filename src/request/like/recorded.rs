@@ -75,12 +75,14 @@ impl Recorded {
             Self::ComfyUi(settings) => return (Settings::clone(settings), Vec::new()),
             Self::Own(own) => own,
         };
-        let with_fit = |settings: &Settings, tags: &ShotTags| tags.with_fit(settings.clone(), &Settings::default());
+        let with_implied = |settings: &Settings, tags: &ShotTags| {
+            tags.with_implied(settings.clone(), own.run.run.lossy.preset(), &Settings::default())
+        };
         let mut settings = own.run.clone();
         if own.shots.is_empty() {
-            settings.fill_from(&with_fit(&own.first_shot, &own.tags.first_shot));
+            settings.fill_from(&with_implied(&own.first_shot, &own.tags.first_shot));
         }
-        (settings, own.shots.iter().zip(&own.tags.shots).map(|(shot, tags)| with_fit(shot, tags)).collect())
+        (settings, own.shots.iter().zip(&own.tags.shots).map(|(shot, tags)| with_implied(shot, tags)).collect())
     }
 }
 

@@ -4,6 +4,7 @@ use crate::media::Fit;
 use crate::request::settings::{Layer, Settings};
 use crate::store::fingerprint::{FileRecord, WeightRecords};
 use clap::ValueEnum;
+use h3run_plan::Preset;
 use serde::Deserialize;
 
 #[derive(Deserialize)]
@@ -38,15 +39,24 @@ pub struct ShotTags {
     /// The names of its inputs, which are all that the first release wrote of them.
     #[serde(default)]
     pub inputs: Vec<String>,
+    /// How many passes ran at half size.
+    #[serde(default)]
+    draft_passes: u32,
 }
 
 impl ShotTags {
-    /// Adds the `--fit` that the shot was made with, unless `typed` gives it another input or another shape.
-    pub fn with_fit(&self, mut tagged: Settings, typed: &Settings) -> Settings {
+    /// Adds the flags that the shot needs to come out the same, although they were not given for it. `preset` is the
+    /// video's own, unless a typed one overrides it.
+    pub fn with_implied(&self, mut tagged: Settings, preset: Preset, typed: &Settings) -> Settings {
+        // An earlier release's presets had no draft passes, and nor has a preset that finds no upscaler.
+        if preset.has_draft_passes() && self.draft_passes == 0 {
+            tagged.shot.schedule.draft_passes = Some(0);
+        }
         tagged.shot.inputs.fit = tagged.shot.inputs.fit.or(self.fit(&tagged, typed));
         tagged
     }
 
+    /// The `--fit` that the shot was made with, unless `typed` gives it another input or another shape.
     fn fit(&self, tagged: &Settings, typed: &Settings) -> Option<Fit> {
         // The first release's inputs cannot be found, so they are always typed, and count as the same.
         let is_first_release = self.flags.is_none() && !self.inputs.is_empty();

@@ -44,7 +44,9 @@ enum PresetChoice {
     /// int8 matmuls in the DiT and the decoder, 8-bit attention, Sol-Attn, and --full-every 2 if there are at least 16
     /// passes
     Fast,
-    /// `fast`, with NVFP4 matmuls and the light decoder
+    /// `fast`, with half of the passes at half size, and the Sol decoder
+    Faster,
+    /// `faster`, with NVFP4 matmuls and the light decoder
     Draft,
 }
 
@@ -84,6 +86,7 @@ impl LossySettings {
         match self.preset {
             None | Some(PresetChoice::Exact) => Preset::Exact,
             Some(PresetChoice::Fast) => Preset::Fast,
+            Some(PresetChoice::Faster) => Preset::Faster,
             Some(PresetChoice::Draft) => Preset::Draft,
         }
     }
@@ -110,11 +113,16 @@ impl LossySettings {
         self.sparse_attention.map(|choice| choice == SparseChoice::Sol)
     }
 
+    pub fn is_decoder_left_to_preset(&self) -> bool {
+        self.decoder.is_none()
+    }
+
     /// The video's decoder. A preset does not ask for the light one in a run that decodes nothing.
     pub fn decoder(&self, decodes: bool) -> DecoderChoice {
         match &self.decoder {
             Some(decoder) => decoder.clone(),
             None if decodes && self.preset().has_light_decoder() => DecoderChoice::Light,
+            None if decodes && self.preset() == Preset::Faster => DecoderChoice::Sol,
             None => DecoderChoice::Full,
         }
     }

@@ -104,7 +104,10 @@ pub struct Preferences {
     /// How weights are read. `direct` leaves the page cache alone, and `mapped` reads through it [default: auto]
     #[arg(long, value_enum)]
     pub io: Option<IoChoice>,
-    /// Leaves the prompt and the settings out of the MP4
+    /// The most that is cached of prompts' embeddings and AdaLN's tables. 0 turns the cache off [default: 4GiB]
+    #[arg(long, value_name = "SIZE", value_parser = cache_size)]
+    pub prompt_cache: Option<Bytes>,
+    /// Leaves the prompt and the settings out of the MP4, and the prompt out of the cache
     #[arg(long, help_heading = "Outputs")]
     pub no_metadata: bool,
     /// `json` writes one event a line to standard error [default: text]
@@ -144,7 +147,17 @@ choices!(DeviceChoice, IoChoice, Quality, TextFormat);
 group!(TakeSettings: seeds batch film like sheet fresh save_latents no_decode);
 group!(SamplingPreferences: keep_going preview no_preview [preview no_preview]);
 group!(RunSettings: preferences plan no_config quality save_frames dump report lossy ranks);
-group!(Preferences: output device memory io no_metadata progress quiet verbose [quiet verbose]);
+group!(Preferences: output device memory io prompt_cache no_metadata progress quiet verbose [quiet verbose]);
+
+impl Preferences {
+    pub fn prompt_cache_bytes(&self) -> u64 {
+        self.prompt_cache.map_or(4 << 30, |size| size.0)
+    }
+}
+
+fn cache_size(text: &str) -> Result<Bytes, String> {
+    if text.trim() == "0" { Ok(Bytes(0)) } else { text.parse() }
+}
 
 impl RunSettings {
     pub fn quality(&self) -> Quality {

@@ -145,6 +145,9 @@ pub struct ScheduleSettings {
     /// The first K passes are neither skipped nor use Sol-Attn [default: a fifth of the passes]
     #[arg(long, value_name = "K", value_parser = whole(0, PASSES_MAX))]
     pub exact_passes: Option<u32>,
+    /// The first K passes run at half the width and height, and the upscaler enlarges their result. Lossy [default: 0]
+    #[arg(long, value_name = "K", value_parser = whole(0, PASSES_MAX))]
+    pub draft_passes: Option<u32>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -161,7 +164,7 @@ group!(InputSettings: image last_image fit references reference_image_short_edge
 group!(EditSettings: r#continue soundtrack source strength redo mask keep);
 group!(SizeSettings: height width short_edge aspect num_frames seconds [num_frames seconds]);
 group!(ScheduleSettings:
-    steps passes timesteps video_shift audio_shift sampler full_every exact_passes [steps passes timesteps]);
+    steps passes timesteps video_shift audio_shift sampler full_every exact_passes draft_passes [steps passes timesteps]);
 
 impl InputSettings {
     pub fn keyframes(&self) -> Vec<(Role, &Path)> {

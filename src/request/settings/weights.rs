@@ -1,9 +1,10 @@
 //! The settings that name the weights and the LoRAs.
 
-use super::layer::{Layer, choices, group};
+use super::layer::{Layer, Value, choices, group};
 use super::values::{COMMON, lora_strength, share};
 use crate::error::{Error, Result};
-use crate::weights::{DecoderChoice, LoraChoice, QkvLayout, Store, WeightOptions, find_lora};
+use crate::weights::{DecoderChoice, LoraChoice, QkvLayout, Store, UpscalerChoice, WeightOptions, find_lora};
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use std::path::{Path, PathBuf};
 
@@ -28,6 +29,9 @@ pub struct WeightSettings {
     /// A tokenizer.json or its folder [default: the checkpoint's, or else fetched once from the Hub]
     #[arg(long, value_name = "PATH")]
     pub tokenizer: Option<PathBuf>,
+    /// The latent upscaler. Giving it also makes it enlarge a smaller --source. `auto` finds or fetches it [default: auto, for --draft-passes]
+    #[arg(long, value_name = "auto|FILE", value_parser = PathBufValueParser::new().map(upscaler))]
+    pub upscaler: Option<UpscalerChoice>,
     /// A LoRA in any naming style: a file, a name in ComfyUI's loras/, or owner/name/file.safetensors on the Hub. Repeatable. End it with :stacked or :interleaved to give its qkv order
     #[arg(long, value_name = "FILE[:STRENGTH]", visible_alias = "lora-path", help_heading = COMMON, display_order = 4)]
     pub lora: Vec<PathBuf>,
@@ -47,7 +51,7 @@ pub struct WeightSettings {
 
 choices!(QkvLayout);
 group!(WeightSettings:
-    model_path transformer text_encoder vae audio_vae tokenizer lora lora_strength no_lora qkv_layout vsa_sparsity
+    model_path transformer text_encoder vae audio_vae tokenizer upscaler lora lora_strength no_lora qkv_layout vsa_sparsity
     [lora lora_strength no_lora]);
 
 impl WeightSettings {
@@ -65,6 +69,7 @@ impl WeightSettings {
             vae: self.vae.clone(),
             audio_vae: self.audio_vae.clone(),
             tokenizer: self.tokenizer.clone(),
+            upscaler: self.upscaler.clone().unwrap_or_default(),
             qkv_layout: self.qkv_layout,
             sparsity: self.vsa_sparsity,
             decoder,
@@ -83,6 +88,23 @@ impl WeightSettings {
         }
         Ok(WeightOptions { loras, ..options })
     }
+}
+
+impl Value for UpscalerChoice {
+    fn text(&self) -> String {
+        match self {
+            Self::Auto => "auto".into(),
+            Self::File(path) => path.text(),
+        }
+    }
+
+    fn path(&mut self) -> Option<&mut PathBuf> {
+        if let Self::File(path) = self { Some(path) } else { None }
+    }
+}
+
+fn upscaler(given: PathBuf) -> UpscalerChoice {
+    if given.as_os_str() == "auto" { UpscalerChoice::Auto } else { UpscalerChoice::File(given) }
 }
 
 /// A `--lora` as its file, its strength and its order of qkv rows. A file's own name may have colons in it.

@@ -21,10 +21,11 @@ pub fn convolve(kernel: Convolve<Matrix>, workspace: &Workspace) {
             sums.fill([0.0; LANES]);
             for tap in 0..window_frames * taps * taps {
                 // Frames are counted from the oldest of `earlier`.
-                let end = earlier_frames + frame * window.time_stride as usize + 1;
+                let end = earlier_frames + frame * window.time_stride as usize + window.lead_frames as usize + 1;
                 let Some(seen) = (end + tap / (taps * taps)).checked_sub(window_frames) else { continue };
                 let (source, seen) = match &earlier {
                     Some(earlier) if seen < earlier_frames => (earlier, seen),
+                    _ if (seen - earlier_frames) * input_pixels >= x.rows() => continue,
                     _ => (&x, seen - earlier_frames),
                 };
                 let mut is_inside = [false; LANES];
@@ -68,7 +69,7 @@ pub fn convolve(kernel: Convolve<Matrix>, workspace: &Workspace) {
     }
 }
 
-fn sum_patches(y: &Matrix, moments: Matrix, window: ConvWindow) {
+pub fn sum_patches(y: &Matrix, moments: Matrix, window: ConvWindow) {
     let [[height, width], [down, across], [patch_height, patch_width]] =
         [window.output_size(), window.patches(), CONV_PATCH].map(|size| size.map(|side| side as usize));
     moments.for_each_row(|patch, moments: &mut [f32]| {

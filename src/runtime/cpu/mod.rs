@@ -94,6 +94,7 @@ impl Backend for Cpu {
             Kernel::Rope(k) => encoders::rope(k),
             Kernel::Interpolate(k) => encoders::interpolate(k),
             Kernel::Transpose(k) => encoders::transpose(k),
+            Kernel::PatchMoments(k) => convolution::sum_patches(&k.x, k.moments, k.window),
             Kernel::GroupNorm(k) => convolution::group_norm(k),
             Kernel::Convolve(k) => convolution::convolve(k, &workspace),
             Kernel::PixelShuffle(k) => convolution::pixel_shuffle(k),

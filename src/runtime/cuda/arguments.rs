@@ -63,7 +63,7 @@ cuda_structs! {
     extern {
         Window { taps, first, step, upsample, stride },
         WindowGrid { height, width, shift },
-        ConvWindow { height, width, upsample_log2, taps, stride, time_stride, padding, padding_mode },
+        ConvWindow { height, width, upsample_log2, taps, stride, time_stride, lead_frames, padding, padding_mode },
         StitchGeometry {
             first_frame, height, tiles_across, rows_per_tile, patches_down, patches_across, patch_pixels, patch_frames,
             pixel_mean, pixel_std,

@@ -5,7 +5,7 @@ use super::launcher::{Launcher, VECTOR};
 use super::params::*;
 use super::{attention, int8, windows};
 use crate::error::Result;
-use h3run_plan::{AddNorm, Convolve, DType, GroupNorm, Kernel, QkNormRope, Shape};
+use h3run_plan::{AddNorm, CONV_PATCH, Convolve, DType, GroupNorm, Kernel, QkNormRope, Shape};
 
 const GROUP_NORM_THREADS: u32 = 256;
 // This must match `kernels/convolution.cuh`.
@@ -148,6 +148,18 @@ pub fn launch(launcher: &Launcher, kernel: &Kernel<Operand>) -> Result {
         Kernel::Transpose(k) => {
             let params = TransposeRowsParams { x: k.x.into(), y: k.y.into(), run: k.run };
             launcher.by_cell("transpose_rows", k.y, 1, &params)
+        }
+        Kernel::PatchMoments(k) => {
+            let ([height, width], [patch_height, patch_width]) = (k.window.output_size(), CONV_PATCH);
+            let params = PatchMomentsParams {
+                x: k.x.into(),
+                moments: k.moments.into(),
+                height,
+                width,
+                patch_height,
+                patch_width,
+            };
+            launcher.by_cell("patch_moments", k.moments, 2, &params)
         }
         Kernel::GroupNorm(k) => {
             let GroupNorm { moments, affine, y, pixels, groups, eps } = *k;

@@ -115,6 +115,7 @@ impl Family {
             | Kernel::Rope(_)
             | Kernel::Interpolate(_)
             | Kernel::Transpose(_)
+            | Kernel::PatchMoments(_)
             | Kernel::GroupNorm(_) => &[Self::Encoders],
         }
     }

@@ -113,6 +113,9 @@ cuda_structs! {
         x: MatrixArg, earlier: MatrixArg, norm: MatrixArg, weight: MatrixArg, bias: MatrixArg, residual: MatrixArg,
         y: MatrixArg, moments: MatrixArg, window: ConvWindow, has_relu: u32,
     }
+    struct PatchMomentsParams for Encoders[patch_moments] {
+        x: MatrixArg, moments: MatrixArg, height: u32, width: u32, patch_height: u32, patch_width: u32,
+    }
     struct GroupNormParams for Encoders[group_norm] {
         moments: MatrixArg, affine: MatrixArg, y: MatrixArg, pixels: u32, groups: u32, eps: f32,
     }

@@ -88,6 +88,11 @@ impl Spool {
         SpoolWriter { spool: self.clone(), item, written_bytes: 0 }
     }
 
+    /// The room that an item has, which is the most that any program so far has asked for.
+    pub fn size_bytes(&self, item: Spooled) -> u64 {
+        self.places_bytes[&item].end - self.places_bytes[&item].start
+    }
+
     pub fn write(&self, item: Spooled, offset_bytes: u64, bytes: &[u8]) -> Result {
         self.checked(self.file.write_all_at(bytes, self.locate(item, offset_bytes, bytes.len())))
     }

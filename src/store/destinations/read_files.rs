@@ -3,7 +3,7 @@
 use crate::error::Result;
 use crate::runtime::cache;
 use crate::store::files::{FileId, OutputName, folder_of};
-use crate::weights::{DecoderChoice, Header, WeightOptions, hub, read_text};
+use crate::weights::{DecoderChoice, Header, UpscalerChoice, WeightOptions, hub, read_text};
 use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -80,6 +80,7 @@ fn by_id(files: impl Iterator<Item = NamedFile>) -> HashMap<FileId, NamedFile> {
 
 fn places_of(weights: &WeightOptions) -> Vec<NamedFile> {
     let decoder = if let DecoderChoice::File(path) = &weights.decoder { Some(path.clone()) } else { None };
+    let upscaler = if let UpscalerChoice::File(path) = &weights.upscaler { Some(path.clone()) } else { None };
     let parts = [
         ("--model-path", weights.model_path.clone()),
         ("--transformer", weights.transformer.clone()),
@@ -88,6 +89,7 @@ fn places_of(weights: &WeightOptions) -> Vec<NamedFile> {
         ("--audio-vae", weights.audio_vae.clone()),
         ("--tokenizer", weights.tokenizer.clone()),
         ("--decoder", decoder),
+        ("--upscaler", upscaler),
         ("the Hub's cache", hub::Settings::from_env().ok().map(|settings| settings.cache)),
         ("h3run's cache", cache::path("")),
     ];

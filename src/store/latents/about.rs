@@ -71,7 +71,7 @@ impl About {
     }
 
     /// Makes the tags describe the decoder that is used now, which need not be the one that sampling was given.
-    pub fn set_decoder_tags(&mut self, tags: Vec<String>) {
+    pub fn set_decoder_tags(&mut self, tags: Vec<String>, decoder_flag: String) {
         let mut settings = self.parsed_settings();
         let mut lossy: Vec<String> =
             settings.remove("lossy").and_then(|all| serde_json::from_value(all).ok()).unwrap_or_default();
@@ -79,7 +79,8 @@ impl About {
             lossy.retain(|tag| !Numerics::is_decoder_tag(tag));
             if let Some(Value::Array(flags)) = settings.get_mut("run_flags") {
                 flags.retain(|flag| !flag.as_str().is_some_and(|flag| flag.starts_with("--decoder")));
-                flags.extend(decoder_flags(&tags).map(Value::from));
+                let matmuls = if tags.iter().any(|tag| tag.starts_with("int8")) { "int8" } else { "auto" };
+                flags.extend([decoder_flag, format!("--decoder-linear={matmuls}")].map(Value::from));
             }
             if let Some(Value::Object(weights)) = settings.get_mut("weights") {
                 weights.retain(|flag, _| !matches!(flag.as_str(), "vae" | "decoder"));
@@ -100,14 +101,5 @@ impl About {
         // A dump brings no settings, and so no version either.
         settings.entry("version").or_insert(1.into());
         self.settings = Value::Object(settings).to_string();
-    }
-}
-
-/// The flags with which `--like` would choose the decoder that these tags describe.
-fn decoder_flags(tags: &[String]) -> [&'static str; 2] {
-    match tags.first() {
-        None => ["--decoder=full", "--decoder-linear=auto"],
-        Some(tag) if tag.starts_with("int8") => ["--decoder=full", "--decoder-linear=int8"],
-        Some(_) => ["--decoder=light", "--decoder-linear=auto"],
     }
 }

@@ -32,6 +32,14 @@ impl Latents {
         Ok(())
     }
 
+    /// Takes only the sound from the state of the last draft pass. The video goes through the upscaler, and no history
+    /// carries over.
+    pub fn load_sound_of_draft(&mut self, file: LatentFile) -> Result {
+        let rows = Reel::new(file.into()).rows(Modality::Audio, 0..self.shape.latents(Modality::Audio))?;
+        self.tensors.insert(SamplerState::Latents(Modality::Audio), bytes_of(rows));
+        Ok(())
+    }
+
     /// Adds the next bytes of one tensor. Returns whether that tensor is now whole.
     pub fn append(&mut self, state: SamplerState, bytes: &[u8]) -> bool {
         let size_bytes = size_of::<f32>() * self.shape.elements(state.modality());

@@ -6,7 +6,7 @@ use crate::store::destinations::OutputPaths;
 use crate::store::files::own_names::{MARKER_ENDING, STATE_ENDING};
 use crate::store::fingerprint::Fingerprint;
 use crate::store::latents::{LatentFile, LatentShape};
-use h3run_plan::{Model, Request};
+use h3run_plan::{Model, Request, draft_canvas};
 use std::collections::BTreeSet;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -35,7 +35,9 @@ impl State {
             return Ok(None);
         }
         let suits = |found: &LatentFile| {
-            found.shape == LatentShape::new(model, request)
+            let is_draft = found.about.passes_done <= request.schedule.draft_passes();
+            let canvas = if is_draft { draft_canvas(request.canvas()) } else { request.canvas() };
+            found.shape == LatentShape::of_size(model, canvas, request.frames)
                 && (1..=request.schedule.passes()).contains(&found.about.passes_done)
         };
         let problem = match LatentFile::open(&self.path) {

@@ -9,13 +9,13 @@ use crate::weights::adapters::lora_scale::is_named_by_peft;
 use crate::weights::adapters::peft::CONFIG_FILE;
 use crate::weights::components::OFFICIAL_ID;
 use crate::weights::formats::decoder_file;
-use crate::weights::formats::quantised;
 use crate::weights::formats::statistics::Statistics;
-use crate::weights::options::{DecoderChoice, LoraChoice, Purpose, WeightOptions};
+use crate::weights::formats::{infer, quantised};
+use crate::weights::options::{DecoderChoice, LoraChoice, Purpose, UpscalerChoice, UpscalerNeed, WeightOptions};
 use crate::weights::recipe::Recipe;
 use crate::weights::search::decoder::{self, FoundDecoder};
 use crate::weights::search::finder::{ComponentError, Finder, Location};
-use crate::weights::search::light_decoder;
+use crate::weights::search::{light_decoder, upscaler};
 use crate::weights::sources::local_files::file_name;
 use crate::weights::sources::store::Store;
 use crate::weights::sources::store_pool::StorePool;
@@ -34,6 +34,7 @@ impl Checkpoint {
         let mut this = Self { needs_encoders, ..Self::empty(options, purpose)? };
         let mut unfetched = this.add_at_hand(&[&[dit, Component::TextEncoder], this.vaes()].concat(), purpose)?;
         let hub_loras = this.find_loras()?;
+        this.add_upscaler(purpose)?;
         let decoder = this.find_decoder(purpose, &mut unfetched)?;
         this.add_unfetched(unfetched, hub_loras, purpose)?;
         this.add_decoders(decoder)?;
@@ -91,6 +92,30 @@ impl Checkpoint {
         if needs_video_vae { &[Component::VideoVae, Component::AudioVae] } else { &[Component::AudioVae] }
     }
 
+    /// Finds or fetches the upscaler, if it is needed. A file that the user names is checked in any case.
+    fn add_upscaler(&mut self, purpose: Purpose) -> Result {
+        let need = self.options.upscaler_need;
+        let found = match self.options.upscaler.clone() {
+            UpscalerChoice::File(path) => upscaler::check_given(&path).map(|()| Some(path))?,
+            UpscalerChoice::Auto if need == UpscalerNeed::None => None,
+            UpscalerChoice::Auto => {
+                match upscaler::find(self.given_base().as_deref(), purpose, &mut self.announcements) {
+                    Err(error) if need == UpscalerNeed::OfPreset && error.kind() != ErrorKind::Interrupted => {
+                        self.announcements.push(WeightsEvent::UpscalerLeftOut { cause: error.to_string() });
+                        return Ok(());
+                    }
+                    found => found?,
+                }
+            }
+        };
+        match found {
+            _ if need == UpscalerNeed::None => {}
+            Some(path) => self.add(&Location::File(path), Component::Upscaler)?,
+            None => self.config.model.variant.upscaler_channels = Some(upscaler::PUBLISHED_CHANNELS),
+        }
+        Ok(())
+    }
+
     /// The store of `--model-path`, if that was given.
     fn given_base(&self) -> Option<Rc<Store>> {
         self.options.model_path.as_ref().and(self.base.get().cloned())
@@ -133,9 +158,9 @@ impl Checkpoint {
             FoundDecoder::Replacement(path) => {
                 self.add(&Location::File(path.clone()), Component::Decoder)?;
                 self.config.model.check_replacement_decoder().map_err(|problem| self.blame(problem))?;
-                self.find_video_statistics()?;
             }
         }
+        self.find_video_statistics()?;
         let is_previewed = self.options.wants_light_preview && suits_light_decoder;
         let light_file = match found {
             FoundDecoder::Light(path) => path,
@@ -150,12 +175,11 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// Gives a replacement decoder the statistics of the checkpoint's video VAE, whether or not this request opens that.
-    /// If there is none at hand, it takes those of the decoder's own file.
+    /// Gives a replacement decoder and the upscaler the statistics of the checkpoint's video VAE, whether or not this
+    /// request opens that. If there is none at hand, they take those of the decoder's own file, or else the official ones.
     fn find_video_statistics(&mut self) -> Result {
-        let (None, Some(decoder)) = (self.component(Component::VideoVae), self.component(Component::Decoder)) else {
-            return Ok(());
-        };
+        let needs_them = self.component(Component::Decoder).or(self.component(Component::Upscaler));
+        let (None, Some(fallback)) = (self.component(Component::VideoVae), needs_them) else { return Ok(()) };
         let channels = self.config.model.vae.latent_channels;
         let of_video_vae = self.base.get().and_then(|base| {
             let finder = Finder { has_references: false, stores: &self.stores };
@@ -164,7 +188,8 @@ impl Checkpoint {
         });
         let (statistics, announcement) = match of_video_vae {
             Some(statistics) => (statistics, None),
-            None => (decoder.statistics(channels)?, decoder.statistics_announcement()?),
+            None if fallback.component == Component::Upscaler => return Ok(()),
+            None => (fallback.statistics(channels)?, fallback.statistics_announcement()?),
         };
         self.config.video_statistics = statistics;
         self.announcements.extend(announcement);
@@ -192,7 +217,7 @@ impl Checkpoint {
                 Component::Transformer | Component::TransformerRef => transformer,
                 Component::VideoVae => vae,
                 Component::AudioVae => audio_vae,
-                Component::LightDecoder | Component::Decoder => &None,
+                Component::LightDecoder | Component::Decoder | Component::Upscaler => &None,
             };
             let (location, announcement) = match given {
                 Some(path) => finder.given(path, component)?,
@@ -297,6 +322,9 @@ impl Checkpoint {
                 let (decoder, dims) = opened.replacement_decoder()?;
                 model.replace_decoder(decoder, dims);
                 model.variant.quantised.extend(decoder_file::packed_layers(&opened.catalog)?);
+            }
+            Component::Upscaler => {
+                model.variant.upscaler_channels = Some(infer::size(&opened.catalog, "conv_in.weight")?[0])
             }
             Component::LightDecoder => {}
         }

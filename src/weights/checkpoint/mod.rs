@@ -12,7 +12,7 @@ use crate::events::{WeightsEvent, emit};
 use crate::weights::adapters::lora::LoraFile;
 use crate::weights::components::is_dit;
 use crate::weights::formats::statistics::Statistics;
-use crate::weights::options::WeightOptions;
+use crate::weights::options::{DecoderChoice, WeightOptions};
 use crate::weights::recipe::Recipe;
 use crate::weights::sources::store::Store;
 use crate::weights::sources::store_pool::StorePool;
@@ -50,6 +50,24 @@ impl Checkpoint {
     /// Tells the user what was chosen on their behalf while the checkpoint was opened, and what looks wrong.
     pub fn announce(&self) {
         self.announcements.iter().cloned().for_each(emit);
+    }
+
+    /// The decoder that is used. It is the full one if a preset's could not be had.
+    pub fn decoder(&self) -> &DecoderChoice {
+        &self.options.decoder
+    }
+
+    /// The flag with which `--like` would choose that decoder. It names a file without its folder.
+    pub fn decoder_flag(&self) -> String {
+        let choice = match self.decoder() {
+            DecoderChoice::Full => "full".into(),
+            DecoderChoice::Sol => "sol".into(),
+            DecoderChoice::File(path) if !self.config.model.variant.has_light_decoder => {
+                path.file_name().unwrap_or_default().to_string_lossy()
+            }
+            DecoderChoice::Light | DecoderChoice::File(_) => "light".into(),
+        };
+        format!("--decoder={choice}")
     }
 
     /// Makes later runs use the commits that `Purpose::Refresh` opened. Call it once all files are fetched and checked.
@@ -106,7 +124,9 @@ impl Checkpoint {
             Component::Transformer | Component::TransformerRef => 66_280_430_080,
             Component::VideoVae => 10_415_475_936,
             Component::AudioVae => 605_306_340,
-            Component::LightDecoder | Component::Decoder => return self.component(component)?.catalog.stored_bytes(),
+            Component::LightDecoder | Component::Decoder | Component::Upscaler => {
+                return self.component(component)?.catalog.stored_bytes();
+            }
         };
         self.component(component).map_or(Some(official_bytes), |opened| opened.catalog.stored_bytes())
     }

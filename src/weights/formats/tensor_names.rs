@@ -143,6 +143,7 @@ pub fn translate(component: Component, stored: &str, layout: QkvLayout) -> (Stri
         Component::VideoVae => (stored.into(), VIDEO_VAE),
         Component::Decoder => (renamed(stored.into(), DECODER_FILE), VIDEO_VAE),
         Component::TextEncoder => (stored.into(), TEXT_ENCODER),
+        Component::Upscaler => (stored.into(), &[("upscaler.", "")][..]),
         Component::AudioVae | Component::LightDecoder => (stored.into(), &[][..]),
     };
     let name = renamed(name, rules);

@@ -252,6 +252,9 @@ impl Finder<'_> {
             Component::VideoVae => (&["vae"], "minimax_h3_video_vae_int8_convrot.safetensors"),
             Component::AudioVae => (&["vae"], "minimax_h3_audio_vae_fp32.safetensors"),
             Component::LightDecoder => (&["vae_approx"], "taeh3.safetensors"),
+            Component::Upscaler => {
+                (&["latent_upscale_models"], "minimax_h3_latent_upscaler_3d_conv_v1_bf16.safetensors")
+            }
         }
     }
 
@@ -296,5 +299,6 @@ pub fn holds(path: &Path, component: Component) -> Result<bool> {
         Component::AudioVae => "dec_in_proj.weight".into(),
         // This layer doubles the frames. The 2D decoder of the same name has no such layer.
         Component::LightDecoder => "decoder.19.conv.weight".into(),
+        Component::Upscaler => "in_blocks.1.dwconv.weight".into(),
     })
 }

@@ -5,3 +5,4 @@ pub mod decoder;
 pub mod finder;
 pub mod light_decoder;
 pub mod sol_decoder;
+pub mod upscaler;

@@ -78,9 +78,15 @@ fn a_long_clip_has_the_same_frames_in_one_program_and_in_segments_and_like_makes
     sandbox.small(&format!("{request} --save-latents latents --no-decode")).succeeds();
     sandbox.run("decode latents --device cpu --decoder sol --memory 1GiB --output segments.mp4").succeeds();
     sandbox.run("--like whole.mp4 --device cpu --output again.mp4").succeeds();
+    assert!(sandbox.holds("segments.mp4", "--decoder=sol"));
     for other in ["segments.mp4", "again.mp4"] {
         assert!(sandbox.media_of(other) == sandbox.media_of("whole.mp4"), "{other}");
     }
+}
+
+#[test]
+fn the_demo_brings_its_own() {
+    Sandbox::empty().run("demo --device cpu --decoder sol").succeeds().says(&["the Sol decoder"]);
 }
 
 #[test]

@@ -35,4 +35,5 @@ pub const CASES: &[(&str, Case)] = &[
     ("causal convolutions and group norms", convolution::causal),
     ("attention in windows", windows::cells),
     ("attention of global rows", windows::global_rows),
+    ("the upscaler's convolutions and group norms", convolution::centred),
 ];

@@ -9,7 +9,17 @@ use h3run_plan::*;
 
 fn window([height, width]: [u32; 2], taps: u32, [time_stride, stride]: [u32; 2]) -> ConvWindow {
     let padding = if stride == 1 { taps / 2 } else { 0 };
-    ConvWindow { height, width, upsample_log2: 0, taps, stride, time_stride, padding, padding_mode: Reflect }
+    ConvWindow {
+        height,
+        width,
+        upsample_log2: 0,
+        taps,
+        stride,
+        time_stride,
+        lead_frames: 0,
+        padding,
+        padding_mode: Reflect,
+    }
 }
 
 /// Convolutions as in the light decoder: one frame, with the frames before it apart.
@@ -69,6 +79,33 @@ pub fn causal(t: &mut Parity) -> Result {
         })?;
         let (affine, y) = (t.random(F32, [2, outputs]), Data::blank(F32, [output_frames, 2 * outputs]));
         t.check(Kernel::GroupNorm(GroupNorm { moments, affine, y, pixels, groups: 4, eps: 1e-6 }))?;
+    }
+    Ok(())
+}
+
+/// Convolutions as in the upscaler: a slab of frames, a window that reaches both ways in time, and one norm for all.
+pub fn centred(t: &mut Parity) -> Result {
+    for (size, [time_taps, taps], lead_frames, [input_frames, frames], channels) in
+        [([9, 18], [3, 3], 1, [3, 3], 32), ([4, 6], [3, 3], 2, [4, 2], 72), ([10, 6], [5, 1], 4, [5, 2], 32)]
+    {
+        let window = ConvWindow { lead_frames, padding_mode: Zeros, ..window(size, taps, [1, 1]) };
+        let (pixels, patches) = (window.height * window.width, window.patches().iter().product::<u32>());
+        let x = t.random(F16, [input_frames * pixels, channels]);
+        let weight = t.random(F16, [channels, time_taps * taps.pow(2) * channels]);
+        let kernel = Kernel::Convolve(Convolve {
+            norm: Some(t.random(F32, [input_frames, 2 * channels])),
+            residual: Some(t.random(F16, [frames * pixels, channels])),
+            ..Convolve::new(x, weight, Data::blank(F16, [frames * pixels, channels]), window)
+        });
+        // The GPU rounds the normalised input to f16.
+        t.check_within(kernel, |_| 1.0 / 1024.0)?;
+
+        let (x, moments) = (t.random(F16, [frames * pixels, channels]), [frames * patches, 2 * channels]);
+        let kernel = Kernel::PatchMoments(PatchMoments { x, moments: Data::blank(F32, moments), window });
+        let moments = Data { values: run_on_cpu(&kernel, 2)?.remove(0), ..Data::blank(F32, moments) };
+        t.check(kernel)?;
+        let (affine, y) = (t.random(F32, [2, channels]), Data::blank(F32, [1, 2 * channels]));
+        t.check(Kernel::GroupNorm(GroupNorm { moments, affine, y, pixels: frames * pixels, groups: 8, eps: 1e-5 }))?;
     }
     Ok(())
 }
