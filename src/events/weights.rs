@@ -156,7 +156,10 @@ pub enum WeightsEvent<'a> {
 #[derive(Clone, Copy)]
 pub enum PickReason {
     OnlyCandidate,
+    /// The file has the component's tensors, and a name that suits it.
     HasItsTensors,
+    /// No other model has such tensors, so the name does not matter.
+    TensorsAlone,
     /// Several files would do, and this is the one that ComfyUI's templates load. `flag` would choose another.
     ComfyDefaultAmong {
         candidates: usize,

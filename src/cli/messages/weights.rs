@@ -121,6 +121,7 @@ fn describe_pick(reason: PickReason) -> String {
             format!("ComfyUI's default among {candidates}; {flag} takes another")
         }
         PickReason::HasItsTensors => "by its name and its tensors".into(),
+        PickReason::TensorsAlone => "by its tensors".into(),
         PickReason::ComfyDefault => "ComfyUI's default".into(),
     }
 }

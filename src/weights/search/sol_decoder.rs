@@ -31,7 +31,7 @@ pub fn find(
     if let Some(base) = base
         && let Some(path) = in_comfy_folder(base)?
     {
-        let (component, reason) = ("Sol decoder", PickReason::HasItsTensors);
+        let (component, reason) = ("Sol decoder", PickReason::TensorsAlone);
         announcements.push(WeightsEvent::FilePicked { component, path: path.clone(), reason });
         return Ok(Some(path));
     }

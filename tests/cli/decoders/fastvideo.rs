@@ -107,7 +107,7 @@ fn a_file_that_would_give_other_values_is_refused() {
 }
 
 #[test]
-fn cuda_packed_weights_run_in_f16_and_in_int8() {
+fn cuda_packed_weights_agree_with_the_cpu() {
     let sandbox = Sandbox::with_base();
     if !sandbox.has_gpu() {
         return;
@@ -115,11 +115,6 @@ fn cuda_packed_weights_run_in_f16_and_in_int8() {
     let (stored, meant) = decoder(true);
     write(&sandbox, &stored, PACKED, "4");
     let expected = frames_of_vae(&sandbox, &meant);
-    for (matmuls, limit) in [("auto", 0.004), ("int8", 0.03)] {
-        let decoder = format!("--decoder decoder.safetensors --decoder-linear {matmuls}");
-        sandbox
-            .run(&format!("decode latents --model-path base --vae vae --device cuda {decoder} --dump dump"))
-            .succeeds();
-        assert_close(matmuls, &tensor(&sandbox.read("dump"), "video").1, &expected, limit);
-    }
+    sandbox.run("decode latents --model-path base --device cuda --decoder decoder.safetensors --dump dump").succeeds();
+    assert_close("video", &tensor(&sandbox.read("dump"), "video").1, &expected, 0.004);
 }

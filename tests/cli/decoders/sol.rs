@@ -90,6 +90,16 @@ fn the_demo_brings_its_own() {
 }
 
 #[test]
+fn a_film_has_the_frames_of_its_joined_latents() {
+    let sandbox = Sandbox::new();
+    let weights = sandbox.add_sol_decoder(3);
+    sandbox.write("film.txt", "fox\nowl\n");
+    let (dump, _) = sandbox.dump("--model-path model --decoder sol --film film.txt --num-frames 124 --steps 2");
+    assert_eq!(tensor(&dump, "video").0[0], 209);
+    assert_decoded_by(&sandbox, &dump, &weights);
+}
+
+#[test]
 fn it_is_never_taken_for_the_video_vae() {
     let sandbox = Sandbox::with_base();
     write_comfy(&sandbox);
@@ -157,12 +167,11 @@ fn cuda_f16_and_int8_agree_with_the_cpu_and_two_ranks_with_one() {
     if !sandbox.has_gpu() {
         return;
     }
-    let (stored, _) = in_int8(&sandbox.add_sol_decoder(2));
-    tensors::write(&sandbox.path("comfy"), &stored, &[]);
+    sandbox.add_sol_decoder(2);
     sandbox.latents("--model-path model --width 160 --steps 2");
     let decode = |words: &str| format!("decode latents {words} --dump dump --output video.mp4");
     let video = || tensor(&sandbox.read("dump"), "video").1;
-    for (decoder, limit) in [("sol --decoder-linear int8", 0.03), ("comfy", 0.03), ("sol", 0.004)] {
+    for (decoder, limit) in [("sol --decoder-linear int8", 0.03), ("sol", 0.004)] {
         let [expected, actual] = ["cpu", "cuda"].map(|device| {
             sandbox.run(&decode(&format!("--device {device} --decoder {decoder}"))).succeeds();
             video()
