@@ -13,7 +13,9 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
 });
 
 fn check(text: &str) {
-    let keys = LineFile::Film.keys();
+    let mut keys = LineFile::Film.keys();
+    // Tags hold no switch.
+    keys.retain(|key| key != "no-soundtrack");
     if let (Ok(settings), _) = parse_line(text, &keys) {
         let flags = settings.flags().into_iter();
         let words = Vec::from_iter(flags.map(|flag| format!("--{}={}", flag.name, flag.value.unwrap_or_default())));

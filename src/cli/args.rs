@@ -1,8 +1,9 @@
 //! The subcommands, and their own flags. Those that describe a request are its [`Settings`].
 
 use crate::doctor::{Check, KernelChoice};
-use crate::request::settings::values::{seconds, whole};
+use crate::request::settings::values::{MusicChoice, music, seconds, whole};
 use crate::request::settings::{RankSettings, RunSettings, Settings, TextFormat, WeightSettings};
+use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use h3run_plan::{Bytes, PASSES_MAX};
 use std::path::PathBuf;
@@ -67,6 +68,9 @@ pub struct DecodeArgs {
     /// The MP4 carries the decoded sound, even if sampling was given a soundtrack
     #[arg(long, overrides_with = "soundtrack")]
     pub no_soundtrack: bool,
+    /// Mixes this under the sound, at a gain such as 0.5 or -6dB [default gain: 0.25]
+    #[arg(long, value_name = "FILE[:GAIN]", value_parser = OsStringValueParser::new().try_map(music))]
+    pub music: Option<MusicChoice>,
     #[command(flatten)]
     pub weights: WeightSettings,
     #[command(flatten)]

@@ -61,9 +61,9 @@ fn say_forecast(Admitted { resolved, job, .. }: &Admitted) {
     say(format_args!("Memory forecast: {}, of a budget of {}", job.memory.forecast, resolved.planners.budget()));
 }
 
-pub fn decode(DecodeArgs { latents, soundtrack, no_soundtrack, weights, run: settings }: DecodeArgs) -> Result {
+pub fn decode(DecodeArgs { latents, soundtrack, no_soundtrack, music, weights, run: settings }: DecodeArgs) -> Result {
     let mut typed = Settings { weights, run: settings, ..Settings::default() };
-    typed.shot.edit.soundtrack = soundtrack;
+    (typed.shot.edit.soundtrack, typed.takes.music) = (soundtrack, music);
     // Of the saved defaults, decoding takes the preferences, and the decoders unless the latents name their own.
     let select = |saved: Settings| {
         let mut selected = Settings::default();

@@ -1,4 +1,5 @@
-//! Puts a command's settings together: those that were typed, over those of `--like`, over the saved defaults.
+//! Puts a command's settings together: those that were typed, over those of `--like` or of a source, over the
+//! saved defaults.
 
 use super::config;
 use super::messages::set_is_fresh;
@@ -31,6 +32,8 @@ pub fn gather(mut typed: Settings, select: impl FnOnce(Settings) -> Settings) ->
         (config::path().unwrap_or_default(), if typed.run.no_config { Settings::default() } else { config::load()? });
     let saved = applicable(select(all_saved.clone()), &typed);
     set_style(&typed.clone().over(&saved));
+    let of_source = Like::of_source(&typed, &all_saved)?;
+    let saved = saved.left_by(&of_source);
     if saved.is_given() {
         say(format_args!("From {}: {saved}", config_path.display()));
     }
@@ -40,9 +43,10 @@ pub fn gather(mut typed: Settings, select: impl FnOnce(Settings) -> Settings) ->
         let film = if like.shots.is_empty() { String::new() } else { format!("a film of {} shots ", like.shots.len()) };
         say(format!("From {}: {film}{}", video.display(), like.settings).trim_end());
     }
-    // Each of the two lower layers has already given way to the typed one.
+    // Each of the lower layers has already given way to the typed one.
     let mut settings = typed;
     settings.fill_from(&std::mem::take(&mut like.settings));
+    settings.fill_from(&of_source);
     settings.fill_from(&saved);
     set_is_fresh(settings.takes.fresh);
     let mut sources = vec![NamedFile { source: "the saved defaults".into(), path: config_path }];

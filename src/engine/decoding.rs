@@ -12,7 +12,8 @@ use crate::job::planner::Planner;
 use crate::job::{PerDit, Planners, TokenLimits};
 use crate::media::{Fit, Soundtrack};
 use crate::request::edit::Recording;
-use crate::request::{DrawnSeeds, Scene, SoundChoice, Submission, Take, Timeline, format_of, output_paths};
+use crate::request::settings::values::MusicChoice;
+use crate::request::{DrawnSeeds, Music, Scene, SoundChoice, Submission, Take, Timeline, format_of, output_paths};
 use crate::store::destinations::{Destinations, NamedFile, Numbers};
 use crate::store::latents::{About, LatentFile, LatentShape};
 use crate::weights::{Checkpoint, DecoderChoice, WeightOptions};
@@ -43,7 +44,7 @@ pub fn resolve(
     submission.settings.run.preferences.no_metadata |= no_metadata;
     submission.weights = with_remembered_decoders(submission.weights, &file.about);
     submission.inputs.push(NamedFile { source: "the latents".into(), path: path.into() });
-    let timeline = Rc::new(timeline_of(file, sound)?);
+    let timeline = Rc::new(timeline_of(file, sound, submission.settings.takes.music.as_ref())?);
     if let Some(soundtrack) = &timeline.soundtrack {
         submission.inputs.push(NamedFile { source: "--soundtrack".into(), path: soundtrack.path.clone() });
     }
@@ -87,7 +88,7 @@ pub fn resolve(
     })
 }
 
-fn timeline_of(file: LatentFile, sound: SoundChoice) -> Result<Timeline> {
+fn timeline_of(file: LatentFile, sound: SoundChoice, music: Option<&MusicChoice>) -> Result<Timeline> {
     let LatentShape { canvas, frames, .. } = file.shape;
     let (soundtrack, soundtrack_first_frame) = match sound.soundtrack_for(&file)? {
         Some((path, first_frame)) => (
@@ -96,9 +97,26 @@ fn timeline_of(file: LatentFile, sound: SoundChoice) -> Result<Timeline> {
         ),
         None => (None, 0),
     };
+    let music = match music {
+        Some(MusicChoice { path, gain }) => {
+            Some(Music { track: Soundtrack::probe(path, frames).map_err(|error| error.at("--music"))?, gain: *gain })
+        }
+        None => None,
+    };
     let (earlier, scenes) = (Some(Recording::Latents(file.into())), vec![Scene { shots: 0..0, frames: 0..frames }]);
     let (fit, setups) = (Fit::default(), Vec::new());
-    Ok(Timeline { canvas, earlier, fit, setups, scenes, soundtrack, soundtrack_first_frame, is_film: false })
+    Ok(Timeline {
+        canvas,
+        earlier,
+        fit,
+        setups,
+        scenes,
+        soundtrack,
+        soundtrack_first_frame,
+        music,
+        splice: None,
+        is_film: false,
+    })
 }
 
 /// Unless `--model-path` is given, the decoders are those that sampling was given.

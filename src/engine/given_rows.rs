@@ -90,7 +90,11 @@ impl GivenRows {
             if let Some(footage) = condition.footage
                 && let Some(clip) = clip_of(edit, given)
             {
-                let start = if matches!(given, Given::Past) { clip.picture.frames - OVERLAP_FRAMES } else { 0 };
+                let start = if matches!(given, Given::Past) {
+                    clip.picture.frames - OVERLAP_FRAMES
+                } else {
+                    edit.givens.source_start().frame
+                };
                 let (mut pixels, stop) = (runner.spool.writer(pixels_of(item)), &runner.resolved.control.stop);
                 clip.for_each_frame(start..start + footage.frames, footage.size, edit.givens.fit, stop, |frame| {
                     pixels.write(&frame.rgb)
@@ -116,7 +120,9 @@ impl GivenRows {
         for modality in Modality::BOTH {
             let file = edit.source_for(modality, request).and_then(Recording::latents);
             if let Some(file) = file.filter(|file| modality == Modality::Audio || file.shape.canvas == shape.canvas) {
-                rows[modality as usize] = Reel::new(file.clone()).rows(modality, 0..shape.latents(modality))?;
+                let first = edit.givens.source_start().latents()[modality as usize];
+                rows[modality as usize] =
+                    Reel::new(file.clone()).rows(modality, first..first + shape.latents(modality))?;
             }
         }
         let is_enlarged = self.enlarged.is_some();
@@ -140,7 +146,7 @@ impl GivenRows {
         let Some(scene) = scene else { return Ok(rows) };
         for modality in Modality::BOTH {
             // The scene's last latents may have been encoded without the rest of the song, or from another sound.
-            if modality == Modality::Audio && edit.givens.soundtrack.is_some() {
+            if modality == Modality::Audio && edit.givens.has_soundtrack_from_start() {
                 continue;
             }
             // A draft has had them rescaled.
@@ -170,7 +176,11 @@ fn samples(edit: &Edit, given: Given, condition: Condition) -> Result<[Vec<f32>;
         return part.read_samples();
     }
     let clip = clip_of(edit, given).expect("the sound of latents needs no encoding");
-    let start = if matches!(given, Given::Past) { samples_in(clip.picture.frames - OVERLAP_FRAMES) } else { 0 };
+    let start = if matches!(given, Given::Past) {
+        samples_in(clip.picture.frames - OVERLAP_FRAMES)
+    } else {
+        edit.givens.source_start().sample
+    };
     clip.read_sound(start..start + u64::from(condition.sound_latents * AUDIO_HOP_SAMPLES))
 }
 

@@ -125,6 +125,8 @@ impl Leader<'_> {
             }
             (Step::JoinShot { shot, scene }, Some(making)) => making.join_shot(*shot, *scene)?,
             (Step::SaveLatents { scene }, Some(making)) => making.save_latents(*scene)?,
+            (Step::SpliceLatents, Some(making)) => making.splice_latents(),
+            (Step::SpliceFrames, Some(making)) => making.splice_frames(runner)?,
             (Step::CopyClip, Some(making)) => making.copy_clip(runner)?,
             (Step::BeginScene { scene }, Some(making)) => making.begin_scene(*scene),
             (Step::Decode { scene, piece }, Some(making)) => {

@@ -2,13 +2,15 @@
 
 use super::given_rows::GivenRows;
 use super::runner::Runner;
+use super::shot_index;
 use super::states::States;
-use super::tags::about_take;
+use super::tags::{about_take, with_music};
 use crate::error::{Error, Result};
 use crate::events::{JobEvent, emit};
 use crate::job::{Piece, ProgramSpec, TakeStart};
-use crate::output::Movie;
+use crate::output::{Movie, Splicer};
 use crate::request::Take;
+use crate::request::edit::Splice;
 use crate::store::destinations::{FileKind, reserve_number};
 use crate::store::files::Reservation;
 use crate::store::latents::{About, LatentFile, Reel};
@@ -26,6 +28,8 @@ pub struct Making<'a> {
     pub reels: Vec<Reel>,
     /// What has been encoded for the next shot.
     pub given: GivenRows,
+    /// What writes the frames of an edited clip, once it has begun.
+    splicer: Option<Splicer<'a>>,
     about: About,
     manifest: Option<Manifest>,
     _number: Reservation,
@@ -47,10 +51,21 @@ impl<'a> Making<'a> {
             manifest.take.destinations = destinations.clone();
         }
         let take = Take { destinations, ..start.take.clone() };
-        let of_first_scene = about.starting_at(take.timeline.scenes[0].frames.start);
+        let of_first_scene = with_music(about.starting_at(take.timeline.reels()[0].start), states, &take)?;
         let movie = Movie::begin(&take, resolved.model(), &of_first_scene, &resolved.submission.settings.run)?;
         let reels = Vec::from_iter(take.timeline.earlier_latents().cloned().map(Reel::new));
-        Ok(Self { states, start, take, movie, reels, given: GivenRows::default(), about, manifest, _number })
+        Ok(Self {
+            states,
+            start,
+            take,
+            movie,
+            reels,
+            given: GivenRows::default(),
+            splicer: None,
+            about,
+            manifest,
+            _number,
+        })
     }
 
     pub fn announce_shot(&self, index: usize) {
@@ -109,15 +124,32 @@ impl<'a> Making<'a> {
         if !file.is_numbered {
             self.states.resolved.file_uses.check_again(&name)?;
         }
-        self.reels[scene].write(name.begin()?, &self.about.starting_at(self.take.timeline.scenes[scene].frames.start))
+        self.reels[scene].write(name.begin()?, &self.about.starting_at(self.take.timeline.reels()[scene].start))
     }
 
     pub fn copy_clip(&mut self, runner: &Runner) -> Result {
         self.movie.copy_clip(&self.take.timeline, &runner.resolved.control.stop, || runner.keep_alive())
     }
 
+    pub fn splice_latents(&mut self) {
+        if let Some(Splice::Latents(splice)) = &self.take.timeline.splice {
+            let first_frames = self.take.timeline.scenes.iter().map(|scene| scene.frames.start);
+            self.reels = vec![splice.join(&Vec::from_iter(first_frames.zip(&self.reels)))];
+        }
+    }
+
+    pub fn splice_frames(&mut self, runner: &Runner) -> Result {
+        let timeline = &self.start.take.timeline;
+        let splicer = match (&mut self.splicer, timeline.clip_splice()) {
+            (Some(splicer), _) => splicer,
+            (none, Some(splice)) => none.insert(Splicer::new(timeline, splice)?),
+            (None, None) => return Err(Error::unexpected("a step that splices no clip")),
+        };
+        splicer.advance(&mut self.movie, || runner.resolved.control.check().and_then(|()| runner.keep_alive()))
+    }
+
     pub fn begin_scene(&mut self, scene: usize) {
-        self.movie.begin_scene(&self.take.timeline.scenes[scene].frames);
+        self.movie.begin_scene(&self.take.timeline, scene);
     }
 
     pub fn dump_latents(&mut self, scene: usize) -> Result {
@@ -127,11 +159,13 @@ impl<'a> Making<'a> {
     /// Gives the take's files their names. Returns the video's path, or else those of the latents.
     pub fn finish(self, keeps_states: bool) -> Result<Vec<PathBuf>> {
         let Self { states, take, movie, manifest, _number, .. } = self;
-        let first_frame = take.timeline.soundtrack_first_frame;
-        let video = movie.finish(first_frame..first_frame + take.timeline.frames())?;
-        // A soundtrack and a continued clip, which the first shot names, have been read again for the MP4.
-        if let Some(first) = take.shots.first() {
-            states.check_inputs_unchanged(first)?;
+        let video = movie.finish(&take.timeline, &states.resolved.control.stop)?;
+        // Clips and sounds have been read again for the MP4.
+        for shot in &take.shots {
+            states.check_inputs_unchanged(shot)?;
+        }
+        if let Some(music) = &take.timeline.music {
+            states.stamps.check_unchanged(&music.track.path)?;
         }
         let files = take.destinations.files()?;
         let paths = match (video, manifest) {
@@ -149,7 +183,9 @@ impl<'a> Making<'a> {
         {
             emit(JobEvent::SideFileNumbered { flag: file.kind.flag(), path: &file.path });
         }
-        if !keeps_states {
+        if keeps_states {
+            shot_index::announce_and_write(states, &take, &paths[0])?;
+        } else {
             states.remove(&take);
         }
         Ok(paths)

@@ -29,6 +29,7 @@ mod resolve;
 mod resolved;
 mod runner;
 mod sampling;
+mod shot_index;
 mod states;
 mod tags;
 #[cfg(test)]

@@ -81,6 +81,7 @@ fn note_places(Resolved { takes, submission, .. }: &Resolved) -> Result {
     }
     let mut of_run = Vec::from_iter(submission.settings.weights.paths().into_iter().map(|(_, path)| path));
     of_run.extend(submission.weights.loras.iter().map(|lora| lora.path.clone()));
+    of_run.extend(submission.settings.takes.music.iter().map(|music| music.path.clone()));
     let mut all = BTreeSet::new();
     for take in takes {
         let of_shots = take.shots.iter().flat_map(|shot| shot.setup.spec.settings.paths()).map(|(_, path)| path);

@@ -3,6 +3,7 @@
 use super::states::States;
 use crate::error::Result;
 use crate::request::Take;
+use crate::request::edit::Splice;
 use crate::store::files::own_names::MANIFEST;
 use crate::store::fingerprint::Fingerprint;
 use crate::store::resume::{Manifest, Standing, State, TakeRecord, find_finished, older_entries};
@@ -20,13 +21,13 @@ pub fn manifests(states: &States) -> Result<BTreeMap<usize, Manifest>> {
         let (line, seed) = (take.numbers.line, take.numbers.seed);
         let record = TakeRecord { destinations, line, seed, prompt: take.prompt(), states: states.of(take).into() };
         let path = if is_batch { folder.join(MANIFEST) } else { record.marker().into() };
-        all.insert(take.numbers.take, Manifest { take: record, path, folder, key: key_of(states, take) });
+        all.insert(take.numbers.take, Manifest { take: record, path, folder, key: key_of(states, take)? });
     }
     Ok(all)
 }
 
 /// A hash of all that decides what is in a take's files. What goes into it is a part of the manifest's format.
-fn key_of(states: &States, take: &Take) -> String {
+fn key_of(states: &States, take: &Take) -> Result<String> {
     let mut key = Fingerprint::new().with(Vec::from_iter(states.of(take).iter().map(|state| &state.fingerprint)));
     if take.destinations.paths.video.is_some() {
         // The shots' fingerprints leave the decoders out, so that a change to those loses no sampling.
@@ -36,8 +37,19 @@ fn key_of(states: &States, take: &Take) -> String {
         key = key
             .with((&states.weights[&shot.kind()].decoders, resolved.planners.numerics(shot).tags(), mp4_format(states)))
             .with(statistics.map(|own| [&own.latents_mean, &own.latents_std]));
+        if let Some(music) = &take.timeline.music {
+            key = key.with((states.stamps.of(&music.track.path)?, music.gain));
+        }
+        // A splice is finer than the latents and the patches that the fingerprints count in.
+        if let Some(splice) = take.timeline.clip_splice() {
+            let mask = splice.mask.as_ref().map(|mask| states.stamps.of(&mask.path)).transpose()?;
+            key = key.with((&splice.spans, splice.size, splice.frames, mask));
+        }
     }
-    key.finish()
+    if let Some(Splice::Latents(splice)) = &take.timeline.splice {
+        key = key.with(&splice.spans);
+    }
+    Ok(key.finish())
 }
 
 /// The settings that change the MP4 but not its frames.

@@ -4,6 +4,7 @@ use super::states::States;
 use crate::error::Result;
 use crate::events::{JobEvent, emit};
 use crate::job::first_frame_segment;
+use crate::request::settings::{Layer, SizeSettings};
 use crate::request::{Setup, Shot, Take, shot_record};
 use crate::store::files::last_name;
 use crate::store::fingerprint::FileRecord;
@@ -19,17 +20,33 @@ pub fn about_take(states: &States, take: &Take, tags_each_shot: bool) -> Result<
     let (Some(last), timeline) = (take.shots.last(), &take.timeline) else { return about_decoding(states, take) };
     let (mut settings, mut shots) = (settings(states, take, &take.shots[0])?, Vec::new());
     if tags_each_shot {
-        shots = take.shots.iter().map(|shot| shot_settings(states, shot, true)).collect::<Result<_>>()?;
+        for (index, shot) in take.shots.iter().enumerate() {
+            let mut own = shot_settings(states, shot, true)?;
+            own.insert("first_new_frame".into(), timeline.new_frames_of(index).start.into());
+            shots.push(own);
+        }
     }
     settings.extend(given_fields(json!({
         "num_frames": timeline.frames(),
         "continue": timeline.earlier.as_ref().map(|earlier| last_name(earlier.path())),
         "shots": shots,
+        "windows": timeline.splice.as_ref().map(|_| take.shots.len()),
         "weights": states.weights_of(&take.shots),
     })));
     let (settings, soundtrack) = (Value::Object(settings).to_string(), saved_soundtrack(states, take, 0)?);
     let of_last = about_shot(states, take, take.shots.len() - 1, last.passes())?;
     Ok(About { prompt: take.prompt(), settings, soundtrack, ..of_last })
+}
+
+/// Adds any music to the metadata of an MP4. That of latents has none, since they do not hold it.
+pub fn with_music(mut about: About, states: &States, take: &Take) -> Result<About> {
+    if let Some(music) = &take.timeline.music {
+        let mut settings = about.parsed_settings();
+        settings
+            .insert("music".into(), json!({ "file": states.stamps.record(&music.track.path)?, "gain": music.gain }));
+        about.set_settings(settings);
+    }
+    Ok(about)
 }
 
 /// The metadata of one shot's state.
@@ -58,6 +75,7 @@ fn remembered(path: &Option<PathBuf>) -> Option<PathBuf> {
 fn saved_soundtrack(states: &States, take: &Take, first_frame: u32) -> Result<Option<SavedSoundtrack>> {
     let Some(soundtrack) = &take.timeline.soundtrack else { return Ok(None) };
     let path = std::path::absolute(&soundtrack.path).ok().filter(|path| path.to_str().is_some());
+    let first_frame = take.timeline.soundtrack_first_frame + first_frame;
     Ok(Some(SavedSoundtrack { file: states.stamps.record(&soundtrack.path)?, path, first_frame }))
 }
 
@@ -107,13 +125,15 @@ fn settings(states: &States, take: &Take, shot: &Shot) -> Result<Map<String, Val
 /// The settings of one shot. Its flags are those that were given, and then the seed and the size as they were resolved.
 fn shot_settings(states: &States, shot: &Shot, with_prompt: bool) -> Result<Map<String, Value>> {
     let (Shot { setup, seed, shifts, .. }, Request { width, height, frames, schedule, .. }) = (shot, &shot.request);
-    let (size, (mut flags, paths)) = (setup.spec.settings.size, shot_record(&setup.spec.settings));
-    flags.extend([
-        format!("--seed={seed}"),
-        format!("--width={width}"),
-        format!("--height={height}"),
-        format!("--num-frames={frames}"),
-    ]);
+    let (size, (mut flags, paths)) = (setup.spec.given_settings().size, shot_record(setup.spec.given_settings()));
+    flags.push(format!("--seed={seed}"));
+    // The size of a window is not that of the video, which follows from the source and from these flags.
+    let resolved =
+        SizeSettings { width: Some(*width), height: Some(*height), num_frames: Some(*frames), ..Default::default() };
+    let mut of_size =
+        if setup.spec.window.is_some() { SizeSettings { short_edge: None, ..size } } else { resolved }.flags();
+    of_size.sort_by_key(|flag| flag.name != "width");
+    flags.extend(of_size.into_iter().map(|flag| format!("--{}={}", flag.name, flag.value.unwrap_or_default())));
     if with_prompt && let Some(prompt) = &setup.spec.prompt {
         flags.push(format!("--prompt={prompt}"));
     }
@@ -128,6 +148,7 @@ fn shot_settings(states: &States, shot: &Shot, with_prompt: bool) -> Result<Map<
         "draft_passes": Some(schedule.draft_passes()).filter(|&count| count > 0),
         "flags": flags, "files": BTreeSet::from_iter(&files), "files_in_order": has_namesakes.then_some(&files),
         "aspect": size.aspect, "is_shape_default": (!size.has_shape()).then_some(true),
+        "has_own_soundtrack": setup.spec.has_own_soundtrack.then_some(true),
         "fit": uses_fit(setup).then_some(setup.fit.name()),
     })));
     settings.insert("inputs".into(), setup.files.iter().map(|file| last_name(&file.path)).collect());

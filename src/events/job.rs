@@ -152,6 +152,17 @@ pub enum JobEvent<'a> {
         flag: &'a str,
         path: &'a Path,
     },
+    /// A keyframe or a guide lies at a frame of the source that is not sampled.
+    OutsideWindows {
+        flag: &'a str,
+        path: &'a Path,
+    },
+    /// A film is finished, and this shot has these frames of it. Shots count from 1.
+    ShotPlaced {
+        number: usize,
+        place: Option<&'a str>,
+        frames: [u32; 2],
+    },
     /// A film is finished, and the latents of its shots stay here.
     ShotsKept {
         folder: &'a Path,
@@ -195,6 +206,11 @@ pub enum JobEvent<'a> {
     },
     /// The settings come from ComfyUI, which draws other noise for the sound.
     NoiseDiffersFromComfyUi,
+    /// The source is a video of h3run's own, and gives these settings.
+    SettingsInherited {
+        source: &'a Path,
+        settings: &'a dyn fmt::Display,
+    },
     /// `--steps` is the number of passes that a few-step model is named for, and so gives one too few.
     StepsAreNotPasses {
         steps: u32,

@@ -22,8 +22,12 @@ pub enum MediaEvent<'a> {
     SoundCut { path: &'a Path, seconds: f64 },
     /// A soundtrack ends after this long, before the video does.
     SoundPadded { path: &'a Path, seconds: f64 },
-    /// A source falls short of the video by this many frames.
+    /// A source or a mask falls short of the video by this many frames.
     LastFrameHeld { path: &'a Path, frames: u32 },
+    /// An edit's MP4 cannot have the size of its source.
+    SizeNotKept { path: &'a Path, size: [u32; 2], new_size: [u32; 2] },
+    /// An edit's MP4 cannot have the sample rate of its source.
+    RateNotKept { path: &'a Path, rate_hz: u32, new_rate_hz: u32 },
     /// A picture has pixels that are not opaque, and is laid over white.
     Transparent { path: &'a Path },
     /// A mask marks `marked` of a frame's `patches`, by being transparent there or else white.

@@ -5,7 +5,7 @@ use super::prompts::SharedPrompts;
 use super::segments::{Piece, frame_segments, sound_windows};
 use super::step::Step;
 use crate::output::preview::fitting_request;
-use crate::request::edit::{Given, Rescaled};
+use crate::request::edit::{Given, Rescaled, Splice};
 use crate::request::{Shot, Take};
 use h3run_plan::{AUDIO_HOP_SAMPLES, Phase, Ranks, Scope};
 
@@ -30,15 +30,17 @@ pub fn steps(takes: &[TakeStart], planners: &Planners, has_previews: bool) -> Ve
     for (index, start @ TakeStart { take, first_passes }) in takes.iter().enumerate() {
         let (timeline, paths) = (&take.timeline, &take.destinations.paths);
         let decodes_at_once = decodes_with_sampling(take, ranks) && start.has_passes_left();
+        let announces_shots = timeline.is_film || take.shots.len() > 1;
+        let splices_latents = matches!(timeline.splice, Some(Splice::Latents(_)));
         steps.push(Step::BeginTake { take: index, tags_each_shot: timeline.is_film });
 
         for (scene, shots) in timeline.scenes.iter().map(|scene| scene.shots.clone()).enumerate() {
             for shot in shots {
                 let (own, first_pass, is_sampled) = (&take.shots[shot], first_passes[shot], start.is_sampled(shot));
-                if timeline.is_film {
+                if announces_shots {
                     steps.push(Step::AnnounceShot { shot });
                 }
-                if first_pass > 0 && !(timeline.is_film && is_sampled) {
+                if first_pass > 0 && !(announces_shots && is_sampled) {
                     steps.push(Step::AnnounceResuming { shot });
                 }
                 for phase in own.phases() {
@@ -60,8 +62,14 @@ pub fn steps(takes: &[TakeStart], planners: &Planners, has_previews: bool) -> Ve
                     steps.push(Step::JoinShot { shot, scene });
                 }
             }
-            if paths.latents.is_some() {
+            if paths.latents.is_some() && !splices_latents {
                 steps.push(Step::SaveLatents { scene });
+            }
+        }
+        if splices_latents {
+            steps.push(Step::SpliceLatents);
+            if paths.latents.is_some() {
+                steps.push(Step::SaveLatents { scene: 0 });
             }
         }
 
@@ -70,21 +78,13 @@ pub fn steps(takes: &[TakeStart], planners: &Planners, has_previews: bool) -> Ve
             if timeline.earlier_clip().is_some() {
                 steps.push(Step::CopyClip);
             }
-            for (scene, frames) in timeline.scenes.iter().map(|scene| scene.frames.len() as u32).enumerate() {
+            for (scene, frames) in timeline.reels().iter().map(|frames| frames.len() as u32).enumerate() {
                 steps.push(Step::BeginScene { scene });
                 if decodes_at_once {
                     let samples = take.shots[0].request.audio_latents() * AUDIO_HOP_SAMPLES;
                     steps.push(Step::KeepSound { samples: 0..samples as usize });
                 } else {
-                    for piece in frame_segments(planners, timeline.canvas, frames) {
-                        steps.push(Step::Decode { scene, piece });
-                    }
-                    // With a soundtrack, only a dump has a use for the decoded sound.
-                    if timeline.soundtrack.is_none() || paths.dump.is_some() {
-                        for (piece, samples) in sound_windows(planners, timeline.canvas, frames) {
-                            steps.extend([Step::Decode { scene, piece }, Step::KeepSound { samples }]);
-                        }
-                    }
+                    steps.extend(decoding_steps(take, scene, frames, planners));
                 }
                 if paths.dump.is_some() {
                     steps.push(Step::DumpLatents { scene });
@@ -93,6 +93,9 @@ pub fn steps(takes: &[TakeStart], planners: &Planners, has_previews: bool) -> Ve
         }
         if index + 1 == takes.len() {
             steps.push(Step::ReleaseFollowers);
+        }
+        if paths.video.is_some() && timeline.clip_splice().is_some() {
+            steps.push(Step::SpliceFrames);
         }
         steps.push(Step::FinishTake { keeps_states: timeline.is_film });
     }
@@ -123,12 +126,33 @@ fn steps_before_sampling(start: &TakeStart, shot: usize, own: &Shot, planners: &
     steps
 }
 
+/// The steps that decode as much of a scene as the take has a use for. A dump has a use for all of it.
+fn decoding_steps(take: &Take, scene: usize, frames: u32, planners: &Planners) -> Vec<Step> {
+    let (timeline, has_dump, mut steps) = (&take.timeline, take.destinations.paths.dump.is_some(), Vec::new());
+    let splice = timeline.clip_splice();
+    // Followers help to decode frames, and do not know of a dump.
+    if splice.is_none_or(|splice| splice.redoes_picture) || has_dump || planners.ranks() != Ranks::ONE {
+        for piece in frame_segments(planners, timeline.canvas, frames) {
+            steps.push(Step::Decode { scene, piece });
+            if splice.is_some() {
+                steps.push(Step::SpliceFrames);
+            }
+        }
+    }
+    if (timeline.soundtrack.is_none() && splice.is_none_or(|splice| splice.redoes_sound)) || has_dump {
+        for (piece, samples) in sound_windows(planners, timeline.canvas, frames) {
+            steps.extend([Step::Decode { scene, piece }, Step::KeepSound { samples }]);
+        }
+    }
+    steps
+}
+
 /// Whether one program both samples and decodes the take, so that one baked plan or envelope covers all of it.
 ///
 /// Latents that are to be saved must be written between the two. Only the leader knows of that, so several ranks
 /// always use two programs.
 fn decodes_with_sampling(Take { timeline, destinations, .. }: &Take, ranks: Ranks) -> bool {
-    let is_one_shot = !timeline.is_film && timeline.earlier.is_none();
+    let is_one_shot = !timeline.is_film && timeline.earlier.is_none() && timeline.splice.is_none();
     is_one_shot && destinations.paths.video.is_some() && destinations.paths.latents.is_none() && ranks == Ranks::ONE
 }
 

@@ -29,6 +29,8 @@ pub enum Step {
     Sample { shot: usize, phase: Phase, scene: usize, program: ProgramSpec, feeds_movie: bool },
     /// Appends a finished shot's latents to those of its scene.
     JoinShot { shot: usize, scene: usize },
+    /// Puts the scenes' latents into those of the source, which from then on are the take's only scene.
+    SpliceLatents,
     /// Writes a scene's file for `--save-latents`.
     SaveLatents { scene: usize },
 
@@ -38,6 +40,8 @@ pub enum Step {
     BeginScene { scene: usize },
     /// Decodes some of a scene's frames or some of its sound.
     Decode { scene: usize, piece: Piece },
+    /// Writes an edited clip's frames, as far as those that have been decoded allow.
+    SpliceFrames,
     /// Passes on these samples of the sound that was last decoded.
     KeepSound { samples: Range<usize> },
     /// Adds a scene's latents to the dump.
@@ -63,6 +67,8 @@ impl Step {
             | Self::AnnounceResuming { .. }
             | Self::JoinShot { .. }
             | Self::SaveLatents { .. }
+            | Self::SpliceLatents
+            | Self::SpliceFrames
             | Self::CopyClip
             | Self::BeginScene { .. }
             | Self::KeepSound { .. }

@@ -64,9 +64,15 @@ impl Fit {
 
     /// For each patch of the canvas, in rows, whether the mask marks any of it.
     pub fn marked_patches(self, mask: &Mask, canvas: [u32; 2]) -> Vec<bool> {
+        self.marked_cells(mask, canvas, canvas, PATCH_PIXELS)
+    }
+
+    /// The same for squares of `cell_pixels`, on a picture of `size` that the canvas is stretched to.
+    pub(super) fn marked_cells(self, mask: &Mask, canvas: [u32; 2], size: [u32; 2], cell_pixels: u32) -> Vec<bool> {
         let is_cropped = self.crops(mask.size, canvas);
         let scaled = if is_cropped { Picture::covering_size(mask.size, canvas) } else { canvas.map(u64::from) };
-        mask.cells(scaled, canvas, PATCH_PIXELS)
+        let stretched = [0, 1].map(|axis| scaled[axis] * u64::from(size[axis]) / u64::from(canvas[axis]));
+        mask.cells(stretched, size, cell_pixels)
     }
 
     /// Reports a stretch or a crop that would be seen. Returns whether there is one.

@@ -9,10 +9,12 @@ pub mod footage;
 mod input_file;
 mod limits;
 pub mod lossless;
+mod mask_file;
 pub mod mp4;
 mod source;
 
 pub use fit::Fit;
 pub use input_file::{InputFile, Sizing};
 pub use limits::{ReferenceKind, aspect_ratio, check_counts};
-pub use source::{Soundtrack, SourceClip};
+pub use mask_file::{MaskFile, MaskWeights};
+pub use source::{Soundtrack, SourceClip, mp4_rate_hz};

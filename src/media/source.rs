@@ -70,22 +70,9 @@ impl SourceClip {
             None => Ok([(); 2].map(|()| vec![0.0; (samples.end - samples.start) as usize])),
         }
     }
-
-    /// Calls `visit` with the first `samples` samples at 32 kHz, a block at a time.
-    pub fn for_each_sound_block(&self, samples: u64, mut visit: impl FnMut([&[f32]; 2]) -> Result) -> Result {
-        if let Some(sound) = &self.sound {
-            return sound.for_each_block(SAMPLE_RATE_HZ, samples, visit);
-        }
-        let silence = vec![0.0; SAMPLE_RATE_HZ as usize];
-        for start in (0..samples).step_by(silence.len()) {
-            let block = &silence[..silence.len().min((samples - start) as usize)];
-            visit([block; 2])?;
-        }
-        Ok(())
-    }
 }
 
-/// The sound of `--soundtrack`, as far as the video goes.
+/// The sound of `--soundtrack` or `--music`, as far as the video goes.
 #[derive(Clone)]
 pub struct Soundtrack {
     pub path: PathBuf,
@@ -103,12 +90,11 @@ impl Soundtrack {
         }
         Ok(Self { path: path.into(), sound })
     }
+}
 
-    /// The rate of the MP4's sound: the file's own if an MP4 can have that, and otherwise the next higher one, up to 48
-    /// kHz.
-    pub fn mp4_rate_hz(&self) -> u32 {
-        [SAMPLE_RATE_HZ, 44_100].into_iter().find(|&rate_hz| rate_hz >= self.sound.rate_hz).unwrap_or(48_000)
-    }
+/// The rate at which an MP4 carries a sound: its own if an MP4 can have that, or else the next higher, up to 48 kHz.
+pub fn mp4_rate_hz(sound: &Sound) -> u32 {
+    [SAMPLE_RATE_HZ, 44_100].into_iter().find(|&rate_hz| rate_hz >= sound.rate_hz).unwrap_or(48_000)
 }
 
 pub(super) fn seconds_of(samples: u64) -> f64 {

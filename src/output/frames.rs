@@ -1,6 +1,12 @@
-//! Puts whole frames together from the blocks in which they leave the arena.
+//! Puts whole frames together from the blocks in which they leave the arena, and holds them until they are used.
 
 use crate::error::Result;
+use crate::media::footage::Picture;
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 pub struct FrameBuffer {
     /// The start of a frame whose end has not arrived.
@@ -26,5 +32,46 @@ impl FrameBuffer {
             bytes = rest;
         }
         Ok(())
+    }
+}
+
+/// The frames of the latest segment that was decoded, in a temporary file.
+pub struct HeldFrames {
+    file: File,
+    size: [u32; 2],
+    scene: usize,
+    /// Their numbers in the video.
+    frames: Range<u32>,
+}
+
+impl HeldFrames {
+    pub fn new(folder: &Path, size: [u32; 2]) -> io::Result<Self> {
+        Ok(Self { file: tempfile::tempfile_in(folder)?, size, scene: 0, frames: 0..0 })
+    }
+
+    pub fn begin_scene(&mut self, scene: usize, first_frame: u32) {
+        (self.scene, self.frames) = (scene, first_frame..first_frame);
+    }
+
+    pub fn push(&mut self, rgb: &[u8]) -> io::Result<()> {
+        self.file.write_all_at(rgb, (self.frames.len() * rgb.len()) as u64)?;
+        self.frames.end += 1;
+        Ok(())
+    }
+
+    /// A frame of a scene, if it is held.
+    pub fn get(&self, scene: usize, frame: u32) -> io::Result<Option<Picture>> {
+        if scene != self.scene || !self.frames.contains(&frame) {
+            return Ok(None);
+        }
+        let mut rgb = vec![0; 3 * (self.size[0] * self.size[1]) as usize];
+        let offset_bytes = u64::from(frame - self.frames.start) * rgb.len() as u64;
+        self.file.read_exact_at(&mut rgb, offset_bytes)?;
+        Ok(Some(Picture { size: self.size, rgb }))
+    }
+
+    /// Lets the next frames take the place of these.
+    pub fn clear(&mut self) {
+        self.frames.start = self.frames.end;
     }
 }

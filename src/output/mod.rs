@@ -1,17 +1,22 @@
 //! Writes what the decoders make as it arrives: the MP4, any frames or dump that were asked for, and previews.
 
+mod chapters;
 mod dump;
 mod frames;
+mod limiter;
+mod mix;
 mod movie;
 pub mod preview;
 mod sheet;
-mod splice;
+mod splicer;
 mod stills;
+mod track;
 mod video;
 
 pub use frames::FrameBuffer;
 pub use movie::Movie;
 pub use sheet::Sheet;
+pub use splicer::Splicer;
 
 use crate::request::format_of;
 use h3run_plan::{AUDIO_HOP_SAMPLES, Model, Request, SamplerMethod};

@@ -1,81 +1,83 @@
 //! All that a take's decoders make, on its way into the MP4 and any dump.
 
 use super::dump::{Dump, Section};
-use super::frames::FrameBuffer;
-use super::splice::Splice;
-use super::stills::Stills;
+use super::frames::{FrameBuffer, HeldFrames};
+use super::mix::Mix;
+use super::track::Track;
 use super::video::Video;
 use crate::error::{Error, Result};
-use crate::media::Soundtrack;
-use crate::media::mp4::Mp4Format;
 use crate::request::settings::RunSettings;
-use crate::request::{Take, Timeline, format_of, samples_in};
+use crate::request::{Take, Timeline, samples_in};
 use crate::runtime::executor::Sink;
 use crate::store::files::PendingFile;
 use crate::store::latents::{About, LatentShape};
-use h3run_plan::{Model, OVERLAP_FRAMES, Output};
+use h3run_plan::{Model, OVERLAP_FRAMES, Output, SAMPLE_RATE_HZ};
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 
-/// The length of the fade from a clip's own sound: 20 ms. The audio VAE does not keep phase, so a cut would click.
-const FADE_SAMPLES: u64 = 640;
-
 pub struct Movie {
-    video: Option<Video>,
+    pub(super) video: Option<Video>,
     dump: Option<Dump>,
-    /// A sound that takes the place of the decoded one in the MP4, but not in the dump.
-    soundtrack: Option<Soundtrack>,
     frames: FrameBuffer,
     /// Decoded frames that a continued clip has already supplied.
     frames_to_skip: u32,
+    /// In an edit of a clip, the decoded frames wait here to be spliced into it.
+    pub(super) held: Option<HeldFrames>,
     /// The sound of the latest program: its left channel, and then its right.
     window: Vec<f32>,
-    splice: Splice,
+    /// The decoded sound, each sample at its place in the video.
+    generated: Option<Track>,
+    /// The place of the next decoded sample, and the samples of the current scene that are used.
+    next_sample: u64,
+    used_samples: Range<u64>,
 }
 
 impl Movie {
     pub fn begin(take: &Take, model: &Model, about: &About, run: &RunSettings) -> Result<Self> {
-        let (Timeline { canvas, scenes, soundtrack, .. }, paths) = (&*take.timeline, &take.destinations.paths);
-        let mut format = format_of(*canvas);
-        if let Some(soundtrack) = soundtrack {
-            format = Mp4Format { sample_rate_hz: soundtrack.mp4_rate_hz(), ..format };
-        }
+        let (timeline, frames_folder) = (&*take.timeline, take.destinations.paths.frames.as_deref());
         let [video, dump, _] = take.destinations.names()?;
-        let stills = paths.frames.as_deref().map(|folder| Stills::begin(folder, format)).transpose()?;
-        let shape = LatentShape::of_size(model, *canvas, scenes[0].frames.len() as u32);
+        let video = video.map(|name| Video::new(name.begin()?, frames_folder, timeline, about, run)).transpose()?;
+        let (mut generated, mut held) = (None, None);
+        if let Some(video) = &video {
+            generated = Some(video.attempt(|folder| Track::new(folder, SAMPLE_RATE_HZ))?);
+            if timeline.clip_splice().is_some() {
+                held = Some(video.attempt(|folder| HeldFrames::new(folder, timeline.canvas))?);
+            }
+        }
+        let shape = LatentShape::of_size(model, timeline.canvas, timeline.reels()[0].len() as u32);
         let token_ids = take.shots.last().map_or(&[][..], |shot| &shot.token_ids);
         Ok(Self {
-            video: video.map(|name| Video::new(name.begin()?, stills, format, about, run)).transpose()?,
+            video,
             dump: dump.map(|name| Dump::new(name.begin()?, model, shape, token_ids, about)).transpose()?,
-            soundtrack: soundtrack.clone(),
-            frames: FrameBuffer::new(*canvas),
+            frames: FrameBuffer::new(timeline.canvas),
             frames_to_skip: 0,
+            held,
             window: Vec::new(),
-            splice: Splice::default(),
+            generated,
+            next_sample: 0,
+            used_samples: 0..0,
         })
     }
 
-    /// Copies the clip that the take continues. Its own frames are used to the last, so none passes through the VAE.
+    /// Copies the frames of the clip that the take continues. They are used to the last, so none passes through the VAE.
     pub fn copy_clip(&mut self, timeline: &Timeline, stop: &AtomicBool, on_frame: impl Fn() -> Result) -> Result {
         let (Some(video), Some(clip)) = (&mut self.video, timeline.earlier_clip()) else { return Ok(()) };
-        let frames = clip.picture.frames;
-        clip.for_each_frame(0..frames, timeline.canvas, timeline.fit, stop, |frame| {
+        self.frames_to_skip = OVERLAP_FRAMES;
+        clip.for_each_frame(0..clip.picture.frames, timeline.canvas, timeline.fit, stop, |frame| {
             on_frame()?;
             video.push_frame(&frame.rgb)
-        })?;
-        self.frames_to_skip = OVERLAP_FRAMES;
-        // Where its own sound ends early, the new shot's takes over, as far back as that reaches.
-        let fade_end = samples_in(frames) - clip.missing_samples().min(samples_in(OVERLAP_FRAMES) - FADE_SAMPLES);
-        let fade = fade_end - FADE_SAMPLES..fade_end;
-        if self.soundtrack.is_none() {
-            clip.for_each_sound_block(fade.start, |block| video.push_sound(block))?;
-            self.splice = Splice::after_clip(fade.start, clip.read_sound(fade)?);
-        }
-        Ok(())
+        })
     }
 
-    pub fn begin_scene(&mut self, frames: &Range<u32>) {
-        self.splice.begin_scene(samples_in(frames.start)..samples_in(frames.end));
+    pub fn begin_scene(&mut self, timeline: &Timeline, scene: usize) {
+        let frames = &timeline.reels()[scene];
+        // An edit's windows may overlap in their context, which must not replace what the one before has redone.
+        let first_used = timeline.clip_splice().map_or(frames.start, |splice| splice.first_frame_for(scene));
+        self.next_sample = samples_in(frames.start);
+        self.used_samples = samples_in(first_used)..samples_in(frames.end);
+        if let Some(held) = &mut self.held {
+            held.begin_scene(scene, frames.start);
+        }
     }
 
     /// Passes on these samples of the sound that the latest program decoded.
@@ -85,8 +87,13 @@ impl Movie {
         for (section, channel) in [Section::Left, Section::Right].into_iter().zip(channels) {
             self.dump(section, bytemuck::cast_slice(channel))?;
         }
-        let (Some(video), None) = (&mut self.video, &self.soundtrack) else { return Ok(()) };
-        video.push_sound(self.splice.push(channels).each_ref().map(Vec::as_slice))
+        let (Some(video), Some(generated)) = (&self.video, &mut self.generated) else { return Ok(()) };
+        let start = self.next_sample;
+        self.next_sample += samples.len() as u64;
+        let [first, end] =
+            [self.used_samples.start, self.used_samples.end].map(|edge| edge.clamp(start, self.next_sample));
+        let used = channels.map(|channel| &channel[(first - start) as usize..(end - start) as usize]);
+        video.attempt(|_| generated.write(first, used))
     }
 
     /// Adds the next bytes of the finished latents to the dump, in the order of files.
@@ -94,11 +101,10 @@ impl Movie {
         self.dump(Section::Latents, bytes)
     }
 
-    /// Puts the other files in place, and returns the MP4, which has no name yet. `frames` is the video's place in any
-    /// soundtrack.
-    pub fn finish(mut self, frames: Range<u32>) -> Result<Option<PendingFile>> {
-        if let Some((video, soundtrack)) = self.video.as_mut().zip(self.soundtrack) {
-            video.push_soundtrack(&soundtrack, frames)?;
+    /// Gives the video its sound, and puts the other files in place. Returns the MP4, which has no name yet.
+    pub fn finish(mut self, timeline: &Timeline, stop: &AtomicBool) -> Result<Option<PendingFile>> {
+        if let Some((video, generated)) = self.video.as_mut().zip(self.generated) {
+            Mix::new(video, stop)?.write(timeline, &generated)?;
         }
         if let Some(dump) = self.dump {
             dump.finish()?;
@@ -117,10 +123,11 @@ impl Sink for Movie {
             Output::PromptEmbeds => self.dump(Section::PromptEmbeds, bytes)?,
             Output::Frames => {
                 self.frames.push(bytes, |rgb| {
-                    if self.frames_to_skip > 0 {
-                        self.frames_to_skip -= 1;
-                    } else if let Some(video) = &mut self.video {
-                        video.push_frame(rgb)?;
+                    match (&mut self.video, &mut self.held) {
+                        _ if self.frames_to_skip > 0 => self.frames_to_skip -= 1,
+                        (Some(video), Some(held)) => video.attempt(|_| held.push(rgb))?,
+                        (Some(video), None) => video.push_frame(rgb)?,
+                        (None, _) => {}
                     }
                     Ok(())
                 })?;

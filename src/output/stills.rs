@@ -15,14 +15,13 @@ pub struct Stills {
     format: Mp4Format,
     sound: WavWriter,
     frames: u32,
-    samples: u64,
 }
 
 impl Stills {
     pub fn begin(folder: &Path, format: Mp4Format) -> Result<Self> {
         let folder = PendingFrames::begin(OutputName::frames(folder)?)?;
         let sound = folder.attempt(SOUND_FILE, |path| WavWriter::new(File::create(path)?, format.sample_rate_hz))?;
-        Ok(Self { folder, format, sound, frames: 0, samples: 0 })
+        Ok(Self { folder, format, sound, frames: 0 })
     }
 
     pub fn push_frame(&mut self, rgb: &[u8]) -> Result {
@@ -36,14 +35,11 @@ impl Stills {
     }
 
     pub fn push_sound(&mut self, channels: [&[f32]; 2]) -> Result {
-        self.samples += channels[0].len() as u64;
         self.folder.attempt(SOUND_FILE, |_| self.sound.push(channels))
     }
 
-    /// Pads the sound to the length of the picture, and gives the folder its name.
-    pub fn finish(mut self) -> Result {
-        let silence = vec![0.0; self.format.samples_in(self.frames).saturating_sub(self.samples) as usize];
-        self.push_sound([&silence; 2])?;
+    /// Gives the folder its name.
+    pub fn finish(self) -> Result {
         self.folder.attempt(SOUND_FILE, |path| {
             self.sound.finish()?;
             seal::add(path)

@@ -34,7 +34,7 @@ pub fn measure_lines(
         let (timeline, mut takes) = (Rc::new(measurer.timeline(&spec)?), Vec::new());
         for (take, &seed) in (spec.first_take..).zip(&spec.seeds) {
             let numbers = Numbers { line: spec.line_number, take, takes: spec.take_count, seed };
-            takes.push((numbers, Destinations::new(&spec.outputs, numbers, timeline.scenes.len())));
+            takes.push((numbers, Destinations::new(&spec.outputs, numbers, timeline.reels().len())));
         }
         Ok(MeasuredLine { spec, timeline, takes })
     })

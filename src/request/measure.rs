@@ -16,7 +16,7 @@ const DEFAULT_REFERENCE_SHORT_EDGE: u32 = 2048;
 /// A clip that is larger than this is scaled down, unless flags give the canvas.
 const OWN_CANVAS_PIXELS_MAX: u32 = 1920 * 1088;
 /// 4 to 15 seconds, rounded as requests are.
-const TRAINED_FRAMES: RangeInclusive<u32> = 107..=362;
+pub const TRAINED_FRAMES: RangeInclusive<u32> = 107..=362;
 
 /// What stands in for settings that are left out.
 #[derive(Clone, Copy)]

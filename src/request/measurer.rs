@@ -1,20 +1,24 @@
 //! Lays a take's shots out in time, and measures every file that they use. None of this needs the weights.
 
-use super::edit::{Edit, Givens, Past, Recording, SoundtrackPart};
+use super::edit::{Edit, Givens, Past, Recording, SoundtrackPart, SourceStart};
 use super::format::samples_in;
 use super::measure::{self, Defaults};
 use super::settings::ShotSettings;
 use super::shot::Setup;
+use super::sound_choice::place_in_soundtrack;
 use super::specs::{ShotSpec, TakeSpec};
-use super::timeline::{Scene, Timeline};
+use super::splicing::splice_of;
+use super::timeline::{Music, Scene, Timeline};
+use super::windows::windows_of;
 use crate::error::{Error, Result};
 use crate::events::{JobEvent, emit};
 use crate::media::footage::Sound;
-use crate::media::{Fit, InputFile, Soundtrack};
+use crate::media::{Fit, InputFile, MaskFile, Soundtrack};
 use h3run_plan::{
-    AUDIO_HOP_SAMPLES, CHUNK_FRAMES, FILM_FRAMES_MAX, FRAMES_MAX, OVERLAP_FRAMES, Request, audio_latents_in,
+    AUDIO_HOP_SAMPLES, CHUNK_FRAMES, FILM_FRAMES_MAX, FRAMES_MAX, Modality, OVERLAP_FRAMES, Request, audio_latents_in,
 };
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
@@ -43,6 +47,14 @@ struct PlacedShot {
     start_sample: u64,
 }
 
+/// What all the shots of a take are given.
+struct Shared {
+    /// The take's soundtrack, and the sample of it at which the video begins.
+    soundtrack: Option<(Soundtrack, u64)>,
+    /// The mask of an edit that has windows.
+    mask: Option<Rc<MaskFile>>,
+}
+
 impl Measurer {
     pub fn new(defaults: Defaults) -> Self {
         Self { defaults, recordings: HashMap::new(), soundtracks: HashMap::new(), inputs: Vec::new() }
@@ -56,23 +68,61 @@ impl Measurer {
             None => None,
         };
         let canvas = self.canvas(spec, earlier.as_ref()).map_err(|error| error.on_line(&first.place))?;
+        let (source, on_line) = (self.source(first, spec)?, |error: Error| error.on_line(&first.place));
+        let windows = match &source {
+            Some(source) if has_windows(spec) => windows_of(first, source, canvas).map_err(on_line)?,
+            _ => None,
+        };
+        let spec = &TakeSpec { shots: windows.as_ref().map_or(&spec.shots, |own| &own.shots).clone(), ..spec.clone() };
         let (mut scenes, mut placed) = (Vec::new(), Vec::new());
         for (index, shot) in spec.shots.iter().enumerate() {
             let own = self.place(spec, index, canvas, earlier.as_ref(), &mut scenes);
             placed.push(own.map_err(|error| error.on_line(&shot.place))?);
         }
-        let (mut soundtrack, mut heard) = (None, None);
-        if let Some(path) = &first.settings.edit.soundtrack {
-            let both = self.soundtracks(path, scenes[scenes.len() - 1].frames.end, spec.is_film);
-            [soundtrack, heard] = both.map_err(|error| blame("--soundtrack", error))?.map(Some);
+        let sampled = scenes[0].frames.start..scenes[scenes.len() - 1].frames.end;
+        let frames = windows.as_ref().map_or(sampled.end, |windows| windows.frames);
+
+        let (mut soundtrack, mut soundtrack_first_frame, mut shared) =
+            (None, 0, Shared { soundtrack: None, mask: None });
+        let of_whole = spec.shots.iter().find(|shot| !shot.has_own_soundtrack);
+        if let Some(path) = of_whole.and_then(|shot| shot.settings.edit.soundtrack.as_ref()) {
+            let latents = earlier.as_ref().or(source.as_ref().filter(|_| !spec.is_film)).and_then(Recording::latents);
+            let place = latents.and_then(|file| place_in_soundtrack(file, path));
+            soundtrack_first_frame = place.unwrap_or(0);
+            let both = self.soundtracks(path, soundtrack_first_frame + frames, spec.is_film);
+            let [whole, heard] = both.map_err(|error| blame("--soundtrack", error))?;
+            // Latents that were made to fit this sound already hold it.
+            if place.is_none() || earlier.is_some() || first.settings.edit.kept_modality() != Some(Modality::Audio) {
+                shared.soundtrack = Some((heard, samples_in(soundtrack_first_frame)));
+            }
+            soundtrack = Some(whole);
+        }
+        let mut music = None;
+        if let Some(choice) = &spec.music {
+            let [track, _] = self.soundtracks(&choice.path, frames, false).map_err(|error| blame("--music", error))?;
+            music = Some(Music { track, gain: choice.gain });
+        }
+        if windows.is_some() {
+            shared.mask = open_mask(&first.settings, &placed[0], sampled).map_err(on_line)?;
         }
         let mut setups = Vec::new();
         for (shot, placed) in spec.shots.iter().zip(placed) {
-            setups.push(self.setup(heard.clone(), shot, placed).map_err(|error| error.on_line(&shot.place))?.into());
+            setups.push(Rc::new(self.setup(&shared, shot, placed).map_err(|error| error.on_line(&shot.place))?));
         }
+        let splice = windows.map(|windows| splice_of(windows, &setups[0])).transpose().map_err(on_line)?;
         let (fit, is_film) = (fit_of(spec, 0), spec.is_film);
-        let timeline =
-            Timeline { canvas, earlier, fit, setups, scenes, soundtrack, soundtrack_first_frame: 0, is_film };
+        let timeline = Timeline {
+            canvas,
+            earlier,
+            fit,
+            setups,
+            scenes,
+            soundtrack,
+            soundtrack_first_frame,
+            music,
+            splice,
+            is_film,
+        };
         check_outputs(&timeline, spec).map_err(|error| error.on_line(&spec.place))?;
         Ok(timeline)
     }
@@ -80,16 +130,19 @@ impl Measurer {
     /// The canvas of the whole take, which its first shot settles.
     fn canvas(&mut self, spec: &TakeSpec, earlier: Option<&Recording>) -> Result<[u32; 2]> {
         let first = &spec.shots[0].settings;
-        let canvas = measure::canvas(first, earlier, self.source(first)?.as_ref(), self.defaults)?;
+        let canvas = measure::canvas(first, earlier, self.source(&spec.shots[0], spec)?.as_ref(), self.defaults)?;
         if let Some(earlier) = earlier {
             earlier.announce_fit(canvas, fit_of(spec, 0));
         }
         Ok(canvas)
     }
 
-    fn source(&mut self, settings: &ShotSettings) -> Result<Option<Recording>> {
+    fn source(&mut self, shot: &ShotSpec, take: &TakeSpec) -> Result<Option<Recording>> {
+        let settings = shot.given_settings();
         let Some(path) = &settings.edit.source else { return Ok(None) };
-        self.recording(path, FRAMES_MAX).map(Some).map_err(|error| error.at("--source"))
+        let frames_max =
+            if has_windows(take) && settings.size.frames().is_none() { FILM_FRAMES_MAX } else { FRAMES_MAX };
+        self.recording(path, frames_max).map(Some).map_err(|error| error.at("--source"))
     }
 
     fn recording(&mut self, path: &Path, frames_max: u32) -> Result<Recording> {
@@ -129,16 +182,22 @@ impl Measurer {
         scenes: &mut Vec<Scene>,
     ) -> Result<PlacedShot> {
         let (settings, is_cut, fit) = (&spec.shots[index].settings, spec.shots[index].is_cut(), fit_of(spec, index));
-        let source = self.source(settings)?;
+        let (source, window) = (self.source(&spec.shots[index], spec)?, &spec.shots[index].window);
         measure::check_same_canvas(&settings.size, &spec.shots[0].settings.size, canvas)?;
         let (mut fit, mut enlarged_from) = (fit, None);
         if let Some(source) = &source {
             if self.defaults.has_upscaler {
                 (enlarged_from, fit) = source.enlarging(canvas, fit)?;
             }
-            source.announce_fit(canvas, fit);
+            // A clip that is spliced may get its own size back.
+            if window.is_none() || enlarged_from.is_some() {
+                source.announce_fit(canvas, fit);
+            }
         }
-        let size = Request::of_size(canvas, measure::length(settings, canvas, source.as_ref(), self.defaults)?);
+        // Windows cover their source exactly, unless a flag gives the length.
+        let cut_source =
+            source.as_ref().filter(|_| window.as_ref().is_none_or(|own| own.whole.settings.size.frames().is_some()));
+        let size = Request::of_size(canvas, measure::length(settings, canvas, cut_source, self.defaults)?);
 
         let past = match (index, earlier) {
             (0, Some(_)) if is_cut => {
@@ -150,12 +209,13 @@ impl Measurer {
         };
         if index == 0 || is_cut {
             let end = scenes.last().map_or(0, |scene| scene.frames.end);
+            let start = window.as_ref().map_or(end, |window| window.first_frame);
             let frames = match &past {
                 Some(Past::Recording(Recording::Clip(clip))) => {
                     clip.picture.frames - OVERLAP_FRAMES..clip.picture.frames
                 }
                 Some(Past::Recording(latents)) => 0..latents.frames(),
-                _ => end..end,
+                _ => start..start,
             };
             scenes.push(Scene { shots: index..index, frames });
         }
@@ -171,14 +231,27 @@ impl Measurer {
         Ok(PlacedShot { size, source, past, fit, enlarged_from, start_sample })
     }
 
-    fn setup(&mut self, soundtrack: Option<Soundtrack>, spec: &Rc<ShotSpec>, placed: PlacedShot) -> Result<Setup> {
+    fn setup(&mut self, shared: &Shared, spec: &Rc<ShotSpec>, placed: PlacedShot) -> Result<Setup> {
+        let mask = match spec.window {
+            Some(_) => shared.mask.clone(),
+            None => open_mask(&spec.settings, &placed, 0..placed.size.frames)?,
+        };
         let PlacedShot { mut size, source, past, fit, enlarged_from, start_sample } = placed;
-        let soundtrack = soundtrack.map(|track| SoundtrackPart::new(track, start_sample, size.audio_latents()));
-        let edit = Edit::new(
-            Givens { source, past, soundtrack, fit, enlarged_from, past_canvas: None },
-            &spec.settings.edit,
-            &size,
-        )?;
+        let soundtrack = match (&spec.settings.edit.soundtrack, &shared.soundtrack) {
+            // A shot's own soundtrack begins with the first frame that the shot adds.
+            (Some(path), _) if spec.has_own_soundtrack => {
+                let overlap = if past.is_some() { OVERLAP_FRAMES } else { 0 };
+                let [track, _] = self.soundtracks(path, size.frames - overlap, false)?;
+                Some(SoundtrackPart::new(track, 0, audio_latents_in(overlap)..size.audio_latents()))
+            }
+            (_, Some((track, first))) => {
+                Some(SoundtrackPart::new(track.clone(), first + start_sample, 0..size.audio_latents()))
+            }
+            (_, None) => None,
+        };
+        let window = spec.window.as_ref().map(|window| SourceStart { frame: window.first_frame, sample: start_sample });
+        let givens = Givens { source, window, mask, past, soundtrack, fit, enlarged_from, past_canvas: None };
+        let edit = Edit::new(givens, &spec.settings.edit, &size)?;
         let files = self.files(spec, &size, fit)?;
         size.conditions.items = files.iter().map(|file| file.condition).collect();
         size.conditions.keeps_rows = edit.as_ref().map(|edit| edit.keeps_rows(&size)).unwrap_or_default();
@@ -197,6 +270,18 @@ impl Measurer {
         self.inputs.push(MeasuredInputs { spec: spec.clone(), size, fit, files: files.clone() });
         Ok(files)
     }
+}
+
+/// Whether a source would be edited in windows. In a film, or after `--continue`, it is only what one shot starts from.
+fn has_windows(spec: &TakeSpec) -> bool {
+    !spec.is_film && spec.shots[0].settings.edit.r#continue.is_none()
+}
+
+/// Reads a shot's mask for these frames of its source, if it has both.
+fn open_mask(settings: &ShotSettings, shot: &PlacedShot, frames: Range<u32>) -> Result<Option<Rc<MaskFile>>> {
+    let (Some(path), Some(_)) = (&settings.edit.mask, &shot.source) else { return Ok(None) };
+    let mask = MaskFile::open(path, shot.size.canvas(), shot.fit, frames).map_err(|error| error.at("--mask"))?;
+    Ok(Some(mask.into()))
 }
 
 /// How a shot's inputs meet the canvas. That depends on whether the first shot took the canvas from an input.
@@ -227,13 +312,15 @@ fn check_continuing(settings: &ShotSettings, request: &Request, scene: &Scene) -
 }
 
 fn check_outputs(timeline: &Timeline, spec: &TakeSpec) -> Result {
-    if spec.outputs.dump.is_some() && timeline.scenes.len() > 1 {
-        let error = Error::bad_input("a dump holds one run of latents, and this film has cuts").at("--dump");
+    if spec.outputs.dump.is_some() && timeline.reels().len() > 1 {
+        let error =
+            Error::bad_input("a dump holds one run of latents, and this video has cuts or distant edits").at("--dump");
         return Err(error.remedy("use --save-latents, which writes a file for each scene"));
     }
     if spec.outputs.latents.is_some() {
-        let clip = timeline.earlier_clip().map(|clip| &clip.path);
-        for path in clip.into_iter().chain(timeline.soundtrack.as_ref().map(|track| &track.path)) {
+        let clip = timeline.earlier_clip().or(timeline.clip_splice().map(|splice| &splice.clip)).map(|clip| &clip.path);
+        let tracks = timeline.soundtrack.iter().chain(timeline.soundtracks_of_shots().map(|(_, track)| track));
+        for path in clip.into_iter().chain(tracks.map(|track| &track.path)) {
             emit(JobEvent::NotInLatents { path });
         }
     }

@@ -6,6 +6,7 @@
 
 pub mod edit;
 mod format;
+mod inherit;
 pub mod like;
 pub mod lines;
 mod listing;
@@ -20,10 +21,12 @@ pub mod settings;
 mod shot;
 mod sound_choice;
 mod specs;
+mod splicing;
 mod submission;
 mod take;
 mod timeline;
 pub mod tokens;
+mod windows;
 
 pub use format::{format_of, samples_in};
 pub use listing::{MeasuredLine, measure_lines};
@@ -37,4 +40,4 @@ pub use sound_choice::SoundChoice;
 pub use specs::{output_paths, refuse_standard_output};
 pub use submission::Submission;
 pub use take::{Take, one_shot_of_each_kind};
-pub use timeline::{Scene, Timeline};
+pub use timeline::{Music, Scene, Timeline};

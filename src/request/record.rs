@@ -11,6 +11,8 @@ use std::path::{Path, PathBuf};
 pub fn shot_record(settings: &ShotSettings) -> (Vec<String>, Vec<(String, PathBuf)>) {
     let size = SizeSettings { short_edge: settings.size.short_edge, ..SizeSettings::default() };
     let mut own = ShotSettings { prompt: None, prompt_file: None, seed: None, size, ..settings.clone() };
+    // `--like` inherits no soundtrack, so it need not be told to leave one out.
+    own.edit.no_soundtrack = false;
     let mut files = own.paths();
     files.sort_by_cached_key(|(name, _)| sort_key(name));
     for (_, path) in own.paths_mut() {

@@ -125,7 +125,7 @@ impl Shot {
         let request = Request { tokens, schedule, conditions: Conditions { keeps_rows, ..conditions }, ..setup.size };
         request.check().map_err(Error::bad_input)?;
         if let Some(edit) = &setup.edit {
-            edit.check_schedule(&request, settings.edit.strength.is_some())?;
+            edit.check_schedule(&request, &settings.edit)?;
         }
         let shifts = measure::shifts(&settings.schedule, recipe);
         let draft = (request.schedule.draft_passes() > 0).then(|| setup.draft(&request));

@@ -51,6 +51,12 @@ impl SoundChoice {
     }
 }
 
+/// How many frames into a sound these latents begin, if they were sampled to it.
+pub fn place_in_soundtrack(latents: &LatentFile, path: &Path) -> Option<u32> {
+    let saved = latents.about.soundtrack.as_ref().filter(|saved| saved.first_frame <= FILM_FRAMES_MAX)?;
+    saved.file.is_at(path, &Stamps::default()).then_some(saved.first_frame)
+}
+
 /// Looks for a soundtrack where it was, and then near the latents or the working folder.
 fn find(saved: &SavedSoundtrack, latents: &Path, stamps: &Stamps) -> Option<PathBuf> {
     let unmoved = saved.path.clone().filter(|path| saved.file.is_at(path, stamps));

@@ -1,8 +1,9 @@
 //! What each line of a command asks for, from the command's settings and those of any batch or film.
 
+use super::inherit::{inherit_soundtrack, with_settings_of_source};
 use super::lines::{Line, LineFile, read_lines};
 use super::photos::photos_in;
-use super::settings::values::{Seed, Seeds};
+use super::settings::values::{MusicChoice, Seed, Seeds};
 use super::settings::{EditSettings, Layer, Settings, ShotSettings};
 use crate::error::{Error, Result};
 use crate::store::destinations::{NamedFile, OutputPaths};
@@ -11,7 +12,7 @@ use ring::rand::{SystemRandom, generate};
 use std::path::Path;
 use std::rc::Rc;
 
-const SHOTS_MAX: usize = 1000;
+pub const SHOTS_MAX: usize = 1000;
 const PROMPT_BYTES_MAX: u64 = 1 << 20;
 const USUAL_OUTPUT: &str = "outputs";
 
@@ -30,11 +31,13 @@ pub struct TakeSpec {
     /// The LoRAs, the preset and the quality that its line gives. Only lines that agree on those can share a job.
     pub of_job: Rc<Settings>,
     pub outputs: OutputPaths,
+    pub music: Option<MusicChoice>,
     /// The shots: one for each line of a film, or else just one.
     pub shots: Vec<Rc<ShotSpec>>,
     pub is_film: bool,
 }
 
+#[derive(Clone)]
 pub struct ShotSpec {
     /// The line of a batch or of a film, for messages.
     pub place: Option<String>,
@@ -42,16 +45,33 @@ pub struct ShotSpec {
     pub prompt: Option<String>,
     /// The line's own settings, over the command's. A seed here takes the place of the take's.
     pub settings: ShotSettings,
+    /// Whether its soundtrack is for this shot of a film alone. Any other is for the whole take.
+    pub has_own_soundtrack: bool,
+    pub window: Option<Window>,
+}
+
+/// Marks a shot as one window of an edit.
+#[derive(Clone)]
+pub struct Window {
+    /// Its first frame in the source.
+    pub first_frame: u32,
+    /// The edit as it was asked for.
+    pub whole: Rc<ShotSpec>,
 }
 
 impl ShotSpec {
-    fn new(place: Option<String>, settings: ShotSettings) -> Result<Rc<Self>> {
+    fn new(place: Option<String>, settings: ShotSettings) -> Result<Self> {
         let prompt = prompt(&settings).map_err(|error| error.on_line(&place))?;
         if settings.seed == Some(Seed::Random) {
             let error = Error::bad_input("a line's seed must be a number").on_line(&place);
             return Err(error.remedy("leave it out, and give --seed random on the command line"));
         }
-        Ok(Rc::new(Self { place, prompt, settings }))
+        Ok(Self { place, prompt, settings, has_own_soundtrack: false, window: None })
+    }
+
+    /// The settings that the user gave. A window's own are worked out from those.
+    pub fn given_settings(&self) -> &ShotSettings {
+        self.window.as_ref().map_or(&self.settings, |window| &window.whole.settings)
     }
 
     pub fn seed(&self) -> Option<u64> {
@@ -75,23 +95,24 @@ pub fn specs(
     let mut specs = Vec::new();
     if let Some(path) = &command.takes.batch {
         for line in LineFile::Batch.read(path, inputs)? {
+            let line = line.and_then(|line| with_settings_of_source(line, command, inputs));
             match line.and_then(|line| with_each_photo(line, command, inputs)) {
-                Ok(lines) => specs.extend(lines.into_iter().map(|line| single_shot(line, &context))),
+                Ok(lines) => specs.extend(lines.into_iter().map(|line| single_shot(line, &context, inputs))),
                 Err(error) => specs.push(Err(error)),
             }
             check_count(specs.len(), "takes")?;
         }
     } else if let Some(path) = &command.takes.film {
-        specs.push(Ok(film(LineFile::Film.read(path, inputs)?, &context)?));
+        specs.push(Ok(film(LineFile::Film.read(path, inputs)?, &context, inputs)?));
     } else if !liked_shots.is_empty() {
         let lines = (1..).zip(liked_shots).map(|(number, settings)| {
             Ok(Line { place: Some(format!("--like, shot {number}")), number, settings: settings.clone() })
         });
-        specs.push(Ok(film(lines.collect(), &context)?));
+        specs.push(Ok(film(lines.collect(), &context, inputs)?));
     } else {
         let line = Line { place: None, number: 1, settings: Settings::default() };
         for (number, line) in (1..).zip(with_each_photo(line, command, inputs)?) {
-            specs.push(Ok(single_shot(Line { number, ..line }, &context)?));
+            specs.push(Ok(single_shot(Line { number, ..line }, &context, inputs)?));
         }
     }
     number_takes(&mut specs)?;
@@ -105,6 +126,13 @@ struct Context<'a> {
     defaults: Settings,
     /// The seeds of `--seeds`. Random ones are drawn only once, so that the lines' takes can be compared.
     listed_seeds: Option<SeedList>,
+}
+
+impl Context<'_> {
+    /// Whether latents pass their soundtrack on. The tags of `--like` already name any that the video had.
+    fn inherits(&self) -> bool {
+        self.command.takes.like.is_none()
+    }
 }
 
 #[derive(Clone)]
@@ -155,9 +183,16 @@ fn with_each_photo(line: Line, command: &Settings, inputs: &mut Vec<NamedFile>) 
     Ok(lines)
 }
 
-fn single_shot(Line { place, number, settings }: Line, context: &Context) -> Result<TakeSpec> {
+fn single_shot(
+    Line { place, number, settings }: Line,
+    context: &Context,
+    inputs: &mut Vec<NamedFile>,
+) -> Result<TakeSpec> {
     let blame = |error: Error| error.on_line(&place);
-    let shot = ShotSpec::new(place.clone(), settings.clone().over(&context.defaults).shot)?;
+    let mut shot = ShotSpec::new(place.clone(), settings.clone().over(&context.defaults).shot)?;
+    if context.inherits() {
+        inherit_soundtrack(&mut shot.settings.edit, inputs).map_err(blame)?;
+    }
     refuse_standard_output(&settings).map_err(blame)?;
     let mut outputs = output_paths(context.command).of_image(shot.settings.inputs.image.as_deref());
     if outputs.video.is_some() {
@@ -171,12 +206,22 @@ fn single_shot(Line { place, number, settings }: Line, context: &Context) -> Res
     };
     let mut of_job = Settings { weights: settings.weights, ..Settings::default() };
     (of_job.run.lossy, of_job.run.quality) = (settings.run.lossy, settings.run.quality);
-    Ok(TakeSpec { place, line_number: number, of_job: of_job.into(), ..TakeSpec::new(vec![shot], seeds, outputs) })
+    Ok(TakeSpec {
+        place,
+        line_number: number,
+        of_job: of_job.into(),
+        ..TakeSpec::new(vec![shot.into()], seeds, outputs, context)
+    })
 }
 
 impl TakeSpec {
     /// The spec of a whole command, whose takes have yet to be numbered.
-    fn new(shots: Vec<Rc<ShotSpec>>, SeedList { seeds, is_random }: SeedList, outputs: OutputPaths) -> Self {
+    fn new(
+        shots: Vec<Rc<ShotSpec>>,
+        SeedList { seeds, is_random }: SeedList,
+        outputs: OutputPaths,
+        context: &Context,
+    ) -> Self {
         Self {
             place: None,
             line_number: 1,
@@ -186,6 +231,7 @@ impl TakeSpec {
             is_seed_random: is_random,
             of_job: Rc::default(),
             outputs,
+            music: context.command.takes.music.clone(),
             shots,
             is_film: false,
         }
@@ -194,12 +240,14 @@ impl TakeSpec {
 
 /// The command line's first and last frames are the film's, and so are `--continue` and `--soundtrack`. Its other
 /// settings are defaults for every shot.
-fn film(lines: Vec<Result<Line>>, context: &Context) -> Result<TakeSpec> {
+fn film(lines: Vec<Result<Line>>, context: &Context, named: &mut Vec<NamedFile>) -> Result<TakeSpec> {
     let mut of_each = context.defaults.clone();
     let (inputs, edit) = (&mut of_each.shot.inputs, &mut of_each.shot.edit);
     let (mut of_first, mut of_last) = (ShotSettings::default(), ShotSettings::default());
     (of_first.inputs.image, of_last.inputs.last_image) = (inputs.image.take(), inputs.last_image.take());
-    (of_first.edit.r#continue, of_first.edit.soundtrack) = (edit.r#continue.take(), edit.soundtrack.take());
+    let mut of_whole =
+        EditSettings { no_soundtrack: std::mem::take(&mut edit.no_soundtrack), ..EditSettings::default() };
+    (of_first.edit.r#continue, of_whole.soundtrack) = (edit.r#continue.take(), edit.soundtrack.take());
     // Guides and edits count frames or seconds within a shot.
     let of_one_shot = if inputs.guide.is_empty() { first_flag(edit) } else { Some("guide".into()) };
     if let Some(key) = of_one_shot {
@@ -207,19 +255,20 @@ fn film(lines: Vec<Result<Line>>, context: &Context) -> Result<TakeSpec> {
         return Err(error.remedy(format!("give it as \"{key}\" on that shot's line")));
     }
 
-    let (count, mut shots, mut errors) = (lines.len(), Vec::new(), Vec::new());
+    let (count, mut shots, mut errors) = (lines.len(), Vec::<ShotSpec>::new(), Vec::new());
     for (index, line) in lines.into_iter().enumerate() {
         let shot = line.and_then(|Line { place, settings, .. }| {
             let mut shot = settings.over(&of_each).shot;
             if index == 0 {
                 shot.fill_from(&of_first);
-            } else {
-                refuse_settings_of_whole_film(&shot.edit).map_err(|error| error.on_line(&place))?;
+            } else if shot.edit.r#continue.is_some() {
+                let error = Error::bad_input("\"continue\" applies to the whole film").on_line(&place);
+                return Err(error.remedy("give --continue on the command line"));
             }
             if index + 1 == count {
                 shot.fill_from(&of_last);
             }
-            ShotSpec::new(place, shot)
+            Ok(ShotSpec { has_own_soundtrack: shot.edit.soundtrack.is_some(), ..ShotSpec::new(place, shot)? })
         });
         match shot {
             Ok(shot) => shots.push(shot),
@@ -229,18 +278,24 @@ fn film(lines: Vec<Result<Line>>, context: &Context) -> Result<TakeSpec> {
     if !errors.is_empty() {
         return Err(Error::all(errors));
     }
+    of_whole.r#continue = shots[0].settings.edit.r#continue.clone();
+    // The film's soundtrack goes with the first shot that hears it.
+    match shots.iter_mut().find(|shot| !shot.has_own_soundtrack) {
+        Some(shot) => {
+            if context.inherits() {
+                inherit_soundtrack(&mut of_whole, named)?;
+            }
+            shot.settings.edit.soundtrack = of_whole.soundtrack;
+        }
+        None if of_whole.soundtrack.is_some() => {
+            return Err(Error::bad_input("every shot has one of its own").at("--soundtrack").remedy("leave it out"));
+        }
+        None => {}
+    }
+    let shots = Vec::from_iter(shots.into_iter().map(Rc::new));
     let outputs = output_paths(context.command).of_image(shots[0].settings.inputs.image.as_deref());
     outputs.check_fields()?;
-    Ok(TakeSpec { is_film: true, ..TakeSpec::new(shots, seeds(context)?, outputs) })
-}
-
-fn refuse_settings_of_whole_film(edit: &EditSettings) -> Result {
-    let (r#continue, soundtrack) = (edit.r#continue.clone(), edit.soundtrack.clone());
-    let Some(key) = first_flag(&EditSettings { r#continue, soundtrack, ..EditSettings::default() }) else {
-        return Ok(());
-    };
-    let error = Error::bad_input(format!("\"{key}\" applies to the whole film"));
-    Err(error.remedy(format!("give --{key} on the command line")))
+    Ok(TakeSpec { is_film: true, ..TakeSpec::new(shots, seeds(context)?, outputs, context) })
 }
 
 fn first_flag(settings: &impl Layer) -> Option<String> {

@@ -21,9 +21,10 @@ pub struct Take {
 }
 
 impl Take {
-    /// The prompts of all its shots.
+    /// The prompts of all a film's shots. The windows of an edit share one.
     pub fn prompt(&self) -> String {
-        Vec::from_iter(self.shots.iter().filter_map(|shot| shot.setup.spec.prompt.as_deref())).join("\n\n")
+        let shots = if self.timeline.is_film { &self.shots[..] } else { &self.shots[..self.shots.len().min(1)] };
+        Vec::from_iter(shots.iter().filter_map(|shot| shot.setup.spec.prompt.as_deref())).join("\n\n")
     }
 
     /// Names this take's line in an error.

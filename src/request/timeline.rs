@@ -1,10 +1,11 @@
 //! A take's shots, laid out in time. All the seeds of a line share one timeline.
 
-use super::edit::Recording;
+use super::edit::{ClipSplice, Recording, Splice};
+use super::format::format_of;
 use super::shot::Setup;
 use crate::error::Result;
-use crate::media::footage::Picture;
-use crate::media::{Fit, Soundtrack, SourceClip};
+use crate::media::mp4::Mp4Format;
+use crate::media::{Fit, Soundtrack, SourceClip, mp4_rate_hz};
 use crate::store::latents::LatentFile;
 use h3run_plan::{CHUNK_FRAMES, CHUNK_LATENTS, OVERLAP_FRAMES};
 use std::ops::Range;
@@ -19,10 +20,19 @@ pub struct Timeline {
     pub setups: Vec<Rc<Setup>>,
     pub scenes: Vec<Scene>,
     pub soundtrack: Option<Soundtrack>,
-    /// How far into the soundtrack the video begins. It is 0, unless only a later part of a video is decoded.
+    /// How far into the soundtrack the video begins. It is 0, unless it begins with latents from a later part.
     pub soundtrack_first_frame: u32,
+    pub music: Option<Music>,
+    /// How the scenes go back into the source, if they are windows of one.
+    pub splice: Option<Splice>,
     /// Whether it is a film, whose shots' states are kept so that a change redoes no more than it must.
     pub is_film: bool,
+}
+
+/// The sound of `--music`, and the factor for its samples.
+pub struct Music {
+    pub track: Soundtrack,
+    pub gain: f32,
 }
 
 /// Shots that continue one another. Their latents are joined, and decoded as one clip.
@@ -34,8 +44,55 @@ pub struct Scene {
 }
 
 impl Timeline {
+    /// The video's length, at 24 frames a second.
     pub fn frames(&self) -> u32 {
-        self.scenes.last().map_or(0, |scene| scene.frames.end)
+        match &self.splice {
+            Some(Splice::Clip(splice)) => splice.frames,
+            Some(Splice::Latents(splice)) => splice.file.shape.frames,
+            None => self.scenes.last().map_or(0, |scene| scene.frames.end),
+        }
+    }
+
+    /// The frames of each run of latents that is saved and decoded: each scene's, or those of the whole source.
+    pub fn reels(&self) -> Vec<Range<u32>> {
+        match &self.splice {
+            Some(Splice::Latents(_)) => Vec::from_iter(Some(0..self.frames())),
+            _ => self.scenes.iter().map(|scene| scene.frames.clone()).collect(),
+        }
+    }
+
+    pub fn clip_splice(&self) -> Option<&ClipSplice> {
+        if let Some(Splice::Clip(splice)) = &self.splice { Some(splice) } else { None }
+    }
+
+    /// The size and the rates of the video. Its sound has the rate of an edited clip's, or else the highest of any file's.
+    pub fn format(&self) -> Mp4Format {
+        let (mut format, music) = (format_of(self.canvas), self.music.as_ref().map(|music| &music.track));
+        let tracks = self.soundtrack.iter().chain(music).chain(self.soundtracks_of_shots().map(|(_, track)| track));
+        format.sample_rate_hz = tracks.map(|track| mp4_rate_hz(&track.sound)).fold(format.sample_rate_hz, u32::max);
+        if let Some(splice) = self.clip_splice() {
+            ([format.width, format.height], format.frames_per_second) =
+                (splice.size, splice.times.nominal_frames_per_second());
+            if let (Some(sound), None) = (&splice.sound, &self.soundtrack) {
+                format.sample_rate_hz = mp4_rate_hz(sound);
+            }
+        }
+        format
+    }
+
+    /// The soundtrack of each shot that has its own, with the frames that it lies under.
+    pub fn soundtracks_of_shots(&self) -> impl Iterator<Item = (Range<u32>, &Soundtrack)> {
+        let own = self.setups.iter().enumerate().filter(|(_, setup)| setup.spec.has_own_soundtrack);
+        own.filter_map(|(shot, setup)| {
+            Some((self.new_frames_of(shot), &setup.edit.as_ref()?.givens.soundtrack.as_ref()?.track))
+        })
+    }
+
+    /// The frames that a shot adds to the video.
+    pub fn new_frames_of(&self, shot: usize) -> Range<u32> {
+        let (setup, first) = (&self.setups[shot], self.first_frame_of(shot));
+        let continues = setup.edit.as_ref().is_some_and(|edit| edit.givens.past.is_some());
+        first + if continues { OVERLAP_FRAMES } else { 0 }..first + setup.size.frames
     }
 
     pub fn earlier_clip(&self) -> Option<&Rc<SourceClip>> {
@@ -75,9 +132,12 @@ impl Timeline {
             for file in setup.files.iter() {
                 most_bytes = most_bytes.max(file.loading_bytes()?);
             }
-            if let Some(mask) = &setup.spec.settings.edit.mask {
-                most_bytes = most_bytes.max(Picture::loading_bytes(mask, self.canvas)?);
+            if let Some(mask) = setup.edit.as_ref().and_then(|edit| edit.givens.mask.as_ref()) {
+                most_bytes = most_bytes.max(mask.loading_bytes(self.canvas)?);
             }
+        }
+        if let Some(splice) = self.clip_splice() {
+            most_bytes = most_bytes.max(splice.writing_bytes(self.canvas)?);
         }
         let clips = self.recordings().filter_map(Recording::clip);
         Ok(clips.map(|clip| clip.picture.loading_bytes(self.canvas)).fold(most_bytes, u64::max))

@@ -52,7 +52,7 @@ fn input_of(flag: &str) -> (&'static str, String) {
         "--mask" => ("wide.png", "@ --source other.st"),
         "--reference-video" => ("made.mp4", "@"),
         "--reference-audio" => ("voice.wav", "@ --reference-image other.png"),
-        "--soundtrack" => ("voice.wav", "@"),
+        "--soundtrack" | "--music" => ("voice.wav", "@"),
         "--source" => ("take.st", "@ --strength 0.5"),
         "--continue" => ("take.st", "@ --num-frames 56"),
         "--lora" => ("style.safetensors", "@:0.5"),

@@ -139,7 +139,7 @@ fn every_input_that_is_cut_is_reported() {
         ("--num-frames 22 --reference-image mask.png --reference-audio song.wav", "song.wav is cut to its first 0.92"),
         ("--num-frames 56 --guide 1:clip.mov", "clip.mov is cut to its first 39 frames"),
         ("--num-frames 56 --guide 24:song.wav", "song.wav is cut to its first 1.3"),
-        ("--source clip.mov --keep video", "clip.mov is cut to its first 39 frames"),
+        ("--source clip.mov --keep video --num-frames 39", "clip.mov is cut to its first 39 frames"),
         ("--source clip.mov --keep video --num-frames 56", "its last frame is held for 6 more"),
         ("--soundtrack song.wav", "song.wav ends after 3.00 s"),
     ] {

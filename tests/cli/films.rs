@@ -214,7 +214,7 @@ fn a_film_that_cannot_be_made_is_refused_with_its_line() {
         ([r#""num_frames": 22"#, ""], "", ["line 2", "fewer than the 39"]),
         (["", r#""image": "mask.png""#], "", ["line 2", r#""cut": true"#]),
         (["", r#""output": "a.mp4""#], "", ["line 2", "no key \"output\""]),
-        (["", r#""soundtrack": "a.wav""#], "", ["line 2", "--soundtrack"]),
+        (["", r#""continue": "take.st""#], "", ["line 2", "--continue"]),
         (["", r#""cut": true"#], "--dump d", ["--dump", "cuts"]),
         (["", ""], "--guide 0:mask.png", ["--guide", "that shot's line"]),
         (["", ""], "--batch film", ["--film", "--batch"]),
@@ -232,6 +232,7 @@ fn the_commands_of_the_page_on_films_work() {
     let sandbox = sandbox();
     add_media(&sandbox);
     sandbox.write("keeper.png", sandbox.read("mask.png"));
+    sandbox.tool("ffmpeg", "-f lavfi -i sine=110:r=48000:d=20 score.wav");
     let page = std::fs::read_to_string(paths::in_checkout("docs/films.md")).unwrap();
     let script = String::from_iter(page.split("```").filter_map(|block| block.strip_prefix("sh\n")));
     let script = script.replace("--short-edge 384", "--short-edge 32").replace("--short-edge 768", "--short-edge 64");
@@ -241,5 +242,8 @@ fn the_commands_of_the_page_on_films_work() {
         Run::of(shell.arg(format!("h3run() {{ \"$0\" \"$@\" {tiny}; }}\n{script}")).arg(paths::h3run())).succeeds();
     assert_eq!(run.stdout.matches("Output written to").count(), script.matches("h3run --").count());
     let frames = sandbox.tool("ffprobe", "-show_entries stream=nb_frames -select_streams v -of csv=p=0 film.mp4");
+    let chapters = sandbox.tool("ffprobe", "-show_entries chapter=id -of csv=p=0 film.mp4");
+    assert_eq!(chapters, b"0\n1\n2\n3\n");
+    assert!(sandbox.holds("film.mp4", "score.wav"));
     assert!(page.contains(&format!("{} frames", String::from_utf8(frames).unwrap().trim())));
 }

@@ -184,9 +184,20 @@ pub fn tell(event: JobEvent) {
             steps - 1
         ),
         SideFileNumbered { flag, path } => format!("Also written: {flag} {}", path.display()),
+        OutsideWindows { flag, path } => {
+            format!("note: {flag} {} lies outside the part that is redone, so it is not used", path.display())
+        }
+        ShotPlaced { number, place, frames } => {
+            let [start, end] = frames.map(seconds);
+            let clock = |seconds: f64| format!("{}:{:06.3}", seconds as u32 / 60, seconds % 60.0);
+            let line = format!("Shot {number} runs from {} to {}", clock(start), clock(end));
+            let fields = json!({ "number": number, "place": place, "start_seconds": start, "end_seconds": end });
+            return say_event("chapter", fields, Some(line));
+        }
+        SettingsInherited { source, settings } => format!("From {}: {settings}", source.display()),
         ShotsKept { folder } => format!(
-            "note: {} keeps each shot, so that a change redoes only what follows from it; delete it when the film is \
-             final",
+            "note: {} keeps each shot and an index of them, so that a change redoes only what follows from it; delete \
+             it when the film is final",
             folder.display()
         ),
         OtherNumerics { numerics } => format!("Arithmetic: {numerics}"),
@@ -218,6 +229,9 @@ pub fn describe(take: &Take, request: &Request, machine: &Machine) -> String {
     let whole = match (take.timeline.is_film, &take.timeline.earlier) {
         (true, _) => format!(", in a film of {shots} and {total} frames ({:.2} s)", seconds(total)),
         (false, Some(_)) => format!(", to end a video of {total} frames ({:.2} s)", seconds(total)),
+        (false, None) if take.timeline.splice.is_some() => {
+            format!(", in {shots} to be spliced into a source of {:.2} s", seconds(total))
+        }
         (false, None) => String::new(),
     };
     format!(

@@ -33,11 +33,19 @@ pub fn tell(event: MediaEvent) {
             format!("warning: the sound of {} is cut to its first {seconds:.2} s, where the video ends", path.display())
         }
         MediaEvent::SoundPadded { path, seconds } => {
-            format!("note: {} ends after {seconds:.2} s, so the rest of the video is silent", path.display())
+            format!("note: {} ends after {seconds:.2} s, and is padded with silence", path.display())
         }
         MediaEvent::LastFrameHeld { path, frames } => {
             format!("note: {} is shorter than the video, so its last frame is held for {frames} more", path.display())
         }
+        MediaEvent::SizeNotKept { path, size: [width, height], new_size: [new_width, new_height] } => format!(
+            "warning: {} is {width}x{height}, which h3run's MP4s cannot be, so this one is {new_width}x{new_height}",
+            path.display()
+        ),
+        MediaEvent::RateNotKept { path, rate_hz, new_rate_hz } => format!(
+            "note: the sound of {} is at {rate_hz} Hz, which h3run's MP4s cannot be, so it becomes {new_rate_hz} Hz",
+            path.display()
+        ),
         MediaEvent::Transparent { path } => {
             format!("note: {} has transparent pixels, and is laid over white", path.display())
         }

@@ -1,4 +1,4 @@
-//! Streams a clip's frames, upright, in sRGB and at 24 frames a second.
+//! Streams a clip's frames, upright, in sRGB and at 24 frames a second or at its own rate.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -24,6 +24,8 @@ pub struct Clip {
     pub has_sound: bool,
     /// Whether the file goes on past the limit that it was probed with.
     pub is_cut: bool,
+    /// When each of its own frames begins, counted from the first, and then when the last one ends.
+    pub edges_seconds: Vec<f64>,
     path: PathBuf,
     decoder: Decoder,
     /// How many times each decoded frame is shown. Zero drops it.
@@ -36,10 +38,40 @@ enum Decoder {
     Animation { reading_bytes: u64 },
 }
 
+/// Reads a clip's own frames, in order.
+pub struct OwnFrames<'a> {
+    clip: &'a Clip,
+    decoder: Box<dyn Iterator<Item = Result<Picture>> + 'a>,
+    /// The index of the frame that the decoder gives next.
+    next: usize,
+    /// How many frames the clip should have.
+    count: usize,
+    latest: Option<Picture>,
+}
+
+impl OwnFrames<'_> {
+    /// The frame of this index, which must not be lower than the one before.
+    pub fn get(&mut self, index: usize) -> Result<&Picture> {
+        while self.next <= index || self.latest.is_none() {
+            if let Some(frame) = self.decoder.next() {
+                self.latest = Some(frame?);
+            } else if self.latest.is_none() || self.count.saturating_sub(self.next) > LOST_FRAMES_MAX {
+                let bound = if self.latest.is_none() && self.next > 0 { "at most" } else { "only" };
+                let problem = format!("{bound} {} of {} frames could be decoded", self.next, self.count);
+                return Err(
+                    Error::bad_file(&self.clip.path, problem).remedy("copy it again, or export it again as MP4")
+                );
+            }
+            self.next += 1;
+        }
+        Ok(self.latest.as_ref().expect("the loop ends only once there is a frame"))
+    }
+}
+
 impl Clip {
     /// Measures the first `frames_max / 24` seconds of a clip, without keeping any pixels.
     pub fn probe(path: &Path, frames_max: u32) -> Result<Self> {
-        let (size, has_sound, decoder, Repeats { counts: repeats, is_cut }) = match Contents::of(path)? {
+        let (size, has_sound, decoder, Repeats { counts: repeats, is_cut, edges_seconds }) = match Contents::of(path)? {
             Contents::Still => {
                 let error = Error::bad_file(path, "it is a still picture, and a clip is needed");
                 return Err(error.remedy("give a clip, or give the picture as --image or --reference-image"));
@@ -63,7 +95,8 @@ impl Clip {
                 Error::bad_file(path, "it has less than one frame at 24 frames a second").remedy("give a longer clip")
             );
         }
-        Ok(Self { size, frames: repeats.iter().sum(), has_sound, is_cut, path: path.to_owned(), decoder, repeats })
+        let frames = repeats.iter().sum();
+        Ok(Self { size, frames, has_sound, is_cut, edges_seconds, path: path.to_owned(), decoder, repeats })
     }
 
     /// Measures the first `frames_max / 24` seconds of its sound, if it has any.
@@ -93,34 +126,48 @@ impl Clip {
         if frames.is_empty() {
             return Ok(());
         }
-        let count = self.repeats.len();
         let (Some(first), Some(last)) = (self.decoded_as(frames.start), self.decoded_as(frames.end - 1)) else {
             let problem = format!("it has {} frames at 24 a second, and {} are needed", self.frames, frames.end);
             return Err(Error::bad_file(&self.path, problem).remedy("give a longer clip"));
         };
-        // A frame that turns out to be lost needs an earlier one to stand in for it.
-        let first = first.min(count.saturating_sub(LOST_FRAMES_MAX + 1));
-        let mut decoder: Box<dyn Iterator<Item = Result<Picture>>> = match &self.decoder {
-            Decoder::Ffmpeg(track) => Box::new(track.decode(&self.path, first..last + 1)?),
-            Decoder::Animation { .. } => Box::new(animation::frames(&self.path, first)?),
-        };
-        let mut frame = Picture { size: self.size, rgb: Vec::new() };
+        let mut own = self.decode(first..last + 1, self.repeats.len())?;
         let mut shown_from: u32 = self.repeats[..first].iter().sum();
-        for decoded in first..=last {
-            if let Some(next) = decoder.next() {
-                frame = next?;
-            } else if decoded == first || count - decoded > LOST_FRAMES_MAX {
-                let bound = if decoded == first && first > 0 { "at most" } else { "only" };
-                let problem = format!("{bound} {decoded} of {count} frames could be decoded");
-                return Err(Error::bad_file(&self.path, problem).remedy("copy it again, or export it again as MP4"));
-            }
-            let shown_to = shown_from + self.repeats[decoded];
+        for index in first..=last {
+            let (frame, shown_to) = (own.get(index)?, shown_from + self.repeats[index]);
             for _ in shown_from.max(frames.start)..shown_to.min(frames.end) {
                 visit(frame.clone())?;
             }
             shown_from = shown_to;
         }
         Ok(())
+    }
+
+    pub fn own_frame_count(&self) -> usize {
+        self.edges_seconds.len() - 1
+    }
+
+    pub fn seconds(&self) -> f64 {
+        self.edges_seconds[self.own_frame_count()]
+    }
+
+    /// The index of the frame of its own that is shown at this time. The last one stays for ever.
+    pub fn own_frame_at(&self, seconds: f64) -> usize {
+        self.edges_seconds[1..self.own_frame_count()].partition_point(|&start| start <= seconds)
+    }
+
+    /// Starts decoding these of its own frames.
+    pub fn own_frames(&self, indices: Range<usize>) -> Result<OwnFrames<'_>> {
+        self.decode(indices, self.own_frame_count())
+    }
+
+    fn decode(&self, indices: Range<usize>, count: usize) -> Result<OwnFrames<'_>> {
+        // A frame that turns out to be lost needs an earlier one to stand in for it.
+        let first = indices.start.min(count.saturating_sub(LOST_FRAMES_MAX + 1));
+        let decoder: Box<dyn Iterator<Item = Result<Picture>>> = match &self.decoder {
+            Decoder::Ffmpeg(track) => Box::new(track.decode(&self.path, first..indices.end)?),
+            Decoder::Animation { .. } => Box::new(animation::frames(&self.path, first)?),
+        };
+        Ok(OwnFrames { clip: self, decoder, next: first, count, latest: None })
     }
 
     /// The index of the decoded frame that is shown as number `frame`.

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use image::{DynamicImage, GrayImage};
 
+use super::picture::Picture;
 use super::samples::{Levels, Samples};
 use super::still::Still;
 use crate::error::{Error, Result};
@@ -45,6 +46,12 @@ impl Mask {
         Ok(Self { size: header.upright_size(), is_in_alpha, marks: image.into_bytes() })
     }
 
+    /// The mask that one frame of a clip is. It marks what is white.
+    pub fn of_frame(frame: &Picture) -> Self {
+        let is_marked = |&[red, green, blue]: &[u8; 3]| u8::from(is_visibly_white([red, green, blue, u8::MAX]));
+        Self { size: frame.size, is_in_alpha: false, marks: frame.rgb.as_chunks().0.iter().map(is_marked).collect() }
+    }
+
     /// For each square of `cell_pixels` on the canvas, in rows, whether a marked pixel falls in it. The mask is scaled
     /// to the size `scaled`, and the canvas is the middle of that. Nothing is averaged, so no stroke is too thin.
     pub fn cells(&self, scaled: [u64; 2], canvas: [u32; 2], cell_pixels: u32) -> Vec<bool> {
@@ -58,11 +65,12 @@ impl Mask {
             let [first, past] = [first, past].map(|edge| edge.clamp(0.0, kept) as usize);
             first / cell_pixels as usize..past.div_ceil(cell_pixels as usize)
         };
+        let of_column = Vec::from_iter((0..self.size[0] as usize).map(|x| cells_of(0, x)));
         let mut cells = vec![false; columns * rows];
         for (y, marks) in self.marks.chunks_exact(self.size[0] as usize).enumerate() {
             for row in cells_of(1, y) {
                 for (x, _) in marks.iter().enumerate().filter(|&(_, &mark)| mark == 1) {
-                    cells[row * columns..][cells_of(0, x)].fill(true);
+                    cells[row * columns..][of_column[x].clone()].fill(true);
                 }
             }
         }

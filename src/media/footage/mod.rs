@@ -29,11 +29,12 @@ mod webp;
 
 pub(super) use checks::open_file;
 pub use checks::read_start;
-pub use clip::Clip;
+pub use clip::{Clip, OwnFrames};
 pub use ffmpeg::check_ffmpeg;
 pub use kind::MediaKind;
 pub use mask::Mask;
 pub use picture::Picture;
 pub use png::png_text;
+pub use resample::Resampler;
 pub use resize::Filter;
 pub use sound::Sound;

@@ -117,7 +117,8 @@ impl Sound {
         self.stream(rate_hz, 0..samples, visit)
     }
 
-    fn stream(&self, rate_hz: u32, samples: Range<u64>, mut visit: impl FnMut([&[f32]; 2]) -> Result) -> Result {
+    /// The same for any range of samples.
+    pub fn stream(&self, rate_hz: u32, samples: Range<u64>, mut visit: impl FnMut([&[f32]; 2]) -> Result) -> Result {
         let resampler = Resampler::new(self.rate_hz, rate_hz);
         let audible_end = resampler.length(self.native_samples);
         // A high rate gets shorter blocks, so that their input is no longer than a block either.

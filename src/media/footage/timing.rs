@@ -24,6 +24,8 @@ pub struct Repeats {
     pub counts: Vec<u32>,
     /// Whether the clip goes on past the limit.
     pub is_cut: bool,
+    /// When each of the clip's own frames begins, counted from the first, and then when the last one ends.
+    pub edges_seconds: Vec<f64>,
 }
 
 #[derive(Default)]
@@ -77,17 +79,16 @@ fn repeats_of(times: &FrameTimes, rates: &[f64], frames_max: u32) -> Repeats {
     let fits =
         |rate: &&f64| starts.clone().zip(0..).all(|(at, n)| (at * *rate - f64::from(n)).abs() <= JITTER_FRAMES_MAX);
     let slot = |edge: f64| (edge + 0.5) as u32;
+    let end = last - first + times.last_duration_seconds.unwrap_or(usual_seconds);
+    let edges_seconds = Vec::from_iter(starts.clone().chain([end]));
     let slots: Vec<u32> = match rates.iter().find(fits) {
         // Rounding decides which frame wins a tie, so the arithmetic is done in the same order as in diffusers.
         Some(rate) => (0..=starts.len()).map(|index| slot(index as f64 * (FRAMES_PER_SECOND / rate))).collect(),
-        None => {
-            let end = last - first + times.last_duration_seconds.unwrap_or(usual_seconds);
-            starts.chain([end]).map(|seconds| slot(seconds * FRAMES_PER_SECOND)).collect()
-        }
+        None => edges_seconds.iter().map(|seconds| slot(seconds * FRAMES_PER_SECOND)).collect(),
     };
     let mut counts: Vec<u32> = slots.windows(2).map(|pair| pair[1].min(frames_max).saturating_sub(pair[0])).collect();
     counts.truncate(counts.iter().rposition(|&count| count > 0).map_or(0, |last| last + 1));
-    Repeats { counts, is_cut: slots.iter().any(|&slot| slot > frames_max) }
+    Repeats { counts, is_cut: slots.iter().any(|&slot| slot > frames_max), edges_seconds }
 }
 
 /// How long after the first frame of its video a file's sound starts. It is 0 for a file that lacks either.

@@ -1,12 +1,14 @@
 //! The description of an MP4 file that is to be written: its dimensions, its rates and its quality.
 
 use crate::error::{Error, Result};
+use std::ops::RangeInclusive;
 
 const SIDE_MULTIPLE_PIXELS: u32 = 32;
 const LONGEST_SIDE_PIXELS: u32 = 3840;
-/// The encoder's limit of 2160, rounded down to a multiple of `SIDE_MULTIPLE_PIXELS`.
-const LONGEST_SHORT_SIDE_PIXELS: u32 = 2144;
-const MOST_FRAMES_PER_SECOND: u32 = 60;
+/// The encoder's limits for the shorter side.
+const SHORT_SIDE_PIXELS: RangeInclusive<u32> = 16..=2160;
+const LONGEST_SHORT_SIDE_PIXELS: u32 = *SHORT_SIDE_PIXELS.end() / SIDE_MULTIPLE_PIXELS * SIDE_MULTIPLE_PIXELS;
+pub(super) const MOST_FRAMES_PER_SECOND: u32 = 60;
 const SAMPLE_RATES_HZ: [u32; 3] = [32_000, 44_100, 48_000];
 
 #[derive(Clone, Copy, Debug)]
@@ -18,9 +20,9 @@ pub struct Mp4Format {
 }
 
 impl Mp4Format {
-    /// Refuses what the encoders cannot take. It is cheap, so call it before any long work.
+    /// Refuses a canvas that H3 cannot make, and what the encoders cannot take. It is cheap, so call it before any long work.
     pub fn check(&self) -> Result {
-        let Self { width, height, frames_per_second, sample_rate_hz } = *self;
+        let Self { width, height, .. } = *self;
         let bad_canvas = |problem: String| Error::bad_input(problem).at(format!("--width {width} --height {height}"));
         Err(if [width, height].iter().any(|&side| side == 0 || !side.is_multiple_of(SIDE_MULTIPLE_PIXELS)) {
             let sides = [("width", width), ("height", height)].into_iter();
@@ -37,6 +39,21 @@ impl Mp4Format {
                  {LONGEST_SHORT_SIDE_PIXELS} on the shorter"
             ))
             .remedy("choose a smaller canvas")
+        } else {
+            return self.check_encodable();
+        })
+    }
+
+    /// Whether the picture's encoder takes this size, once each side is rounded down to an even number.
+    pub fn can_have_size([width, height]: [u32; 2]) -> bool {
+        width.max(height) <= LONGEST_SIDE_PIXELS && SHORT_SIDE_PIXELS.contains(&width.min(height))
+    }
+
+    /// Refuses what the encoders cannot take.
+    pub(super) fn check_encodable(&self) -> Result {
+        let Self { width, height, frames_per_second, sample_rate_hz } = *self;
+        Err(if !Self::can_have_size([width, height]) || !width.is_multiple_of(2) || !height.is_multiple_of(2) {
+            Error::bad_input(format!("cannot encode frames of {width}x{height}"))
         } else if !(1..=MOST_FRAMES_PER_SECOND).contains(&frames_per_second) {
             Error::bad_input(format!("cannot encode {frames_per_second} frames a second"))
                 .remedy(format!("use 1 to {MOST_FRAMES_PER_SECOND}"))

@@ -2,6 +2,7 @@
 
 mod aac;
 mod boxes;
+mod chapters;
 mod colour;
 mod format;
 mod groups;
@@ -12,9 +13,12 @@ mod scratch;
 mod tags;
 #[cfg(test)]
 mod tests;
+mod times;
 mod writer;
 
+pub use chapters::Chapter;
 pub use format::{Mp4Format, Quality};
 pub use groups::encoding_seconds;
 pub use tags::Tags;
+pub use times::FrameTimes;
 pub use writer::Mp4Writer;

@@ -8,9 +8,11 @@ use std::io;
 use mp4_atom::{self as mp4, Atom, Encode, esds};
 
 use super::boxes::raw_box;
+use super::chapters::{self, Chapter};
 use super::format::Mp4Format;
 use super::scratch::Extent;
 use super::tags::Tags;
+use super::times::FrameTimes;
 use super::{aac, h264, level};
 
 /// The resolution of the video track's clock. It is fine enough for an editor to cut and retime without rounding.
@@ -22,6 +24,9 @@ const CHUNKS_PER_SECOND: u32 = 2;
 /// What the index says of a clip, and where its samples wait.
 pub struct Movie {
     pub format: Mp4Format,
+    /// The frames' times, if they are not those of the format's rate.
+    pub times: Option<FrameTimes>,
+    pub chapters: Vec<Chapter>,
     pub frames: Vec<Extent>,
     pub packets: Vec<Extent>,
     /// The key frames, which MP4 numbers from 1.
@@ -34,6 +39,8 @@ impl Movie {
     pub fn new(format: Mp4Format) -> Self {
         Self {
             format,
+            times: None,
+            chapters: Vec::new(),
             frames: Vec::new(),
             packets: Vec::new(),
             key_frame_numbers: Vec::new(),
@@ -54,10 +61,17 @@ impl Movie {
 
     /// The length of the picture, in samples of sound.
     pub fn samples(&self) -> u64 {
-        self.format.samples_in(self.frames.len() as u32)
+        self.samples_before(self.frames.len())
     }
 
-    /// All that comes before the first sample in the file.
+    fn samples_before(&self, frame: usize) -> u64 {
+        match &self.times {
+            Some(times) => times.samples_before(frame, self.format.sample_rate_hz),
+            None => self.format.samples_in(frame as u32),
+        }
+    }
+
+    /// All that comes before the first frame in the file. It ends with the chapters' titles.
     pub fn header(&self, tags: &Tags) -> io::Result<Vec<u8>> {
         let user_data = tags.user_data()?;
         // Chunk offsets always have 64 bits, so the header's size does not depend on them.
@@ -73,8 +87,8 @@ impl Movie {
     fn chunks(&self) -> impl Iterator<Item = [&[Extent]; 2]> {
         let packets_before = |frame: usize| match frame {
             0 => 0,
-            _ => (self.format.samples_in(frame as u32) + u64::from(aac::DELAY_SAMPLES))
-                .div_ceil(aac::SAMPLES_PER_PACKET.into()) as usize,
+            _ => (self.samples_before(frame) + u64::from(aac::DELAY_SAMPLES)).div_ceil(aac::SAMPLES_PER_PACKET.into())
+                as usize,
         };
         let chunk_frames = self.format.frames_per_second.div_ceil(CHUNKS_PER_SECOND) as usize;
         self.frames.chunks(chunk_frames).zip((0..).step_by(chunk_frames)).map(move |(frames, first)| {
@@ -90,7 +104,9 @@ impl Movie {
         }
         let [frames, packets] = tables;
         let mut sequence_parameters = self.sequence_parameters.clone();
-        level::raise_to_fit(&mut sequence_parameters, self.format, &self.frames);
+        let frames_per_second =
+            self.times.as_ref().map_or(self.format.frames_per_second, FrameTimes::frames_per_second);
+        level::raise_to_fit(&mut sequence_parameters, Mp4Format { frames_per_second, ..self.format }, &self.frames);
         let avcc = mp4::Avcc::new(&sequence_parameters, &self.picture_parameters).map_err(io::Error::other)?;
 
         // The movie's clock ticks once a sound sample, which makes the edit list exact.
@@ -99,23 +115,35 @@ impl Movie {
             duration: self.samples(),
             rate: 1.into(),
             volume: 1.into(),
-            next_track_id: 3,
+            next_track_id: if self.chapters.is_empty() { 3 } else { 4 },
             ..Default::default()
         };
-        let trak = vec![
-            picture_track(self.format, self.samples(), frames, self.key_frame_numbers.clone(), avcc),
-            sound_track(self.format.sample_rate_hz, self.samples(), packets),
-        ];
-        let mut index = Vec::new();
-        mp4::Moov { mvhd, trak, ..Default::default() }.encode_body(&mut index).map_err(io::Error::other)?;
+        let (mut index, mut picture) = (Vec::new(), Vec::new());
+        mvhd.encode(&mut index).map_err(io::Error::other)?;
+        picture_track(self, frames, avcc).encode_body(&mut picture).map_err(io::Error::other)?;
+        if !self.chapters.is_empty() {
+            picture.extend(chapters::reference()?);
+        }
+        index.extend(raw_box(b"trak", &[&picture])?);
+        sound_track(self.format.sample_rate_hz, self.samples(), packets)
+            .encode(&mut index)
+            .map_err(io::Error::other)?;
+        let titles = self.chapters.iter().map(Chapter::sample).collect::<io::Result<Vec<_>>>()?.concat();
+        if !self.chapters.is_empty() {
+            let frames = self.chapters.iter().map(|chapter| chapter.first_frame as usize).chain([self.frames.len()]);
+            let edges = Vec::from_iter(frames.map(|frame| self.samples_before(frame)));
+            let offset_bytes = first_sample_offset_bytes.saturating_sub(titles.len() as u64);
+            index.extend(chapters::track(&self.chapters, &edges, self.format.sample_rate_hz, offset_bytes)?);
+        }
 
         let mut header = Vec::new();
         let compatible_brands = [b"isom", b"iso2", b"avc1", b"mp41"].map(Into::into).to_vec();
         let file_type = mp4::Ftyp { major_brand: b"isom".into(), minor_version: 0, compatible_brands };
         file_type.encode(&mut header).map_err(io::Error::other)?;
         header.extend(raw_box(b"moov", &[&index, user_data])?);
-        let media = mp4::Header { kind: b"mdat".into(), size: Some((end_bytes - first_sample_offset_bytes) as usize) };
-        media.encode(&mut header).map_err(io::Error::other)?;
+        let media_bytes = titles.len() + (end_bytes - first_sample_offset_bytes) as usize;
+        mp4::Header { kind: b"mdat".into(), size: Some(media_bytes) }.encode(&mut header).map_err(io::Error::other)?;
+        header.extend(titles);
         Ok(header)
     }
 }
@@ -172,13 +200,8 @@ fn track(track_id: u32, clip_samples: u64, ticks_per_second: u32, stbl: mp4::Stb
     }
 }
 
-fn picture_track(
-    format: Mp4Format,
-    clip_samples: u64,
-    frames: SampleTable,
-    key_frame_numbers: Vec<u32>,
-    avcc: mp4::Avcc,
-) -> mp4::Trak {
+fn picture_track(movie: &Movie, frames: SampleTable, avcc: mp4::Avcc) -> mp4::Trak {
+    let format = movie.format;
     let (width, height) = (format.width as u16, format.height as u16);
     let codec = mp4::Codec::Avc1(mp4::Avc1 {
         visual: mp4::Visual { data_reference_index: 1, width, height, ..Default::default() },
@@ -192,11 +215,18 @@ fn picture_track(
         pasp: Some(mp4::Pasp { h_spacing: 1, v_spacing: 1 }),
         ..Default::default()
     });
-    let durations = vec![mp4::SttsEntry { sample_count: frames.count(), sample_delta: TICKS_PER_FRAME }];
+    let mut durations = vec![mp4::SttsEntry { sample_count: frames.count(), sample_delta: TICKS_PER_FRAME }];
+    let mut ticks_per_second = format.frames_per_second * TICKS_PER_FRAME;
+    if let Some(times) = &movie.times {
+        let ticks = Vec::from_iter(times.durations_ticks());
+        let runs =
+            ticks.chunk_by(u32::eq).map(|run| mp4::SttsEntry { sample_count: run.len() as u32, sample_delta: run[0] });
+        (durations, ticks_per_second) = (runs.collect(), times.ticks_per_second);
+    }
     let mut table = frames.into_table(codec, durations);
-    table.stss = Some(mp4::Stss { entries: key_frame_numbers });
+    table.stss = Some(mp4::Stss { entries: movie.key_frame_numbers.clone() });
 
-    let mut track = track(1, clip_samples, format.frames_per_second * TICKS_PER_FRAME, table);
+    let mut track = track(1, movie.samples(), ticks_per_second, table);
     (track.tkhd.width, track.tkhd.height) = (width.into(), height.into());
     track.mdia.hdlr.handler = b"vide".into();
     track.mdia.minf.vmhd = Some(mp4::Vmhd::default());

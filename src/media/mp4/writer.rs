@@ -5,11 +5,13 @@ use std::io::{self, BufWriter, Write};
 use std::sync::Arc;
 
 use super::aac;
+use super::chapters::Chapter;
 use super::format::{Mp4Format, Quality};
 use super::groups::GroupEncoders;
 use super::mux::Movie;
 use super::scratch::Scratch;
 use super::tags::Tags;
+use super::times::FrameTimes;
 
 const WRITE_BUFFER_BYTES: usize = 1 << 20;
 
@@ -43,7 +45,7 @@ impl Mp4Writer {
     }
 
     pub(super) fn on_cores(scratch: File, format: Mp4Format, quality: Quality, cores: usize) -> io::Result<Self> {
-        format.check().map_err(invalid_input)?;
+        format.check_encodable().map_err(invalid_input)?;
         let scratch = Arc::new(Scratch::new(scratch));
         Ok(Self {
             picture_encoders: GroupEncoders::new(format, quality, cores, scratch.clone()),
@@ -51,6 +53,16 @@ impl Mp4Writer {
             scratch,
             movie: Movie::new(format),
         })
+    }
+
+    /// Gives the frames times of their own, in place of the format's rate. Exactly that many must then be pushed.
+    pub(crate) fn set_times(&mut self, times: FrameTimes) {
+        self.movie.times = Some(times);
+    }
+
+    /// Sets the chapters. The first begins at frame 0, and the others in order within the clip.
+    pub(crate) fn set_chapters(&mut self, chapters: Vec<Chapter>) {
+        self.movie.chapters = chapters;
     }
 
     /// Adds one frame of packed 8-bit RGB. Another thread encodes it, so a failure may show only in a later call.
@@ -89,6 +101,9 @@ impl Mp4Writer {
         picture_encoders.finish(&mut movie)?;
         if movie.frames.is_empty() {
             return Err(invalid_input("a clip needs at least one frame"));
+        }
+        if let Some(times) = movie.times.as_ref().filter(|times| times.frames() != movie.frames.len()) {
+            return Err(invalid_input(format!("{} frames came of {}", movie.frames.len(), times.frames())));
         }
         movie.packets = sound_encoder.finish(movie.samples() as usize, movie.format.sample_rate_hz, &scratch)?;
         Ok((movie, scratch))

@@ -9,8 +9,10 @@ mod recording;
 mod region;
 mod shot_edit;
 mod soundtrack;
+mod splice;
 
-pub use givens::{Givens, OVERLAP_LATENTS, Past};
+pub use givens::{Givens, OVERLAP_LATENTS, Past, SourceStart};
 pub use recording::{Recording, is_safetensors};
-pub use shot_edit::{Edit, Given, Rescaled};
+pub use shot_edit::{Edit, Given, Rescaled, redo_past_the_end};
 pub use soundtrack::SoundtrackPart;
+pub use splice::{ClipSplice, LatentSplice, Span, Splice};

@@ -1,26 +1,29 @@
 //! The part of a shot that is made anew. All its other rows keep the latents that they are given.
 
-use crate::error::{Error, Result};
-use crate::events::{MediaEvent, emit};
-use crate::media::Fit;
-use crate::media::footage::Mask;
+use crate::media::MaskFile;
 use h3run_plan::{AUDIO_CHANNELS, AUDIO_LATENTS_PER_SECOND, FRAMES_PER_SECOND, Modality, Request, first_frame_of};
 use std::ops::Range;
-use std::path::Path;
 
 /// The latents and patches that are redone. Its JSON goes into the fingerprint of saved state.
 #[derive(Clone, Debug, PartialEq, serde::Serialize)]
 pub struct Region {
     /// The latents in time, of the video and of the audio.
     spans: [Range<u32>; 2],
-    /// For each row of a frame, whether it is redone.
+    /// For each row of a frame, whether it is redone. A mask that moves gives the rows of every frame.
     patches: Vec<bool>,
+    /// The latents within the spans that lie between two ranges of `--redo`, and so are kept.
+    #[serde(skip_serializing_if = "has_no_gaps")]
+    gaps: [Vec<u32>; 2],
+}
+
+fn has_no_gaps(gaps: &[Vec<u32>; 2]) -> bool {
+    gaps.iter().all(Vec::is_empty)
 }
 
 impl Region {
     pub fn whole(request: &Request) -> Self {
         let spans = [0..request.latent_frames(), 0..request.audio_latents()];
-        Self { spans, patches: vec![true; request.rows_per_frame() as usize] }
+        Self { spans, patches: vec![true; request.rows_per_frame() as usize], gaps: Default::default() }
     }
 
     /// The same span of time, and all of each frame of another canvas.
@@ -28,30 +31,28 @@ impl Region {
         Self { spans: self.spans.clone(), ..Self::whole(request) }
     }
 
-    /// Leaves only the latents whose time overlaps these seconds.
-    pub fn limit_to_seconds(&mut self, [start, end]: [f64; 2]) {
+    /// Leaves only the latents whose time overlaps any of these ranges of seconds.
+    pub fn limit_to_seconds(&mut self, ranges: &[[f64; 2]]) {
         let edges: [fn(u32) -> f64; 2] = [
             |latent| f64::from(first_frame_of(latent)) / f64::from(FRAMES_PER_SECOND),
             |latent| f64::from(latent) / f64::from(AUDIO_LATENTS_PER_SECOND),
         ];
-        for (span, edge) in self.spans.iter_mut().zip(edges) {
-            let inside = Vec::from_iter(span.clone().filter(|&latent| edge(latent + 1) > start && edge(latent) < end));
-            *span = inside.first().map_or(0..0, |&first| first..first + inside.len() as u32);
+        for ((span, gaps), edge) in self.spans.iter_mut().zip(&mut self.gaps).zip(edges) {
+            let is_inside =
+                |latent: &u32| ranges.iter().any(|&[start, end]| edge(latent + 1) > start && edge(*latent) < end);
+            *span = match (span.clone().find(is_inside), span.clone().rfind(is_inside)) {
+                (Some(first), Some(last)) => first..last + 1,
+                _ => 0..0,
+            };
+            *gaps = span.clone().filter(|latent| !is_inside(latent)).collect();
         }
     }
 
-    /// Leaves only the patches in which the mask marks a pixel.
-    pub fn limit_to_mask(&mut self, path: &Path, canvas: [u32; 2], fit: Fit) -> Result {
-        let mask = Mask::read(path)?;
-        fit.announce_scaling(path, mask.size, canvas);
-        self.patches = fit.marked_patches(&mask, canvas);
-        let marked = self.patches.iter().filter(|&&is_marked| is_marked).count();
-        if marked == 0 {
-            let error = Error::bad_file(path, "all that it marks is cropped off, so it would redo nothing");
-            return Err(error.remedy("give a mask of the canvas's shape, or --fit stretch"));
-        }
-        emit(MediaEvent::MaskRead { path, is_in_alpha: mask.is_in_alpha, marked, patches: self.patches.len() });
-        Ok(())
+    /// Leaves only the patches in which the mask marks a pixel. The shot begins at the mask's frame `first_frame`.
+    pub fn limit_to_mask(&mut self, mask: &MaskFile, first_frame: u32, request: &Request) {
+        let latents = if mask.clip().is_some() { request.latent_frames() } else { 1 };
+        let frames_of = |latent: u32| first_frame + first_frame_of(latent)..first_frame + first_frame_of(latent + 1);
+        self.patches = (0..latents).flat_map(|latent| mask.patches_in(frames_of(latent))).collect();
     }
 
     /// Keeps all of a modality up to this latent.
@@ -74,12 +75,13 @@ impl Region {
 
     /// For each of a modality's rows in the packed sequence, whether it is kept.
     pub fn kept_rows(&self, modality: Modality, request: &Request) -> impl Iterator<Item = bool> {
-        let (span, patches, latents) =
-            (&self.spans[modality as usize], request.rows_per_frame(), request.audio_latents());
+        let (span, gaps) = (&self.spans[modality as usize], &self.gaps[modality as usize]);
+        let (patches, latents) = (request.rows_per_frame(), request.audio_latents());
+        let is_redone = |latent: u32| span.contains(&latent) && gaps.binary_search(&latent).is_err();
         let rows = if modality == Modality::Video { request.video_rows() } else { AUDIO_CHANNELS * latents };
         (0..rows).map(move |row| match modality {
-            Modality::Video => !(span.contains(&(row / patches)) && self.patches[(row % patches) as usize]),
-            Modality::Audio => !span.contains(&(row % latents)),
+            Modality::Video => !(is_redone(row / patches) && self.patches[row as usize % self.patches.len()]),
+            Modality::Audio => !is_redone(row % latents),
         })
     }
 }
@@ -92,7 +94,7 @@ mod tests {
     fn a_span_of_seconds_takes_each_latent_that_it_touches() {
         let spans = |seconds| {
             let mut region = Region::whole(&Request::of_size([32, 32], 56));
-            region.limit_to_seconds(seconds);
+            region.limit_to_seconds(&[seconds]);
             region.spans
         };
         // Frames 14.6 to 35.8 lie in the latents that start at frames 13 and 35.

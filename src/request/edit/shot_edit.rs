@@ -11,7 +11,8 @@ use crate::request::settings::EditSettings;
 use crate::runtime::inputs::{Inputs, bytes_of};
 use crate::store::fingerprint::Stamps;
 use h3run_plan::{
-    CONDITION_TIMESTEP, Condition, Conditions, Footage, Input, Modality, OVERLAP_FRAMES, Request, Role, RowClass,
+    CONDITION_TIMESTEP, Condition, Conditions, FRAMES_PER_SECOND, Footage, Input, Modality, OVERLAP_FRAMES, Request,
+    Role, RowClass,
 };
 use serde_json::{Value, json};
 
@@ -46,15 +47,16 @@ impl Edit {
             return Ok(None);
         }
         let mut region = Region::whole(request);
-        if let Some(seconds) = settings.redo {
-            region.limit_to_seconds(seconds);
-            if region.is_empty() {
-                let error = Error::bad_input("it starts after the end of the video, so it would redo nothing");
-                return Err(error.at("--redo").remedy("give seconds within the video"));
+        if !settings.redo.is_empty() {
+            let seconds = f64::from(request.frames) / f64::from(FRAMES_PER_SECOND);
+            // A window has the ranges of its whole scene.
+            if givens.window.is_none() && settings.redo.iter().any(|&[start, _]| start >= seconds) {
+                return Err(redo_past_the_end());
             }
+            region.limit_to_seconds(&settings.redo);
         }
-        if let Some(path) = &settings.mask {
-            region.limit_to_mask(path, request.canvas(), givens.fit).map_err(|error| error.at("--mask"))?;
+        if let Some(mask) = &givens.mask {
+            region.limit_to_mask(mask, givens.source_start().frame, request);
         }
         if let Some(modality) = settings.kept_modality() {
             region.keep_all(modality);
@@ -71,7 +73,7 @@ impl Edit {
         }
         if region.is_empty() {
             let flags = [
-                ("--redo", settings.redo.is_some()),
+                ("--redo", !settings.redo.is_empty()),
                 ("--keep", settings.keep.is_some()),
                 ("--soundtrack", givens.soundtrack.is_some()),
                 ("--continue", givens.past.is_some()),
@@ -103,10 +105,13 @@ impl Edit {
     }
 
     /// Reports the sigmas at which a source starts, and refuses a source that would be ignored by mistake.
-    pub fn check_schedule(&self, request: &Request, has_strength: bool) -> Result {
+    pub fn check_schedule(&self, request: &Request, settings: &EditSettings) -> Result {
         let Some(source) = &self.givens.source else { return Ok(()) };
         let sigmas = Modality::BOTH.map(|modality| request.schedule.sigmas(modality)[0]);
-        let is_kept = self.keeps_source.contains(&true);
+        // One window of several may be redone whole, though the edit leaves some of the source.
+        let is_moving = self.givens.mask.as_ref().is_some_and(|mask| mask.clip().is_some());
+        let is_partial = self.givens.window.is_some() && (is_moving || !settings.redo.is_empty());
+        let (is_kept, has_strength) = (self.keeps_source.contains(&true) || is_partial, settings.strength.is_some());
         // A few-step schedule may start at 999 of 1000, which leaves as little of a source as 1000 does.
         let is_ignored = !is_kept && sigmas.iter().all(|&sigma| sigma >= CONDITION_TIMESTEP);
         if is_ignored && !has_strength {
@@ -250,11 +255,16 @@ impl Edit {
     }
 }
 
+pub fn redo_past_the_end() -> Error {
+    let error = Error::bad_input("it starts after the end of the video, so it would redo nothing");
+    error.at("--redo").remedy("give seconds within the video")
+}
+
 fn check_flags(givens: &Givens, settings: &EditSettings) -> Result {
     let (EditSettings { strength, redo, mask, .. }, keep) = (settings, settings.kept_modality());
     let of_source = [
         ("--strength", strength.is_some()),
-        ("--redo", redo.is_some()),
+        ("--redo", !redo.is_empty()),
         ("--mask", mask.is_some()),
         ("--keep", keep.is_some()),
     ];

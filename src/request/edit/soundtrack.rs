@@ -6,6 +6,7 @@
 use crate::error::Result;
 use crate::media::Soundtrack;
 use h3run_plan::{AUDIO_CHANNELS, AUDIO_HOP_SAMPLES, AUDIO_LATENTS_PER_SECOND, FRAMES_PER_SECOND};
+use std::ops::Range;
 
 /// A second, which is further than the encoder's convolutions reach.
 const MARGIN_LATENTS: u32 = AUDIO_LATENTS_PER_SECOND;
@@ -18,6 +19,8 @@ pub struct SoundtrackPart {
     pub start_sample: u64,
     /// The latents that are encoded before the shot's own, and after them.
     pub margins: [u32; 2],
+    /// The shot's first latent that it gives. That is 0, unless it begins after the frames which the shot continues.
+    pub first_latent: u32,
     latents: u32,
 }
 
@@ -27,10 +30,11 @@ impl SoundtrackPart {
     pub const LOOK_AHEAD_FRAMES: u32 = MARGIN_LATENTS * FRAMES_PER_SECOND / AUDIO_LATENTS_PER_SECOND + 1;
 
     /// Takes a shot's part of `track`, with a margin on each side where the track goes on.
-    pub fn new(track: Soundtrack, start_sample: u64, latents: u32) -> Self {
+    pub fn new(track: Soundtrack, start_sample: u64, latents: Range<u32>) -> Self {
+        let (first_latent, latents) = (latents.start, latents.len() as u32);
         let before = (start_sample / HOP_SAMPLES).min(MARGIN_LATENTS.into()) as u32;
         let goes_on = track.sound.samples >= start_sample + u64::from(latents + 1) * HOP_SAMPLES;
-        Self { track, start_sample, margins: [before, if goes_on { MARGIN_LATENTS } else { 0 }], latents }
+        Self { track, start_sample, margins: [before, if goes_on { MARGIN_LATENTS } else { 0 }], first_latent, latents }
     }
 
     /// The latents that are encoded for one channel, with the margins.
@@ -43,11 +47,13 @@ impl SoundtrackPart {
         self.track.sound.read(start..start + u64::from(self.encoded_latents()) * HOP_SAMPLES)
     }
 
-    /// The shot's own rows, from the encoder's. Both hold the left channel and then the right.
+    /// The shot's own rows, from the encoder's. Both hold the left channel and then the right. Those before its
+    /// first latent are zeros.
     pub fn without_margins(&self, rows: &[f32]) -> Vec<f32> {
         let channel_values = rows.len() / AUDIO_CHANNELS as usize;
         let row_width = channel_values / self.encoded_latents() as usize;
         let own = self.margins[0] as usize * row_width..(self.margins[0] + self.latents) as usize * row_width;
-        rows.chunks(channel_values).flat_map(|channel| &channel[own.clone()]).copied().collect()
+        let before = vec![0.0; self.first_latent as usize * row_width];
+        rows.chunks(channel_values).flat_map(|channel| before.iter().chain(&channel[own.clone()])).copied().collect()
     }
 }

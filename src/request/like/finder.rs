@@ -52,7 +52,7 @@ impl<'a> Finder<'a> {
 
     /// Finds an input by its contents, below the two folders or where it was. Failing that, it takes a nearby file of
     /// that name.
-    fn input(&self, flag: &str, name: &Path, records: &[&FileRecord]) -> Result<PathBuf> {
+    pub fn input(&self, flag: &str, name: &Path, records: &[&FileRecord]) -> Result<PathBuf> {
         if records.len() > 1 {
             let problem = format!("it was made with two files named {name:?}, and its tags do not say which is which");
             return Err(Error::bad_input(problem).remedy(format!("give --{flag}")));

@@ -8,6 +8,7 @@ mod first_release;
 mod read;
 mod recorded;
 mod shape;
+mod source;
 mod tags;
 
 pub use read::Like;

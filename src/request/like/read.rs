@@ -3,7 +3,7 @@
 use super::finder::Finder;
 use super::recorded::{OwnRecord, Recorded};
 use super::shape::Shape;
-use super::tags::ShotTags;
+use super::tags::{ShotTags, take_soundtrack_of_film};
 use crate::error::Result;
 use crate::events::{JobEvent, emit};
 use crate::request::record::shot_record;
@@ -61,6 +61,12 @@ impl Like {
             for (tagged, own) in tagged_shots.into_iter().zip(&tags.shots) {
                 shots.push(find_inputs(tagged, own)?);
             }
+            settings.shot.edit.soundtrack = take_soundtrack_of_film(&mut shots, &tags.shots);
+        }
+        if let Some(music) = tags.music.as_ref().filter(|_| typed.takes.music.is_none() && !typed.takes.no_decode) {
+            let mut choice = music.choice();
+            choice.path = finder.input("music", &choice.path, &[&music.file])?;
+            settings.takes.music = Some(choice);
         }
         let (mut weights, typed_flags) = (tags.weights, typed.flags());
         weights.retain(|name, _| typed_flags.iter().all(|flag| flag.name != *name));

@@ -3,14 +3,14 @@
 use super::comfy;
 use super::first_release;
 use super::shape::Shape;
-use super::tags::{ShotTags, VideoTags};
+use super::tags::{MusicTags, ShotTags, VideoTags, take_soundtrack_of_film};
 use crate::error::{Error, Result};
 use crate::media::footage::{png_text, read_start};
 use crate::media::mp4::Tags;
 use crate::request::edit::is_safetensors;
 use crate::request::lines::LineFile;
 use crate::request::settings::{Layer, LossySettings, Settings, WeightSettings, keys_of, parse};
-use crate::store::latents::LatentFile;
+use crate::store::latents::{About, LatentFile};
 use crate::weights::read_text;
 use std::path::Path;
 
@@ -82,11 +82,26 @@ impl Recorded {
         if own.shots.is_empty() {
             settings.fill_from(&with_implied(&own.first_shot, &own.tags.first_shot));
         }
-        (settings, own.shots.iter().zip(&own.tags.shots).map(|(shot, tags)| with_implied(shot, tags)).collect())
+        let mut shots =
+            Vec::from_iter(own.shots.iter().zip(&own.tags.shots).map(|(shot, tags)| with_implied(shot, tags)));
+        if let Some(path) = take_soundtrack_of_film(&mut shots, &own.tags.shots) {
+            settings.shot.edit.soundtrack = Some(path);
+        }
+        settings.takes.music = own.tags.music.as_ref().map(MusicTags::choice);
+        (settings, shots)
     }
 }
 
 impl OwnRecord {
+    /// Reads the record of a video or of latents. There is none if h3run did not make the file, or left its tags out.
+    pub fn of_file(path: &Path) -> Option<Self> {
+        let (prompt, settings_json) = match path.is_file().then(|| About::of_file(path))? {
+            Some(about) => (about.prompt, about.settings),
+            None => Tags::read(path).map(|tags| (tags.prompt, tags.settings_json)).ok()?,
+        };
+        Self::parse(path, prompt, &settings_json).ok()
+    }
+
     fn parse(path: &Path, prompt: String, settings_json: &str) -> Result<Self> {
         let unreadable = |problem: &str| Error::bad_file(path, problem).remedy(REMEDY);
         let tags: VideoTags =

@@ -1,11 +1,14 @@
 //! The JSON in a video's tags.
 
 use crate::media::Fit;
+use crate::request::settings::values::MusicChoice;
 use crate::request::settings::{Layer, Settings};
+use crate::store::files::last_name;
 use crate::store::fingerprint::{FileRecord, WeightRecords};
 use clap::ValueEnum;
 use h3run_plan::Preset;
 use serde::Deserialize;
+use std::path::{Path, PathBuf};
 
 #[derive(Deserialize)]
 pub struct VideoTags {
@@ -23,6 +26,20 @@ pub struct VideoTags {
     pub shots: Vec<ShotTags>,
     /// A sound that `h3run decode` was given, and that the picture was not made to fit.
     pub decoded_with_soundtrack: Option<FileRecord>,
+    pub music: Option<MusicTags>,
+}
+
+#[derive(Deserialize)]
+pub struct MusicTags {
+    pub file: FileRecord,
+    pub gain: f32,
+}
+
+impl MusicTags {
+    /// The setting, with the file's name in place of its path.
+    pub fn choice(&self) -> MusicChoice {
+        MusicChoice { path: last_name(Path::new(&self.file.name)).into(), gain: self.gain.clamp(0.0, 10.0) }
+    }
 }
 
 #[derive(Deserialize)]
@@ -34,6 +51,10 @@ pub struct ShotTags {
     /// A record for each flag that names a file. The list is written only if two files have the same name.
     #[serde(default)]
     pub files_in_order: Vec<FileRecord>,
+    /// In a film, the first frame that the shot adds, and whether its soundtrack is for it alone.
+    pub first_new_frame: Option<u32>,
+    #[serde(default)]
+    pub has_own_soundtrack: bool,
     /// How its inputs met the canvas. The releases that wrote none stretched them.
     fit: Option<String>,
     /// The names of its inputs, which are all that the first release wrote of them.
@@ -66,6 +87,11 @@ impl ShotTags {
         }
         Fit::from_str(self.fit.as_deref().unwrap_or("stretch"), false).ok()
     }
+}
+
+/// Takes the soundtrack of a whole film from the shot whose tags name it.
+pub fn take_soundtrack_of_film(shots: &mut [Settings], tags: &[ShotTags]) -> Option<PathBuf> {
+    shots.iter_mut().zip(tags).find(|(_, tags)| !tags.has_own_soundtrack)?.0.shot.edit.soundtrack.take()
 }
 
 fn has_fitted_input(Settings { shot, .. }: &Settings) -> bool {

@@ -3,9 +3,9 @@
 use super::layer::{Layer, choices, group};
 use super::lossy::LossySettings;
 use super::ranks::RankSettings;
-use super::values::{COMMON, Seeds, png_path, seeds};
+use super::values::{COMMON, MusicChoice, Seeds, music, png_path, seeds};
 use crate::media::mp4::Quality;
-use clap::builder::{PathBufValueParser, TypedValueParser};
+use clap::builder::{OsStringValueParser, PathBufValueParser, TypedValueParser};
 use clap::{Args, ValueEnum};
 use h3run_plan::Bytes;
 use std::path::PathBuf;
@@ -29,6 +29,10 @@ pub struct TakeSettings {
     /// Other flags override them
     #[arg(long, value_name = "FILE")]
     pub like: Option<PathBuf>,
+    /// Mixes this under the sound, at a gain such as 0.5 or -6dB. It changes no shot [default gain: 0.25]
+    #[arg(long, value_name = "FILE[:GAIN]", value_parser = OsStringValueParser::new().try_map(music))]
+    #[arg(conflicts_with = "no_decode")]
+    pub music: Option<MusicChoice>,
     /// Also writes a contact sheet, with a labelled strip of frames for each take. Needs ffmpeg
     #[arg(long, value_name = "FILE.png", value_parser = PathBufValueParser::new().try_map(png_path))]
     #[arg(conflicts_with = "no_decode")]
@@ -144,7 +148,7 @@ pub enum TextFormat {
 }
 
 choices!(DeviceChoice, IoChoice, Quality, TextFormat);
-group!(TakeSettings: seeds batch film like sheet fresh save_latents no_decode);
+group!(TakeSettings: seeds batch film like music sheet fresh save_latents no_decode);
 group!(SamplingPreferences: keep_going preview no_preview [preview no_preview]);
 group!(RunSettings: preferences plan no_config quality save_frames dump report lossy ranks);
 group!(Preferences: output device memory io prompt_cache no_metadata progress quiet verbose [quiet verbose]);

@@ -69,17 +69,21 @@ pub struct EditSettings {
     /// The picture is made to fit this sound, which the MP4 carries as it is
     #[arg(long, value_name = "FILE", allow_hyphen_values = true)]
     pub soundtrack: Option<PathBuf>,
-    /// A clip or saved latents, to edit with the next four flags. It gives the default canvas and length
+    /// Leaves out the soundtrack that the latents of --continue or --source were made to fit
+    #[arg(long, conflicts_with = "soundtrack")]
+    pub no_soundtrack: bool,
+    /// A clip or saved latents, to edit with the next four flags. It gives the default size and length, and
+    /// the default prompt and settings if h3run made it
     #[arg(long, value_name = "FILE", allow_hyphen_values = true)]
     pub source: Option<PathBuf>,
     /// How far the source is noised. Even 0.25 starts at a sigma of 0.8 [default: 1]
     #[arg(long, value_name = "0..1", value_parser = edit_strength)]
     pub strength: Option<f64>,
-    /// Redoes only these seconds
+    /// Redoes only these seconds. Repeatable
     #[arg(long, value_name = "START:END", value_parser = span, allow_hyphen_values = true)]
-    pub redo: Option<[f64; 2]>,
-    /// Redoes the picture only where this one is white, or transparent as a mask editor saves it
-    #[arg(long, value_name = "PICTURE", allow_hyphen_values = true)]
+    pub redo: Vec<[f64; 2]>,
+    /// Redoes the picture only where this picture or clip is white, or transparent as a mask editor saves it
+    #[arg(long, value_name = "FILE", allow_hyphen_values = true)]
     pub mask: Option<PathBuf>,
     /// Leaves all of the source's picture, or all of its sound, as it is
     #[arg(long, value_enum)]
@@ -161,7 +165,7 @@ pub enum SamplerChoice {
 choices!(Fit, KeepChoice, SamplerChoice);
 group!(ShotSettings: prompt prompt_file seed inputs edit size schedule cut [prompt prompt_file]);
 group!(InputSettings: image last_image fit references reference_image_short_edge guide [image last_image references]);
-group!(EditSettings: r#continue soundtrack source strength redo mask keep);
+group!(EditSettings: r#continue soundtrack no_soundtrack source strength redo mask keep [soundtrack no_soundtrack]);
 group!(SizeSettings: height width short_edge aspect num_frames seconds [num_frames seconds]);
 group!(ScheduleSettings:
     steps passes timesteps video_shift audio_shift sampler full_every exact_passes draft_passes [steps passes timesteps]);

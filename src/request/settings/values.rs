@@ -7,7 +7,7 @@ use h3run_plan::{Bytes, FRAMES_MAX, FRAMES_PER_SECOND};
 use std::ffi::{OsStr, OsString};
 use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// The heading that `--help` begins with.
 pub const COMMON: &str = "Common flags";
@@ -134,6 +134,27 @@ pub fn guide(text: OsString) -> Result<(i64, PathBuf), &'static str> {
     frame.zip(path).ok_or("give FRAME:FILE, as in 48:pose.png, or -1:end.png for the last frame")
 }
 
+#[derive(Clone)]
+pub struct MusicChoice {
+    pub path: PathBuf,
+    /// The factor for its samples.
+    pub gain: f32,
+}
+
+/// `FILE` or `FILE:GAIN`, where the gain is a factor or in decibels. The file's own name may have colons.
+pub fn music(text: OsString) -> Result<MusicChoice, &'static str> {
+    const USUAL_GAIN: f32 = 0.25;
+    let colon = text.as_bytes().iter().rposition(|&byte| byte == b':').filter(|_| !Path::new(&text).exists());
+    let Some(colon) = colon else { return Ok(MusicChoice { path: text.into(), gain: USUAL_GAIN }) };
+    let ending = String::from_utf8_lossy(&text.as_bytes()[colon + 1..]).to_lowercase();
+    let gain = match ending.strip_suffix("db") {
+        Some(decibels) => number(decibels, -80.0, 20.0).map(|decibels| 10_f64.powf(decibels / 20.0)),
+        None => number(&ending, 0.0, 10.0),
+    };
+    let gain = gain.map_err(|_| "after the colon, give a factor from 0 to 10, or from -80dB to 20dB")? as f32;
+    Ok(MusicChoice { path: OsStr::from_bytes(&text.as_bytes()[..colon]).into(), gain })
+}
+
 /// Makes a type a [`Value`], given how to spell one.
 macro_rules! spelt {
     ($($type:ty: $value:pat => $text:expr;)*) => {$(
@@ -187,5 +208,15 @@ impl Value for (i64, PathBuf) {
 
     fn path(&mut self) -> Option<&mut PathBuf> {
         Some(&mut self.1)
+    }
+}
+
+impl Value for MusicChoice {
+    fn text(&self) -> String {
+        format!("{}:{}", self.path.display(), self.gain)
+    }
+
+    fn path(&mut self) -> Option<&mut PathBuf> {
+        Some(&mut self.path)
     }
 }

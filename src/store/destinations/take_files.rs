@@ -249,9 +249,11 @@ impl Destinations {
     }
 }
 
-/// The name of a scene's file. The user did not choose it, so it replaces only the latents of a film.
+/// The name of a scene's file. The user did not choose it, so it replaces only the latents of a film or of an edit's
+/// windows.
 fn name_of_scene(path: &Path) -> Result<OutputName> {
-    let is_of_film = About::of_file(path).is_some_and(|about| about.parsed_settings().contains_key("shots"));
+    let is_of_film = About::of_file(path)
+        .is_some_and(|about| ["shots", "windows"].iter().any(|&key| about.parsed_settings().contains_key(key)));
     let name = OutputName::derived(FileKind::Latents.flag(), path, is_of_film);
     if is_taken(path) && !is_of_film {
         return Err(name.refusal("a scene would replace it, and it is not from a film").remedy("give another name"));

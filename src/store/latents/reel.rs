@@ -43,17 +43,39 @@ impl Reel {
         self.shape = joined;
     }
 
-    /// Reads a range of latents in time, in the order of the arena's rows.
-    pub fn rows(&self, modality: Modality, wanted: Range<u32>) -> Result<Vec<f32>> {
-        let (count, mut start) = (self.shape.planes(modality).0, 0);
-        let mut planes = vec![Vec::new(); count as usize];
+    /// Replaces these latents with those of `other`, which begins at `first_latent` of this reel.
+    pub fn replace(&mut self, modality: Modality, latents: Range<u32>, other: &Self, first_latent: u32) {
+        let count = self.shape.latents(modality);
+        let end = latents.end.min(count).min(first_latent + other.shape.latents(modality));
+        let start = latents.start.max(first_latent).min(end);
+        let mut runs = self.runs_in(modality, 0..start);
+        runs.extend(other.runs_in(modality, start.saturating_sub(first_latent)..end.saturating_sub(first_latent)));
+        runs.extend(self.runs_in(modality, end..count));
+        self.runs[modality as usize] = runs;
+    }
+
+    /// The pieces that hold a range of latents. The last latent stands in for any that rounding puts past the end.
+    fn runs_in(&self, modality: Modality, wanted: Range<u32>) -> Vec<Run> {
+        let (mut runs, mut start) = (Vec::new(), 0);
         for Run { file, latents } in &self.runs[modality as usize] {
             let own = |latent: u32| (latents.start + latent.saturating_sub(start)).min(latents.end);
             if own(wanted.start) < own(wanted.end) {
-                let parts = file.read(modality, 0..count, own(wanted.start)..own(wanted.end))?;
-                planes.iter_mut().zip(parts).for_each(|(plane, part)| plane.extend(part));
+                runs.push(Run { file: file.clone(), latents: own(wanted.start)..own(wanted.end) });
             }
             start += latents.len() as u32;
+        }
+        for _ in start.max(wanted.start)..wanted.end {
+            runs.extend(self.runs_in(modality, start - 1..start));
+        }
+        runs
+    }
+
+    /// Reads a range of latents in time, in the order of the arena's rows.
+    pub fn rows(&self, modality: Modality, wanted: Range<u32>) -> Result<Vec<f32>> {
+        let count = self.shape.planes(modality).0;
+        let mut planes = vec![Vec::new(); count as usize];
+        for Run { file, latents } in self.runs_in(modality, wanted.clone()) {
+            planes.iter_mut().zip(file.read(modality, 0..count, latents)?).for_each(|(plane, part)| plane.extend(part));
         }
         let mut rows = vec![0.0; planes.iter().map(Vec::len).sum()];
         let indices = self.shape.row_indices(modality, wanted.len() as u32);

@@ -1,0 +1,200 @@
+//! Cuts an edit into *windows*: shots that cover what is redone, with some context on each side.
+//!
+//! Ranges that lie close together make one scene. A scene that is longer than a shot has several windows, each of which
+//! continues the one before. Windows begin at whole chunks, so those of latents are simply parts of the file.
+
+use super::edit::{Recording, Span, redo_past_the_end};
+use super::measure::{Defaults, TRAINED_FRAMES};
+use super::settings::ShotSettings;
+use super::specs::{SHOTS_MAX, ShotSpec, Window};
+use crate::error::{Error, Result};
+use crate::events::{JobEvent, emit};
+use h3run_plan::{CHUNK_FRAMES, FRAMES_PER_SECOND, OVERLAP_FRAMES, TAIL_FRAMES, round_frames};
+use std::ops::Range;
+use std::path::Path;
+use std::rc::Rc;
+
+/// The least that the model sees before and after a range, where the source has that much.
+const CONTEXT_FRAMES: u32 = FRAMES_PER_SECOND;
+/// Ranges with at most this between them share a scene. It is less than any window adds, so each has something to redo.
+const GAP_FRAMES_MAX: u32 = 3 * CHUNK_FRAMES;
+const USUAL_CHUNKS: u32 = chunks_in(Defaults::USUAL.frames);
+const OVERLAP_CHUNKS: u32 = chunks_in(OVERLAP_FRAMES);
+
+pub struct Windows {
+    pub shots: Vec<Rc<ShotSpec>>,
+    pub spans: Vec<Span>,
+    /// The length of the result, at 24 frames a second.
+    pub frames: u32,
+}
+
+/// The chunks that cover so many frames.
+const fn chunks_in(frames: u32) -> u32 {
+    frames.saturating_sub(TAIL_FRAMES).div_ceil(CHUNK_FRAMES)
+}
+
+fn frames_of(chunks: &Range<u32>) -> Range<u32> {
+    chunks.start * CHUNK_FRAMES..chunks.end * CHUNK_FRAMES + TAIL_FRAMES
+}
+
+/// The windows of an edit, or `None` if its source is simply what one shot starts from.
+pub fn windows_of(spec: &Rc<ShotSpec>, source: &Recording, canvas: [u32; 2]) -> Result<Option<Windows>> {
+    let asked_frames = spec.settings.size.frames().map(round_frames);
+    let frames = asked_frames.map_or(source.frames(), |asked| asked.min(source.frames()));
+    let chunks = chunks_in(frames).max(1);
+    let mut seconds = f64::from(frames) / f64::from(FRAMES_PER_SECOND);
+    match source {
+        Recording::Clip(_) if frames == 1 => return Ok(None),
+        Recording::Clip(clip) if frames == clip.picture.frames => seconds = clip.picture.seconds(),
+        Recording::Clip(_) => {}
+        Recording::Latents(file) => {
+            // The prompt of a single shot describes all of it, so such latents are redone in one piece.
+            let whole_max =
+                if spec.settings.edit.redo.is_empty() { *TRAINED_FRAMES.end() } else { Defaults::USUAL.frames };
+            if asked_frames.is_some() || frames <= whole_max || file.shape.canvas != canvas {
+                return Ok(None);
+            }
+        }
+    }
+
+    let (mut spans, mut scenes) = (Vec::new(), Vec::<Range<u32>>::new());
+    let is_one_shot = asked_frames.is_some() || chunks <= USUAL_CHUNKS;
+    for range in merged(&spec.settings.edit.redo, seconds)? {
+        let [start, end] = range.map(|seconds| (seconds * f64::from(FRAMES_PER_SECOND)).min(frames.into()));
+        match scenes.last_mut() {
+            Some(scene) if is_one_shot || start as u32 <= scene.end + GAP_FRAMES_MAX => scene.end = end.ceil() as u32,
+            _ => scenes.push(start as u32..end.ceil() as u32),
+        }
+        spans.push(Span { scene: scenes.len() - 1, seconds: range });
+    }
+    let mut shots = Vec::new();
+    for (index, redone) in scenes.iter().enumerate() {
+        let windows = if is_one_shot { Vec::from_iter(Some(0..chunks)) } else { split(with_context(redone, chunks)) };
+        for (number, window) in windows.iter().enumerate() {
+            let own_spans = spans.iter().filter(|span| span.scene == index);
+            shots.push((
+                frames_of(window).start,
+                settings_of(&spec.settings, frames_of(window), number == 0, own_spans),
+            ));
+        }
+    }
+    if shots.len() > SHOTS_MAX {
+        let error = Error::bad_input(format!("the edit needs {} shots, and the limit is {SHOTS_MAX}", shots.len()));
+        return Err(error.at("--source").remedy("edit it in parts, with --redo"));
+    }
+    if asked_frames.is_some() {
+        shots[0].1.size = spec.settings.size;
+    } else {
+        place_keyframes_and_guides(&spec.settings, frames, &mut shots);
+    }
+    let shots = shots.into_iter().map(|(first_frame, settings)| {
+        let window = Some(Window { first_frame, whole: spec.clone() });
+        Rc::new(ShotSpec { settings, window, ..ShotSpec::clone(spec) })
+    });
+    Ok(Some(Windows { shots: shots.collect(), spans, frames }))
+}
+
+/// The ranges of `--redo` in order, with those that overlap joined. With none, all of the source is one.
+fn merged(redo: &[[f64; 2]], source_seconds: f64) -> Result<Vec<[f64; 2]>> {
+    let (mut sorted, mut all) = (redo.to_vec(), Vec::<[f64; 2]>::new());
+    sorted.sort_by(|one, other| one[0].total_cmp(&other[0]));
+    for [start, end] in sorted {
+        if start >= source_seconds {
+            return Err(redo_past_the_end());
+        }
+        let end = if end >= source_seconds { f64::MAX } else { end };
+        match all.last_mut() {
+            Some(last) if start <= last[1] => last[1] = last[1].max(end),
+            _ => all.push([start, end]),
+        }
+    }
+    Ok(if all.is_empty() { vec![[0.0, f64::MAX]] } else { all })
+}
+
+/// The chunks of a scene that redoes these frames. They are at least a usual shot, around the frames' middle.
+fn with_context(redone: &Range<u32>, source_chunks: u32) -> Range<u32> {
+    let first = redone.start.saturating_sub(CONTEXT_FRAMES) / CHUNK_FRAMES;
+    let end = chunks_in(redone.end + CONTEXT_FRAMES).min(source_chunks);
+    let missing = USUAL_CHUNKS.saturating_sub(end - first);
+    let end = (end + missing / 2).clamp(USUAL_CHUNKS, source_chunks);
+    first.min(end - USUAL_CHUNKS)..end
+}
+
+/// Splits a scene into windows of about equal length, as near to the usual as can be: from 107 to 158 frames.
+fn split(scene: Range<u32>) -> Vec<Range<u32>> {
+    let (new_chunks, usual_new_chunks) = (scene.len() as u32 - OVERLAP_CHUNKS, USUAL_CHUNKS - OVERLAP_CHUNKS);
+    let count = (new_chunks + usual_new_chunks / 2) / usual_new_chunks;
+    let start_of = |index: u32| scene.start + (u64::from(new_chunks) * u64::from(index) / u64::from(count)) as u32;
+    (0..count).map(|index| start_of(index)..start_of(index + 1) + OVERLAP_CHUNKS).collect()
+}
+
+/// The settings of the window that has these frames of the source. Its ranges count from its own start.
+fn settings_of<'a>(
+    whole: &ShotSettings,
+    frames: Range<u32>,
+    begins_scene: bool,
+    spans: impl Iterator<Item = &'a Span>,
+) -> ShotSettings {
+    let (mut own, start_seconds) = (whole.clone(), f64::from(frames.start) / f64::from(FRAMES_PER_SECOND));
+    (own.size.num_frames, own.size.seconds, own.cut) = (Some(frames.len() as u32), None, Some(begins_scene));
+    let partial = spans.filter(|span| span.seconds != [0.0, f64::MAX]);
+    own.edit.redo = partial.map(|span| span.seconds.map(|seconds| seconds - start_seconds)).collect();
+    own
+}
+
+/// Leaves each keyframe and guide only with the first window that has its frame. Each window comes with its first frame.
+fn place_keyframes_and_guides(whole: &ShotSettings, frames: u32, windows: &mut [(u32, ShotSettings)]) {
+    let window_of = |frame: i64, flag: &str, path: &Path| {
+        let holds = |(first, own): &(u32, ShotSettings)| {
+            (i64::from(*first)..i64::from(first + own.size.frames().unwrap_or(0))).contains(&frame)
+        };
+        let index = windows.iter().position(holds);
+        // A frame that the source does not have is refused later, as for any shot.
+        if index.is_none() && (0..frames.into()).contains(&frame) {
+            emit(JobEvent::OutsideWindows { flag, path });
+            return None;
+        }
+        index.or(Some(0))
+    };
+    let inputs = &whole.inputs;
+    let of_image = inputs.image.as_ref().and_then(|path| window_of(0, "--image", path));
+    let of_last = inputs.last_image.as_ref().and_then(|path| window_of(i64::from(frames) - 1, "--last-image", path));
+    let mut guides = Vec::new();
+    for (given, path) in &inputs.guide {
+        let frame = if (-i64::from(frames)..0).contains(given) { given + i64::from(frames) } else { *given };
+        guides.push((window_of(frame, "--guide", path), frame, path));
+    }
+    for (index, (first_frame, own)) in windows.iter_mut().enumerate() {
+        own.inputs.image.take_if(|_| of_image != Some(index));
+        own.inputs.last_image.take_if(|_| of_last != Some(index));
+        let held = guides.iter().filter(|guide| guide.0 == Some(index));
+        own.inputs.guide =
+            held.map(|&(_, frame, path)| (frame.saturating_sub((*first_frame).into()), path.clone())).collect();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn windows_have_a_trained_length_continue_one_another_and_give_each_range_its_context() {
+        for source_chunks in USUAL_CHUNKS + 1..40 {
+            let total = frames_of(&(0..source_chunks)).end;
+            for (start, length) in
+                (0..total).step_by(7).flat_map(|start| [1, 24, 90, 300].map(|length| (start, length)))
+            {
+                let end = total.min(start + length);
+                let windows = Vec::from_iter(split(with_context(&(start..end), source_chunks)).iter().map(frames_of));
+                assert!(windows.iter().all(|window| (107..=158).contains(&window.len())), "{windows:?}");
+                assert!(windows.windows(2).all(|pair| pair[0].end - pair[1].start == OVERLAP_FRAMES), "{windows:?}");
+                let (first, last) = (windows[0].start, windows[windows.len() - 1].end);
+                assert!(
+                    first <= start.saturating_sub(24) && (total.min(end + 24)..=total).contains(&last),
+                    "{windows:?}"
+                );
+                assert!(length > 24 || windows[0].len() == 124 && windows.len() == 1, "{windows:?}");
+            }
+        }
+    }
+}
