@@ -16,6 +16,7 @@ mod output;
 mod prompt_help;
 mod request;
 mod runtime;
+mod server;
 mod store;
 #[cfg(test)]
 mod testing;

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 /// A module may use only those in later rows. Unit tests may also use `testing`.
 const LAYERS: [&[&str]; 11] = [
     &["cli"],
-    &["doctor"],
+    &["doctor", "server"],
     &["engine"],
     &["job"],
     &["output"],

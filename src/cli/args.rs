@@ -3,6 +3,7 @@
 use crate::doctor::{Check, KernelChoice};
 use crate::request::settings::values::{MusicChoice, music, seconds, whole};
 use crate::request::settings::{RankSettings, RunSettings, Settings, TextFormat, WeightSettings};
+use crate::server::ServerOptions;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use h3run_plan::{Bytes, PASSES_MAX};
@@ -30,6 +31,10 @@ pub enum Command {
     Demo(Box<DemoArgs>),
     /// Make the video of latents that --save-latents wrote
     Decode(Box<DecodeArgs>),
+    /// Enlarge a finished video to --short-edge 1080 (the default) or 1440, refine it, and keep its sound
+    Upscale(Box<UpscaleArgs>),
+    /// Make videos for a browser, or for a client of OpenAI's video API. The other flags are the defaults of its jobs
+    Serve(Box<ServeArgs>),
     /// Print the prompt and the settings that made a video or latents, as a command. Reads ComfyUI's files too
     Info(InfoArgs),
     /// Check this machine and every kernel, and measure the disk and the kernels. Needs no weights
@@ -75,6 +80,26 @@ pub struct DecodeArgs {
     pub weights: WeightSettings,
     #[command(flatten)]
     pub run: RunSettings,
+}
+
+#[derive(Args)]
+pub struct UpscaleArgs {
+    /// A video or saved latents. One that h3run made gives the prompt, the weights and the LoRAs
+    #[arg(value_name = "VIDEO|LATENTS")]
+    pub file: PathBuf,
+    #[command(flatten)]
+    pub settings: Settings,
+}
+
+#[derive(Args)]
+pub struct ServeArgs {
+    /// Serves a tiny random model, which needs no GPU and no download. Its videos are noise
+    #[arg(long)]
+    pub demo: bool,
+    #[command(flatten)]
+    pub options: ServerOptions,
+    #[command(flatten)]
+    pub settings: Settings,
 }
 
 #[derive(Args)]

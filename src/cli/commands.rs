@@ -1,19 +1,18 @@
 //! The commands that make a video or fetch weights. Each only calls the engine, and says what it found.
 
-use super::args::{DecodeArgs, DemoArgs};
-use super::gather::{Gathered, gather, set_style, submission};
+use super::args::DecodeArgs;
+use super::gather::{Gathered, gather, submission};
 use super::messages::describe;
 use super::prompt::warn_of_slips;
 use super::signals::Signals;
 use super::terminal::{can_draw_in_colour, is_quiet, print, say, say_event, say_in_detail};
 use crate::engine::{Admitted, Engine, Report, WallTime};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::request::settings::{Layer, Settings, WeightSettings};
 use crate::request::{RankOptions, SoundChoice, Submission};
 use crate::store::files::{FileId, real_path};
 use crate::store::latents::About;
-use crate::weights::{DecoderChoice, Purpose, tiny};
-use h3run_plan::Bytes;
+use crate::weights::Purpose;
 use serde_json::json;
 use std::path::PathBuf;
 use std::time::Instant;
@@ -140,33 +139,4 @@ pub fn pull(refresh: bool, typed: Settings) -> Result {
     Engine::default().fetch(&submission, if refresh { Purpose::Refresh } else { Purpose::Run }, &signals.control())?;
     say("Every file that this request needs is on this machine.");
     Ok(())
-}
-
-pub fn demo(DemoArgs { keep_model, run }: DemoArgs) -> Result {
-    let mut settings = Settings { run, ..Settings::default() };
-    set_style(&settings);
-    let failed = |error| Error::failed("cannot write the demo's model").caused_by(error);
-    let scratch = tempfile::tempdir().map_err(failed)?;
-    let folder = keep_model.unwrap_or_else(|| scratch.path().join("demo"));
-    if folder.read_dir().is_ok_and(|mut entries| entries.next().is_some()) {
-        let place = format!("--keep-model {}", folder.display());
-        return Err(Error::bad_input("the folder is not empty").at(place).remedy("name a new one"));
-    }
-    tiny::write(&folder, &tiny::model()).map_err(failed)?;
-    match settings.run.lossy.decoder(true) {
-        DecoderChoice::Light => tiny::write_light_decoder(&folder).map_err(failed)?,
-        DecoderChoice::Sol => tiny::write_sol_decoder(&folder, &tiny::model()).map_err(failed)?,
-        DecoderChoice::Full | DecoderChoice::File(_) => {}
-    }
-    if settings.run.lossy.preset().has_draft_passes() {
-        tiny::write_upscaler(&folder).map_err(failed)?;
-    }
-    settings.run.preferences.prompt_cache = Some(Bytes(0));
-    say("This demo runs the whole pipeline on a tiny model with random weights, so its picture and sound are noise.");
-    let shot = &mut settings.shot;
-    shot.prompt = Some("A robotic arm pours liquid into a glass.".into());
-    (shot.size.width, shot.size.height, shot.size.num_frames, shot.schedule.passes) =
-        (Some(96), Some(64), Some(107), Some(2));
-    (settings.weights.model_path, settings.run.no_config) = (Some(folder), true);
-    generate(settings)
 }

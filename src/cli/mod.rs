@@ -4,12 +4,14 @@ mod allocator;
 mod args;
 mod commands;
 mod config;
+mod demo;
 mod doctor;
 mod gather;
 mod info;
 mod messages;
 mod plan;
 mod prompt;
+mod serve;
 mod signals;
 mod stdin;
 mod terminal;
@@ -21,7 +23,8 @@ use crate::error::{Error, Result};
 use crate::events::EventSink;
 use crate::request::settings::Settings;
 use crate::request::settings::parse::refusal_of;
-use args::{Cli, Command};
+use crate::request::upscale::upscaling;
+use args::{Cli, Command, ServeArgs};
 use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgMatches, CommandFactory, FromArgMatches};
 use std::process::ExitCode;
@@ -57,7 +60,9 @@ fn run() -> Result {
         Some(Command::Plan(args)) => plan::plan(args.format, typed(args.settings)),
         Some(Command::Prompt(settings)) => prompt::prompt(typed(*settings)),
         Some(Command::Pull(args)) => commands::pull(args.refresh, typed(args.settings)),
-        Some(Command::Demo(args)) => commands::demo(*args),
+        Some(Command::Demo(args)) => demo::demo(*args),
+        Some(Command::Upscale(args)) => commands::generate(upscaling(&args.file, typed(args.settings))?),
+        Some(Command::Serve(args)) => serve::serve(ServeArgs { settings: typed(args.settings), ..*args }),
         Some(Command::Decode(args)) => commands::decode(*args),
         Some(Command::Info(args)) => info::info(&args),
         Some(Command::Doctor(args)) => doctor::doctor(&args),

@@ -6,6 +6,7 @@ use crate::error::{Error, Result};
 use indicatif::{ProgressBar, ProgressDrawTarget};
 use rustix::io::Errno;
 use serde_json::{Value, json};
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
@@ -24,6 +25,22 @@ static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
 /// The temporary file that stands in for standard input. Its path would mean nothing to the user.
 pub static STDIN_COPY: OnceLock<String> = OnceLock::new();
 
+thread_local! {
+    /// Where this thread's lines go in place of the terminal, during [`lines_said_by`].
+    static COLLECTED: RefCell<Option<Vec<String>>> = const { RefCell::new(None) };
+}
+
+/// The lines that `speak` says. None is printed, and no style applies to them.
+pub fn lines_said_by(speak: impl FnOnce()) -> Vec<String> {
+    COLLECTED.set(Some(Vec::new()));
+    speak();
+    COLLECTED.take().unwrap_or_default()
+}
+
+fn is_collecting() -> bool {
+    COLLECTED.with_borrow(Option::is_some)
+}
+
 pub fn set_style(is_json: bool, is_quiet: bool, is_verbose: bool) {
     IS_JSON.store(is_json, Relaxed);
     IS_QUIET.store(is_quiet, Relaxed);
@@ -31,7 +48,7 @@ pub fn set_style(is_json: bool, is_quiet: bool, is_verbose: bool) {
 }
 
 pub fn is_json() -> bool {
-    IS_JSON.load(Relaxed)
+    IS_JSON.load(Relaxed) && !is_collecting()
 }
 
 pub fn is_quiet() -> bool {
@@ -40,7 +57,11 @@ pub fn is_quiet() -> bool {
 
 /// Whether standard error is a terminal that bars may be drawn on.
 pub fn can_draw() -> bool {
-    io::stderr().is_terminal() && !ProgressDrawTarget::stderr().is_hidden() && !is_json() && !is_quiet()
+    io::stderr().is_terminal()
+        && !ProgressDrawTarget::stderr().is_hidden()
+        && !is_json()
+        && !is_quiet()
+        && !is_collecting()
 }
 
 /// Whether pictures may be drawn on standard error too. See <https://no-color.org>.
@@ -69,6 +90,9 @@ pub fn clear_bar() {
 /// A line on standard error. One that starts with `note: `, `warning: ` or `error: ` has that level.
 pub fn say(line: impl Display) {
     let line = line.to_string();
+    if is_collecting() {
+        return COLLECTED.with_borrow_mut(|lines| lines.get_or_insert_default().push(line));
+    }
     let line = STDIN_COPY.get().map(|path| line.replace(path, "standard input")).unwrap_or(line);
     let (level, text) = line
         .split_once(": ")

@@ -4,7 +4,7 @@ use crate::error::Result;
 use crate::runtime::reader::{FileIdentity, WeightPieces};
 use crate::weights::Checkpoint;
 use h3run_plan::{Group, Model};
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -16,6 +16,8 @@ pub struct OpenCheckpoint {
     latest: RefCell<Option<Located>>,
     /// Every file that has been located, as it was when its header was read.
     files: RefCell<BTreeMap<PathBuf, FileIdentity>>,
+    /// Whether the latest search for weights has succeeded. If not, the next job must not use its stale headers.
+    is_sound: Cell<bool>,
 }
 
 struct Located {
@@ -26,7 +28,7 @@ struct Located {
 
 impl OpenCheckpoint {
     pub fn new(weights: Checkpoint) -> Rc<Self> {
-        Rc::new(Self { weights, latest: RefCell::default(), files: RefCell::default() })
+        Rc::new(Self { weights, latest: RefCell::default(), files: RefCell::default(), is_sound: false.into() })
     }
 
     pub fn model(&self) -> &Model {
@@ -39,17 +41,27 @@ impl OpenCheckpoint {
         if let Some(latest) = latest.as_ref().filter(|latest| latest.groups == groups && latest.prompts == prompts) {
             return Ok(latest.pieces.clone());
         }
-        // A failure leaves this empty, so that `is_current` keeps the next job from using stale headers.
         *latest = None;
         let token_ids = Vec::from_iter(prompts.iter().map(|prompt| &prompt[..]));
-        let pieces = Rc::new(self.weights.locate(groups, &token_ids, stop)?);
-        self.files.borrow_mut().extend(pieces.files.iter().cloned().zip(pieces.identities.iter().cloned()));
+        let pieces = Rc::new(self.noting_files(self.weights.locate(groups, &token_ids, stop))?);
         *latest = Some(Located { groups: groups.into(), prompts: prompts.into(), pieces: pieces.clone() });
+        Ok(pieces)
+    }
+
+    /// Checks those weights of `groups` that need no download.
+    pub fn check_at_hand(&self, groups: &[Group], prompt: &[u32]) -> Result {
+        self.noting_files(self.weights.check_at_hand(groups, &[prompt])).map(drop)
+    }
+
+    fn noting_files(&self, found: Result<WeightPieces>) -> Result<WeightPieces> {
+        self.is_sound.set(found.is_ok());
+        let pieces = found?;
+        self.files.borrow_mut().extend(pieces.files.iter().cloned().zip(pieces.identities.iter().cloned()));
         Ok(pieces)
     }
 
     /// Whether another job can use it: its weights were found, and none of their files has changed since.
     pub fn is_current(&self) -> bool {
-        self.latest.borrow().is_some() && self.files.borrow().values().all(|identity| identity.check().is_ok())
+        self.is_sound.get() && self.files.borrow().values().all(|identity| identity.check().is_ok())
     }
 }

@@ -55,6 +55,7 @@ pub fn resolve(
     let mut file_uses = file_uses(&submission, true)?;
     file_uses.add(&destinations)?;
     destinations.check_frames()?;
+    timeline.framed(run.framing)?;
 
     let machine = holdings.machine(device, ranks.local_rank());
     if meeting.is_some() {
@@ -115,6 +116,7 @@ fn timeline_of(file: LatentFile, sound: SoundChoice, music: Option<&MusicChoice>
         soundtrack_first_frame,
         music,
         splice: None,
+        source_shots: Vec::new(),
         is_film: false,
     })
 }

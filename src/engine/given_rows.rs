@@ -64,9 +64,11 @@ impl GivenRows {
             return Err(Error::unexpected("a step that enlarges nothing"));
         };
         let shape = LatentShape::of_size(runner.resolved.model(), from, request.frames);
-        let source = shot.setup.edit.as_ref().and_then(|edit| edit.givens.source.as_ref()?.latents());
+        let givens = shot.setup.edit.as_ref().map(|edit| &edit.givens);
+        let source = givens.and_then(|givens| givens.source.as_ref()?.latents());
+        let first = givens.map_or(0, |givens| givens.source_start().latents()[Modality::Video as usize]);
         let rows = match draft.as_ref().or(source) {
-            Some(file) => Reel::new(file.clone()).rows(Modality::Video, 0..request.latent_frames())?,
+            Some(file) => Reel::new(file.clone()).rows(Modality::Video, first..first + request.latent_frames())?,
             // A source that is a clip is the first of the things that were encoded.
             None => self.encoded.0[Modality::Video as usize].drain(..shape.elements(Modality::Video)).collect(),
         };

@@ -6,7 +6,7 @@ use super::machine::Machine;
 use crate::error::Result;
 use crate::memory::Budget;
 use crate::request::settings::DeviceChoice;
-use crate::runtime::cuda::Gpu;
+use crate::runtime::cuda::{Gpu, context};
 use crate::weights::{Checkpoint, Purpose, WeightOptions};
 use h3run_plan::Component;
 use std::rc::Rc;
@@ -38,6 +38,10 @@ impl Holdings {
             Ok(gpu) => Machine::Gpu(self.gpu.insert(gpu).clone()),
             Err(reason) => Machine::NoGpu(reason),
         }
+    }
+
+    pub fn has_faulted(&self) -> bool {
+        self.gpu.as_ref().is_some_and(|gpu| !context::is_usable(gpu))
     }
 
     /// Opens a checkpoint, unless an earlier job has opened the same one and its files are unchanged.

@@ -56,10 +56,20 @@ use std::time::Instant;
 pub struct Engine {
     holdings: Holdings,
     /// Whether the arena, with the weights in it, stays allocated for the next job.
-    pub keeps_weights: bool,
+    keeps_weights: bool,
 }
 
 impl Engine {
+    /// An engine for many jobs. Its arena stays allocated, with the weights in it, until the engine is dropped.
+    pub fn keeping_weights() -> Self {
+        Self { keeps_weights: true, ..Self::default() }
+    }
+
+    /// Whether a kernel has faulted. No later job can then use the GPU in this process.
+    pub fn has_faulted(&self) -> bool {
+        self.holdings.has_faulted()
+    }
+
     /// Turns a submission into takes. For `Purpose::Plan` nothing large is fetched, a single take needs no prompt, and
     /// a GPU may be assumed.
     pub fn resolve(&mut self, submission: Submission, purpose: Purpose, control: Control) -> Result<Resolved> {

@@ -4,6 +4,7 @@ use super::states::States;
 use crate::error::Result;
 use crate::request::Take;
 use crate::request::edit::Splice;
+use crate::request::settings::Layer;
 use crate::store::files::own_names::MANIFEST;
 use crate::store::fingerprint::Fingerprint;
 use crate::store::resume::{Manifest, Standing, State, TakeRecord, find_finished, older_entries};
@@ -39,6 +40,10 @@ fn key_of(states: &States, take: &Take) -> Result<String> {
             .with(statistics.map(|own| [&own.latents_mean, &own.latents_std]));
         if let Some(music) = &take.timeline.music {
             key = key.with((states.stamps.of(&music.track.path)?, music.gain));
+        }
+        let framing = resolved.submission.settings.run.framing;
+        if framing.is_given() {
+            key = key.with(take.timeline.framed(framing)?);
         }
         // A splice is finer than the latents and the patches that the fingerprints count in.
         if let Some(splice) = take.timeline.clip_splice() {

@@ -89,7 +89,7 @@ fn resolve_good_lines(
         Ok((checkpoint.clone(), Target { ranks: ranks.ranks(), ..target }))
     })?;
     let tokenizer = match purpose {
-        Purpose::Plan if lines.values().all(|line| line.spec.shots[0].prompt.is_none()) => None,
+        Purpose::Plan if lines.values().all(|line| line.timeline.setups[0].spec.prompt.is_none()) => None,
         Purpose::Plan => checkpoints.first.weights.own_tokenizer()?,
         _ => Some(checkpoints.first.weights.tokenizer()?),
     };

@@ -85,8 +85,7 @@ impl Resolved {
         for shot in one_shot_of_each_kind(&self.takes) {
             let planner = self.planners.of(&shot.request).alone();
             self.checkpoint(&shot.request)
-                .weights
-                .check_at_hand(&shot.groups(&planner.model, planner.target), &[&shot.token_ids])?;
+                .check_at_hand(&shot.groups(&planner.model, planner.target), &shot.token_ids)?;
         }
         for step in &job.steps {
             if let Step::EncodePrompts(program) = step {

@@ -8,7 +8,7 @@ use crate::request::settings::{Layer, SizeSettings};
 use crate::request::{Setup, Shot, Take, shot_record};
 use crate::store::files::last_name;
 use crate::store::fingerprint::FileRecord;
-use crate::store::latents::{About, SavedSoundtrack};
+use crate::store::latents::{About, SavedSoundtrack, SourceShot};
 use h3run_plan::{Numerics, Request};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -26,11 +26,17 @@ pub fn about_take(states: &States, take: &Take, tags_each_shot: bool) -> Result<
             shots.push(own);
         }
     }
+    let source_shots = timeline.source_shots.iter().map(|shot| SourceShot {
+        end_frame: shot.frames.end,
+        is_cut: shot.is_cut,
+        prompt: shot.prompt.clone(),
+    });
     settings.extend(given_fields(json!({
         "num_frames": timeline.frames(),
         "continue": timeline.earlier.as_ref().map(|earlier| last_name(earlier.path())),
         "shots": shots,
-        "windows": timeline.splice.as_ref().map(|_| take.shots.len()),
+        "windows": last.setup.spec.window.as_ref().map(|_| take.shots.len()),
+        "source_shots": Vec::from_iter(source_shots),
         "weights": states.weights_of(&take.shots),
     })));
     let (settings, soundtrack) = (Value::Object(settings).to_string(), saved_soundtrack(states, take, 0)?);
@@ -119,6 +125,7 @@ fn settings(states: &States, take: &Take, shot: &Shot) -> Result<Map<String, Val
     });
     // The MP4's description cannot hold a NUL, so a prompt that has one is also stored among the flags.
     let has_nul = shot.setup.spec.prompt.as_ref().is_some_and(|prompt| prompt.contains('\0'));
+    let has_nul = has_nul && take.timeline.source_shots.is_empty();
     Ok(given_fields(of_run).chain(shot_settings(states, shot, has_nul)?).collect())
 }
 

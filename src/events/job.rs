@@ -223,6 +223,11 @@ pub enum JobEvent<'a> {
         size: [u32; 2],
         scaled: &'a dyn Fn([u32; 2]) -> Vec<u8>,
     },
+    /// The video's first frame has been decoded.
+    FirstFrame {
+        size: [u32; 2],
+        rgb: &'a [u8],
+    },
     PreviewFailed {
         problem: &'a Error,
     },

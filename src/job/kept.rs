@@ -8,7 +8,7 @@ use h3run_plan::{ALIGNMENT_BYTES, Group, Home, Op, Program, Residency, Stage};
 use std::collections::BTreeMap;
 
 /// The stages that every shot or scene runs, from the top of the arena down.
-const STAGES: [Stage; 4] = [Stage::Denoise, Stage::Modulation, Stage::VideoDecode, Stage::AudioDecode];
+const STAGES: [Stage; 5] = [Stage::Denoise, Stage::Modulation, Stage::VideoDecode, Stage::AudioDecode, Stage::Upscale];
 
 #[derive(Clone, Default)]
 pub struct KeptWeights(Vec<Slot>);

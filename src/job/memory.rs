@@ -6,7 +6,7 @@ use super::planners::Planners;
 use super::program::{ProgramKind, distinct};
 use super::step::Step;
 use crate::error::Result;
-use h3run_plan::{ALIGNMENT_BYTES, Forecast};
+use h3run_plan::{ALIGNMENT_BYTES, Forecast, TimeCurve};
 use std::rc::Rc;
 
 #[derive(Clone)]
@@ -25,6 +25,9 @@ impl MemoryPlan {
             needs.push((program.planner.clone(), program.needs()));
             if let ProgramKind::Part { scope, .. } = program.kind {
                 program.planner.check_exchanges(&program.request, scope)?;
+                parts.push(program);
+            } else if keeps_weights && program.planner.model.variant.time_curve != TimeCurve::Embedded {
+                // A pruned DiT's projections are small, and every job needs them. A full one's tables are cached.
                 parts.push(program);
             }
         }

@@ -151,8 +151,8 @@ fn decoding_steps(take: &Take, scene: usize, frames: u32, planners: &Planners) -
 ///
 /// Latents that are to be saved must be written between the two. Only the leader knows of that, so several ranks
 /// always use two programs.
-fn decodes_with_sampling(Take { timeline, destinations, .. }: &Take, ranks: Ranks) -> bool {
-    let is_one_shot = !timeline.is_film && timeline.earlier.is_none() && timeline.splice.is_none();
+fn decodes_with_sampling(Take { timeline, shots, destinations, .. }: &Take, ranks: Ranks) -> bool {
+    let is_one_shot = shots.len() == 1 && !timeline.is_film && timeline.earlier.is_none() && timeline.splice.is_none();
     is_one_shot && destinations.paths.video.is_some() && destinations.paths.latents.is_none() && ranks == Ranks::ONE
 }
 

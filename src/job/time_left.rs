@@ -43,6 +43,10 @@ impl PlannedSeconds {
         sum
     }
 
+    pub fn total(&self) -> f64 {
+        self.0.values().sum()
+    }
+
     pub fn add(&mut self, other: &Self, factor: f64) {
         for (&stage, seconds) in &other.0 {
             let own = self.0.entry(stage).or_default();

@@ -1,13 +1,16 @@
 //! A film's chapters. They come from its metadata, so latents that hold a whole film give them too.
 
 use crate::media::mp4::Chapter;
-use crate::store::latents::About;
+use crate::store::latents::{About, SourceShot};
 use serde::Deserialize;
 
 #[derive(Deserialize)]
 struct Film {
     num_frames: u32,
+    #[serde(default)]
     shots: Vec<Shot>,
+    #[serde(default)]
+    source_shots: Vec<SourceShot>,
 }
 
 #[derive(Deserialize)]
@@ -18,7 +21,14 @@ struct Shot {
 
 /// A chapter for each shot, and one for what the film continues. A video of `frames` that is no whole film has none.
 pub fn chapters_of(about: &About, frames: u32, with_prompts: bool) -> Vec<Chapter> {
-    let Ok(Film { num_frames, shots }) = serde_json::from_str(&about.settings) else { return Vec::new() };
+    let Ok(Film { num_frames, mut shots, source_shots }) = serde_json::from_str(&about.settings) else {
+        return Vec::new();
+    };
+    let mut first_new_frame = 0;
+    for SourceShot { end_frame, prompt, .. } in source_shots {
+        shots.push(Shot { first_new_frame, flags: vec![format!("--prompt={prompt}")] });
+        first_new_frame = end_frame;
+    }
     let starts = shots.iter().map(|shot| shot.first_new_frame).chain([frames]);
     if num_frames != frames || !starts.is_sorted_by(|earlier, later| earlier < later) {
         return Vec::new();

@@ -42,8 +42,7 @@ impl<'a> Mix<'a> {
             }
             for span in splice.spans.iter().filter(|_| splice.redoes_sound) {
                 let [start, stop] = span.seconds.map(|seconds| self.samples_in(seconds).min(end));
-                let fades =
-                    [start > 0, stop < end].map(|is_join| if is_join { fade.min((stop - start) / 2) } else { 0 });
+                let fades = splice.joins_of(span).map(|is_join| if is_join { fade.min((stop - start) / 2) } else { 0 });
                 self.lay_generated(generated, &Overlay { samples: start..stop, fades })?;
             }
         } else if let Some(clip) = timeline.earlier_clip() {

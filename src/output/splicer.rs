@@ -44,7 +44,10 @@ impl<'a> Splicer<'a> {
                 let nearest = (start * f64::from(FRAMES_PER_SECOND)).round() as u32;
                 let frame = nearest.min(self.timeline.scenes[span.scene].frames.end - 1);
                 let Some(decoded) = video.attempt(|_| held.get(span.scene, frame))? else { break };
-                redone = Some((decoded.resized(*size, Filter::Lanczos), share_of(span, [start, end])));
+                redone = Some((
+                    decoded.resized(*size, Filter::Lanczos),
+                    share_of(span, self.splice.joins_of(span), [start, end]),
+                ));
             }
             let own = self.source.get(self.next)?;
             let mut frame = if own.size == *size { own.clone() } else { self.splice.fit.apply(own, *size) };
@@ -60,11 +63,12 @@ impl<'a> Splicer<'a> {
     }
 }
 
-/// How much of a frame that is shown for these seconds comes from the model. The ends of the clip are no joins.
-fn share_of(span: &Span, [start, end]: [f64; 2]) -> f32 {
+/// How much of a frame that is shown for these seconds comes from the model.
+fn share_of(span: &Span, joins: [bool; 2], [start, end]: [f64; 2]) -> f32 {
     let [from, to] = span.seconds;
-    let since_join = if from > 0.0 { end - from } else { f64::MAX };
-    (since_join.min(to - start) / BLEND_SECONDS.min((to - from) / 2.0)).min(1.0) as f32
+    let since_join = if joins[0] { end - from } else { f64::MAX };
+    let until_join = if joins[1] { to - start } else { f64::MAX };
+    (since_join.min(until_join) / BLEND_SECONDS.min((to - from) / 2.0)).min(1.0) as f32
 }
 
 fn blend(frame: &mut Picture, redone: &Picture, share: f32, weights: Option<&[u8]>) {

@@ -3,11 +3,13 @@
 use super::chapters::chapters_of;
 use super::stills::Stills;
 use crate::error::Result;
+use crate::events::{EventSink, JobEvent, emit};
 use crate::media::mp4::{Mp4Format, Mp4Writer, Tags};
 use crate::request::Timeline;
 use crate::request::settings::RunSettings;
 use crate::store::files::PendingFile;
 use crate::store::latents::About;
+use std::borrow::Cow;
 use std::io;
 use std::path::Path;
 
@@ -16,9 +18,15 @@ pub struct Video {
     writer: Mp4Writer,
     tags: Tags,
     stills: Option<Stills>,
-    /// The format of the frames that are pushed. The MP4's sides are rounded down to even numbers, as 4:2:0 needs.
+    /// The size of the frames that are pushed.
+    pushed_size: [u32; 2],
+    /// The format once they are cropped. The MP4's sides are rounded down to even numbers, as 4:2:0 needs.
     format: Mp4Format,
+    /// How many more frames are kept.
+    frames_left: usize,
     samples: u64,
+    /// Who is told of the first frame, until that has come. It comes on another thread.
+    first_frame_sink: Option<EventSink>,
 }
 
 impl Video {
@@ -30,7 +38,9 @@ impl Video {
         about: &About,
         run: &RunSettings,
     ) -> Result<Self> {
-        let (format, has_metadata) = (timeline.format(), !run.preferences.no_metadata);
+        let (pushed, has_metadata) = (timeline.format(), !run.preferences.no_metadata);
+        let ([width, height], frames) = timeline.framed(run.framing)?;
+        let format = Mp4Format { width, height, ..pushed };
         let tag = |text: &str| if has_metadata { text.into() } else { String::new() };
         let encoder = concat!("h3run ", env!("CARGO_PKG_VERSION")).into();
         let tags = Tags { prompt: tag(&about.prompt), settings_json: tag(&about.settings), encoder };
@@ -38,13 +48,17 @@ impl Video {
         let even = Mp4Format { width: format.width / 2 * 2, height: format.height / 2 * 2, ..format };
         let mut writer =
             file.attempt(|_| Mp4Writer::new(tempfile::tempfile_in(file.folder())?, even, run.quality()))?;
-        writer.set_chapters(chapters_of(about, timeline.frames(), has_metadata));
-        let mut samples = format.samples_in(timeline.frames());
+        let mut chapters = chapters_of(about, timeline.frames(), has_metadata);
+        chapters.retain(|chapter| chapter.first_frame < frames);
+        writer.set_chapters(chapters);
+        let (mut frames_left, mut samples) = (frames as usize, format.samples_in(frames));
         if let Some(splice) = timeline.clip_splice() {
             writer.set_times(splice.times.clone());
-            samples = splice.times.samples_before(splice.times.frames(), format.sample_rate_hz);
+            frames_left = splice.times.frames();
+            samples = splice.times.samples_before(frames_left, format.sample_rate_hz);
         }
-        Ok(Self { file, writer, tags, stills, format, samples })
+        let (pushed_size, first_frame_sink) = ([pushed.width, pushed.height], Some(EventSink::of_this_thread()));
+        Ok(Self { file, writer, tags, stills, pushed_size, format, frames_left, samples, first_frame_sink })
     }
 
     pub fn sample_rate_hz(&self) -> u32 {
@@ -62,15 +76,20 @@ impl Video {
     }
 
     pub fn push_frame(&mut self, rgb: &[u8]) -> Result {
+        if self.frames_left == 0 {
+            return Ok(());
+        }
+        self.frames_left -= 1;
+        let size = [self.format.width, self.format.height];
+        let rgb = &middle_of(rgb, self.pushed_size, size);
+        if let Some(sink) = self.first_frame_sink.take() {
+            let _attached = sink.attach();
+            emit(JobEvent::FirstFrame { size, rgb });
+        }
         if let Some(stills) = &mut self.stills {
             stills.push_frame(rgb)?;
         }
-        let [width, height] = [self.format.width, self.format.height].map(|side| side as usize);
-        if width % 2 == 0 && height % 2 == 0 {
-            return self.file.attempt(|_| self.writer.push_frame(rgb));
-        }
-        let rows = Vec::from_iter(rgb.chunks(3 * width).take(height / 2 * 2).map(|row| &row[..3 * (width / 2 * 2)]));
-        self.file.attempt(|_| self.writer.push_frame(&rows.concat()))
+        self.file.attempt(|_| self.writer.push_frame(&middle_of(rgb, size, size.map(|side| side / 2 * 2))))
     }
 
     pub fn push_sound(&mut self, channels: [&[f32]; 2]) -> Result {
@@ -88,4 +107,14 @@ impl Video {
         }
         Ok(self.file)
     }
+}
+
+/// The part of a frame that has `kept_size` and lies in its middle.
+fn middle_of(rgb: &[u8], size: [u32; 2], kept_size: [u32; 2]) -> Cow<'_, [u8]> {
+    if size == kept_size {
+        return rgb.into();
+    }
+    let [[width, height], [kept_width, kept_height]] = [size, kept_size].map(|size| size.map(|side| side as usize));
+    let rows = rgb.chunks(3 * width).skip((height - kept_height) / 2).take(kept_height);
+    Vec::from_iter(rows.map(|row| &row[3 * ((width - kept_width) / 2)..][..3 * kept_width])).concat().into()
 }

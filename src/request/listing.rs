@@ -32,6 +32,7 @@ pub fn measure_lines(
     problems.sift(lines, |spec| {
         let spec = spec?;
         let (timeline, mut takes) = (Rc::new(measurer.timeline(&spec)?), Vec::new());
+        timeline.framed(submission.settings.run.framing).map_err(|error| error.on_line(&spec.place))?;
         for (take, &seed) in (spec.first_take..).zip(&spec.seeds) {
             let numbers = Numbers { line: spec.line_number, take, takes: spec.take_count, seed };
             takes.push((numbers, Destinations::new(&spec.outputs, numbers, timeline.reels().len())));
@@ -43,7 +44,8 @@ pub fn measure_lines(
 impl MeasuredLine {
     /// Refuses a shot that has no prompt. A plan can do without one, unless the shot is a line of a file.
     pub fn check_prompts(&self, is_run: bool) -> Result {
-        match self.spec.shots.iter().find(|shot| shot.prompt.is_none() && (is_run || shot.place.is_some())) {
+        let mut shots = self.timeline.setups.iter().map(|setup| &setup.spec);
+        match shots.find(|shot| shot.prompt.is_none() && (is_run || shot.place.is_some())) {
             Some(shot) => Err(Error::bad_input("there is no prompt")
                 .on_line(&shot.place)
                 .remedy("give --prompt or --prompt-file")),

@@ -9,7 +9,7 @@ use super::sound_choice::place_in_soundtrack;
 use super::specs::{ShotSpec, TakeSpec};
 use super::splicing::splice_of;
 use super::timeline::{Music, Scene, Timeline};
-use super::windows::windows_of;
+use super::windows::{Windows, windows_of};
 use crate::error::{Error, Result};
 use crate::events::{JobEvent, emit};
 use crate::media::footage::Sound;
@@ -70,7 +70,10 @@ impl Measurer {
         let canvas = self.canvas(spec, earlier.as_ref()).map_err(|error| error.on_line(&first.place))?;
         let (source, on_line) = (self.source(first, spec)?, |error: Error| error.on_line(&first.place));
         let windows = match &source {
-            Some(source) if has_windows(spec) => windows_of(first, source, canvas).map_err(on_line)?,
+            Some(source) if has_windows(spec) => {
+                let is_enlarged = self.defaults.has_upscaler && source.enlarging(canvas, fit_of(spec, 0))?.0.is_some();
+                windows_of(first, source, canvas, is_enlarged).map_err(on_line)?
+            }
             _ => None,
         };
         let spec = &TakeSpec { shots: windows.as_ref().map_or(&spec.shots, |own| &own.shots).clone(), ..spec.clone() };
@@ -109,7 +112,10 @@ impl Measurer {
         for (shot, placed) in spec.shots.iter().zip(placed) {
             setups.push(Rc::new(self.setup(&shared, shot, placed).map_err(|error| error.on_line(&shot.place))?));
         }
-        let splice = windows.map(|windows| splice_of(windows, &setups[0])).transpose().map_err(on_line)?;
+        let (mut splice, mut source_shots) = (None, Vec::new());
+        if let Some(Windows { spans, frames, film, .. }) = windows {
+            (splice, source_shots) = (splice_of(spans, frames, &setups[0]).map_err(on_line)?, film);
+        }
         let (fit, is_film) = (fit_of(spec, 0), spec.is_film);
         let timeline = Timeline {
             canvas,
@@ -121,6 +127,7 @@ impl Measurer {
             soundtrack_first_frame,
             music,
             splice,
+            source_shots,
             is_film,
         };
         check_outputs(&timeline, spec).map_err(|error| error.on_line(&spec.place))?;

@@ -26,6 +26,7 @@ mod submission;
 mod take;
 mod timeline;
 pub mod tokens;
+pub mod upscale;
 mod windows;
 
 pub use format::{format_of, samples_in};
@@ -37,7 +38,7 @@ pub use record::shot_record;
 pub use seeds::DrawnSeeds;
 pub use shot::{Setup, Shot, ShotKind};
 pub use sound_choice::SoundChoice;
-pub use specs::{output_paths, refuse_standard_output};
+pub use specs::{USUAL_OUTPUT, output_paths, refuse_standard_output};
 pub use submission::Submission;
 pub use take::{Take, one_shot_of_each_kind};
 pub use timeline::{Music, Scene, Timeline};

@@ -21,11 +21,12 @@ pub fn shot_record(settings: &ShotSettings) -> (Vec<String>, Vec<(String, PathBu
     (words(own.flags()), files)
 }
 
-/// The flags about the weights, the arithmetic and the MP4's quality.
+/// The flags about the weights, the arithmetic, and the MP4's quality and framing.
 pub fn run_flags(settings: &Settings, loras: &[LoraChoice]) -> Vec<String> {
     let mut own = Settings { weights: settings.weights.clone(), ..Settings::default() };
     (own.weights.lora, own.weights.lora_strength, own.weights.no_lora) = (Vec::new(), Vec::new(), false);
     (own.run.lossy, own.run.quality) = (settings.run.lossy.clone(), settings.run.quality);
+    own.run.framing = settings.run.framing;
     for (_, path) in own.paths_mut() {
         *path = public_name(path).into();
     }

@@ -14,7 +14,7 @@ use std::rc::Rc;
 
 pub const SHOTS_MAX: usize = 1000;
 const PROMPT_BYTES_MAX: u64 = 1 << 20;
-const USUAL_OUTPUT: &str = "outputs";
+pub const USUAL_OUTPUT: &str = "outputs";
 
 /// One line of a batch, one photo of a folder, or else the whole command. It asks for one take for each of its seeds.
 #[derive(Clone)]

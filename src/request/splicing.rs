@@ -1,20 +1,20 @@
 //! Settles the size, the frames' times and the sound of the video that an edit's windows are spliced into.
 
-use super::edit::{ClipSplice, Givens, LatentSplice, Recording, Splice};
+use super::edit::{ClipSplice, Givens, LatentSplice, Recording, Span, Splice};
 use super::shot::Setup;
-use super::windows::Windows;
 use crate::error::Result;
 use crate::events::{MediaEvent, emit};
 use crate::media::mp4::{FrameTimes, Mp4Format};
 use crate::media::{SourceClip, mp4_rate_hz};
 use h3run_plan::{FRAMES_PER_SECOND, Modality};
 
-/// The splice of an edit. `first` is the setup of its first window.
-pub fn splice_of(Windows { spans, frames, .. }: Windows, first: &Setup) -> Result<Splice> {
+/// The splice of an edit that has so many `frames`, unless it leaves nothing of its source. `first` is its first window.
+pub fn splice_of(spans: Vec<Span>, frames: u32, first: &Setup) -> Result<Option<Splice>> {
     let (edit, kept) = (first.edit.as_ref().expect("a window has a source"), first.spec.settings.edit.kept_modality());
     let Givens { source, mask, fit, enlarged_from, .. } = edit.givens.clone();
     let clip = match source.expect("a window has a source") {
-        Recording::Latents(file) => return Ok(Splice::Latents(LatentSplice { file, spans, kept })),
+        Recording::Latents(_) if enlarged_from.is_some() => return Ok(None),
+        Recording::Latents(file) => return Ok(Some(Splice::Latents(LatentSplice { file, spans, kept }))),
         Recording::Clip(clip) => clip,
     };
     let (mut edges_seconds, path) = (&clip.picture.edges_seconds[..], &clip.path);
@@ -32,7 +32,7 @@ pub fn splice_of(Windows { spans, frames, .. }: Windows, first: &Setup) -> Resul
     {
         emit(MediaEvent::LastFrameHeld { path: &mask.path, frames: frames - own.frames });
     }
-    Ok(Splice::Clip(ClipSplice {
+    Ok(Some(Splice::Clip(ClipSplice {
         frames,
         spans,
         // What the upscaler has enlarged is a new picture, even if no pass changes it.
@@ -44,7 +44,7 @@ pub fn splice_of(Windows { spans, frames, .. }: Windows, first: &Setup) -> Resul
         times: FrameTimes::new(edges_seconds),
         sound,
         clip,
-    }))
+    })))
 }
 
 /// The clip's own size, unless flags ask for another or an MP4 cannot have it. Then it is the canvas.

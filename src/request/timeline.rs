@@ -2,8 +2,11 @@
 
 use super::edit::{ClipSplice, Recording, Splice};
 use super::format::format_of;
+use super::like::FilmShot;
+use super::settings::Framing;
+use super::settings::values::{Dimensions, frames_in};
 use super::shot::Setup;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::media::mp4::Mp4Format;
 use crate::media::{Fit, Soundtrack, SourceClip, mp4_rate_hz};
 use crate::store::latents::LatentFile;
@@ -25,6 +28,8 @@ pub struct Timeline {
     pub music: Option<Music>,
     /// How the scenes go back into the source, if they are windows of one.
     pub splice: Option<Splice>,
+    /// The shots of the film that it edits, if its windows have their prompts.
+    pub source_shots: Vec<FilmShot>,
     /// Whether it is a film, whose shots' states are kept so that a change redoes no more than it must.
     pub is_film: bool,
 }
@@ -78,6 +83,26 @@ impl Timeline {
             }
         }
         format
+    }
+
+    /// The size of the video and its length, once it is cropped and trimmed.
+    pub fn framed(&self, Framing { crop, trim }: Framing) -> Result<([u32; 2], u32)> {
+        let Mp4Format { width, height, .. } = self.format();
+        let size = crop.map_or([width, height], |Dimensions(size)| size);
+        if size[0] > width || size[1] > height {
+            let error = Error::bad_input(format!("the video is only {width}x{height}")).at("--crop");
+            return Err(error.remedy("give a smaller size, or a larger canvas"));
+        }
+        let frames = trim.map_or(self.frames(), frames_in);
+        if trim.is_some() && self.clip_splice().is_some() {
+            let error = Error::bad_input("an edited clip keeps its own frames").at("--trim");
+            return Err(error.remedy("give --seconds to edit only its start"));
+        }
+        if frames > self.frames() {
+            let error = Error::bad_input(format!("that is {frames} frames, and the video has {}", self.frames()));
+            return Err(error.at("--trim").remedy("give fewer seconds"));
+        }
+        Ok((size, frames))
     }
 
     /// The soundtrack of each shot that has its own, with the frames that it lies under.

@@ -4,6 +4,7 @@
 //! continues the one before. Windows begin at whole chunks, so those of latents are simply parts of the file.
 
 use super::edit::{Recording, Span, redo_past_the_end};
+use super::like::{FilmShot, shots_of};
 use super::measure::{Defaults, TRAINED_FRAMES};
 use super::settings::ShotSettings;
 use super::specs::{SHOTS_MAX, ShotSpec, Window};
@@ -26,6 +27,8 @@ pub struct Windows {
     pub spans: Vec<Span>,
     /// The length of the result, at 24 frames a second.
     pub frames: u32,
+    /// The shots of the source, if the windows have their prompts.
+    pub film: Vec<FilmShot>,
 }
 
 /// The chunks that cover so many frames.
@@ -37,8 +40,16 @@ fn frames_of(chunks: &Range<u32>) -> Range<u32> {
     chunks.start * CHUNK_FRAMES..chunks.end * CHUNK_FRAMES + TAIL_FRAMES
 }
 
-/// The windows of an edit, or `None` if its source is simply what one shot starts from.
-pub fn windows_of(spec: &Rc<ShotSpec>, source: &Recording, canvas: [u32; 2]) -> Result<Option<Windows>> {
+/// The windows of an edit, or `None` if its source is simply what one shot starts from. `is_enlarged` says that the
+/// upscaler takes the source to `canvas`.
+pub fn windows_of(
+    spec: &Rc<ShotSpec>,
+    source: &Recording,
+    canvas: [u32; 2],
+    is_enlarged: bool,
+) -> Result<Option<Windows>> {
+    let film = if spec.prompt.is_none() { shots_of(source) } else { Vec::new() };
+    let is_redone_whole = spec.settings.edit.redo.is_empty();
     let asked_frames = spec.settings.size.frames().map(round_frames);
     let frames = asked_frames.map_or(source.frames(), |asked| asked.min(source.frames()));
     let chunks = chunks_in(frames).max(1);
@@ -49,33 +60,25 @@ pub fn windows_of(spec: &Rc<ShotSpec>, source: &Recording, canvas: [u32; 2]) -> 
         Recording::Clip(_) => {}
         Recording::Latents(file) => {
             // The prompt of a single shot describes all of it, so such latents are redone in one piece.
-            let whole_max =
-                if spec.settings.edit.redo.is_empty() { *TRAINED_FRAMES.end() } else { Defaults::USUAL.frames };
-            if asked_frames.is_some() || frames <= whole_max || file.shape.canvas != canvas {
+            let whole_max = if is_redone_whole { *TRAINED_FRAMES.end() } else { Defaults::USUAL.frames };
+            let has_windows = file.shape.canvas == canvas || (is_enlarged && is_redone_whole);
+            if asked_frames.is_some() || (frames <= whole_max && film.is_empty()) || !has_windows {
                 return Ok(None);
             }
         }
     }
 
-    let (mut spans, mut scenes) = (Vec::new(), Vec::<Range<u32>>::new());
-    let is_one_shot = asked_frames.is_some() || chunks <= USUAL_CHUNKS;
-    for range in merged(&spec.settings.edit.redo, seconds)? {
-        let [start, end] = range.map(|seconds| (seconds * f64::from(FRAMES_PER_SECOND)).min(frames.into()));
-        match scenes.last_mut() {
-            Some(scene) if is_one_shot || start as u32 <= scene.end + GAP_FRAMES_MAX => scene.end = end.ceil() as u32,
-            _ => scenes.push(start as u32..end.ceil() as u32),
-        }
-        spans.push(Span { scene: scenes.len() - 1, seconds: range });
-    }
+    let (spans, scenes) = if !film.is_empty() && is_redone_whole && asked_frames.is_none() {
+        scenes_along(&film)
+    } else {
+        let is_one_shot = asked_frames.is_some() || chunks <= USUAL_CHUNKS;
+        scenes_around(merged(&spec.settings.edit.redo, seconds)?, frames, is_one_shot)
+    };
     let mut shots = Vec::new();
-    for (index, redone) in scenes.iter().enumerate() {
-        let windows = if is_one_shot { Vec::from_iter(Some(0..chunks)) } else { split(with_context(redone, chunks)) };
-        for (number, window) in windows.iter().enumerate() {
-            let own_spans = spans.iter().filter(|span| span.scene == index);
-            shots.push((
-                frames_of(window).start,
-                settings_of(&spec.settings, frames_of(window), number == 0, own_spans),
-            ));
+    for (index, windows) in scenes.into_iter().enumerate() {
+        for (number, window) in windows.into_iter().enumerate() {
+            let own_spans = spans.iter().filter(|span| span.scene == index && !is_redone_whole);
+            shots.push((window.start, settings_of(&spec.settings, window, number == 0, own_spans)));
         }
     }
     if shots.len() > SHOTS_MAX {
@@ -89,9 +92,55 @@ pub fn windows_of(spec: &Rc<ShotSpec>, source: &Recording, canvas: [u32; 2]) -> 
     }
     let shots = shots.into_iter().map(|(first_frame, settings)| {
         let window = Some(Window { first_frame, whole: spec.clone() });
-        Rc::new(ShotSpec { settings, window, ..ShotSpec::clone(spec) })
+        let overlap = if settings.cut == Some(true) { 0 } else { OVERLAP_FRAMES };
+        let middle = first_frame + (overlap + settings.size.frames().unwrap_or(0)) / 2;
+        let of_film = film.iter().rfind(|shot| shot.frames.start <= middle).map(|shot| shot.prompt.clone());
+        Rc::new(ShotSpec { settings, window, prompt: of_film.or(spec.prompt.clone()), ..ShotSpec::clone(spec) })
     });
-    Ok(Some(Windows { shots: shots.collect(), spans, frames }))
+    Ok(Some(Windows { shots: shots.collect(), spans, frames, film }))
+}
+
+/// The frames of each window of a scene.
+type SceneWindows = Vec<Range<u32>>;
+
+/// The scenes that redo these ranges of a source which has so many `frames`.
+fn scenes_around(ranges: Vec<[f64; 2]>, frames: u32, is_one_shot: bool) -> (Vec<Span>, Vec<SceneWindows>) {
+    let (mut spans, mut scenes, chunks) = (Vec::new(), Vec::<Range<u32>>::new(), chunks_in(frames).max(1));
+    for range in ranges {
+        let [start, end] = range.map(|seconds| (seconds * f64::from(FRAMES_PER_SECOND)).min(frames.into()));
+        match scenes.last_mut() {
+            Some(scene) if is_one_shot || start as u32 <= scene.end + GAP_FRAMES_MAX => scene.end = end.ceil() as u32,
+            _ => scenes.push(start as u32..end.ceil() as u32),
+        }
+        spans.push(Span { scene: scenes.len() - 1, seconds: range });
+    }
+    let windows_of = |redone: &Range<u32>| {
+        let windows = if is_one_shot { Vec::from_iter(Some(0..chunks)) } else { split(with_context(redone, chunks)) };
+        windows.iter().map(frames_of).collect()
+    };
+    (spans, scenes.iter().map(windows_of).collect())
+}
+
+/// The scenes that redo a whole film. They have its cuts, and each of its shots is a window, or several if it is long.
+fn scenes_along(film: &[FilmShot]) -> (Vec<Span>, Vec<SceneWindows>) {
+    let (mut spans, mut scenes) = (Vec::<Span>::new(), Vec::new());
+    for shots in film.chunk_by(|_, next| !next.is_cut) {
+        let (first_frame, mut windows) = (shots[0].frames.start, Vec::<Range<u32>>::new());
+        for shot in shots {
+            let (done, end) =
+                (windows.last().map_or(0, |last| last.end), chunks_in(shot.frames.end - first_frame).max(1));
+            if end > done {
+                windows.extend(split(done.saturating_sub(OVERLAP_CHUNKS)..end));
+            }
+        }
+        let start_seconds = f64::from(first_frame) / f64::from(FRAMES_PER_SECOND);
+        if let Some(before) = spans.last_mut() {
+            before.seconds[1] = start_seconds;
+        }
+        spans.push(Span { scene: scenes.len(), seconds: [start_seconds, f64::MAX] });
+        scenes.push(windows.iter().map(frames_of).map(|own| first_frame + own.start..first_frame + own.end).collect());
+    }
+    (spans, scenes)
 }
 
 /// The ranges of `--redo` in order, with those that overlap joined. With none, all of the source is one.
@@ -122,6 +171,9 @@ fn with_context(redone: &Range<u32>, source_chunks: u32) -> Range<u32> {
 
 /// Splits a scene into windows of about equal length, as near to the usual as can be: from 107 to 158 frames.
 fn split(scene: Range<u32>) -> Vec<Range<u32>> {
+    if scene.len() as u32 <= USUAL_CHUNKS {
+        return vec![scene];
+    }
     let (new_chunks, usual_new_chunks) = (scene.len() as u32 - OVERLAP_CHUNKS, USUAL_CHUNKS - OVERLAP_CHUNKS);
     let count = (new_chunks + usual_new_chunks / 2) / usual_new_chunks;
     let start_of = |index: u32| scene.start + (u64::from(new_chunks) * u64::from(index) / u64::from(count)) as u32;

@@ -35,6 +35,6 @@ pub use recipe::Recipe;
 pub use search::by_name::{files_named, find_lora};
 pub use search::finder::ComponentError;
 pub use sources::hub;
-pub use sources::local_files::read_text;
+pub use sources::local_files::{read_text, weight_files};
 pub use sources::store::Store;
 pub use tokenizer::Tokenizer;

@@ -57,6 +57,7 @@ fn input_of(flag: &str) -> (&'static str, String) {
         "--continue" => ("take.st", "@ --num-frames 56"),
         "--lora" => ("style.safetensors", "@:0.5"),
         "--decoder" => ("model/vae_approx/taeh3.safetensors", "@"),
+        "--upscaler" => (super::drafts::UPSCALER, "@"),
         "--tokenizer" => ("model/tokenizer/tokenizer.json", "@"),
         "--model-path" => ("model/transformer/shard-0.safetensors", "model"),
         "--transformer" => ("parts/transformer/config.json", "parts/transformer"),
@@ -70,7 +71,7 @@ fn input_of(flag: &str) -> (&'static str, String) {
 
 /// With every file that [`input_of`] names.
 fn sandbox() -> Sandbox {
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::with_upscaler();
     sandbox.add_light_decoder();
     fs::rename(Sandbox::new().path("model"), sandbox.path("parts")).unwrap();
     sandbox.generate("--num-frames 39 -o made.mp4 --save-latents take.st").succeeds();

@@ -38,7 +38,7 @@ fn saved_defaults_give_way_to_flags_and_the_run_says_what_it_took() {
         ("quiet = 1", "true or false"),
         ("version = 2", "upgrade"),
         ("version = '1'", "without quotes"),
-        ("preset = 'quick'", "exact, fast, draft"),
+        ("preset = 'quick'", "exact, fast, faster, draft"),
         ("negative_prompt = 'blur'", "without guidance"),
     ] {
         sandbox.write_config(text);

@@ -112,9 +112,12 @@ fn a_heic_photo_is_a_keyframe_and_a_missing_decoder_is_named() {
 fn only_the_stages_and_weights_that_the_inputs_need_are_used() {
     let sandbox = sandbox();
     let text_only = stages(&sandbox, "");
-    let rest = "modulation denoise video_decode audio_decode";
-    assert_eq!(names(text_only.clone()), format!("text {rest}"));
-    assert_eq!(names(stages(&sandbox, "--last-image photo.png")), format!("vision text video_encode {rest}"));
+    let rest = "denoise video_decode audio_decode";
+    assert_eq!(names(text_only.clone()), format!("text modulation {rest}"));
+    assert_eq!(
+        names(stages(&sandbox, "--last-image photo.png")),
+        format!("vision text modulation video_encode {rest}")
+    );
 
     // With every tensor and setting of the encoders gone, a text-only run reads the same.
     for index in

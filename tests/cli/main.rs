@@ -45,12 +45,14 @@ mod ranks_failing;
 mod released;
 mod resuming;
 mod scores;
+mod serving;
 mod sharing;
 mod shortcuts;
 mod side_files;
 mod splices;
 mod tensors;
 mod tuning;
+mod upscaling;
 mod wall_time;
 mod watching;
 

@@ -168,9 +168,9 @@ fn a_full_disk_keeps_the_state_and_leaves_no_half_written_video() {
     sandbox
         .limited("-f 8", &format!("{flags} --output out/clip.mp4"))
         .fails(1, &["out: a temporary file", "free some space"]);
-    // 52 KiB holds the spool and the latents, and not the video.
+    // 58 KiB holds the spool and the latents, and not the video.
     sandbox
-        .limited("-f 104", &format!("{flags} --output out/clip.mp4"))
+        .limited("-f 116", &format!("{flags} --output out/clip.mp4"))
         .fails(1, &["clip.mp4: writing failed", "free some space"]);
     assert_eq!((sandbox.states().len(), sandbox.list("out").len()), (1, 1));
     let (pass, said) = sandbox.resumed_at_pass(&format!("{flags} --output out/clip.mp4"));
@@ -183,7 +183,7 @@ fn a_full_disk_keeps_the_state_and_leaves_no_half_written_video() {
 fn a_dump_is_complete_even_if_every_pass_was_done_before() {
     let (sandbox, flags) =
         (Sandbox::new(), "--model-path model --prompt fox --device cpu --short-edge 64 --num-frames 22 --passes 2");
-    sandbox.limited("-f 104", &format!("{flags} --output out")).fails(1, &["writing failed"]);
+    sandbox.limited("-f 116", &format!("{flags} --output out")).fails(1, &["writing failed"]);
     assert_eq!(sandbox.resumed_at_pass(&format!("{flags} --output out --dump resumed")).0, 2);
     sandbox.run(&format!("{flags} --dump whole")).succeeds();
     assert!(sandbox.read("resumed") == sandbox.read("whole"));

@@ -41,7 +41,9 @@ class Upscaler:
 
     def enlarge(self, x: torch.Tensor) -> torch.Tensor:
         _, _, frames, height, width = x.shape
-        embedding = functional.linear(torch.tensor([(HEIGHT / height + WIDTH / width) / 2 - 1]), *self.affine("embed.0"))
+        embedding = functional.linear(
+            torch.tensor([(HEIGHT / height + WIDTH / width) / 2 - 1]), *self.affine("embed.0")
+        )
         embedding = functional.linear(functional.silu(embedding), *self.affine("embed.2"))
         x = self.conv("conv_in", x)
         for index in range(18):

@@ -155,6 +155,7 @@ pub fn tell(event: JobEvent) {
             say_event("preview", fields, None);
             return progress::preview(size, scaled, passes_done == passes);
         }
+        FirstFrame { .. } => return,
         PreviewFailed { problem } => format!("warning: the run goes on without its preview: {problem}"),
         Skipped { problem } => format!("error: {problem} (skipped)"),
         WeightsDiffer { flag, name } => format!(

@@ -5,9 +5,8 @@ use super::work::Work;
 use crate::cli::messages::describe;
 use crate::engine::Resolved;
 use crate::error::Result;
-use crate::job::{Job, Planners, Step, TakeStart, distinct, whole_scope};
+use crate::job::{Job, Planners, Step, TakeStart, distinct};
 use crate::request::{Shot, Take};
-use h3run_plan::Phase;
 
 pub fn largest_shot(resolved: &Resolved) -> (&Take, &Shot) {
     let size = |Shot { request, .. }: &Shot| {
@@ -25,10 +24,7 @@ pub fn summarise(resolved: &Resolved, planners: &Planners, whole: &Job) -> Resul
         1 => whole,
         _ => &Job::new(vec![TakeStart::from_scratch(take)], planners, resolved.previews(), false)?,
     };
-    let origin = planners
-        .sampling(shot, Phase::Final, whole_scope(take, planners.ranks()))
-        .plan_within(job.memory.program_bytes())?
-        .origin;
+    let origin = job.origin()?;
     let (forecast, work) = (job.memory.forecast, work_of(resolved, job)?);
     Ok(Summary {
         version: 1,

@@ -195,9 +195,10 @@ fn stage_summary(
     }
 }
 
-/// Adds the same stage of another program. The memory that is shown is that of the larger.
+/// Adds the same stage of another program. The memory that is shown is that of the larger, unless that only
+/// restores what the other has computed.
 fn absorb(stage: &mut StageSummary, mut other: StageSummary) {
-    if other.peak_bytes > stage.peak_bytes {
+    if (other.read_bytes > 0, other.peak_bytes) > (stage.read_bytes > 0, stage.peak_bytes) {
         std::mem::swap(stage, &mut other);
     }
     for (kind, flops) in other.flops {

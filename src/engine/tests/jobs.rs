@@ -25,11 +25,7 @@ struct Studio {
 impl Studio {
     /// Makes a folder with the tiny model, and a copy whose DiT has a NaN.
     fn new(device: &'static str) -> Self {
-        let studio = Self {
-            engine: Engine { keeps_weights: true, ..Engine::default() },
-            device,
-            folder: tempfile::tempdir().unwrap(),
-        };
+        let studio = Self { engine: Engine::keeping_weights(), device, folder: tempfile::tempdir().unwrap() };
         for name in ["model", "damaged"] {
             tiny::write(&studio.folder.path().join(name), &tiny::model()).unwrap();
         }

@@ -269,6 +269,8 @@ fn check_flags(givens: &Givens, settings: &EditSettings) -> Result {
         ("--keep", keep.is_some()),
     ];
     let is_silent = givens.source.as_ref().and_then(Recording::clip).is_some_and(|clip| clip.sound.is_none());
+    // A silent clip that is only enlarged stays silent.
+    let is_silent = is_silent && givens.enlarged_from.is_none();
     let (flag, problem, remedy) = match (of_source.into_iter().find(|(_, is_given)| *is_given), keep) {
         (Some((flag, _)), _) if givens.source.is_none() => (flag, "there is nothing to edit", "add --source FILE"),
         (_, Some(Modality::Video)) if mask.is_some() => {

@@ -49,6 +49,12 @@ pub struct LatentSplice {
 }
 
 impl ClipSplice {
+    /// Whether a span meets the source at its start, and at its end. It does not at a cut, nor at the clip's own ends.
+    pub fn joins_of(&self, Span { seconds: [start, end], .. }: &Span) -> [bool; 2] {
+        let has_edge = |edge: usize, seconds: f64| self.spans.iter().any(|other| other.seconds[edge] == seconds);
+        [*start > 0.0 && !has_edge(1, *start), *end < f64::MAX && !has_edge(0, *end)]
+    }
+
     /// The first frame of which a scene's sound is used.
     pub fn first_frame_for(&self, scene: usize) -> u32 {
         let first = self.spans.iter().find(|span| span.scene == scene).map_or(0.0, |span| span.seconds[0]);

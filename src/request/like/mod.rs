@@ -3,6 +3,7 @@
 //! The file may come from anyone. It can give only settings that describe a video, and names files but no folders.
 
 mod comfy;
+mod film;
 mod finder;
 mod first_release;
 mod read;
@@ -11,5 +12,6 @@ mod shape;
 mod source;
 mod tags;
 
+pub use film::{FilmShot, shots_of};
 pub use read::Like;
 pub use recorded::Recorded;

@@ -51,6 +51,10 @@ impl Like {
 
         let finder = Finder::new(video, typed, saved, &tags.weights);
         let (mut settings, mut shots) = (finder.with_weights(run.left_by(typed))?, Vec::new());
+        // The crop was for the video's own size, and the trim for its own length.
+        let size = typed.shot.size;
+        settings.run.framing.crop.take_if(|_| size.has_shape() || size.short_edge.is_some());
+        settings.run.framing.trim.take_if(|_| size.frames().is_some());
         let preset = settings.run.lossy.preset();
         let find_inputs =
             |tagged: Settings, own: &ShotTags| finder.with_inputs(own.with_implied(tagged, preset, typed), own);

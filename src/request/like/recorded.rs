@@ -9,7 +9,7 @@ use crate::media::footage::{png_text, read_start};
 use crate::media::mp4::Tags;
 use crate::request::edit::is_safetensors;
 use crate::request::lines::LineFile;
-use crate::request::settings::{Layer, LossySettings, Settings, WeightSettings, keys_of, parse};
+use crate::request::settings::{Framing, Layer, LossySettings, Settings, WeightSettings, keys_of, parse};
 use crate::store::latents::{About, LatentFile};
 use crate::weights::read_text;
 use std::path::Path;
@@ -28,7 +28,7 @@ pub enum Recorded {
 pub struct OwnRecord {
     pub tags: VideoTags,
     pub shape: Shape,
-    /// The settings of the weights, the arithmetic and the quality.
+    /// The settings of the weights, the arithmetic, the quality and the framing.
     pub run: Settings,
     pub first_shot: Settings,
     /// The settings of each shot, if the video is a film.
@@ -113,12 +113,14 @@ impl OwnRecord {
             Some(flags) => (tags.run_flags.clone(), flags.clone()),
             None => first_release::flags(settings_json).ok_or_else(|| unreadable("its tags hold no request"))?,
         };
-        let run_keys = [keys_of::<WeightSettings>(), keys_of::<LossySettings>(), vec!["quality".into()]].concat();
+        let run_keys =
+            [keys_of::<WeightSettings>(), keys_of::<LossySettings>(), keys_of::<Framing>(), vec!["quality".into()]]
+                .concat();
         let mut shot_keys = LineFile::Film.keys();
         shot_keys.retain(|key| key != "prompt-file");
         let (run, mut first_shot) =
             (parse::from_words(&run_flags, &run_keys)?, parse::from_words(&first_flags, &shot_keys)?);
-        if first_shot.shot.prompt.is_none() && !prompt.is_empty() {
+        if first_shot.shot.prompt.is_none() && !prompt.is_empty() && tags.source_shots.is_empty() {
             first_shot.shot.prompt = Some(prompt);
         }
         let shots =

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::events::{JobEvent, emit};
 use crate::request::settings::{Layer, ScheduleSettings, Settings};
 use h3run_plan::FRAMES_PER_SECOND;
+use std::path::Path;
 
 impl Like {
     /// What the source of `typed` gives, apart from all that `typed` overrides. `saved` only helps to find the weights.
@@ -35,6 +36,11 @@ impl Like {
             emit(JobEvent::SettingsInherited { source, settings: &settings });
         }
         Ok(settings)
+    }
+
+    /// The prompt of a file that h3run made, unless it is a film, which has several.
+    pub fn only_prompt_of(file: &Path) -> Option<String> {
+        OwnRecord::of_file(file).filter(|record| record.shots.is_empty())?.first_shot.shot.prompt
     }
 }
 

@@ -5,6 +5,7 @@ use crate::request::settings::values::MusicChoice;
 use crate::request::settings::{Layer, Settings};
 use crate::store::files::last_name;
 use crate::store::fingerprint::{FileRecord, WeightRecords};
+use crate::store::latents::SourceShot;
 use clap::ValueEnum;
 use h3run_plan::Preset;
 use serde::Deserialize;
@@ -24,6 +25,9 @@ pub struct VideoTags {
     /// The tags of each shot, if the video is a film.
     #[serde(default)]
     pub shots: Vec<ShotTags>,
+    /// The shots of the film that it is an edit of, if it took its prompts from those.
+    #[serde(default)]
+    pub source_shots: Vec<SourceShot>,
     /// A sound that `h3run decode` was given, and that the picture was not made to fit.
     pub decoded_with_soundtrack: Option<FileRecord>,
     pub music: Option<MusicTags>,

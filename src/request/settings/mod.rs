@@ -3,6 +3,7 @@
 //! Each field is declared once, as a flag. Its comment is its help, and its parser serves every source.
 
 mod all;
+mod framing;
 mod layer;
 mod lossy;
 pub mod parse;
@@ -14,9 +15,10 @@ pub mod values;
 mod weights;
 
 pub use all::Settings;
+pub use framing::Framing;
 pub use layer::{Flag, Layer, keys_of};
 pub use lossy::LossySettings;
 pub use ranks::RankSettings;
 pub use run::{DeviceChoice, IoChoice, Preferences, RunSettings, SamplingPreferences, TextFormat};
-pub use shot::{EditSettings, ScheduleSettings, ShotSettings, SizeSettings};
+pub use shot::{EditSettings, KeepChoice, SamplerChoice, ScheduleSettings, ShotSettings, SizeSettings};
 pub use weights::{WeightSettings, split_lora_text};

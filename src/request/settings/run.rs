@@ -1,5 +1,6 @@
 //! The settings that all the takes of a command share.
 
+use super::framing::Framing;
 use super::layer::{Layer, choices, group};
 use super::lossy::LossySettings;
 use super::ranks::RankSettings;
@@ -76,6 +77,8 @@ pub struct RunSettings {
     /// Of the MP4's picture [default: high]
     #[arg(long, value_enum, help_heading = "Outputs")]
     pub quality: Option<Quality>,
+    #[command(flatten)]
+    pub framing: Framing,
     /// Also writes every frame as a PNG and the sound as a WAV, without loss
     #[arg(long, value_name = "FOLDER", help_heading = "Outputs")]
     pub save_frames: Option<PathBuf>,
@@ -150,7 +153,7 @@ pub enum TextFormat {
 choices!(DeviceChoice, IoChoice, Quality, TextFormat);
 group!(TakeSettings: seeds batch film like music sheet fresh save_latents no_decode);
 group!(SamplingPreferences: keep_going preview no_preview [preview no_preview]);
-group!(RunSettings: preferences plan no_config quality save_frames dump report lossy ranks);
+group!(RunSettings: preferences plan no_config quality framing save_frames dump report lossy ranks);
 group!(Preferences: output device memory io prompt_cache no_metadata progress quiet verbose [quiet verbose]);
 
 impl Preferences {

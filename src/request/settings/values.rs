@@ -3,7 +3,7 @@
 use super::layer::Value;
 use clap::builder::RangedI64ValueParser;
 use clap::value_parser;
-use h3run_plan::{Bytes, FRAMES_MAX, FRAMES_PER_SECOND};
+use h3run_plan::{Bytes, FILM_FRAMES_MAX, FRAMES_MAX, FRAMES_PER_SECOND};
 use std::ffi::{OsStr, OsString};
 use std::ops::RangeInclusive;
 use std::os::unix::ffi::OsStrExt;
@@ -23,6 +23,11 @@ fn number(text: &str, min: f64, max: f64) -> Result<f64, String> {
 
 pub fn seconds(text: &str) -> Result<f64, String> {
     number(text, 0.01, (FRAMES_MAX / FRAMES_PER_SECOND).into())
+}
+
+/// The length of a whole video, which may have many shots.
+pub fn duration_seconds(text: &str) -> Result<f64, String> {
+    number(text, 0.04, (FILM_FRAMES_MAX / FRAMES_PER_SECOND).into())
 }
 
 pub fn frames_in(seconds: f64) -> u32 {
@@ -77,6 +82,19 @@ pub fn aspect(text: &str) -> Result<f64, &'static str> {
     let (width, height) = text.split_once([':', '/', 'x']).unwrap_or((text, "1"));
     let ratio = number(width, 0.0, 1e9).and_then(|width| Ok(width / number(height, 0.0, 1e9)?));
     ratio.ok().filter(|ratio| (0.25..=4.0).contains(ratio)).ok_or("give WIDTH:HEIGHT from 1:4 to 4:1, as in 9:16")
+}
+
+/// A width and a height, in pixels.
+#[derive(Clone, Copy)]
+pub struct Dimensions(pub [u32; 2]);
+
+/// `1280x720`. The sides must be even, as an MP4's are.
+pub fn dimensions(text: &str) -> Result<Dimensions, &'static str> {
+    let side = |text: &str| {
+        text.trim().parse().ok().filter(|side: &u32| (16..1 << 16).contains(side) && side.is_multiple_of(2))
+    };
+    let sides = text.split_once(['x', 'X', '×']).and_then(|(width, height)| Some([side(width)?, side(height)?]));
+    sides.map(Dimensions).ok_or("give WIDTHxHEIGHT in even numbers from 16 up, as in 1280x720")
 }
 
 pub fn png_path(path: PathBuf) -> Result<PathBuf, &'static str> {
@@ -173,6 +191,7 @@ spelt! {
     f32: number => number.to_string();
     String: text => text.clone();
     Bytes: size => size.to_string().replace(' ', "");
+    Dimensions: Dimensions([width, height]) => format!("{width}x{height}");
     Address: Address { host, port } => format!("[{host}]:{port}");
     Seed: seed => if let Seed::Number(number) = seed { number.to_string() } else { "random".into() };
     Seeds: seeds => match seeds {

@@ -42,6 +42,15 @@ pub struct SavedSoundtrack {
     pub first_frame: u32,
 }
 
+/// A shot of the film that a video is an edit of, as its settings list them under `source_shots`.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct SourceShot {
+    /// The frame after its last.
+    pub end_frame: u32,
+    pub is_cut: bool,
+    pub prompt: String,
+}
+
 impl About {
     /// Reads only the header of a file. Returns `None` unless it holds latents that h3run saved.
     pub fn of_file(path: &Path) -> Option<Self> {

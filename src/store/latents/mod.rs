@@ -8,7 +8,7 @@ mod reel;
 mod sampled;
 mod shape;
 
-pub use about::{About, SavedSoundtrack};
+pub use about::{About, SavedSoundtrack, SourceShot};
 pub use file::LatentFile;
 pub use layout::LatentLayout;
 pub use preamble::preamble;

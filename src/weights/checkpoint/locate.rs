@@ -33,8 +33,9 @@ impl Checkpoint {
         Ok(weights)
     }
 
-    /// Makes the checks of [`Self::locate`], in the same order, on those tensors that need no download.
-    pub fn check_at_hand(&self, groups: &[Group], prompts: &[&[u32]]) -> Result {
+    /// Makes the checks of [`Self::locate`], in the same order, on those tensors that need no download. The result
+    /// has their files, and no pieces.
+    pub fn check_at_hand(&self, groups: &[Group], prompts: &[&[u32]]) -> Result<WeightPieces> {
         let parts = || groups.iter().flat_map(|group| group.parts.iter().map(|part| (group.component, part)));
         let mut is_at_hand = Vec::new();
         for (component, part) in parts() {
@@ -48,7 +49,7 @@ impl Checkpoint {
                 self.differences(&part.name, part, self.head_rows(component))?;
             }
         }
-        Ok(())
+        Ok(weights)
     }
 
     fn fetch(&self, groups: &[Group], stop: &AtomicBool) -> Result {
