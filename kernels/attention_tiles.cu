@@ -11,14 +11,23 @@ __device__ inline u32 rank_of(float score) {
     return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
-// Sets a bit for each of the `count` highest ranks. Ties go to the earlier tile. The whole warp must call this.
-__device__ inline void keep_highest(const u32* ranks, u32 tiles, u32 count, u32* words) {
+// Sets the first `count` bits of a mask of `tiles` bits, and clears the others. The whole warp must call this.
+__device__ inline void keep_first(u32 tiles, u32 count, u32* words) {
+    for (u32 first = threadIdx.x % WARP * WARP; first < tiles; first += WARP * WARP) {
+        words[first / WARP] = count >= first + WARP ? ~0u : count > first ? (1u << (count - first)) - 1 : 0;
+    }
+    __syncwarp();
+}
+
+// Sets a bit for each of the `count` highest ranks from `start` to `end`. Ties go to the earlier tile. The whole warp
+// must call this.
+__device__ inline void keep_highest(const u32* ranks, u32 start, u32 end, u32 count, u32* words) {
     const u32 lane = threadIdx.x % WARP;
     // A radix search, two bits at a time, finds the highest threshold (`bar`) that at least `count` ranks reach.
-    u32 bar = 0, reaching = tiles, above = 0;
+    u32 bar = 0, reaching = end - start, above = 0;
     for (int shift = 30; shift >= 0 && reaching > count; shift -= 2) {
         u32 counts[3] = {};
-        for (u32 tile = lane; tile < tiles; tile += WARP) {
+        for (u32 tile = start + lane; tile < end; tile += WARP) {
             const u32 rank = ranks[tile];
             UNROLLED(i, 3) counts[i] += rank >= bar + ((i + 1) << shift);
         }
@@ -27,13 +36,13 @@ __device__ inline void keep_highest(const u32* ranks, u32 tiles, u32 count, u32*
         UNROLLED(i, 3) if (counts[i] < count) above = max(above, counts[i]);
     }
     u32 ties_left = reaching > count ? count - above : count;
-    for (u32 first = 0; first < tiles; first += WARP) {
-        const bool exists = first + lane < tiles;
+    for (u32 first = start / WARP * WARP; first < end; first += WARP) {
+        const bool exists = first + lane >= start && first + lane < end;
         const u32 rank = exists ? ranks[first + lane] : 0;
         const u32 ties = __ballot_sync(ALL_LANES, exists && rank == bar);
         const bool wins_tie = ties >> lane & 1 && __popc(ties & ((1u << lane) - 1)) < ties_left;
         const u32 word = __ballot_sync(ALL_LANES, rank > bar || wins_tie);
-        if (lane == 0) words[first / WARP] = word;
+        if (lane == 0) words[first / WARP] |= word;
         ties_left -= min(ties_left, __popc(ties));
     }
 }
@@ -52,7 +61,7 @@ extern "C" __global__ void tile_means(const TileMeansParams p) {
     if (tile >= p.y.rows) return;
     Vector sum = {};
     u32 count = 0;
-    for (u32 first = 0; first < (p.rows_of_tile.data ? tiled::ROWS : p.x.rows); first += BATCH) {
+    for (u32 first = 0; first < (p.rows_of_tile.data ? p.rows_of_tile.cols : p.x.rows); first += BATCH) {
         int rows[BATCH];
         UNROLLED(j, BATCH) rows[j] = tiled::row_at(p.rows_of_tile, tile, first + j, p.x.rows);
         UNROLLED(j, BATCH) {
@@ -66,8 +75,8 @@ extern "C" __global__ void tile_means(const TileMeansParams p) {
 }
 
 struct SelectTilesParams {
-    Matrix means, kept, ranks;
-    u32 heads, size, dense_tiles, kept_tiles, first_item, end_item;
+    Matrix means, regions, kept, ranks;
+    u32 heads, size, dense_tiles, first_item, end_item;
 };
 
 // A work item ranks all tiles for RANKED_TILES tiles of queries of one head. A block does one item after another in its
@@ -96,13 +105,38 @@ extern "C" __global__ void __launch_bounds__(tiled::SELECT_THREADS, 2) select_ti
                 const Vector key = load_vector(f32_means, tile, (p.heads + head) * p.size + vector * VECTOR);
                 UNROLLED(j, RANKED_TILES) EACH(i) scores[j] = fmaf(key.e[i], queries[vector][j].e[i], scores[j]);
             }
-            UNROLLED(j, RANKED_TILES) own_ranks[j * tiles + tile] = tile < p.dense_tiles ? ~0u : rank_of(scores[j]);
+            UNROLLED(j, RANKED_TILES) own_ranks[j * tiles + tile] = rank_of(scores[j]);
         }
         __syncthreads();
         for (u32 j = threadIdx.x / WARP; j < min(RANKED_TILES, tiles - first); j += SELECT_THREADS / WARP) {
-            const u32 count = first + j < p.dense_tiles ? tiles : p.dense_tiles + p.kept_tiles;
             u32* words = (u32*)p.kept.at<unsigned char>(first + j, head * (p.kept.cols / p.heads));
-            keep_highest(own_ranks + j * tiles, tiles, count, words);
+            const bool is_dense = first + j < p.dense_tiles;
+            keep_first(tiles, is_dense ? tiles : p.dense_tiles, words);
+            if (is_dense) continue;
+            for (u32 region = 0, start = p.dense_tiles; region < p.regions.rows; region++) {
+                const u32 end = start + *p.regions.at<u32>(region, 0);
+                keep_highest(own_ranks + j * tiles, start, end, *p.regions.at<u32>(region, 1), words);
+                start = end;
+            }
         }
     }
+}
+
+struct SplitTilesParams {
+    Matrix kept, tile_of_part, y;
+};
+
+// A thread takes one word of `y`.
+extern "C" __global__ void split_tiles(const SplitTilesParams p) {
+    const auto [query, word] = thread_cell(p.y.cols / 4);
+    if (query >= p.y.rows) return;
+    const u32 part_words = (p.y.rows + 31) / 32, tile_words = (p.kept.rows + 31) / 32;
+    const u32 head = word / part_words, first = word % part_words * 32;
+    const u32* kept = (const u32*)p.kept.at<unsigned char>(*p.tile_of_part.at<u32>(query, 0), 4 * head * tile_words);
+    u32 bits = 0;
+    for (u32 part = first; part < min(first + 32, p.y.rows); part++) {
+        const u32 tile = *p.tile_of_part.at<u32>(part, 0);
+        bits |= (kept[tile / 32] >> tile % 32 & 1) << part % 32;
+    }
+    *(u32*)p.y.at<unsigned char>(query, 4 * word) = bits;
 }

@@ -36,8 +36,8 @@ pub fn kept_share(variant: &Variant, target: Target, request: &Request) -> f64 {
     if let Some(sol) = Sol::used_by(variant, target, request) {
         return sol.expected_share(request);
     }
-    let tiling = SparseTiling::new(request);
-    let skipped_tiles = variant.sparsity.map_or(0, |sparsity| tiling.video_tiles() - tiling.kept_tiles(sparsity));
+    let tiling = SparseTiling::new(variant, request);
+    let skipped_tiles = tiling.video_tiles() - tiling.kept_tiles();
     1.0 - product(&[tiling.video_tiles(), skipped_tiles]) / product(&[tiling.tiles(); 2])
 }
 

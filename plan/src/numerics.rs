@@ -4,8 +4,8 @@
 //! disagree. Its `Display` may be reworded freely. Its [tags](Numerics::tags) are part of released formats.
 
 use crate::{
-    DType, Device, MatmulPrecision, Modality, Outline, QuantFormat, ReplacementDecoder, Request, Shortcuts, Sol, Stage,
-    Target, TimeCurve, Variant,
+    DType, Device, MatmulPrecision, Modality, Outline, QuantFormat, ReplacementDecoder, Request, Shortcuts, Sol,
+    SparseLayout, SparseTiling, Stage, StoredFormat, Target, TimeCurve, Variant,
 };
 use std::collections::BTreeSet;
 use std::fmt;
@@ -15,24 +15,34 @@ pub struct Numerics(Vec<LossyStep>);
 
 #[derive(Clone, Debug, PartialEq)]
 enum LossyStep {
-    QuantisedWeights(BTreeSet<QuantisedNetwork>),
+    /// Each is a format and the network that has it.
+    QuantisedWeights(BTreeSet<String>),
     PrunedAdaLn,
-    QuantisedMatmuls { stage: Stage, dtype: DType },
+    FittedAdaLnLora,
+    QuantisedMatmuls {
+        stage: Stage,
+        dtype: DType,
+    },
     Attention8Bit,
-    SparseAttention { sparsity: f64 },
-    SolAttention { tau: f32, exact_passes: u32 },
-    SkippedPasses { shortcuts: Shortcuts, skipped: u32, passes: u32 },
+    SparseAttention {
+        sparsity: f64,
+    },
+    SparseClips {
+        kept_share: f64,
+    },
+    SolAttention {
+        tau: f32,
+        exact_passes: u32,
+    },
+    SkippedPasses {
+        shortcuts: Shortcuts,
+        skipped: u32,
+        passes: u32,
+    },
     DraftPasses(u32),
     LightDecoder,
     ReplacementDecoder(ReplacementDecoder),
     SourceInF16,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct QuantisedNetwork {
-    format: QuantFormat,
-    is_rotated: bool,
-    network: Network,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -65,18 +75,26 @@ pub(crate) fn source_dtype(variant: &Variant, target: Target, encoding: &Request
 
 impl Numerics {
     pub fn new(variant: &Variant, target: Target, request: &Request, outline: &Outline) -> Self {
-        let mut weights = BTreeSet::from_iter(variant.quantised.iter().map(|(module, stored)| {
-            let network = Network::of(module);
-            let is_rotated = stored.format == QuantFormat::Int8 && stored.rotation > 1;
-            QuantisedNetwork { format: stored.format, is_rotated, network }
+        let is_used = |module: &str| !(variant.has_light_decoder && Network::of(module) == Network::VideoDecoder);
+        let used = variant.quantised.iter().filter(|(module, _)| is_used(module));
+        let weights = BTreeSet::from_iter(used.map(|(module, stored)| {
+            let is_rotated = stored.format == StoredFormat::Plain(QuantFormat::Int8) && stored.rotation > 1;
+            format!(
+                "{}{} in the {}",
+                stored.format,
+                if is_rotated { " ConvRot" } else { "" },
+                Network::of(module).tag()
+            )
         }));
-        weights.retain(|weights| !(variant.has_light_decoder && weights.network == Network::VideoDecoder));
         let mut steps = Vec::new();
         if !weights.is_empty() {
             steps.push(LossyStep::QuantisedWeights(weights));
         }
         if variant.time_curve != TimeCurve::Embedded {
             steps.push(LossyStep::PrunedAdaLn);
+        }
+        if variant.has_time_fit {
+            steps.push(LossyStep::FittedAdaLnLora);
         }
         let matmuls = outline.quantised_matmuls.iter();
         steps.extend(matmuls.map(|&(stage, dtype)| LossyStep::QuantisedMatmuls { stage, dtype }));
@@ -85,6 +103,12 @@ impl Numerics {
         }
         if let Some(sparsity) = variant.sparsity {
             steps.push(LossyStep::SparseAttention { sparsity });
+            if let SparseLayout::Omni { clip_share } = variant.sparse_layout
+                && SparseTiling::new(variant, request).regions.len() > 1
+                && sparsity > 0.0
+            {
+                steps.push(LossyStep::SparseClips { kept_share: clip_share });
+            }
         }
         let (shortcuts, passes) = (request.schedule.shortcuts(), request.schedule.passes());
         let (sol, skipped) = (Sol::used_by(variant, target, request), passes - request.schedule.full_passes());
@@ -146,14 +170,15 @@ impl LossyStep {
 
     fn tag(&self) -> String {
         match self {
-            Self::QuantisedWeights(networks) => {
-                let tags = BTreeSet::from_iter(networks.iter().map(|network| network.tag()));
-                format!("quantised weights ({})", Vec::from_iter(tags).join(", "))
+            Self::QuantisedWeights(tags) => {
+                format!("quantised weights ({})", Vec::from_iter(tags.iter().cloned()).join(", "))
             }
             Self::PrunedAdaLn => "pruned AdaLN".into(),
+            Self::FittedAdaLnLora => "AdaLN LoRA fitted to the pruned DiT".into(),
             Self::QuantisedMatmuls { stage, dtype } => format!("{} products in {}", type_tag(*dtype), stage.name()),
             Self::Attention8Bit => "8-bit attention".into(),
             Self::SparseAttention { sparsity } => format!("sparse attention at {sparsity}"),
+            Self::SparseClips { kept_share } => format!("attention to {kept_share} of each reference clip"),
             Self::SolAttention { tau, exact_passes } => format!("Sol-Attn at tau {tau} from pass {}", exact_passes + 1),
             Self::SkippedPasses { shortcuts: Shortcuts { exact_passes, full_every }, .. } => {
                 format!("one full pass in {full_every} from pass {}", exact_passes + 1)
@@ -177,16 +202,13 @@ impl Network {
             _ => Self::Dit,
         }
     }
-}
 
-impl QuantisedNetwork {
-    fn tag(self) -> String {
-        let network = match self.network {
-            Network::Dit => "DiT",
-            Network::TextEncoder => "text encoder",
-            Network::VideoDecoder => "video decoder",
-        };
-        format!("{}{} in the {network}", type_tag(self.format.dtype()), if self.is_rotated { " ConvRot" } else { "" })
+    fn tag(self) -> &'static str {
+        match self {
+            Self::Dit => "DiT",
+            Self::TextEncoder => "text encoder",
+            Self::VideoDecoder => "video decoder",
+        }
     }
 }
 

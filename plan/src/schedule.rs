@@ -8,8 +8,12 @@ use std::ops::Range;
 pub struct Schedule {
     video_sigmas: Vec<f32>,
     audio_sigmas: Vec<f32>,
-    /// The video's shift over the audio's.
-    shift_ratio: f64,
+    /// Where each pass starts before the shift, from 1 to 0, and a final zero.
+    positions: Vec<f64>,
+    /// The shifts of the video and of the audio.
+    shifts: [f64; 2],
+    /// The noise level at position 1.
+    top_sigma: f32,
     shortcuts: Shortcuts,
     method: SamplerMethod,
     /// How many of the passes run at about half the width and height, before the upscaler.
@@ -68,26 +72,28 @@ impl Schedule {
         // PyTorch's linspace counts each half from its own end.
         let position = |i: u32| if i < passes.div_ceil(2) { 1.0 - step * i as f32 } else { step * (passes - i) as f32 };
         let shifted = |shift: f64, q: f32| shift as f32 * q / (1.0 + (shift - 1.0) as f32 * q);
-        Self::new(shifts.map(|shift| (0..=passes).map(|i| shifted(shift, position(i))).collect()), shifts)
+        let positions = (0..=passes).map(|i| 1.0 - f64::from(i) / f64::from(passes)).collect();
+        Self::new(shifts.map(|shift| (0..=passes).map(|i| shifted(shift, position(i))).collect()), positions, shifts)
     }
 
     /// One pass at each of `positions`, which lie between 1 and 0 and are not yet shifted.
     pub fn at(positions: &[f64], shifts: [f64; 2]) -> Result<Self, String> {
         check_passes(positions.len())?;
-        let shifted = |shift: f64, q: &f64| (shift * q / (1.0 + (shift - 1.0) * q)) as f32;
-        Self::new(shifts.map(|shift| positions.iter().chain(&[0.0]).map(|q| shifted(shift, q)).collect()), shifts)
+        let positions = [positions, &[0.0]].concat();
+        Self::new(shifts.map(|shift| positions.iter().map(|&q| shifted(shift, q) as f32).collect()), positions, shifts)
     }
 
-    fn new([video_sigmas, audio_sigmas]: [Vec<f32>; 2], shifts: [f64; 2]) -> Result<Self, String> {
+    fn new([video_sigmas, audio_sigmas]: [Vec<f32>; 2], positions: Vec<f64>, shifts: [f64; 2]) -> Result<Self, String> {
         if [&video_sigmas, &audio_sigmas].iter().all(|sigmas| sigmas.is_sorted_by(|a, b| a > b)) {
             let shortcuts = Shortcuts { exact_passes: (video_sigmas.len() as u32 - 1) / 5, full_every: 1 };
-            let (shift_ratio, method) = (shifts[0] / shifts[1], SamplerMethod::Euler);
             Ok(Self {
                 video_sigmas,
                 audio_sigmas,
-                shift_ratio,
+                positions,
+                shifts,
+                top_sigma: 1.0,
                 shortcuts,
-                method,
+                method: SamplerMethod::Euler,
                 draft_passes: 0,
                 phase: Phase::Final,
             })
@@ -102,6 +108,37 @@ impl Schedule {
         // A skipped pass needs a full one before it and the last one after it.
         let full_every = if exact_passes + 3 <= self.passes() { full_every } else { 1 };
         Self { shortcuts: Shortcuts { exact_passes, full_every }, ..self }
+    }
+
+    /// Multiplies every noise level by `top_sigma`, for a model that was not trained from pure noise.
+    pub fn with_top_sigma(mut self, top_sigma: f32) -> Self {
+        for sigma in self.video_sigmas.iter_mut().chain(&mut self.audio_sigmas) {
+            *sigma *= top_sigma;
+        }
+        Self { top_sigma, ..self }
+    }
+
+    /// The factor of the first noise.
+    pub fn top_sigma(&self) -> f32 {
+        self.top_sigma
+    }
+
+    /// Whether each pass covers the steps of a whole number of a DiT's [output heads](crate::OutputHeads).
+    pub fn suits_heads(&self, count: u32) -> bool {
+        let places = Vec::from_iter(self.positions.iter().map(|position| position * f64::from(count)));
+        places.iter().all(|place| (place - place.round()).abs() < 1e-3) && places.is_sorted_by(|a, b| a - b > 0.5)
+    }
+
+    /// The output heads that a pass covers, each with its step's share of the pass's fall in sigma. In a schedule that
+    /// does not suit them, which only a plan can have, they are the nearest ones.
+    pub fn head_shares(&self, count: u32, modality: Modality, pass: u32) -> Vec<(u32, f32)> {
+        let head_at = |pass: u32| ((1.0 - self.positions[pass as usize]) * f64::from(count)).round() as u32;
+        let first = head_at(pass).min(count - 1);
+        let end = head_at(pass + 1).max(first + 1);
+        let sigma = |head: u32| shifted(self.shifts[modality as usize], 1.0 - f64::from(head) / f64::from(count));
+        (first..end)
+            .map(|head| (head, ((sigma(head) - sigma(head + 1)) / (sigma(first) - sigma(end))) as f32))
+            .collect()
     }
 
     pub fn with_method(self, method: SamplerMethod) -> Self {
@@ -153,7 +190,7 @@ impl Schedule {
         let [before, now, next] = [pass - 1, pass, pass + 1].map(|pass| f64::from(self.video_sigmas[pass as usize]));
         let weight = ((now / next).ln() - 1.0 + next / now) / (before / now).ln();
         // ComfyUI steps the audio on the video's sigmas, as a rescaled latent. This is that step, scaled back.
-        let audio_scale = self.shift_ratio * f64::from(self.audio_sigmas[pass as usize + 1]) / next;
+        let audio_scale = self.shifts[0] / self.shifts[1] * f64::from(self.audio_sigmas[pass as usize + 1]) / next;
         [weight as f32, (weight * audio_scale) as f32]
     }
 
@@ -201,6 +238,10 @@ impl Schedule {
             Modality::Audio => &self.audio_sigmas,
         }
     }
+}
+
+fn shifted(shift: f64, position: f64) -> f64 {
+    shift * position / (1.0 + (shift - 1.0) * position)
 }
 
 fn check_passes(passes: usize) -> Result<(), String> {
@@ -260,6 +301,23 @@ mod tests {
         for (pass, expected) in (0..).zip([0.0, 0.01018, 0.01460, 0.02259, 0.03935, 0.08401, 0.27782, 0.0]) {
             assert!(schedule.multistep_weights(pass).iter().all(|weight| (weight - expected).abs() < 1e-5), "{pass}");
         }
+    }
+
+    #[test]
+    fn omni_has_its_published_sigmas_and_shares_of_heads() {
+        let schedule = Schedule::even(8, [12.0, 3.0]).unwrap().with_top_sigma(0.999);
+        let is_near = |actual: &[f32], expected: &[f32]| {
+            actual.len() == expected.len() && actual.iter().zip(expected).all(|(a, e)| (a - e).abs() < 1e-6)
+        };
+        let sigmas = [0.999, 0.987_247, 0.972, 0.951_429, 0.922_154, 0.877_171, 0.7992, 0.630_947, 0.0];
+        assert!(is_near(schedule.video_sigmas(), &sigmas));
+        let last = [[0.123_077, 0.173_219, 0.261_843, 0.441_86], [0.210_526, 0.233_918, 0.261_438, 0.294_118]];
+        for (modality, expected) in Modality::BOTH.into_iter().zip(last) {
+            let (heads, shares): (Vec<_>, Vec<_>) = schedule.head_shares(32, modality, 7).into_iter().unzip();
+            assert!(heads == [28, 29, 30, 31] && is_near(&shares, &expected), "{shares:?}");
+        }
+        let suits = |passes| Schedule::even(passes, [12.0, 3.0]).unwrap().suits_heads(32);
+        assert_eq!([1, 4, 6, 8, 32, 64].map(suits), [true, true, false, true, true, false]);
     }
 
     #[test]

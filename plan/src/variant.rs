@@ -2,22 +2,35 @@
 //!
 //! Modules go by their diffusers names, whatever the files call them.
 
-use crate::QuantFormat;
+use crate::{QuantFormat, SparseLayout, StoredFormat};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 /// The module of a LoRA that acts on q, k and v together.
 pub const FUSED_QKV: &str = "attn.to_qkv";
+/// An affine layer that is in no file, and that the host fits to the official time embedding.
+pub const TIME_FIT: &str = "time_fit";
+/// The modules of the DiT's output heads, for the video and for the audio.
+pub const HEAD_MODULES: [&str; 2] = ["proj_out", "audio_proj_out"];
+/// A tensor of each of those that the host computes for [`HeadForm::Factors`]: what each head adds to the DiT's bias.
+pub const HEAD_BIAS_OFFSETS: &str = "bias_offsets";
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Variant {
     /// The modules whose weights are quantised.
     pub quantised: BTreeMap<String, StoredQuantisation>,
+    /// Whether the DiT's NVFP4 layers were made to be multiplied in 4 bits, as FastVideo's and ModelOpt's are. Its makers
+    /// left the other layers unquantised on purpose, so NVFP4 matmuls leave them so too.
+    pub is_made_for_nvfp4: bool,
     pub adapters: BTreeMap<String, Vec<Adapter>>,
     pub lokrs: BTreeMap<String, Vec<Lokr>>,
     pub time_curve: TimeCurve,
+    /// For a [`TimeCurve::Table`]: whether [`TIME_FIT`] turns its rows into the full embedding, which some LoRAs read.
+    pub has_time_fit: bool,
+    pub output_heads: Option<OutputHeads>,
     /// With FastH3's gates: the share of video tiles that a tile of video does not attend to.
     pub sparsity: Option<f64>,
+    pub sparse_layout: SparseLayout,
     /// Whether the audio VAE's convolutions have a plain `weight`, in place of a direction and a gain.
     pub is_audio_norm_folded: bool,
     /// Whether TAEH3 decodes the video, in place of the video VAE.
@@ -27,6 +40,29 @@ pub struct Variant {
     /// The width of the latent upscaler, if the run has one.
     pub upscaler_channels: Option<u32>,
     pub replacement_decoder: Option<ReplacementDecoder>,
+}
+
+/// The output heads of a DiT from parallel decoding distillation (PDD). The way from noise to a clean sample is cut into
+/// `count` steps, each with a head of its own, and a pass uses the mean of the heads whose steps it covers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct OutputHeads {
+    pub count: u32,
+    pub form: HeadForm,
+}
+
+/// How the heads are stored. In each form they follow one another, as the rows of one matrix.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum HeadForm {
+    Whole,
+    /// The first head is whole, and the others are offsets from it.
+    Offsets,
+    /// Like `Offsets`, but the first is an offset too, from the DiT's own head. The matrix is `scale * up down`, from
+    /// the run's LoRA number `lora`. The arrays are for the video and the audio.
+    Factors {
+        lora: u32,
+        ranks: [u32; 2],
+        scales: [f32; 2],
+    },
 }
 
 /// A transformer from a file of its own, which decodes in place of the video VAE's. The model's
@@ -47,7 +83,7 @@ impl Variant {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StoredQuantisation {
-    pub format: QuantFormat,
+    pub format: StoredFormat,
     /// ConvRot's group of columns, or 1.
     pub rotation: u32,
     /// Whether it has AWQ's factor for each input.
@@ -105,6 +141,10 @@ pub enum TimeCurve {
 
 impl StoredQuantisation {
     pub const fn of(format: QuantFormat, rotation: u32) -> Self {
+        Self::in_format(StoredFormat::Plain(format), rotation)
+    }
+
+    pub const fn in_format(format: StoredFormat, rotation: u32) -> Self {
         Self { format, rotation, has_input_scales: false, wants_full_precision: false }
     }
 }

@@ -15,7 +15,7 @@ fn program(device: Device, sparsity: Option<f64>, is_attention_8bit: bool, frame
 
 #[test]
 fn tiles_are_runs_within_each_segment_and_then_boxes() {
-    let tiling = SparseTiling { segment_rows: [65, 0, 2], grid: [5, 2, 6] };
+    let tiling = SparseTiling::of_one_video([65, 0, 2], [5, 2, 6], 0.5);
     let (rows_of_tile, tile_of_row) = (tiling.table(SparseTable::RowsOfTile), tiling.table(SparseTable::TileOfRow));
     let tiles = Vec::from_iter(rows_of_tile.chunks(TILE_ROWS as usize).map(|places| {
         let (rows, rest) = places.split_at(places.partition_point(|&row| row != NO_ROW));
@@ -32,10 +32,39 @@ fn tiles_are_runs_within_each_segment_and_then_boxes() {
 
 #[test]
 fn kept_tiles_are_counted_in_f64() {
-    let tiling = SparseTiling::new(&request(124));
+    let at = |sparsity| SparseTiling::new(&Variant { sparsity: Some(sparsity), ..Variant::default() }, &request(124));
+    let tiling = at(0.0);
     assert_eq!((tiling.dense_tiles(), tiling.video_tiles(), tiling.rows()), (9, 660, request(124).rows()));
     // 1 - 0.7 is a little over 0.3, and 1 - 0.9 a little under 0.1.
-    assert_eq!([0.0, 0.7, 0.8, 0.9, 1.0].map(|sparsity| tiling.kept_tiles(sparsity)), [660, 199, 132, 66, 1]);
+    assert_eq!([0.0, 0.7, 0.8, 0.9, 1.0].map(|sparsity| at(sparsity).kept_tiles()), [660, 199, 132, 66, 1]);
+}
+
+#[test]
+fn omni_has_a_segment_for_each_picture_and_sound_and_a_region_for_each_clip() {
+    let reference = |footage, sound_latents| Condition { role: Role::Reference, footage, sound_latents };
+    let [clip, picture] = [22, 1].map(|frames| Some(Footage { size: [320, 160], frames }));
+    let items = vec![reference(clip, 5), reference(picture, 0), reference(None, 70)];
+    let request =
+        Request { width: 288, height: 128, conditions: Conditions { items, ..Default::default() }, ..request(22) };
+    let sparse_layout = SparseLayout::Omni { clip_share: 0.3 };
+    let at = |sparsity| {
+        SparseTiling::new(&Variant { sparsity: Some(sparsity), sparse_layout, ..Variant::default() }, &request)
+    };
+    let tiling = at(0.9);
+    let sizes = |table, places: usize| {
+        Vec::from_iter(tiling.table(table).chunks(places).map(|rows| rows.iter().filter(|&&row| row != NO_ROW).count()))
+    };
+    // The text, the clip's sound, the picture, a long sound, the audio, and then the boxes of the clip and of the video.
+    let expected = [100, 10, 50, 128, 12, 74, 128, 32, 32, 8, 96, 24, 24, 6, 128, 16, 96, 12];
+    assert_eq!(sizes(SparseTable::RowsOfTile, 128), expected);
+    assert_eq!((tiling.dense_tiles(), tiling.rows()), (6, request.rows()));
+    assert_eq!([&tiling, &at(0.0)].map(|tiling| tiling.table(SparseTable::Regions)), [[8, 3, 4, 1], [8, 8, 4, 4]]);
+    assert_eq!(tiling.table(SparseTable::TileOfRow)[109..111], [1, 6]);
+
+    assert_eq!(sizes(SparseTable::RowsOfPart, 64)[..9], [64, 36, 10, 50, 64, 64, 12, 64, 10]);
+    let tile_of_part = tiling.table(SparseTable::TileOfPart);
+    assert_eq!(tile_of_part[..12], [0, 0, 1, 2, 3, 3, 4, 5, 5, 6, 6, 7]);
+    assert_eq!((tiling.dense_parts(), tiling.parts() as usize), (9, tile_of_part.len()));
 }
 
 #[test]

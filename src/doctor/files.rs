@@ -63,16 +63,15 @@ pub fn list(model_path: &Path) -> Result<Listing> {
     let mut files = Vec::new();
     walk(&folder, &mut BTreeSet::new(), &mut files)?;
     if !files.iter().any(|path| is_weights(path)) {
-        return Err(
-            Error::bad_file(&folder, "it has no .safetensors file").remedy("give --model-path a model's folder")
-        );
+        return Err(Error::bad_file(&folder, "it has no .safetensors file, and no .gguf file")
+            .remedy("give --model-path a model's folder"));
     }
     files.sort();
     Ok(Listing { folder, files, hub_id: hub_id.map(String::from) })
 }
 
 fn is_weights(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension == "safetensors")
+    path.extension().is_some_and(|extension| extension == "safetensors" || extension == "gguf")
 }
 
 /// Lists the files below a folder. Each linked folder is visited only once. Hidden entries are skipped, since they

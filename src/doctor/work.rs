@@ -88,6 +88,7 @@ impl Work {
             }
             Kernel::Attention(AttentionKernel::TileMeans(k)) => preparation("tile_means", k.x),
             Kernel::Attention(AttentionKernel::SelectTiles(k)) => preparation("select_tiles", k.means),
+            Kernel::Attention(AttentionKernel::SplitTiles(k)) => preparation("split_tiles", k.y),
             Kernel::Attention(AttentionKernel::ColumnMoments(k)) => preparation("column_moments", k.x),
             Kernel::Attention(AttentionKernel::RouteTiles(k)) => preparation("route_tiles", k.means),
             Kernel::Attention(AttentionKernel::QuantiseTiles(k)) => preparation("quantise_tiles", k.keys),
@@ -99,6 +100,8 @@ impl Work {
                 (_, None) => streaming("quantise", written(k.y)),
             },
             Kernel::Requantise(k) => streaming("requantise", written(k.y)),
+            Kernel::DecodeBlocks(k) => streaming("decode_blocks", written(k.y)),
+            Kernel::ExpandGroups(k) => streaming("expand_groups", k.y),
             Kernel::QkNormRope(k) => streaming("qk_norm_rope", k.qkv.values),
             Kernel::SwiGlu(k) => streaming("swiglu", written(k.y)),
             Kernel::Residual(_) => streaming("residual", result),

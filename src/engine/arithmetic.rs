@@ -67,6 +67,10 @@ fn target_with(
         emit(JobEvent::PresetReduced { left_out: "8-bit attention", instead: "bf16", reason });
         is_attention_8bit = false;
     }
+    let is_open = matches!(lossy.matmuls(), None | Some(MatmulPrecision::Auto));
+    if is_open && model.variant.is_made_for_nvfp4 && lacks_nvfp4(machine).or(misfits_nvfp4(model)).is_none() {
+        matmuls = MatmulPrecision::Nvfp4;
+    }
     if matmuls == MatmulPrecision::Nvfp4
         && let Some(reason) = &lacks_nvfp4(machine).or(misfits_nvfp4(model))
     {

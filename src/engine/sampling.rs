@@ -79,6 +79,7 @@ impl Sampler {
             let given = given.into_rows(model, edit, request, making.reels.get(scene));
             edit.start_from(given.map_err(|error| shot.setup.blame(error))?, &mut noise.latents, classes, request)
         } else {
+            noise.start_at_top_of(schedule);
             let (sigma, enlarged) = (schedule.first_sigma(Modality::Video), given.into_enlarged().unwrap_or_default());
             for (x, clean) in noise.latents[Modality::Video as usize].iter_mut().zip(enlarged) {
                 *x = (1.0 - sigma) * clean + sigma * *x;

@@ -12,13 +12,19 @@ pub enum WeightsEvent<'a> {
         path: PathBuf,
         reason: PickReason,
     },
-    /// The file's name mentions the partition `named`, and the request needs the other one, FL2VA or Ref2VA.
-    DitNamedForOtherPartition {
+    /// A file that is named for H3 cannot be read, so another was picked.
+    FilePassedOver {
+        cause: String,
+    },
+    /// The file is of the partition `named`, and the request needs the other one, FL2VA or Ref2VA. `sign` is what shows
+    /// that: its "name" or its "tensors".
+    DitOfOtherPartition {
         name: String,
+        sign: &'static str,
         named: &'static str,
         needed: &'static str,
     },
-    /// The same, for a LoRA.
+    /// The same, for a LoRA and by its name.
     LoraNamedForOtherPartition {
         name: String,
         named: &'static str,
@@ -76,6 +82,11 @@ pub enum WeightsEvent<'a> {
         scales: Vec<f32>,
         scale_source: Option<&'static str>,
     },
+    /// A pruned DiT's table stands in for the time embedding in `source`, with this relative error.
+    TimeEmbeddingFitted {
+        source: PathBuf,
+        error: f32,
+    },
     /// The weights were trained for a schedule of their own. The shifts are for video and for audio, and the
     /// sampler is `None` for the default one.
     RecipeRecognised {
@@ -117,7 +128,7 @@ pub enum WeightsEvent<'a> {
         bytes: u64,
     },
     FetchEnded,
-    /// A small file is being fetched from outside the Hub.
+    /// Something small is being fetched into h3run's own cache.
     FetchingPinned {
         url: &'a str,
         path: &'a Path,
@@ -176,6 +187,8 @@ pub enum RecipeClue {
     FileName(String),
     /// A file of settings beside the weights.
     SideFile(&'static str),
+    /// This many output heads.
+    OutputHeads(u32),
 }
 
 /// Why an order of qkv rows was chosen.

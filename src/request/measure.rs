@@ -2,6 +2,7 @@
 
 use super::edit::Recording;
 use super::format::format_of;
+use super::head_schedule;
 use super::settings::{ScheduleSettings, ShotSettings, SizeSettings};
 use crate::error::{Error, Result};
 use crate::events::{CutReason, JobEvent, MediaEvent, emit};
@@ -207,12 +208,15 @@ pub fn schedule(settings: &ShotSettings, recipe: &Recipe, defaults: Defaults) ->
         _ => (at(&mut timesteps.iter().map(|timestep| timestep / 1000.0)), "--timesteps"),
     };
     let schedule = schedule.map_err(|problem| Error::bad_input(problem).at(flag))?;
-    let full_every = full_every.unwrap_or(defaults.preset.full_every(schedule.passes()));
+    let of_preset = if recipe.heads.is_some() { 1 } else { defaults.preset.full_every(schedule.passes()) };
     let draft_passes = draft_passes(settings, schedule.passes(), defaults)?;
-    Ok(schedule
+    let schedule = schedule
+        .with_top_sigma(recipe.top_sigma)
         .with_draft_passes(draft_passes)
-        .with_shortcuts(full_every, exact_passes)
-        .with_method(method.unwrap_or(recipe.method())))
+        .with_shortcuts(full_every.unwrap_or(of_preset), exact_passes)
+        .with_method(method.unwrap_or(recipe.method()));
+    head_schedule::check(&schedule, settings, recipe)?;
+    Ok(schedule)
 }
 
 /// Whether a preset gives this shot draft passes, if there is an upscaler. They would lose a source's detail.

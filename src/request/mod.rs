@@ -6,6 +6,7 @@
 
 pub mod edit;
 mod format;
+mod head_schedule;
 mod inherit;
 pub mod like;
 pub mod lines;

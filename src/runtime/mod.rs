@@ -5,6 +5,7 @@ pub mod cache;
 pub mod cpu;
 pub mod cuda;
 pub mod executor;
+pub mod gguf_blocks;
 pub mod inputs;
 pub mod link;
 pub mod quantise;

@@ -95,6 +95,11 @@ pub fn to_nvfp4(block: &[f32; NVFP4_BLOCK_COLS as usize], row_scale: f32) -> (u8
     (block_scale, std::array::from_fn(|pair| nibble(2 * pair) << 4 | nibble(2 * pair + 1)))
 }
 
+/// Where one of NVFP4's block scales lies among those of its 128 rows, which are stored in swizzled tiles of 4 blocks.
+pub fn tiled_offset(row: usize, block: usize) -> usize {
+    block / 4 * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4
+}
+
 /// The value of an `I8` or `F8` byte, before any scale is applied.
 pub fn decode(dtype: DType, byte: u8) -> f32 {
     if dtype == DType::I8 { (byte as i8).into() } else { from_e4m3(byte) }

@@ -1,19 +1,25 @@
 //! The schedule that a checkpoint or a LoRA was trained for, read from the files beside it or recognised by its name.
 
-use super::formats::output_heads;
+use super::formats::output_heads::HEADS_MAX;
 use super::model_name::ModelName;
 use super::sources::local_files::file_name;
 use super::sources::store::Store;
 use crate::error::{Error, Result};
 use crate::events::{RecipeClue, WeightsEvent, emit};
-use h3run_plan::SamplerMethod;
+use h3run_plan::{SamplerMethod, SparseLayout};
 use serde::Deserialize;
 use serde_json::Value;
 use std::path::Path;
 
 /// The timestep shifts for video and for audio.
 pub const OFFICIAL_SHIFTS: [f64; 2] = [12.0, 3.0];
-const FASTH3_FILE: &str = "fastvideo_inference.json";
+pub(super) const FASTH3_FILE: &str = "fastvideo_inference.json";
+/// What FastH3 Omni was trained with, for a file that has no `FASTH3_FILE` beside it.
+const OMNI_TOP_SIGMA: f32 = 0.999;
+const OMNI_SPARSITY: f64 = 0.9;
+const OMNI_CLIP_SHARE: f64 = 0.1;
+/// The output heads that one pass of each published model covers.
+const HEADS_PER_PASS: u32 = 4;
 
 /// How the names begin that trainers give to every file. Only the folders around such a file say what it is.
 const GENERIC_NAMES: [&str; 4] = ["adapter_model", "adapter.", "pytorch_lora_weights", "lora_model"];
@@ -36,7 +42,14 @@ pub struct Recipe {
     /// The timestep of each pass, on a scale of 0 to 1000 and before the shift is applied.
     pub timesteps: Vec<f64>,
     pub shifts: [f64; 2],
+    /// The factor of every noise level, and of the first noise.
+    pub top_sigma: f32,
+    /// The number of output heads, if there are several.
+    #[serde(skip)]
+    pub heads: Option<u32>,
     pub sparsity: Option<f64>,
+    #[serde(skip)]
+    pub sparse_layout: SparseLayout,
     /// Whether the model expects fresh noise at every pass.
     renoises: bool,
     /// The alpha to use if the LoRA's file declares none.
@@ -61,7 +74,10 @@ impl Default for Recipe {
             passes: None,
             timesteps: Vec::new(),
             shifts: OFFICIAL_SHIFTS,
+            top_sigma: 1.0,
+            heads: None,
             sparsity: None,
+            sparse_layout: SparseLayout::FastH3,
             renoises: false,
             alpha: None,
             namesakes_alpha: None,
@@ -90,7 +106,50 @@ struct FastH3Settings {
     vsa_tile_size: Option<u32>,
     video_scheduler_shift: Option<f64>,
     audio_scheduler_shift: Option<f64>,
-    pdd_steps: Option<Value>,
+    vsa_ref_policy: Option<String>,
+    vsa_ref_keep_rate: Option<f64>,
+    pdd_steps: Option<u32>,
+    pdd_step_indices: Option<Vec<u32>>,
+    grid_max_t: Option<f32>,
+}
+
+impl FastH3Settings {
+    /// The tiles of attention, or what h3run lacks for them.
+    fn sparse_layout(&self) -> Result<SparseLayout, &'static str> {
+        match (self.vsa_tile_size.unwrap_or(64), self.vsa_ref_policy.as_deref()) {
+            (64, None) => Ok(SparseLayout::FastH3),
+            (128, Some("p2_multi_region")) => {
+                Ok(SparseLayout::Omni { clip_share: self.vsa_ref_keep_rate.unwrap_or(OMNI_CLIP_SHARE) })
+            }
+            (_, None) => Err("tiles of other than 64 rows"),
+            (_, Some(_)) => Err("a `vsa_ref_policy` other than FastH3 Omni's, with its tiles of 128 rows"),
+        }
+    }
+
+    /// The timestep of each pass, or the rule that they break.
+    fn timesteps(&self) -> Result<Vec<f64>, &'static str> {
+        let (timesteps, rule) = match self.pdd_steps {
+            None => (
+                self.dmd_denoising_steps.clone().unwrap_or_default(),
+                "`dmd_denoising_steps` must fall from at most 1000 to at least 1, with a step for each of `transformer_forwards`",
+            ),
+            Some(heads) => {
+                let starts = match self.pdd_step_indices.as_deref() {
+                    Some([starts @ .., end]) if *end == heads && heads <= HEADS_MAX && starts.first() == Some(&0) => {
+                        starts
+                    }
+                    _ => &[],
+                };
+                (
+                    starts.iter().map(|&head| 1000.0 * (1.0 - f64::from(head) / f64::from(heads))).collect(),
+                    "`pdd_step_indices` must rise from 0 to `pdd_steps`, with a step for each of `transformer_forwards`",
+                )
+            }
+        };
+        let falls = timesteps.is_sorted_by(|a, b| a > b) && timesteps.iter().all(|step| (1.0..=1000.0).contains(step));
+        let is_counted = self.transformer_forwards.is_none_or(|count| count == timesteps.len());
+        if falls && is_counted && !timesteps.is_empty() { Ok(timesteps) } else { Err(rule) }
+    }
 }
 
 impl Recipe {
@@ -169,11 +228,50 @@ impl Recipe {
         }
     }
 
+    /// The recipe of a DiT that has `count` output heads of its own, and no side file. Only Omni has gates as well.
+    pub(super) fn of_dit_heads(count: u32, has_gates: bool) -> Self {
+        let plain = Self::of_heads("a DiT from parallel decoding distillation", count, None);
+        if !has_gates {
+            return plain;
+        }
+        Self {
+            name: "FastH3 Omni".into(),
+            top_sigma: OMNI_TOP_SIGMA,
+            sparsity: Some(OMNI_SPARSITY),
+            sparse_layout: SparseLayout::Omni { clip_share: OMNI_CLIP_SHARE },
+            ..plain
+        }
+    }
+
+    /// The recipe of a DiT once a LoRA has brought it `count` output heads.
+    pub(super) fn with_lora_heads(&self, count: u32, passes: Option<u32>) -> Self {
+        Self {
+            sparsity: self.sparsity,
+            sparse_layout: self.sparse_layout,
+            ..Self::of_heads("an Acc LoRA", count, passes)
+        }
+    }
+
+    fn of_heads(name: &str, count: u32, passes: Option<u32>) -> Self {
+        let usual_passes = if count.is_multiple_of(HEADS_PER_PASS) { count / HEADS_PER_PASS } else { count };
+        let (clue, passes) = (Some(RecipeClue::OutputHeads(count)), passes.or(Some(usual_passes)));
+        Self { name: name.into(), clue, passes, heads: Some(count), ..Self::default() }
+    }
+
+    /// Whether it was recognised as a model with a schedule of its own.
+    pub(super) fn is_known(&self) -> bool {
+        self.clue.is_some()
+    }
+
     /// The recipe of a DiT once LoRAs are added. The first LoRA that was recognised sets the schedule. If neither one
     /// nor the DiT was, the first whose name has a number of steps sets the passes.
     pub(super) fn with_loras<'a>(mut self, loras: impl Iterator<Item = &'a Self> + Clone) -> Self {
         if let Some(known) = loras.clone().find(|lora| lora.clue.is_some()) {
-            return Self { sparsity: known.sparsity.or(self.sparsity), ..known.clone() };
+            return Self {
+                sparsity: known.sparsity.or(self.sparsity),
+                sparse_layout: self.sparse_layout,
+                ..known.clone()
+            };
         }
         if self.clue.is_none()
             && let Some(lora) = loras.clone().find(|lora| lora.counted.is_some())
@@ -218,39 +316,40 @@ impl Recipe {
 
     fn with_fasth3_settings(self, store: &Store, file: &str) -> Result<Self> {
         let settings: FastH3Settings = store.json(file)?;
-        if settings.pdd_steps.is_some() {
-            return Err(output_heads::refusal(&store.path(file), "`pdd_steps` asks for several output heads"));
-        }
-        let unsupported = [
-            (settings.vsa_tile_size.is_some_and(|size| size != 64), "tiles of other than 64 rows"),
-            (settings.guidance_scale.is_some_and(|scale| scale != 1.0), "guidance"),
-        ];
-        if let Some((_, what)) = unsupported.iter().find(|(is_asked, _)| *is_asked) {
+        let unsupported = |what: &str| {
             let problem = format!("it asks for {what}, which h3run does not have");
-            return Err(Error::bad_file(&store.path(file), problem).remedy("use FastH3's Preview v1 or 8-Step V2"));
+            Error::bad_file(&store.path(file), problem).remedy("use FastH3's Preview v1, 8-Step V2 or Omni")
+        };
+        let sparse_layout = settings.sparse_layout().map_err(unsupported)?;
+        if settings.guidance_scale.is_some_and(|scale| scale != 1.0) {
+            return Err(unsupported("guidance"));
         }
-        let timesteps = settings.dmd_denoising_steps.unwrap_or_default();
-        let falls = timesteps.is_sorted_by(|a, b| a > b) && timesteps.iter().all(|step| (1.0..=1000.0).contains(step));
-        if timesteps.is_empty() || !falls || settings.transformer_forwards.is_some_and(|count| count != timesteps.len())
+        let timesteps = settings.timesteps().map_err(|rule| store.damaged(file, rule))?;
+        for (key, share) in [("vsa_sparsity", settings.vsa_sparsity), ("vsa_ref_keep_rate", settings.vsa_ref_keep_rate)]
         {
-            let rule = "must fall from at most 1000 to at least 1, with a step for each of `transformer_forwards`";
-            return Err(store.damaged(file, format!("`dmd_denoising_steps` {rule}")));
+            if share.is_some_and(|share| !(0.0..=1.0).contains(&share)) {
+                return Err(store.damaged(file, format!("`{key}` must be from 0 to 1")));
+            }
         }
-        if settings.vsa_sparsity.is_some_and(|sparsity| !(0.0..=1.0).contains(&sparsity)) {
-            return Err(store.damaged(file, "`vsa_sparsity` must be from 0 to 1"));
+        let top_sigma = settings.pdd_steps.and(settings.grid_max_t).unwrap_or(1.0);
+        if !(0.5..=1.0).contains(&top_sigma) {
+            return Err(store.damaged(file, "`grid_max_t` must be from 0.5 to 1"));
         }
         let shifts = [
             positive(store, file, settings.video_scheduler_shift.unwrap_or(self.shifts[0]))?,
             positive(store, file, settings.audio_scheduler_shift.unwrap_or(self.shifts[1]))?,
         ];
         Ok(Self {
-            name: "FastH3".into(),
+            name: if settings.pdd_steps.is_some() { "FastH3 Omni" } else { "FastH3" }.into(),
             clue: Some(RecipeClue::SideFile(FASTH3_FILE)),
             counted: None,
             passes: None,
             timesteps,
             shifts,
+            top_sigma,
+            heads: settings.pdd_steps,
             sparsity: settings.vsa_sparsity,
+            sparse_layout,
             ..self
         })
     }

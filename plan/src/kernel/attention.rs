@@ -23,6 +23,7 @@ pub enum AttentionKernel<T> {
     Exact(Attention<T>),
     TileMeans(TileMeans<T>),
     SelectTiles(SelectTiles<T>),
+    SplitTiles(SplitTiles<T>),
     ColumnMoments(ColumnMoments<T>),
     RouteTiles(RouteTiles<T>),
     Sparse(SparseAttention<T>),
@@ -50,17 +51,27 @@ pub struct TileMeans<T> {
 
 /// Chooses which tiles attend to which, from each tile's mean of `[q; k; v]`, and writes [`Pattern::kept`].
 ///
-/// The first `dense_tiles` attend to every tile. Each other tile attends to those, and to the `kept_tiles` whose mean
-/// keys score highest against its mean query. Ties go to the earlier tile.
+/// The first `dense_tiles` attend to every tile. Each other tile attends to those, and in each region to the tiles
+/// whose mean keys score highest against its mean query. Ties go to the earlier tile.
 #[derive(Clone, Debug)]
 pub struct SelectTiles<T> {
     pub means: T,
+    /// A row for each region, in the order in which they follow the dense tiles: its tiles, and how many are kept.
+    pub regions: T,
     pub kept: T,
     /// Contiguous scratch for the GPU: [`RANKED_TILES`] rows for each block, and a column for each tile.
     pub ranks: Option<T>,
     pub heads: Heads,
     pub dense_tiles: u32,
-    pub kept_tiles: u32,
+}
+
+/// Turns a [`Pattern::kept`] between large tiles into one between their parts, which are the tiles that attention takes.
+#[derive(Clone, Debug)]
+pub struct SplitTiles<T> {
+    pub kept: T,
+    /// The large tile that each part belongs to, as one column.
+    pub tile_of_part: T,
+    pub y: T,
 }
 
 /// `y` gets two rows: the mean of each column of `x`, and its population variance. Both operands are f32.
@@ -184,9 +195,12 @@ impl<T> AttentionKernel<T> {
             Self::Exact(k) => To::Exact(mapped!(convert, Attention, k: qkv: Update;; heads, sequences, causal)),
             Self::TileMeans(k) => To::TileMeans(mapped!(convert, TileMeans, k: x: Read, y: Write; rows_of_tile?;)),
             Self::SelectTiles(k) => To::SelectTiles(mapped!(
-                convert, SelectTiles, k: means: Read, kept: Write;; heads, dense_tiles, kept_tiles;
+                convert, SelectTiles, k: means: Read, regions: Read, kept: Write;; heads, dense_tiles;
                 ranks: k.ranks.as_ref().map(|ranks| convert(ranks, Write))
             )),
+            Self::SplitTiles(k) => {
+                To::SplitTiles(mapped!(convert, SplitTiles, k: kept: Read, tile_of_part: Read, y: Write;;))
+            }
             Self::ColumnMoments(k) => To::ColumnMoments(mapped!(convert, ColumnMoments, k: x: Read, y: Write;;)),
             Self::RouteTiles(k) => To::RouteTiles(mapped!(
                 convert, RouteTiles, k: means: Read, key_moments: Read, kept: Write, pooled_scores: Write,
@@ -222,6 +236,7 @@ into_kernel!(
     Exact(Attention),
     TileMeans(TileMeans),
     SelectTiles(SelectTiles),
+    SplitTiles(SplitTiles),
     ColumnMoments(ColumnMoments),
     RouteTiles(RouteTiles),
     Sparse(SparseAttention),

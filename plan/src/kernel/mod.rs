@@ -27,12 +27,14 @@ mod access;
 mod attention;
 mod convolution;
 mod layer;
+mod unpack;
 mod windows;
 
 pub use access::Access;
 pub use attention::*;
 pub use convolution::*;
 pub use layer::*;
+pub use unpack::*;
 pub use windows::*;
 
 #[derive(Clone, Debug)]
@@ -41,6 +43,8 @@ pub enum Kernel<T> {
     Int8Matmul(Int8Matmul<T>),
     Dequantise(Dequantise<T>),
     Requantise(Requantise<T>),
+    DecodeBlocks(DecodeBlocks<T>),
+    ExpandGroups(ExpandGroups<T>),
     AddNorm(AddNorm<T>),
     QkNormRope(QkNormRope<T>),
     Attention(AttentionKernel<T>),
@@ -255,6 +259,8 @@ impl<T> Kernel<T> {
                 map!(Dequantise, k: quantised: Read, y: Write; block_scales?, row_scales?, col_scales?; rotation)
             }
             Self::Requantise(k) => map!(Requantise, k: weight: Read; row_scales?, delta?;; y: k.y.map(convert)),
+            Self::DecodeBlocks(k) => map!(DecodeBlocks, k: blocks: Read; delta?; block_type; y: k.y.map(convert)),
+            Self::ExpandGroups(k) => map!(ExpandGroups, k: packed: Read, group_scales: Read, y: Write; codebook?;),
             Self::AddNorm(k) => {
                 let access = if k.branch.is_some() { Update } else { Read };
                 let branch = k.branch.as_ref().map(|branch| branch.map(convert));

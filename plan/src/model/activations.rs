@@ -1,7 +1,8 @@
 //! The buffers for a matmul's input. The matmuls that consume it decide which forms it needs: floats, quantised, or
 //! both.
 
-use super::linear::{Linear, Quantisation, RowPrecision};
+use super::linear::{Linear, RowPrecision};
+use super::stored_rows::Quantisation;
 use crate::DType::{F8, F32};
 use crate::trace::Tracer;
 use crate::{Activations, NVFP4_BLOCK_COLS, NVFP4_TILE, QuantFormat, Tensor};

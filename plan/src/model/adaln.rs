@@ -7,12 +7,12 @@ use super::layer::Modulation;
 use super::linear::Linear;
 use super::matmul::PreparedLinear;
 use super::prepare::WEIGHT;
-use crate::ActivationFn::Silu;
+use crate::ActivationFn::{Identity, Silu};
 use crate::DType::{Bf16, F16, F32, I32};
 use crate::trace::Tracer;
 use crate::{
     CONDITION_TIMESTEP, Component, DitDims, Elementwise, Input, Interpolate, Item, Kernel, Op, Request, Shape, Spooled,
-    Tensor, TimeCurve,
+    TIME_FIT, Tensor, TimeCurve,
 };
 
 /// Rows of the packed sequence that share a modality and a timestep.
@@ -251,8 +251,8 @@ fn tabulate(p: &mut Tracer, table: Tensor, curves: &[Tensor], timeline: u32, wei
     p.elementwise(Elementwise { bias: Some(bias), ..Elementwise::copy(matmul, table) });
 }
 
-/// The input of the AdaLN projections, with a row for each timestep. A rank-reduced model also returns the full-width
-/// embedding, because LoRAs read that.
+/// The input of the AdaLN projections, with a row for each timestep. Where the input is of low rank, LoRAs may read the
+/// full-width embedding, which then comes second.
 fn time_curves(p: &mut Tracer, request: &Request, dims: &DitDims) -> Vec<Tensor> {
     let (dit, count) = (request.transformer(), RowClass::timesteps(request).count() as u32);
     match p.variant.time_curve {
@@ -273,7 +273,13 @@ fn time_curves(p: &mut Tracer, request: &Request, dims: &DitDims) -> Vec<Tensor>
             let shares = p.upload("time_shares", Input::TimeShares, F32, count, 2);
             let y = p.buffer("reduced_curve", F32, count, rank);
             p.with(&table, |p, &table| p.run(Kernel::Interpolate(Interpolate { table, indices, shares, y })));
-            vec![y]
+            if !p.variant.has_time_fit {
+                return vec![y];
+            }
+            // A LoRA that reads `P c + p0` acts as if its `down` had been projected on the table's basis.
+            let fit = p.declare(dit, "", |w| Affine::new(w, F32, TIME_FIT, &[dims.time_embed_dim, rank]));
+            let whole = p.buffer("time_curve", F32, count, dims.time_embed_dim);
+            vec![y, p.with(&fit, |p, w| w.apply_into(p, whole, y, Identity))]
         }
     }
 }

@@ -5,7 +5,7 @@ use crate::trace::Tracer;
 use crate::{
     Attention, ColumnMoments, Device, Elementwise, ForcedTiles, Heads, Input, Pattern, PooledKey, QuantiseTiles,
     QuantisedAttention, QuantisedTiles, RANKED_TILES, Request, RouteTiles, SelectTiles, Shape, Sol, SparseAttention,
-    SparseTable, SparseTiling, TILE_INFO_COLS, TILE_ROWS, Tensor, TileMeans, kept_bytes,
+    SparseTable, SparseTiling, SplitTiles, TILE_INFO_COLS, TILE_ROWS, Tensor, TileMeans, kept_bytes,
 };
 use std::ops::Range;
 
@@ -42,9 +42,18 @@ pub struct Routed {
 pub struct Sparse {
     rows_of_tile: Tensor,
     tile_of_row: Tensor,
+    regions: Tensor,
     dense_tiles: u32,
-    kept_tiles: u32,
+    /// For tiles that are larger than the attention kernels take.
+    parts: Option<TileParts>,
     is_8bit: bool,
+}
+
+#[derive(Clone, Copy)]
+struct TileParts {
+    rows_of_part: Tensor,
+    tile_of_part: Tensor,
+    dense_parts: u32,
 }
 
 /// FastH3's attention between whole tiles. The layer adds it to each row, times that row's gate.
@@ -75,20 +84,25 @@ impl Method {
     /// The method for the DiT's blocks. Any tables that it needs are uploaded once, for all passes.
     pub fn for_dit(p: &mut Tracer, request: &Request) -> Self {
         let is_8bit = is_8bit(p);
-        let Some(sparsity) = p.variant.sparsity else {
+        if p.variant.sparsity.is_none() {
             return if is_8bit {
                 Self::Quantised
             } else {
                 Self::Exact { causal: false, sequence_rows: request.rows() }
             };
-        };
-        let tiling = SparseTiling::new(request);
+        }
+        let tiling = SparseTiling::new(p.variant, request);
         let mut upload = |name, table, rows, cols| p.upload(name, Input::Sparse(table), I32, rows, cols);
         Self::Sparse(Sparse {
-            rows_of_tile: upload("rows_of_tile", SparseTable::RowsOfTile, tiling.tiles(), TILE_ROWS),
+            rows_of_tile: upload("rows_of_tile", SparseTable::RowsOfTile, tiling.tiles(), tiling.tile_rows),
             tile_of_row: upload("tile_of_row", SparseTable::TileOfRow, tiling.rows(), 1),
+            regions: upload("regions", SparseTable::Regions, tiling.regions.len() as u32, 2),
             dense_tiles: tiling.dense_tiles(),
-            kept_tiles: tiling.kept_tiles(sparsity),
+            parts: (tiling.tile_rows > TILE_ROWS).then(|| TileParts {
+                rows_of_part: upload("rows_of_part", SparseTable::RowsOfPart, tiling.parts(), TILE_ROWS),
+                tile_of_part: upload("tile_of_part", SparseTable::TileOfPart, tiling.parts(), 1),
+                dense_parts: tiling.dense_parts(),
+            }),
             is_8bit,
         })
     }
@@ -127,7 +141,7 @@ impl Method {
 
 impl Sparse {
     fn attend(self, p: &mut Tracer, qkv: Tensor, heads: Heads) -> Coarse {
-        let Self { rows_of_tile, tile_of_row, dense_tiles, kept_tiles, is_8bit } = self;
+        let Self { rows_of_tile, tile_of_row, regions, dense_tiles, parts, is_8bit } = self;
         let (tiles, is_gpu) = (rows_of_tile.shape.rows, p.target.device == Device::Cuda);
         let means = p.buffer("tile_means", F32, tiles, qkv.shape.cols);
         p.run(TileMeans { x: qkv, rows_of_tile: Some(rows_of_tile), y: means }.into());
@@ -135,13 +149,16 @@ impl Sparse {
         let kept = p.buffer("kept_tiles", U8, tiles, heads.query * kept_bytes(tiles));
         let blocks = RANKING_BLOCKS.min(heads.query * tiles.div_ceil(RANKED_TILES));
         let ranks = is_gpu.then(|| p.buffer("tile_ranks", I32, blocks * RANKED_TILES, tiles));
-        p.run(SelectTiles { means, kept, ranks, heads, dense_tiles, kept_tiles }.into());
+        p.run(SelectTiles { means, regions, kept, ranks, heads, dense_tiles }.into());
 
         // The coarse term is plain attention, with the tiles' means for rows.
         let coarse = if is_gpu { p.copy("coarse", Bf16, means) } else { means };
         p.run(Attention { qkv: coarse, heads, sequences: 1, causal: false }.into());
 
-        let pattern = Pattern { rows_of_tile, kept, dense_tiles, pooled: None };
+        let pattern = match parts {
+            Some(parts) => parts.pattern(p, kept, heads),
+            None => Pattern { rows_of_tile, kept, dense_tiles, pooled: None },
+        };
         if is_8bit {
             let means = sampled_means(p, qkv);
             attend_in_8_bits(p, qkv, heads, means, Some(pattern));
@@ -149,6 +166,17 @@ impl Sparse {
             p.run(SparseAttention { qkv, pattern, heads }.into());
         }
         Coarse { values: coarse.split_cols::<3>()[0], tile_of_row }
+    }
+}
+
+impl TileParts {
+    /// The pattern between the parts, in which each attends to what its tile keeps.
+    fn pattern(self, p: &mut Tracer, kept: Tensor, heads: Heads) -> Pattern<Tensor> {
+        let Self { rows_of_part, tile_of_part, dense_parts } = self;
+        let parts = rows_of_part.shape.rows;
+        let y = p.buffer("kept_parts", U8, parts, heads.query * kept_bytes(parts));
+        p.run(SplitTiles { kept, tile_of_part, y }.into());
+        Pattern { rows_of_tile: rows_of_part, kept: y, dense_tiles: dense_parts, pooled: None }
     }
 }
 

@@ -33,7 +33,13 @@ struct Stream<'a> {
     /// Its rows in the packed sequence.
     rows: Range<u32>,
     proj_in: Affine,
-    proj_out: Affine,
+    proj_out: OutputLayer<'a>,
+}
+
+enum OutputLayer<'a> {
+    Single(Box<Affine>),
+    /// One for each pass, fused from several output heads.
+    ByPass(&'a [Affine]),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -76,7 +82,8 @@ pub fn sample(
     let rope = p.upload("rope", Input::SequenceRope, F32, rows, 6 * dims.rope_freq_dim);
     let [video, audio] = Modality::BOTH.map(|modality| {
         let [_, channels] = SamplerState::Latents(modality).size(dims, request);
-        (is_leader.then(|| Sampler::begin(p, dims, request, modality, passes.start)), channels)
+        let heads = prepared.heads.as_ref().map(|both| &both[modality as usize]);
+        (is_leader.then(|| Sampler::begin(p, dims, request, modality, passes.start)), channels, heads)
     });
 
     let (video_rows, audio_rows) = (request.video_range(), request.audio_range());
@@ -85,9 +92,14 @@ pub fn sample(
         let first_norms = Layer::first_norms(w, "transformer_blocks", dims.num_layers, width);
         w.published = F32;
         let streams = [("audio_", RowClass::Audio, audio, audio_rows), ("", RowClass::Video, video, video_rows)];
-        let streams = streams.map(|(prefix, class, (sampler, channels), rows)| {
+        let streams = streams.map(|(prefix, class, (sampler, channels, heads), rows)| {
             let proj_in = Affine::new(w, F32, &format!("{prefix}proj_in"), &[width, channels]);
-            let proj_out = Affine::new(w, F32, &format!("{prefix}proj_out"), &[channels, width]);
+            let proj_out = match heads {
+                Some(heads) => OutputLayer::ByPass(heads),
+                None => {
+                    OutputLayer::Single(Affine::new(w, F32, &format!("{prefix}proj_out"), &[channels, width]).into())
+                }
+            };
             Stream { class, sampler, channels, rows, proj_in, proj_out }
         });
         (first_norms, output_norm, streams)
@@ -167,7 +179,9 @@ impl Dit<'_> {
         for stream in &self.streams {
             let output = self.project_out(p, stream, hidden, pass);
             let Some((sampler, output)) = stream.sampler.as_ref().zip(output) else { continue };
-            p.chunks(output).for_each(|chunk| sampler.step(p, pass, &chunk, output.rows(&chunk), stream.proj_out.bias));
+            for chunk in p.chunks(output) {
+                sampler.step(p, pass, &chunk, output.rows(&chunk), stream.proj_out(pass).bias);
+            }
         }
     }
 
@@ -198,7 +212,7 @@ impl Dit<'_> {
                 let x = hidden.rows(&rows).rows(&chunk);
                 let normed = p.buffer_like("output_normed", F32, x);
                 rms_norm(p, normed, x, self.output_norm, self.dims.final_norm_eps, m);
-                stream.proj_out.weight.multiply(p, output.rows(&chunk), normed);
+                stream.proj_out(pass).weight.multiply(p, output.rows(&chunk), normed);
             }
         })
     }
@@ -220,6 +234,13 @@ impl Dit<'_> {
 }
 
 impl Stream<'_> {
+    fn proj_out(&self, pass: u32) -> &Affine {
+        match &self.proj_out {
+            OutputLayer::Single(layer) => layer,
+            OutputLayer::ByPass(layers) => &layers[pass as usize],
+        }
+    }
+
     fn embed(&self, p: &mut Tracer, hidden: Tensor, latents: Tensor) {
         for chunk in p.chunks(latents) {
             self.proj_in.apply_into(p, hidden.rows(&chunk), latents.rows(&chunk), ActivationFn::Identity);

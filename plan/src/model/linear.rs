@@ -2,13 +2,13 @@
 
 use super::lora::Loras;
 use super::module_rows::ModuleRows;
+use super::stored_rows::{Quantisation, StoredRows};
 use crate::DType::{self, F4, F8, F32};
 use crate::weights::GroupBuilder;
 use crate::{
-    Activations, Dequantise, Device, FUSED_QKV, MatmulPrecision, NVFP4_BLOCK_COLS, NVFP4_TILE, QUANTISED_COLS_MAX,
-    QuantFormat, QuantiseOnLoad, ROTATION_MAX, StoredQuantisation, Tensor,
+    Activations, Device, FUSED_QKV, MatmulPrecision, NVFP4_BLOCK_COLS, NVFP4_TILE, QUANTISED_COLS_MAX, QuantFormat,
+    ROTATION_MAX, StoredQuantisation, Tensor,
 };
-use std::ops::Range;
 
 pub struct Linear {
     /// The weights. There are several runs of rows if the modules that make up this layer are stored in different
@@ -41,23 +41,6 @@ impl RowPrecision {
     pub fn padded(self, rows: u32) -> u32 {
         if self == Self::FourBit { rows.next_multiple_of(NVFP4_TILE[0]) } else { rows }
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Quantisation {
-    pub format: QuantFormat,
-    /// Columns are rotated in groups of this size before they are quantised. 1 means no rotation.
-    pub rotation: u32,
-}
-
-/// Neighbouring rows of a weight matrix that are stored in one format.
-#[derive(Clone, Copy)]
-pub struct StoredRows {
-    pub values: Tensor,
-    pub quantisation: Option<Quantisation>,
-    pub block_scales: Option<Tensor>,
-    pub row_scales: Option<Tensor>,
-    pub col_scales: Option<Tensor>,
 }
 
 impl Linear {
@@ -116,7 +99,7 @@ impl Linear {
         let is_alike =
             |a: &ModuleRows, b: &ModuleRows| a.stored == b.stored && !a.stored.is_some_and(|s| s.has_input_scales);
         let stored = Vec::from_iter(modules.chunk_by(is_alike).map(|run| match run[0].stored {
-            Some(stored) => StoredRows::from_quantised(w, stored, run, inputs),
+            Some(stored) => StoredRows::from_quantised(w, stored, run, input_shape),
             None => StoredRows::from_floats(w, dtype, run, input_shape, on_load, merges),
         }));
 
@@ -128,6 +111,21 @@ impl Linear {
         };
         let converted = (nvfp4.is_some() && !is_stored_as(&stored, nvfp4)).then(|| reserve_nvfp4(w, outputs, inputs));
         Self { stored, bias: None, loras, dtype: computed_dtype, outputs, inputs, quantisation, nvfp4, converted }
+    }
+
+    /// A layer whose f32 weights the device has computed.
+    pub fn computed(weight: Tensor) -> Self {
+        Self {
+            stored: vec![StoredRows::floats(weight)],
+            bias: None,
+            loras: Loras::default(),
+            dtype: F32,
+            outputs: weight.shape.rows,
+            inputs: weight.shape.cols,
+            quantisation: None,
+            nvfp4: None,
+            converted: None,
+        }
     }
 
     /// Whether a matmul of this form can read the weights as they arrive.
@@ -145,7 +143,7 @@ impl Linear {
 }
 
 fn is_stored_as(stored: &[StoredRows], form: Option<Quantisation>) -> bool {
-    matches!(stored, [only] if only.quantisation == form && only.col_scales.is_none())
+    matches!(stored, [only] if only.quantisation == form && only.packing.is_none() && only.col_scales.is_none())
 }
 
 fn reserve_nvfp4(w: &mut GroupBuilder, rows: u32, cols: u32) -> Activations<Tensor> {
@@ -158,15 +156,6 @@ fn reserve_nvfp4(w: &mut GroupBuilder, rows: u32, cols: u32) -> Activations<Tens
     }
 }
 
-fn total_rows(run: &[ModuleRows]) -> u32 {
-    run.iter().map(|piece| piece.rows.len() as u32).sum()
-}
-
-/// Each piece, and the rows that it has in the matrix of the whole `run`.
-fn spans<'a>(run: &'a [ModuleRows<'a>]) -> impl Iterator<Item = (&'a ModuleRows<'a>, Range<u32>)> {
-    run.iter().map(|piece| (piece, piece.first_output - run[0].first_output..piece.outputs().end - run[0].first_output))
-}
-
 fn choose_quantisation(w: &GroupBuilder, modules: &[ModuleRows], outputs: u32, inputs: u32) -> Option<Quantisation> {
     // The 8-bit kernels need rows of whole 16-byte vectors.
     let suits_kernels = outputs.is_multiple_of(16) && inputs.is_multiple_of(16) && inputs <= QUANTISED_COLS_MAX;
@@ -175,93 +164,18 @@ fn choose_quantisation(w: &GroupBuilder, modules: &[ModuleRows], outputs: u32, i
     }
     let is_shared = |first: &StoredQuantisation| modules.iter().all(|module| module.stored == Some(*first));
     let stored = modules[0].stored.filter(|first| !first.has_input_scales && is_shared(first));
+    let stored_in = |format| stored.filter(|stored| stored.format.matmul_format() == Some(format));
     let format = match w.matmuls {
         MatmulPrecision::Exact => return None,
-        MatmulPrecision::Auto => stored.filter(|s| s.format == QuantFormat::Int8 && !s.wants_full_precision)?.format,
+        MatmulPrecision::Auto if stored_in(QuantFormat::Int8).is_none_or(|s| s.wants_full_precision) => return None,
         // This is the form for the rows that stay above 4 bits. Quantising a 4-bit file again would only add error.
-        MatmulPrecision::Nvfp4 if stored.is_some_and(|s| s.format == QuantFormat::Nvfp4) => return None,
-        MatmulPrecision::Int8 | MatmulPrecision::Nvfp4 => QuantFormat::Int8,
+        MatmulPrecision::Nvfp4 if stored_in(QuantFormat::Nvfp4).is_some() || w.variant.is_made_for_nvfp4 => {
+            return None;
+        }
+        MatmulPrecision::Auto | MatmulPrecision::Int8 | MatmulPrecision::Nvfp4 => QuantFormat::Int8,
         MatmulPrecision::Fp8 => QuantFormat::Fp8,
     };
     // Weights that are already in the format keep their rotation. Others get the largest power of four that fits.
     let largest = (1 << (inputs.trailing_zeros() & !1)).min(ROTATION_MAX);
-    Some(Quantisation { format, rotation: stored.filter(|s| s.format == format).map_or(largest, |s| s.rotation) })
-}
-
-impl StoredRows {
-    /// Weights that the file has as floats. With a `quantisation`, the reader quantises them as they arrive, so that
-    /// they take less room.
-    fn from_floats(
-        w: &mut GroupBuilder,
-        dtype: DType,
-        run: &[ModuleRows],
-        input_shape: &[u32],
-        quantisation: Option<Quantisation>,
-        is_quantised_on_device: bool,
-    ) -> Self {
-        let (rows, cols, published) = (total_rows(run), input_shape.iter().product(), w.published);
-        let values = w.reserve(quantisation.map_or(dtype, |wanted| wanted.format.dtype()), rows, cols);
-        let row_scales = quantisation.map(|_| w.reserve(F32, 1, rows));
-        for (piece, rows) in spans(run) {
-            let part = piece.fill(w, values.rows(&rows), "weight", input_shape);
-            part.published = published;
-            part.is_quantised_on_device = is_quantised_on_device;
-            part.quantise_on_load = quantisation.zip(row_scales).map(|(Quantisation { rotation, .. }, scales)| {
-                QuantiseOnLoad { cols, rotation, scales_offset_bytes: scales.cols(&rows).offset_bytes }
-            });
-        }
-        Self { values, quantisation, block_scales: None, row_scales, col_scales: None }
-    }
-
-    /// Weights that the file has quantised, which are read as they are.
-    fn from_quantised(w: &mut GroupBuilder, stored: StoredQuantisation, run: &[ModuleRows], inputs: u32) -> Self {
-        let (rows, is_nvfp4) = (total_rows(run), stored.format == QuantFormat::Nvfp4);
-        let values = w.reserve(stored.format.dtype(), rows, inputs);
-        let block_scales = is_nvfp4.then(|| w.reserve(F8, rows, inputs / NVFP4_BLOCK_COLS));
-        let row_scales = w.reserve(F32, 1, rows);
-        for (piece, rows) in spans(run) {
-            let mut fill = |place: Tensor, suffix: &str| {
-                piece.fill(w, place, suffix, &[place.shape.cols]).published = place.shape.dtype;
-            };
-            fill(values.rows(&rows).as_stored(), "weight");
-            if let Some(scales) = block_scales {
-                fill(scales.rows(&rows), "weight_scale");
-            }
-            let column = row_scales.cols(&rows).reshape(rows.len() as u32);
-            fill(column, if is_nvfp4 { "weight_scale_2" } else { "weight_scale" });
-        }
-        let col_scales = stored.has_input_scales.then(|| w.vector(&format!("{}.pre_quant_scale", run[0].name), inputs));
-        Self { values, quantisation: Some(stored.into()), block_scales, row_scales: Some(row_scales), col_scales }
-    }
-
-    /// The rows of an embedding table for the `tokens` tokens of the run's prompt number `prompt`.
-    pub fn token_rows(
-        w: &mut GroupBuilder,
-        dtype: DType,
-        module: &str,
-        shape: [u32; 2],
-        [prompt, tokens]: [u32; 2],
-    ) -> Self {
-        let quantisation = w.variant.quantised.get(&w.full_name(module)).copied().map(Quantisation::from);
-        let mut rows_of = |dtype, suffix: &str, cols| {
-            let place = w.reserve(dtype, tokens, cols);
-            w.fill(place, &format!("{module}.{suffix}"), &[shape[0], cols]).rows_of_prompt = Some(prompt);
-            place
-        };
-        let values = rows_of(quantisation.map_or(dtype, |stored| stored.format.dtype()), "weight", shape[1]);
-        let row_scales = quantisation.map(|_| rows_of(F32, "weight_scale", 1).reshape(1));
-        Self { values, quantisation, block_scales: None, row_scales, col_scales: None }
-    }
-
-    pub fn dequantise_into(self, y: Tensor) -> Dequantise<Tensor> {
-        let Self { values, quantisation, block_scales, row_scales, col_scales } = self;
-        let rotation = quantisation.map_or(1, |stored| stored.rotation);
-        Dequantise { quantised: values, block_scales, row_scales, col_scales, y, rotation }
-    }
-}
-
-impl From<StoredQuantisation> for Quantisation {
-    fn from(StoredQuantisation { format, rotation, .. }: StoredQuantisation) -> Self {
-        Self { format, rotation }
-    }
+    Some(Quantisation { format, rotation: stored_in(format).map_or(largest, |s| s.rotation) })
 }

@@ -6,15 +6,18 @@ use super::attention::Method;
 use super::block::plain_block;
 use super::layer::{Layer, Modulation};
 use super::light_decode::LightDecoder;
+use super::output_heads;
 use super::stack::{Stack, rms_norm};
 use crate::ActivationFn::Identity;
 use crate::DType::Bf16;
 use crate::trace::Tracer;
-use crate::{Component, DitDims, Request, Tensor};
+use crate::{Component, DitDims, Modality, Request, Tensor};
 
 pub struct Prepared {
     pub text: Tensor,
     pub tables: AdaLnTables,
+    /// For a DiT with several output heads: the output layer of each pass, for the video and for the audio.
+    pub heads: Option<[Vec<Affine>; 2]>,
     pub previewer: Option<LightDecoder>,
 }
 
@@ -26,9 +29,11 @@ pub fn prepare(p: &mut Tracer, dims: &DitDims, request: &Request, prompt: Tensor
         Some(take) => AdaLnTables::restore(p, dims, request, take),
         None => AdaLnTables::compute(p, dims, request),
     };
+    let heads = p.variant.output_heads;
+    let heads = heads.map(|heads| Modality::BOTH.map(|modality| output_heads::fuse(p, dims, request, heads, modality)));
     let previewer =
         (p.variant.has_light_preview && p.target.ranks.is_leader()).then(|| LightDecoder::load_for_later_stage(p));
-    Prepared { text, tables, previewer }
+    Prepared { text, tables, heads, previewer }
 }
 
 fn refine(p: &mut Tracer, dit: Component, dims: &DitDims, prompt: Tensor) -> Tensor {

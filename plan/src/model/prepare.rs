@@ -6,12 +6,16 @@
 //! Either way a LoRA's own term has the relative error of the matmul, which adds next to nothing to the whole.
 
 use super::activations::FormNames;
-use super::linear::{Linear, Quantisation, StoredRows};
+use super::linear::Linear;
 use super::lora::Loras;
 use super::matmul::{Form, PreparedLinear, WeightOperand};
+use super::stored_rows::{Quantisation, StoredRows};
 use crate::DType::{Bf16, F32, I8};
 use crate::trace::Tracer;
-use crate::{ActivationFn, Activations, AddNorm, Dequantise, Elementwise, Kernel, Requantise, Tensor, Transpose};
+use crate::{
+    ActivationFn, Activations, AddNorm, DecodeBlocks, Dequantise, Elementwise, Kernel, Requantise, Tensor, Transpose,
+};
+use std::ops::Range;
 
 /// The names of the buffers that one form of a layer's weights may need.
 #[derive(Clone, Copy)]
@@ -75,10 +79,21 @@ impl Linear {
     /// Converts the weights from the stored form to that of [`Linear::quantisation`]. Also returns the LoRAs that were
     /// not merged.
     fn convert(&self, p: &mut Tracer, names: OperandNames) -> (WeightOperand, Loras) {
-        let floats = self.as_floats(p, names.weight.floats);
         if self.quantisation.is_none() {
-            return (WeightOperand::exact(floats), self.loras.clone());
+            return (WeightOperand::exact(self.as_floats(p, names.weight.floats)), self.loras.clone());
         }
+        if let [only] = &self.stored[..]
+            && only.quantisation == self.quantisation
+            && only.col_scales.is_none()
+        {
+            // Only their packing keeps a matmul from reading these.
+            let values = only.as_int8(p, names.weight.quantised, self.inputs);
+            return (WeightOperand { values, scales: only.row_scales, block_scales: None }, self.loras.clone());
+        }
+        if self.stored.iter().all(|stored| stored.block_type().is_some()) {
+            return self.decode_blocks(p, names);
+        }
+        let floats = self.as_floats(p, names.weight.floats);
         // Rows that are stored in this very form would round to the values that they have, and lose a small change.
         let is_rounded_anew = self.stored.iter().all(|stored| stored.quantisation != self.quantisation);
         let (delta, loras) =
@@ -88,14 +103,34 @@ impl Linear {
         (WeightOperand::quantised(y), loras)
     }
 
-    fn as_floats(&self, p: &mut Tracer, name: &'static str) -> Tensor {
+    /// Like [`Self::convert`], for GGUF's blocks, which are quantised without ever being floats in memory.
+    fn decode_blocks(&self, p: &mut Tracer, names: OperandNames) -> (WeightOperand, Loras) {
+        let (delta, loras) = self.merge(p, names, &self.loras, 1);
+        let all = Activations::quantised_buffers(p, names.weight, [self.outputs, self.inputs], self.quantisation);
+        for (stored, rows) in self.stored_with_rows() {
+            let block_type = stored.block_type().expect("all the rows are in blocks");
+            let (delta, y) = (delta.map(|delta| delta.rows(&rows)), all.rows(&rows));
+            p.run(Kernel::DecodeBlocks(DecodeBlocks { blocks: stored.values, block_type, delta, y }));
+        }
+        (WeightOperand::quantised(all), loras)
+    }
+
+    /// Each run of stored rows, and its place among the outputs.
+    fn stored_with_rows(&self) -> impl Iterator<Item = (&StoredRows, Range<u32>)> {
+        self.stored.iter().scan(0, |end, stored| {
+            *end += stored.rows;
+            Some((stored, *end - stored.rows..*end))
+        })
+    }
+
+    /// The weights without any LoRA, in a buffer called `name` unless they are stored as floats.
+    pub fn as_floats(&self, p: &mut Tracer, name: &'static str) -> Tensor {
         if let Some(stored) = self.stored_as(None) {
             return stored.values;
         }
-        let (floats, mut start) = (p.buffer(name, self.dtype, self.outputs, self.inputs), 0);
-        for stored in &self.stored {
-            p.run(Kernel::Dequantise(stored.dequantise_into(floats.rows(&(start..start + stored.values.shape.rows)))));
-            start += stored.values.shape.rows;
+        let floats = p.buffer(name, self.dtype, self.outputs, self.inputs);
+        for (stored, rows) in self.stored_with_rows() {
+            stored.dequantise_into(p, floats.rows(&rows));
         }
         floats
     }

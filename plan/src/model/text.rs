@@ -3,15 +3,14 @@
 use super::attention::Method;
 use super::block::plain_block;
 use super::layer::{Layer, Mlp, NormWeights, SelfAttention};
-use super::linear::{Linear, StoredRows};
+use super::linear::Linear;
 use super::stack::Stack;
+use super::stored_rows::StoredRows;
 use super::vision::Features;
 use crate::DType::{Bf16, F32};
 use crate::trace::Tracer;
 use crate::weights::{Declared, GroupBuilder};
-use crate::{
-    Component, Elementwise, Input, Item, Kernel, Model, Op, Output, Request, Shape, TEXT_LAYERS, Tensor, TextDims,
-};
+use crate::{Component, Elementwise, Input, Item, Model, Op, Output, Request, Shape, TEXT_LAYERS, Tensor, TextDims};
 
 const PREFIX: &str = "model.language_model.";
 
@@ -72,7 +71,7 @@ fn embed(p: &mut Tracer, dims: &TextDims, request: &Request, features: Option<Fe
     });
     // A prompt is short, so its residual stream can stay f32 through fifty layers.
     let hidden = p.buffer("hidden", F32, request.tokens, dims.hidden_size);
-    p.with(&table, |p, rows| p.run(Kernel::Dequantise(rows.dequantise_into(hidden))));
+    p.with(&table, |p, rows| rows.dequantise_into(p, hidden));
     if let Some(embeddings) = features.and_then(|features| features.part(0)) {
         into_blocks(p, request, embeddings, hidden, Elementwise::copy);
     }

@@ -21,8 +21,9 @@ pub fn tell(event: WeightsEvent) {
         FilePicked { component, path, reason } => {
             say(format_args!("Found {component}: {} ({})", path.display(), describe_pick(reason)))
         }
-        DitNamedForOtherPartition { name, named, needed } => {
-            say(format_args!("warning: by its name {name} is {named}'s DiT, and this request is for {needed}'s"))
+        FilePassedOver { cause } => say(format_args!("warning: a file is passed over: {cause}")),
+        DitOfOtherPartition { name, sign, named, needed } => {
+            say(format_args!("warning: by its {sign} {name} is {named}'s DiT, and this request is for {needed}'s"))
         }
         LoraNamedForOtherPartition { name, named, needed } => {
             say(format_args!("warning: by its name {name} is for {named}, and this request uses {needed}"))
@@ -56,6 +57,11 @@ pub fn tell(event: WeightsEvent) {
             describe_scales(&scales, strength),
             scale_source.map_or(String::new(), |source| format!(", going by its {source}"))
         )),
+        TimeEmbeddingFitted { source, error } => say(format_args!(
+            "Full-width AdaLN factors are projected on the pruned DiT's table, which fits the time embedding of {} with \
+             a relative error of {error:.1e}",
+            source.display()
+        )),
         PassesTakenFromName { name, passes } => say(format_args!(
             "warning: by its name {name} is a {passes}-step model, so it gets {passes} passes; give any shifts or \
              sampler that its authors ask for, or --passes if it is no few-step model"
@@ -69,6 +75,7 @@ pub fn tell(event: WeightsEvent) {
             let clue = match clue {
                 RecipeClue::FileName(file) => format!("the name {file}"),
                 RecipeClue::SideFile(file) => file.into(),
+                RecipeClue::OutputHeads(count) => format!("its {count} output heads"),
             };
             say(format_args!(
                 "This is {name}, going by {clue}: {passes} passes with shifts {video} and {audio}{sampler}, unless \

@@ -47,7 +47,7 @@ pub fn compute(input: Input, config: &Config, request: &Request) -> Vec<u8> {
         }
         Input::RowClasses => bytes_of(row_classes(request)),
         Input::SequenceRope => bytes_of(positions::sequence_rope(&model.transformer, request)),
-        Input::Sparse(table) => bytes_of(SparseTiling::new(request).table(table)),
+        Input::Sparse(table) => bytes_of(SparseTiling::new(&model.variant, request).table(table)),
         Input::SolTiles => bytes_of(Sol::rows_of_tile(request.rows())),
         Input::VideoStatistics => statistics(&config.video_statistics),
         Input::AudioStatistics => statistics(&config.audio_statistics),

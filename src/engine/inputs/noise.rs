@@ -49,6 +49,13 @@ impl Noise {
         noise
     }
 
+    /// Scales the first noise for a schedule that starts below pure noise. Later phases mix theirs with a draft.
+    pub fn start_at_top_of(&mut self, schedule: &Schedule) {
+        if schedule.own_passes().start == 0 {
+            self.latents.iter_mut().flatten().for_each(|x| *x *= schedule.top_sigma());
+        }
+    }
+
     pub fn to_inputs(&self) -> Inputs {
         let latents = SamplerState::LATENTS.map(Input::State).into_iter().zip(&self.latents);
         let mut inputs = Inputs::from_iter(latents.map(|(input, rows)| (input, bytes_of(rows))));

@@ -20,6 +20,7 @@ mod simd;
 #[cfg(test)]
 mod tests;
 mod transformer;
+mod unpack;
 mod video;
 
 use crate::error::{Error, Result};
@@ -77,6 +78,8 @@ impl Backend for Cpu {
             Kernel::Int8Matmul(k) => quantise::int8_matmul(k),
             Kernel::Dequantise(k) => quantise::dequantise(k),
             Kernel::Requantise(k) => quantise::requantise(k, &workspace),
+            Kernel::DecodeBlocks(k) => unpack::decode_blocks(k, &workspace),
+            Kernel::ExpandGroups(k) => unpack::expand_groups(k),
             Kernel::AddNorm(k) => transformer::add_norm(k, &workspace),
             Kernel::QkNormRope(k) => transformer::qk_norm_rope(k),
             Kernel::Attention(k) => attention::run(k, &workspace),

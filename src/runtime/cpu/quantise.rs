@@ -5,7 +5,9 @@
 use super::math::silu;
 use super::memory::{Matrix, Workspace};
 use super::rows::{combine, load_floats};
-use crate::runtime::quantise::{decode, from_e2m1, from_e4m3, nvfp4_row_scale, quantise, rotate, to_nvfp4};
+use crate::runtime::quantise::{
+    decode, from_e2m1, from_e4m3, nvfp4_row_scale, quantise, rotate, tiled_offset, to_nvfp4,
+};
 use h3run_plan::{Activations, DType, Dequantise, Int8Matmul, Matmul, MatmulOutput, NVFP4_BLOCK_COLS, Requantise};
 
 const BLOCK_COLS: usize = NVFP4_BLOCK_COLS as usize;
@@ -39,7 +41,7 @@ fn load_row(y: &mut [f32], matrix: &Matrix, row: usize) {
 /// Where one of NVFP4's block scales lies. They have the shape of a plain matrix, but are stored in swizzled tiles of
 /// 128 rows by 4 blocks.
 fn tiled_place(scales: &Matrix, row: usize, block: usize) -> [usize; 2] {
-    let within_tiles = block / 4 * 512 + row % 32 * 16 + row % 128 / 32 * 4 + block % 4;
+    let within_tiles = tiled_offset(row, block);
     [row / 128 * 128 + within_tiles / scales.cols(), within_tiles % scales.cols()]
 }
 

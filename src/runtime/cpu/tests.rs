@@ -69,7 +69,10 @@ fn attention_matches_its_definition() {
     }
 }
 
-const TILING: SparseTiling = SparseTiling { segment_rows: [70, 0, 5], grid: [5, 6, 9] };
+fn tiling() -> SparseTiling {
+    SparseTiling::of_one_video([70, 0, 5], [5, 6, 9], 0.0)
+}
+
 const HEADS: Heads = Heads { query: 2, key_value: 2, size: 64 };
 const WIDTH: u32 = HEADS.query * HEADS.size;
 
@@ -78,8 +81,8 @@ fn head_of(x: &Data, row: usize, head: u32) -> &[f32] {
 }
 
 fn rows_of_tile() -> Data {
-    let values = TILING.table(SparseTable::RowsOfTile).iter().map(|&row| row as f32).collect();
-    Data { values, ..Data::blank(I32, [TILING.tiles(), TILE_ROWS]) }
+    let values = tiling().table(SparseTable::RowsOfTile).iter().map(|&row| row as f32).collect();
+    Data { values, ..Data::blank(I32, [tiling().tiles(), TILE_ROWS]) }
 }
 
 /// The kernel's first output, which has the shape of `like`.
@@ -93,15 +96,16 @@ fn tile_means(x: Data, rows_of_tile: Option<Data>) -> Data {
 }
 
 fn select(means: Data, kept_tiles: u32) -> Pattern<Data> {
-    let dense_tiles = TILING.dense_tiles();
-    let kept = Data::blank(U8, [TILING.tiles(), HEADS.query * kept_bytes(TILING.tiles())]);
-    let kernel = SelectTiles { means, kept: kept.clone(), ranks: None, heads: HEADS, dense_tiles, kept_tiles };
+    let dense_tiles = tiling().dense_tiles();
+    let kept = Data::blank(U8, [tiling().tiles(), HEADS.query * kept_bytes(tiling().tiles())]);
+    let regions = Data::integers(2, [tiling().video_tiles(), kept_tiles]);
+    let kernel = SelectTiles { means, regions, kept: kept.clone(), ranks: None, heads: HEADS, dense_tiles };
     Pattern { rows_of_tile: rows_of_tile(), kept: output(kernel, kept), dense_tiles, pooled: None }
 }
 
 /// The result of sparse attention, computed naively from nothing but each row's tile.
 fn sparse_definition(qkv: &Data, kept_tiles: u32) -> Vec<f32> {
-    let (tile_of_row, dense) = (TILING.table(SparseTable::TileOfRow), TILING.dense_tiles() as i32);
+    let (tile_of_row, dense) = (tiling().table(SparseTable::TileOfRow), tiling().dense_tiles() as i32);
     let rows_in =
         |tiles: &[i32]| Vec::from_iter((0..tile_of_row.len()).filter(|&row| tiles.contains(&tile_of_row[row])));
     let mean = |tile: i32, head: u32| {
@@ -112,7 +116,7 @@ fn sparse_definition(qkv: &Data, kept_tiles: u32) -> Vec<f32> {
     let mut expected = Vec::new();
     for (row, &own) in tile_of_row.iter().enumerate() {
         for head in 0..HEADS.query {
-            let (mut tiles, query) = (Vec::from_iter(0..TILING.tiles() as i32), mean(own, head));
+            let (mut tiles, query) = (Vec::from_iter(0..tiling().tiles() as i32), mean(own, head));
             if own >= dense {
                 let scores = Vec::from_iter(tiles.iter().map(|&tile| dot(&query, &mean(tile, HEADS.query + head))));
                 tiles[dense as usize..].sort_by(|&a, &b| scores[b as usize].total_cmp(&scores[a as usize]));
@@ -132,8 +136,8 @@ fn third(x: &Data, part: usize) -> Data {
 
 #[test]
 fn sparse_attention_matches_its_definition() {
-    let qkv = Data::random(&mut Generator::new(3), F32, [TILING.rows(), 3 * WIDTH], 2.0);
-    for kept_tiles in [1, 5, TILING.video_tiles()] {
+    let qkv = Data::random(&mut Generator::new(3), F32, [tiling().rows(), 3 * WIDTH], 2.0);
+    for kept_tiles in [1, 5, tiling().video_tiles()] {
         let pattern = select(tile_means(qkv.clone(), Some(rows_of_tile())), kept_tiles);
         let actual = output(SparseAttention { qkv: qkv.clone(), pattern, heads: HEADS }, qkv.clone());
         assert_close("q", &third(&actual, 0).values, &sparse_definition(&qkv, kept_tiles), 2e-6);
@@ -142,7 +146,7 @@ fn sparse_attention_matches_its_definition() {
 
 #[test]
 fn of_tiles_that_score_alike_the_first_are_kept() {
-    let blank = Data::blank(F32, [TILING.tiles(), 3 * WIDTH]);
+    let blank = Data::blank(F32, [tiling().tiles(), 3 * WIDTH]);
     let kept = select(Data { values: vec![1.0; blank.values.len()], ..blank }, 2).kept;
     assert_eq!(kept.row(2), [255.0, 127.0, 0.0, 0.0].repeat(2));
     assert_eq!(kept.row(3), [31.0, 0.0, 0.0, 0.0].repeat(2));
@@ -151,7 +155,7 @@ fn of_tiles_that_score_alike_the_first_are_kept() {
 /// The keys are far from zero and have one large channel, either of which would spoil plain int8.
 #[test]
 fn attention_in_8_bits_is_near_its_definition() {
-    let mut qkv = Data::random(&mut Generator::new(4), F32, [TILING.rows(), 3 * WIDTH], 2.0);
+    let mut qkv = Data::random(&mut Generator::new(4), F32, [tiling().rows(), 3 * WIDTH], 2.0);
     for row in qkv.values.chunks_mut(3 * WIDTH as usize) {
         (row[0], row[WIDTH as usize]) = (row[0] / 16.0, row[WIDTH as usize] * 16.0);
         row[WIDTH as usize..][..WIDTH as usize].iter_mut().for_each(|key| *key += 50.0);
@@ -160,7 +164,7 @@ fn attention_in_8_bits_is_near_its_definition() {
     let (key_means, value_means) = (third(&means, 1), third(&means, 2));
     let sparse = select(tile_means(qkv.clone(), Some(rows_of_tile())), 4);
     for (pattern, tiles, kept_tiles) in
-        [(None, TILING.rows().div_ceil(TILE_ROWS), TILING.video_tiles()), (Some(sparse), TILING.tiles(), 4)]
+        [(None, tiling().rows().div_ceil(TILE_ROWS), tiling().video_tiles()), (Some(sparse), tiling().tiles(), 4)]
     {
         let blank = |dtype, cols| Data::blank(dtype, [HEADS.query * tiles, cols]);
         let cols = TILE_ROWS * HEADS.size;

@@ -3,8 +3,8 @@
 use super::driver::{DeviceSpan, TensorMap};
 use super::layout::{cuda_structs, cuda_types};
 use h3run_plan::{
-    ActivationFn, Activations, ConvWindow, MatmulOutput, PaddingMode, Pattern, PooledKey, QuantisedTiles, Shape,
-    StitchGeometry, Window, WindowGrid,
+    ActivationFn, Activations, BlockType, ConvWindow, MatmulOutput, PaddingMode, Pattern, PooledKey, QuantisedTiles,
+    Shape, StitchGeometry, Window, WindowGrid,
 };
 
 /// A tensor in device memory.
@@ -37,7 +37,7 @@ pub struct DevicePointer(u64);
 pub struct DTypeTag(u32);
 
 cuda_types!(DevicePointer => "void*", DTypeTag => "DType", TensorMap => "TensorMap");
-cuda_types!(ActivationFn => "ActivationFn", PaddingMode => "PaddingMode");
+cuda_types!(ActivationFn => "ActivationFn", BlockType => "BlockType", PaddingMode => "PaddingMode");
 
 cuda_structs! {
     #[derive(Default)]

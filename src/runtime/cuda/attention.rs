@@ -32,6 +32,10 @@ pub fn launch(launcher: &Launcher, kernel: &AttentionKernel<Operand>) -> Result 
             launcher.by_cell("tile_means", k.y, VECTOR, &params)
         }
         AttentionKernel::SelectTiles(k) => select(launcher, k),
+        AttentionKernel::SplitTiles(k) => {
+            let params = SplitTilesParams { kept: k.kept.into(), tile_of_part: k.tile_of_part.into(), y: k.y.into() };
+            launcher.by_cell("split_tiles", k.y, size_of::<u32>() as u32, &params)
+        }
         AttentionKernel::ColumnMoments(k) => {
             let params = ColumnMomentsParams { x: k.x.into(), y: k.y.into() };
             launcher.on_grid("column_moments", [k.x.shape.cols.div_ceil(THREADS), 1, 1], THREADS, &params)
@@ -88,12 +92,12 @@ fn select(launcher: &Launcher, k: &SelectTiles<Operand>) -> Result {
     slices([heads * tiles.div_ceil(RANKED_TILES), 1, 1], launcher.launch_flops_max / item_flops).try_for_each(|items| {
         let params = SelectTilesParams {
             means: k.means.into(),
+            regions: k.regions.into(),
             kept: k.kept.into(),
             ranks: ranks.into(),
             heads,
             size,
             dense_tiles: k.dense_tiles,
-            kept_tiles: k.kept_tiles,
             first_item: items.first_block[0],
             end_item: items.first_block[0] + items.blocks[0],
         };

@@ -62,6 +62,21 @@ pub fn launch(launcher: &Launcher, kernel: &Kernel<Operand>) -> Result {
             };
             launcher.by_row("requantise", [k.weight.shape.rows, k.weight.shape.cols], &params)
         }
+        Kernel::DecodeBlocks(k) => {
+            let Shape { rows, cols, .. } = k.y.quantised.or(k.y.values).expect("the weights get some form").shape;
+            let (blocks, delta) = (k.blocks.into(), k.delta.into());
+            let params = DecodeBlocksParams { blocks, delta, y: k.y.into(), block_type: k.block_type, cols };
+            launcher.by_row("decode_blocks", [rows, cols], &params)
+        }
+        Kernel::ExpandGroups(k) => {
+            let params = ExpandGroupsParams {
+                packed: k.packed.into(),
+                group_scales: k.group_scales.into(),
+                codebook: k.codebook.into(),
+                y: k.y.into(),
+            };
+            launcher.by_cell("expand_groups", k.y, VECTOR, &params)
+        }
         Kernel::Convolve(k) => convolve(launcher, k),
         Kernel::PixelShuffle(k) => {
             launcher.by_cell("pixel_shuffle", k.y, 3, &PixelShuffleParams { x: k.x.into(), y: k.y.into() })

@@ -38,6 +38,7 @@ pub enum Family {
     AttentionSparse,
     AttentionWindows,
     Quantise,
+    Unpack,
     AttentionSol,
     Encoders,
     QuantiseTiles,
@@ -63,6 +64,7 @@ impl Family {
             Self::AttentionSparse => embedded!("attention_sparse.cu"),
             Self::AttentionWindows => embedded!("attention_windows.cu"),
             Self::Quantise => embedded!("quantise.cu"),
+            Self::Unpack => embedded!("unpack.cu"),
             Self::AttentionSol => embedded!("attention_sol.cu"),
             Self::Encoders => embedded!("encoders.cu"),
             Self::QuantiseTiles => embedded!("quantise_tiles.cu"),
@@ -96,13 +98,16 @@ impl Family {
                 AttentionKernel::Quantised(_) => &[Self::Attention8Bit],
                 AttentionKernel::QuantiseTiles(_) => &[Self::QuantiseTiles],
                 AttentionKernel::Sparse(_) => &[Self::AttentionSparse],
-                AttentionKernel::TileMeans(_) | AttentionKernel::SelectTiles(_) => &[Self::AttentionTiles],
+                AttentionKernel::TileMeans(_) | AttentionKernel::SelectTiles(_) | AttentionKernel::SplitTiles(_) => {
+                    &[Self::AttentionTiles]
+                }
                 AttentionKernel::ColumnMoments(_) | AttentionKernel::RouteTiles(_) => &[Self::AttentionSol],
             },
             Kernel::Windows(_) => &[Self::AttentionWindows],
             Kernel::Convolve(k) if k.x.dtype == DType::F32 => &[Self::ConvolutionF32],
             Kernel::Convolve(_) => &[Self::Convolution],
             Kernel::Dequantise(_) | Kernel::Requantise(_) => &[Self::Quantise],
+            Kernel::DecodeBlocks(_) | Kernel::ExpandGroups(_) => &[Self::Unpack],
             Kernel::AddNorm(_) | Kernel::QkNormRope(_) | Kernel::SwiGlu(_) | Kernel::Residual(_) => {
                 &[Self::Transformer]
             }

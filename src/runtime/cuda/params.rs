@@ -6,7 +6,7 @@ use super::arguments::{ActivationsArg, MatmulOutputArg, MatrixArg, PatternArg, Q
 use super::driver::TensorMap;
 use super::family::Family;
 use super::layout::cuda_structs;
-use h3run_plan::{ActivationFn, ConvWindow, StitchGeometry, Window, WindowGrid};
+use h3run_plan::{ActivationFn, BlockType, ConvWindow, StitchGeometry, Window, WindowGrid};
 
 cuda_structs! {
     struct DequantiseParams for Quantise[dequantise] {
@@ -15,6 +15,13 @@ cuda_structs! {
     }
     struct RequantiseParams for Quantise[requantise] {
         weight: MatrixArg, row_scales: MatrixArg, delta: MatrixArg, y: ActivationsArg,
+    }
+
+    struct DecodeBlocksParams for Unpack[decode_blocks] {
+        blocks: MatrixArg, delta: MatrixArg, y: ActivationsArg, block_type: BlockType, cols: u32,
+    }
+    struct ExpandGroupsParams for Unpack[expand_groups] {
+        packed: MatrixArg, group_scales: MatrixArg, codebook: MatrixArg, y: MatrixArg,
     }
 
     struct AddNormParams for Transformer[add_norm] {
@@ -67,9 +74,10 @@ cuda_structs! {
 
     struct TileMeansParams for AttentionTiles[tile_means] { x: MatrixArg, rows_of_tile: MatrixArg, y: MatrixArg }
     struct SelectTilesParams for AttentionTiles[select_tiles] {
-        means: MatrixArg, kept: MatrixArg, ranks: MatrixArg, heads: u32, size: u32, dense_tiles: u32, kept_tiles: u32,
-        first_item: u32, end_item: u32,
+        means: MatrixArg, regions: MatrixArg, kept: MatrixArg, ranks: MatrixArg, heads: u32, size: u32,
+        dense_tiles: u32, first_item: u32, end_item: u32,
     }
+    struct SplitTilesParams for AttentionTiles[split_tiles] { kept: MatrixArg, tile_of_part: MatrixArg, y: MatrixArg }
 
     struct ColumnMomentsParams for AttentionSol[column_moments] { x: MatrixArg, y: MatrixArg }
     struct RouteTilesParams for AttentionSol[route_tiles] {

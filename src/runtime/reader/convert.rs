@@ -1,6 +1,7 @@
 //! Changes the type of floats on their way between a file and the arena.
 
-use h3run_plan::{DType, QUANTISED_COLS_MAX, QuantiseOnLoad};
+use crate::runtime::quantise::tiled_offset;
+use h3run_plan::{DType, NVFP4_TILE, QUANTISED_COLS_MAX, QuantiseOnLoad};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
@@ -83,6 +84,16 @@ impl Conversion {
         let mut target = vec![0; source.len() / self.from.bytes() as usize * self.to.bytes() as usize];
         self.apply(source, &mut target);
         target
+    }
+}
+
+/// Puts whole tiles' worth of NVFP4's block scales, in rows of `cols`, into the order in which the kernels read them.
+pub fn tile_block_scales(source: &[u8], cols: usize, target: &mut [u8]) {
+    let band_bytes = NVFP4_TILE[0] as usize * cols;
+    for (source, target) in source.chunks(band_bytes).zip(target.chunks_mut(band_bytes)) {
+        for (index, &scale) in source.iter().enumerate() {
+            target[tiled_offset(index / cols, index % cols)] = scale;
+        }
     }
 }
 

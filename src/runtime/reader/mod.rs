@@ -188,13 +188,14 @@ impl<'a> Reader<'a> {
         if piece.swaps_nibbles {
             staging[wanted.clone()].iter_mut().for_each(|byte| *byte = byte.rotate_left(4));
         }
-        if piece.conversion.is_copy() {
+        if piece.is_in_place() {
             return Ok([wanted.start, 0]);
         }
         let (read, converted) = staging.split_at_mut(CONVERTED_START);
-        match piece.quantise_on_load {
-            Some(rows) => piece.conversion.quantise(rows, &read[wanted], converted.split_at_mut(piece.elements())),
-            None => _ = piece.conversion.apply(&read[wanted], converted),
+        match (piece.quantise_on_load, piece.untiled_cols) {
+            (Some(rows), _) => piece.conversion.quantise(rows, &read[wanted], converted.split_at_mut(piece.elements())),
+            (None, Some(cols)) => convert::tile_block_scales(&read[wanted], cols as usize, converted),
+            (None, None) => _ = piece.conversion.apply(&read[wanted], converted),
         }
         Ok([CONVERTED_START, CONVERTED_START + piece.elements()])
     }

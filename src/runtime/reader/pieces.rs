@@ -1,7 +1,7 @@
 //! What the reader must read: byte ranges of files, each with its conversion and its place in a group of weights.
 
 use super::{Conversion, FileIdentity};
-use h3run_plan::QuantiseOnLoad;
+use h3run_plan::{NVFP4_TILE, QuantiseOnLoad};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::PathBuf;
 
@@ -49,6 +49,9 @@ pub struct Piece {
     pub factor: f32,
     /// Whether the two 4-bit values of each byte change places.
     pub swaps_nibbles: bool,
+    /// For NVFP4's block scales that the file has row by row: the length of a row. They are put into tiles as they
+    /// arrive, so the piece must consist of whole tiles.
+    pub untiled_cols: Option<u32>,
 }
 
 impl Piece {
@@ -63,6 +66,7 @@ impl Piece {
             quantise_on_load: None,
             factor: 1.0,
             swaps_nibbles: false,
+            untiled_cols: None,
         }
     }
 
@@ -70,7 +74,8 @@ impl Piece {
     pub fn split(self, elements: u64) -> impl Iterator<Item = Self> {
         let (Conversion { from, to }, cols) =
             (self.conversion, self.quantise_on_load.map_or(1, |rows| rows.cols.into()));
-        let step = elements_max(self.conversion) / cols * cols;
+        let unit = self.untiled_cols.map_or(cols, |cols| u64::from(cols) * u64::from(NVFP4_TILE[0]));
+        let step = self.elements_max() / unit * unit;
         (0..elements).step_by(step as usize).map(move |first| Self {
             offset_bytes: self.offset_bytes + first * from.bytes(),
             bytes: (step.min(elements - first) * from.bytes()) as usize,
@@ -86,12 +91,17 @@ impl Piece {
     pub(super) fn elements(&self) -> usize {
         self.bytes / self.conversion.from.bytes() as usize
     }
-}
 
-/// The most elements that one read may have.
-pub(super) fn elements_max(conversion: Conversion) -> u64 {
-    let room_bytes = if conversion.is_copy() { READ_BYTES } else { READ_BYTES / 2 };
-    room_bytes as u64 / conversion.from.bytes().max(conversion.to.bytes())
+    /// Whether it is sent from where it was read to, and so needs no room for a second form.
+    pub(super) fn is_in_place(&self) -> bool {
+        self.conversion.is_copy() && self.untiled_cols.is_none()
+    }
+
+    /// The most elements that one read of its kind may have.
+    fn elements_max(&self) -> u64 {
+        let room_bytes = if self.is_in_place() { READ_BYTES } else { READ_BYTES / 2 };
+        room_bytes as u64 / self.conversion.from.bytes().max(self.conversion.to.bytes())
+    }
 }
 
 /// The leading pieces that one read can serve. A weight with interleaved heads has many small pieces that are adjacent
@@ -99,13 +109,13 @@ pub(super) fn elements_max(conversion: Conversion) -> u64 {
 pub(super) fn one_read(pieces: &[Piece]) -> &[Piece] {
     let kind = |piece: &Piece| {
         let quantising = piece.quantise_on_load.map(|rows| (rows.cols, rows.rotation));
-        (piece.file, piece.conversion, piece.factor, piece.swaps_nibbles, quantising)
+        (piece.file, piece.conversion, piece.factor, piece.swaps_nibbles, piece.untiled_cols, quantising)
     };
     let mut elements = pieces[0].elements();
     let followers = pieces.windows(2).take_while(|pair| {
         elements += pair[1].elements();
         let follows = pair[0].offset_bytes + pair[0].bytes as u64 == pair[1].offset_bytes;
-        follows && kind(&pair[0]) == kind(&pair[1]) && elements as u64 <= elements_max(pair[0].conversion)
+        follows && kind(&pair[0]) == kind(&pair[1]) && elements as u64 <= pair[0].elements_max()
     });
     &pieces[..1 + followers.count()]
 }

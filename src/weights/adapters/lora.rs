@@ -2,11 +2,12 @@
 //! can be used.
 
 use super::block_diagonal::is_block_diagonal;
-use super::lora_names::{qkv_layout, translate_all, weight_names};
+use super::lora_names::{head_count, qkv_layout, translate_all, weight_names};
 use super::lora_scale::DeclaredScale;
 use crate::error::{Error, Result};
 use crate::events::WeightsEvent;
 use crate::weights::formats::catalog::Catalog;
+use crate::weights::formats::output_heads;
 use crate::weights::formats::tensor_names::{QkvLayout, translate};
 use crate::weights::recipe::Recipe;
 use crate::weights::sources::local_files::{file_name, weight_files};
@@ -17,13 +18,17 @@ use std::path::Path;
 
 pub const RANK_MAX: u64 = 4096;
 pub const OTHER_MODEL: &str = "the LoRA is meant for another model";
+pub const PRUNED_REMEDY: &str = "use a copy of the LoRA that is made for pruned files (`_pruned_comfyui`), or give \
+    --transformer an unpruned or a rank-16 DiT";
 /// The weight of FastH3's gate in each block.
-pub const GATE: &str = "attn.to_gate_compress.weight";
+const GATE: &str = "attn.to_gate_compress.weight";
 
 pub struct LoraFile {
     pub catalog: Catalog,
     pub strength: f32,
     pub recipe: Recipe,
+    /// The number of output heads that it brings, if it brings several.
+    pub head_count: Option<u32>,
     pub(super) declared: DeclaredScale,
 }
 
@@ -46,7 +51,8 @@ impl LoraFile {
         let entries = translate_all(catalog.header(0)?)?;
         let (catalog, recipe) = (catalog.with_entries(entries), Recipe::by_name(path));
         let declared = DeclaredScale::read(&catalog, &recipe)?;
-        Ok(Self { catalog, strength, recipe, declared })
+        let head_count = head_count(catalog.header(0)?);
+        Ok(Self { catalog, strength, recipe, head_count, declared })
     }
 
     /// Its name in messages.
@@ -55,7 +61,8 @@ impl LoraFile {
     }
 
     /// Records the LoRA's changes in `model`, as the run's LoRA number `index`. Returns what the user should be told.
-    /// `dit_has_gates` says whether the DiT has FastH3's gates before any LoRA.
+    /// `dit_has_gates` says whether the DiT has FastH3's gates before any LoRA. The model must already have any output
+    /// heads that a LoRA brings.
     pub fn apply(
         &self,
         index: u32,
@@ -65,6 +72,15 @@ impl LoraFile {
     ) -> Result<Vec<WeightsEvent<'static>>> {
         let (entries, mut scales, mut modules) = (self.catalog.entries()?, Vec::new(), 0);
         for name in entries.keys() {
+            if output_heads::is_of_head(name)
+                && let Some(heads) = model.variant.output_heads
+            {
+                if self.head_count.is_some() {
+                    continue;
+                }
+                let problem = format!("changes the DiT's output head, and this model has {} of them", heads.count);
+                return Err(self.refusal(name, problem).remedy("use a LoRA that leaves the last layer alone"));
+            }
             let (module, role) = name.rsplit_once('.').unwrap_or_default();
             let (rank, scale) = match role {
                 "up" => {
@@ -203,13 +219,14 @@ impl LoraFile {
 
     /// The width of the input that a branch of `module` would read. `name` takes `given` inputs, and the module `own`.
     pub(super) fn branch_inputs(&self, name: &str, module: &str, given: u32, own: u32, model: &Model) -> Result<u32> {
-        if !module.ends_with("adaln_proj.linear") && module != "norm_out.linear" {
+        if !is_adaln(module) {
             return Ok(own);
         }
         match model.variant.time_curve {
             // A reduced-rank DiT still computes the full time embedding, so a LoRA branch can read that.
             TimeCurve::Reduced { .. } if given == model.transformer.time_embed_dim => Ok(given),
-            TimeCurve::Table { .. } if given > own => Err(self.pruned_refusal(name)),
+            // A pruned one gets a fit to it. The width is checked once the official embedding is at hand.
+            TimeCurve::Table { .. } if given > own => Ok(given),
             _ if given < own => {
                 let problem = format!("takes {given} inputs, not {own}, so it was trained on a pruned DiT");
                 Err(self.refusal(name, problem).remedy("give that one with --transformer"))
@@ -272,11 +289,13 @@ impl LoraFile {
     }
 
     fn pruned_refusal(&self, name: &str) -> Error {
-        self.refusal(name, "acts on the full time embedding, which a pruned DiT no longer has").remedy(
-            "use a copy of the LoRA that is made for pruned files (`_pruned_comfyui`), or give --transformer an \
-             unpruned or a rank-16 DiT",
-        )
+        self.refusal(name, "acts on the full time embedding, which a pruned DiT no longer has").remedy(PRUNED_REMEDY)
     }
+}
+
+/// Whether a module projects the timestep's embedding.
+pub fn is_adaln(module: &str) -> bool {
+    module.ends_with("adaln_proj.linear") || module == "norm_out.linear"
 }
 
 /// The start of `target`, if the rest of it names a tensor of one of the DiT's blocks.

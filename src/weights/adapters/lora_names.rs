@@ -39,6 +39,11 @@ const ROLES: [(&str, &str); 24] = [
     (".set_weight", "weight"),
 ];
 
+/// The further roles in a LoRA that brings several output heads: the heads themselves, or the shape to which ComfyUI
+/// pads the DiT's head before it adds the factors.
+const HEAD_ROLES: [(&str, &str); 4] =
+    [(".weight", "weight"), (".bias", "bias"), (".set_bias", "bias"), (".reshape_weight", "shape")];
+
 /// Other kinds of adapter, by a part of their tensors' names.
 const OTHER_KINDS: [(&str, &str); 3] = [(".hada_w", "LoHa"), (".oft_", "OFT"), (".boft_", "BOFT")];
 
@@ -73,6 +78,25 @@ fn split(stored_name: &str) -> Option<(String, &'static str)> {
     ROLES.iter().find_map(|(ending, role)| Some((unflatten(stored_name.strip_suffix(ending)?), *role)))
 }
 
+/// Like [`split`], for the tensors of output heads that have no other role.
+fn split_head(stored_name: &str) -> Option<(String, &'static str)> {
+    let is_of_head = output_heads::is_of_head(&translate(Component::Transformer, stored_name, QkvLayout::Stacked).0);
+    let split =
+        HEAD_ROLES.iter().find_map(|(ending, role)| Some((stored_name.strip_suffix(ending)?.to_string(), *role)));
+    split.filter(|_| is_of_head)
+}
+
+/// The number of output heads that a LoRA brings, if it brings several.
+pub fn head_count(header: &Header) -> Option<u32> {
+    let head_rows = Model::official().transformer.patch_width();
+    header.names().iter().find_map(|stored_name| {
+        let (module, role) = split(stored_name).or_else(|| split_head(stored_name))?;
+        let (name, _) = translate(Component::Transformer, &format!("{module}.{role}"), QkvLayout::Stacked);
+        let is_head = ["proj_out.weight", "proj_out.weight.diff", "proj_out.up"].contains(&name.as_str());
+        output_heads::count_in(&header.find(stored_name)?.0.shape, head_rows).filter(|_| is_head)
+    })
+}
+
 pub fn stored_module(stored_name: &str) -> Option<String> {
     split(stored_name).map(|(module, _)| module)
 }
@@ -84,14 +108,7 @@ pub fn row_selection(stored_name: &str, layout: QkvLayout) -> RowSelection {
 
 /// Refuses the kinds of file that are known not to work, before one of their tensors is blamed for something else.
 fn check_kind(header: &Header, names: &[String]) -> Result {
-    let head_rows = Model::official().transformer.patch_width();
     for stored_name in names {
-        let plain = split(stored_name).map_or(stored_name.clone(), |(module, role)| format!("{module}.{role}"));
-        let (name, _) = translate(Component::Transformer, &plain, QkvLayout::Stacked);
-        let is_head = ["proj_out.weight", "proj_out.weight.diff", "proj_out.up"].contains(&name.as_str());
-        if is_head && let Some((info, _)) = header.find(stored_name) {
-            output_heads::check(&header.path, stored_name, &info.shape, head_rows)?;
-        }
         if let Some((_, kind)) = OTHER_KINDS.iter().find(|(part, _)| stored_name.contains(part)) {
             return Err(Error::bad_file(
                 &header.path,
@@ -104,6 +121,9 @@ fn check_kind(header: &Header, names: &[String]) -> Result {
         return Err(Error::bad_file(&header.path, "it is not a LoRA of a kind that h3run reads")
             .remedy("give one with low-rank factors"));
     }
+    if header.is_gguf() {
+        return Err(Error::bad_file(&header.path, "it is a LoRA in GGUF").remedy("give its .safetensors file"));
+    }
     Ok(())
 }
 
@@ -111,13 +131,15 @@ fn check_kind(header: &Header, names: &[String]) -> Result {
 pub fn translate_all(header: &Header) -> Result<TensorEntries> {
     let (names, layout, mut entries) = (weight_names(header), qkv_layout(header), TensorEntries::new());
     check_kind(header, &names)?;
+    let has_heads = head_count(header).is_some();
     for stored_name in names {
         let refuse = |problem: &str| Error::bad_file(&header.path, format!("`{stored_name}` {problem}"));
         let stray = || {
             refuse("is no part of a plain LoRA, and leaving it out would change the result")
                 .remedy("use a file without it")
         };
-        let (module, role) = split(&stored_name).ok_or_else(stray)?;
+        let of_head = if has_heads { split_head(&stored_name) } else { None };
+        let (module, role) = split(&stored_name).or(of_head).ok_or_else(stray)?;
         let (name, rows) = translate(Component::Transformer, &format!("{module}.{role}"), layout);
         let follows_outputs = matches!(role, "up" | "weight" | "weight.diff" | "bias.diff");
         let rows = if follows_outputs { rows } else { RowSelection::All };

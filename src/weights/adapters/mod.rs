@@ -3,9 +3,11 @@
 //! [`lora::LoraFile`] opens either kind.
 
 mod block_diagonal;
+pub mod head_bank;
 mod lokr;
 pub mod lora;
 mod lora_names;
 mod lora_order;
 pub mod lora_scale;
 pub mod peft;
+pub mod time_fit;

@@ -4,15 +4,16 @@ use super::component::OpenedComponent;
 use super::{Checkpoint, Config};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{ScaleDoubt, WeightsEvent, emit};
-use crate::weights::adapters::lora::{GATE, LoraFile};
+use crate::weights::adapters::lora::LoraFile;
 use crate::weights::adapters::lora_scale::is_named_by_peft;
 use crate::weights::adapters::peft::CONFIG_FILE;
 use crate::weights::components::OFFICIAL_ID;
 use crate::weights::formats::decoder_file;
 use crate::weights::formats::statistics::Statistics;
-use crate::weights::formats::{infer, quantised};
+use crate::weights::formats::tensor_names::FIRST_GATE;
+use crate::weights::formats::{infer, nvfp4_dit, quantised};
 use crate::weights::options::{DecoderChoice, LoraChoice, Purpose, UpscalerChoice, UpscalerNeed, WeightOptions};
-use crate::weights::recipe::Recipe;
+use crate::weights::recipe::{FASTH3_FILE, Recipe};
 use crate::weights::search::decoder::{self, FoundDecoder};
 use crate::weights::search::finder::{ComponentError, Finder, Location};
 use crate::weights::search::{light_decoder, upscaler};
@@ -21,6 +22,7 @@ use crate::weights::sources::store::Store;
 use crate::weights::sources::store_pool::StorePool;
 use h3run_plan::{Component, LIGHT_DECODER_CHANNELS, Model};
 use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
@@ -38,8 +40,9 @@ impl Checkpoint {
         let decoder = this.find_decoder(purpose, &mut unfetched)?;
         this.add_unfetched(unfetched, hub_loras, purpose)?;
         this.add_decoders(decoder)?;
-        this.add_loras(dit)?;
+        this.add_loras(dit, purpose)?;
         if this.needs_encoders {
+            this.check_vision_tower()?;
             this.config.model.check_encoders().map_err(|problem| this.blame(problem))?;
         }
         this.announcements.extend(this.recipe.announcement());
@@ -72,6 +75,7 @@ impl Checkpoint {
             options,
             components: Vec::new(),
             loras: Vec::new(),
+            host_tensors: BTreeMap::new(),
             stores: StorePool::new(purpose == Purpose::Refresh),
             base: OnceCell::new(),
             needs_encoders: false,
@@ -225,9 +229,9 @@ impl Checkpoint {
                 None => finder.within(&self.base()?, component)?,
             };
             self.announcements.extend(announcement);
-            match location {
-                Location::Unfetched { .. } => unfetched.push((component, location)),
-                _ => self.add(&location, component)?,
+            match OpenedComponent::unfetched_file(&location, component)? {
+                Some(_) => unfetched.push((component, location)),
+                None => self.add(&location, component)?,
             }
         }
         Ok(unfetched)
@@ -274,11 +278,11 @@ impl Checkpoint {
         other_files: Vec<(Rc<Store>, String)>,
         purpose: Purpose,
     ) -> Result {
-        let files = components.iter().filter_map(|(_, location)| match location {
-            Location::Unfetched { store, file } => Some((store.clone(), file.clone())),
-            _ => None,
-        });
-        let files = Vec::from_iter(files.chain(other_files));
+        let mut files = Vec::new();
+        for (component, location) in &components {
+            files.extend(OpenedComponent::unfetched_file(location, *component)?);
+        }
+        files.extend(other_files);
         if purpose == Purpose::Plan && !files.is_empty() {
             let list = String::from_iter(files.iter().map(|(_, file)| format!("\n  {file}")));
             return Err(Error::bad_input("the plan depends on files that are not downloaded yet")
@@ -300,11 +304,9 @@ impl Checkpoint {
             Component::TextEncoder => (model.text_encoder, model.vision) = opened.qwen()?,
             Component::Transformer | Component::TransformerRef => {
                 (model.transformer, model.variant.time_curve) = opened.dit()?;
-                opened.check_output_heads(&model.transformer)?;
-                self.recipe = match location {
-                    Location::Folder { store, root, name } => Recipe::of_checkpoint(store, root, name)?,
-                    _ => Recipe::by_name(&opened.catalog.path()),
-                };
+                model.variant.output_heads = opened.output_heads(&model.transformer)?;
+                model.variant.is_made_for_nvfp4 = nvfp4_dit::has_layers(&opened.catalog)?;
+                self.recipe = recipe_of(&opened, location, model.variant.output_heads.map(|heads| heads.count))?;
                 self.announcements.extend(opened.choose_qkv_layout(self.options.qkv_layout, &model.transformer)?);
             }
             Component::VideoVae => {
@@ -335,52 +337,16 @@ impl Checkpoint {
         Ok(())
     }
 
-    fn add_loras(&mut self, dit: Component) -> Result {
-        for LoraChoice { path, strength, qkv_layout } in &self.options.loras {
-            let mut lora = LoraFile::open(path, *strength)?;
-            self.announcements.extend(lora.choose_qkv_layout(*qkv_layout, &self.config.model)?);
-            self.loras.push(lora);
-        }
-        let in_use = self.loras.iter().filter(|lora| lora.strength != 0.0);
-        self.recipe = std::mem::take(&mut self.recipe).with_loras(in_use.map(|lora| &lora.recipe));
-        // Only a DiT that was trained for sparse attention, as FastH3 was, has gates.
-        let first_gate = format!("transformer_blocks.0.{GATE}");
-        let dit_has_gates = self.component(dit).map_or(Ok(false), |opened| opened.lists(&first_gate))?;
-        let (mut has_gates, mut offers_gates) = (dit_has_gates, dit_has_gates);
-        for lora in &self.loras {
-            offers_gates |= lora.catalog.has(&first_gate)?;
-            has_gates |= lora.catalog.has(&first_gate)? && (lora.strength != 0.0 || self.options.sparsity.is_some());
-        }
-        self.config.model.variant.sparsity = self.sparsity(has_gates)?;
-        if self.loras.is_empty() {
-            return Ok(());
-        }
-        // The gates of a LoRA at a strength of 0 are checked too, although the run leaves them out.
-        let mut gated = self.config.model.clone();
-        gated.variant.sparsity = offers_gates.then_some(0.0);
-        let shapes = gated.dit_shapes();
-        let finder = Finder { has_references: dit == Component::TransformerRef, stores: &self.stores };
-        for (index, lora) in (0..).zip(&self.loras) {
-            if finder.is_for_other_partition(&lora.catalog.path()) {
-                let (name, [needed, named]) = (file_name(&lora.catalog.path()), finder.partitions());
-                self.announcements.push(WeightsEvent::LoraNamedForOtherPartition { name, named, needed });
+    /// llama.cpp's files keep the vision tower apart, in a file that h3run does not read.
+    fn check_vision_tower(&self) -> Result {
+        match self.component(Component::TextEncoder) {
+            Some(opened) if self.config.model.vision.depth == 0 && opened.is_gguf()? => {
+                let problem =
+                    "it has no vision tower, which a request with inputs needs, and h3run reads no `mmproj` file";
+                let remedy = "give --text-encoder a file that has one, such as those of unsloth/MiniMax-H3-GGUF";
+                Err(Error::bad_file(&opened.catalog.path(), problem).remedy(remedy))
             }
-            self.announcements.extend(lora.apply(index, &mut self.config.model, &shapes, dit_has_gates)?);
-        }
-        Ok(())
-    }
-
-    /// The sparsity of attention, or `None` for a DiT without FastH3's gates.
-    fn sparsity(&self, has_gates: bool) -> Result<Option<f64>> {
-        match (has_gates, self.options.sparsity) {
-            (false, None) => Ok(None),
-            (false, Some(_)) => Err(Error::bad_input("this DiT has no gates for sparse attention")
-                .at("--vsa-sparsity")
-                .remedy("use a FastH3 model, or leave the flag out")),
-            (true, given) => given.or(self.recipe.sparsity).map(Some).ok_or_else(|| {
-                Error::bad_input("this DiT has FastH3's gates, but nothing says what it was trained for")
-                    .remedy("give --vsa-sparsity and --timesteps")
-            }),
+            _ => Ok(()),
         }
     }
 
@@ -390,5 +356,21 @@ impl Checkpoint {
         self.component(component)
             .or(self.components.first())
             .map_or(Error::failed(problem.clone()), |opened| opened.damaged(problem))
+    }
+}
+
+/// A DiT's recipe before any LoRA: from its side file, else from its output heads, else from its name.
+fn recipe_of(dit: &OpenedComponent, location: &Location, heads: Option<u32>) -> Result<Recipe> {
+    let recipe = match location {
+        Location::Folder { store, root, name } => Recipe::of_checkpoint(store, root, name)?,
+        _ => Recipe::by_name(&dit.catalog.path()),
+    };
+    match (recipe.heads, heads) {
+        (None, Some(count)) => Ok(Recipe::of_dit_heads(count, dit.lists(FIRST_GATE)?)),
+        (Some(stated), _) if Some(stated) != heads => {
+            let count = heads.unwrap_or(1);
+            Err(dit.damaged(format!("{FASTH3_FILE} is for {stated} output heads, and this DiT has {count}")))
+        }
+        _ => Ok(recipe),
     }
 }

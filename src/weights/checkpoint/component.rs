@@ -2,12 +2,13 @@
 
 use crate::error::{Error, Result};
 use crate::events::{QkvReason, WeightsEvent};
-use crate::weights::components::{flag_of, folder_of};
+use crate::weights::components::{flag_of, folder_of, is_dit};
 use crate::weights::formats::catalog::Catalog;
 use crate::weights::formats::decoder_file;
 use crate::weights::formats::header::Header;
 use crate::weights::formats::infer;
-use crate::weights::formats::output_heads;
+use crate::weights::formats::nvfp4_dit::{self, PACKED_FILE};
+use crate::weights::formats::output_heads::{self, HEADS_MAX};
 use crate::weights::formats::qkv_order;
 use crate::weights::formats::statistics::Statistics;
 use crate::weights::formats::tensor_names::{QkvLayout, RowSelection};
@@ -15,11 +16,13 @@ use crate::weights::search::finder::{ComponentError, Location, holds};
 use crate::weights::sources::local_files::file_name;
 use crate::weights::sources::store::Store;
 use h3run_plan::{
-    AudioDims, Component, DitDims, Model, ReplacementDecoder, TextDims, TimeCurve, VideoDims, VisionDims,
+    AudioDims, Component, DitDims, HeadForm, Model, OutputHeads, ReplacementDecoder, TextDims, TimeCurve, VideoDims,
+    VisionDims,
 };
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+use std::rc::Rc;
 
 /// Each key of the DiT's config as the original release names it, and as diffusers does.
 const ORIGINAL_KEYS: [(&str, &str); 7] = [
@@ -49,6 +52,37 @@ impl OpenedComponent {
     /// Opens a component. Fused qkv tensors get the order that is usual for the kind of checkpoint, until
     /// [`Self::choose_qkv_layout`].
     pub fn open(location: &Location, component: Component) -> Result<Self> {
+        let mut this = Self::open_shards(location, component)?;
+        if is_dit(component) && this.has_config() {
+            this.catalog.is_modelopt = nvfp4_dit::is_modelopt(&this.catalog)?;
+        }
+        if let Some(file) = this.packed_file()? {
+            this.catalog.add_file(file)?;
+        }
+        Ok(this)
+    }
+
+    /// The large file on the Hub that [`Self::open`] would fetch for its header, if there is one.
+    pub fn unfetched_file(location: &Location, component: Component) -> Result<Option<(Rc<Store>, String)>> {
+        match location {
+            Location::Unfetched { store, file } => Ok(Some((store.clone(), file.clone()))),
+            Location::Folder { store, .. } if store.is_hub() && is_dit(component) => {
+                let file = Self::open_shards(location, component)?.packed_file()?;
+                Ok(file.filter(|file| !store.path(file).exists()).map(|file| (store.clone(), file)))
+            }
+            Location::Folder { .. } | Location::File(_) => Ok(None),
+        }
+    }
+
+    /// FastVideo's file of NVFP4 layers, if this is a DiT whose shards need one.
+    fn packed_file(&self) -> Result<Option<String>> {
+        let Some((config, _)) = self.config.as_ref().filter(|_| is_dit(self.component)) else { return Ok(None) };
+        let folder = config.trim_end_matches("config.json");
+        Ok(nvfp4_dit::needs_packed_file(&self.catalog)?.then(|| format!("{folder}{PACKED_FILE}")))
+    }
+
+    /// Like [`Self::open`], but it reads no file that the config and the index leave out.
+    pub fn open_shards(location: &Location, component: Component) -> Result<Self> {
         let (store, folder) = match location {
             Location::Folder { store, root, name } => (store.clone(), format!("{root}{name}")),
             Location::File(path) => return Self::of_file(path, component),
@@ -73,6 +107,9 @@ impl OpenedComponent {
             let error = match decoder_file::describe(&Header::read(path)?) {
                 Some(decoder) => Error::bad_input(format!("it is {decoder}, and not H3's {part}"))
                     .remedy("give it to --decoder instead"),
+                None if file_name(path) == PACKED_FILE => {
+                    Error::bad_input("it has only a DiT's NVFP4 layers").remedy("give its folder, which has the rest")
+                }
                 None => Error::bad_input(format!("it is not H3's {part}")).remedy("give the file that is"),
             };
             return Err(error.at(format!("{flag} {}", path.display())));
@@ -92,6 +129,10 @@ impl OpenedComponent {
 
     pub fn has_config(&self) -> bool {
         self.config.is_some()
+    }
+
+    pub fn is_gguf(&self) -> Result<bool> {
+        Ok(self.catalog.sole_header()?.is_some_and(Header::is_gguf))
     }
 
     /// An error that names the config, or the weight file if there is no config.
@@ -147,8 +188,9 @@ impl OpenedComponent {
             return Ok(Some(WeightsEvent::QkvLayoutIgnored));
         }
         let (usual, name) = (self.catalog.qkv_layout, file_name(&self.catalog.path()));
-        let has_known_origin =
-            usual == QkvLayout::Interleaved || COMFY_PRUNED_ENDINGS.iter().any(|ending| name.ends_with(ending));
+        let has_known_origin = usual == QkvLayout::Interleaved
+            || self.is_gguf()?
+            || COMFY_PRUNED_ENDINGS.iter().any(|ending| name.ends_with(ending));
         let (layout, reason) = match (given, qkv_order::shown_by_weights(&self.catalog, dims.heads())) {
             (Some(given), Some(shown)) if given != shown => (given, QkvReason::GivenAgainstWeights),
             (Some(given), _) => (given, QkvReason::Given),
@@ -159,21 +201,24 @@ impl OpenedComponent {
         Ok(Some(WeightsEvent::QkvLayoutChosen { is_interleaved: layout == QkvLayout::Interleaved, reason }))
     }
 
-    /// Refuses a DiT with several output heads, as far as that can be told without a download.
-    pub fn check_output_heads(&self, dims: &DitDims) -> Result {
-        if let Some((file, fields)) = &self.config
-            && fields.get("pdd_steps").and_then(Value::as_u64) > Some(1)
-        {
-            return Err(output_heads::refusal(
-                &self.catalog.store.path(file),
-                "`pdd_steps` asks for several output heads",
-            ));
-        }
-        // A damaged file is reported when its tensors are located.
+    /// A DiT's output heads, if it has several. Its config says so, or else the shape of its head.
+    pub fn output_heads(&self, dims: &DitDims) -> Result<Option<OutputHeads>> {
+        let configured = match self.config.as_ref().and_then(|(_, fields)| fields.get("pdd_steps")?.as_u64()) {
+            None | Some(0 | 1) => None,
+            Some(count) if count <= HEADS_MAX.into() => Some(count as u32),
+            Some(_) => return Err(self.damaged(format!("`pdd_steps` must be at most {HEADS_MAX}"))),
+        };
+        // A damaged file, or one that differs from its config, is reported when its tensors are located.
         let head = self.catalog.has_at_hand("proj_out.weight").then(|| self.catalog.find("proj_out.weight"));
-        let Some(Ok(head)) = head else { return Ok(()) };
+        let Some(Ok(head)) = head else {
+            return Ok(configured.map(|count| OutputHeads { count, form: HeadForm::Whole }));
+        };
         let head_rows = dims.patch_size.iter().fold(dims.in_channels, |rows, &side| rows.saturating_mul(side));
-        output_heads::check(&head.header.path, head.name, &head.info.shape, head_rows)
+        Ok(match (configured, output_heads::count_in(&head.info.shape, head_rows)) {
+            (Some(count), _) => Some(OutputHeads { count, form: HeadForm::Whole }),
+            (None, Some(count)) => Some(OutputHeads { count, form: output_heads::form_of(&head, count) }),
+            (None, None) => None,
+        })
     }
 
     pub fn dit(&self) -> Result<(DitDims, TimeCurve), ComponentError> {

@@ -6,7 +6,7 @@
 use super::Checkpoint;
 use crate::error::Result;
 use crate::weights::formats::tensor_names::QkvLayout;
-use h3run_plan::{Component, DitDims, Model, TextDims};
+use h3run_plan::{Component, DitDims, Model, TIME_FIT, TextDims};
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use std::path::Path;
 
@@ -32,6 +32,8 @@ impl Checkpoint {
         // The scales are in the alphabetical order of their modules' diffusers names, the LoKrs' after the others.
         let mut scales = Vec::from_iter(variant.adapters.values().flatten().map(|adapter| adapter.scale));
         scales.extend(variant.lokrs.values().flatten().map(|lokr| lokr.scale));
+        // The files' stamps do not cover the embedder that a time fit was made from.
+        scales.extend(self.host_tensors.get(&format!("{TIME_FIT}.bias")).into_iter().flatten());
         Ok((SavedTextDims(text_encoder), SavedDitDims(transformer), is_stacked, loras, scales))
     }
 }

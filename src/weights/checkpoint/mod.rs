@@ -6,6 +6,8 @@ mod assemble;
 mod component;
 mod interpretation;
 mod locate;
+mod time_embedding;
+mod with_loras;
 
 use crate::error::Result;
 use crate::events::{WeightsEvent, emit};
@@ -20,6 +22,7 @@ use crate::weights::tokenizer::Tokenizer;
 use component::OpenedComponent;
 use h3run_plan::{Component, Group, Model};
 use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 #[derive(Clone, Debug)]
@@ -37,6 +40,8 @@ pub struct Checkpoint {
     options: WeightOptions,
     components: Vec<OpenedComponent>,
     loras: Vec<LoraFile>,
+    /// The DiT's tensors that are in no file, because the host has computed them.
+    host_tensors: BTreeMap<String, Vec<f32>>,
     stores: StorePool,
     /// The store of `--model-path`, or of the official release. It is opened only if it is given or needed.
     base: OnceCell<Rc<Store>>,

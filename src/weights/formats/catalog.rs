@@ -2,16 +2,20 @@
 //!
 //! A header is read only when it is needed, so that only the shards which a request uses have to exist.
 
-use super::header::Header;
+use super::header::{Header, dtype_of};
 use super::tensor_names::{QkvLayout, RowSelection, translate, unfuse};
 use crate::error::{Error, Result};
+use crate::runtime::gguf_blocks;
+use crate::runtime::quantise::decode;
+use crate::runtime::reader::Conversion;
 use crate::weights::sources::store::Store;
-use h3run_plan::Component;
+use h3run_plan::{BlockType, Component, DType};
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 use serde::Deserialize;
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::atomic::AtomicBool;
@@ -31,6 +35,8 @@ pub struct Catalog {
     pub store: Rc<Store>,
     component: Component,
     pub qkv_layout: QkvLayout,
+    /// Whether its NVFP4 layers are in ModelOpt's form.
+    pub is_modelopt: bool,
     files: Vec<(String, OnceCell<Header>)>,
     /// For a sharded component: the name of the index file, and the total size that the index states.
     index: Option<(String, Option<u64>)>,
@@ -42,6 +48,8 @@ pub struct StoredTensor<'a> {
     pub header: &'a Header,
     pub name: &'a str,
     pub info: &'a TensorInfo,
+    /// For a quantised tensor of a GGUF file. Its `info` then has the shape of the values.
+    pub block_type: Option<BlockType>,
     pub offset_bytes: u64,
     pub rows: &'a RowSelection,
 }
@@ -56,7 +64,7 @@ struct ShardIndex {
 impl Catalog {
     pub fn of_file(store: Rc<Store>, file: String, component: Component, qkv_layout: QkvLayout) -> Self {
         let files = vec![(file, OnceCell::new())];
-        Self { store, component, qkv_layout, files, index: None, entries: OnceCell::new() }
+        Self { store, component, qkv_layout, is_modelopt: false, files, index: None, entries: OnceCell::new() }
     }
 
     /// The catalog of `file`, or of the shards that its index names. The file is looked for first, so that a cached
@@ -73,11 +81,25 @@ impl Catalog {
         let folder = file.rsplit_once('/').map_or(".", |(folder, _)| folder);
         let files = shards.iter().map(|shard| (format!("{folder}/{shard}"), OnceCell::new())).collect();
         let index = Some((index_file, metadata["total_size"].as_u64()));
-        let catalog = Self { store, component, qkv_layout, files, index, entries: OnceCell::new() };
+        let catalog = Self { store, component, qkv_layout, is_modelopt: false, files, index, entries: OnceCell::new() };
         let listed =
             weight_map.iter().map(|(name, shard)| (name.clone(), shards.partition_point(|other| *other < shard)));
         catalog.entries.get_or_init(|| catalog.translated(listed));
         Ok(catalog)
+    }
+
+    /// Adds the tensors of a file that the shards' index leaves out. A file on the Hub is fetched.
+    pub fn add_file(&mut self, file: String) -> Result {
+        let index = self.files.len();
+        self.files.push((file, OnceCell::new()));
+        let mut entries = self.entries()?.clone();
+        entries.extend(self.translated(self.header(index)?.names().into_iter().map(|name| (name, index))));
+        self.entries = entries.into();
+        Ok(())
+    }
+
+    pub fn is_sharded(&self) -> bool {
+        self.index.is_some()
     }
 
     /// Uses entries that the caller has translated, as a LoRA's reader does.
@@ -165,7 +187,14 @@ impl Catalog {
         let header = self.header(*file)?;
         let missing = || header.mismatch(format!("it has no tensor `{stored_name}`"));
         let (info, offset_bytes) = header.find(stored_name).ok_or_else(missing)?;
-        Ok(StoredTensor { header, name: stored_name, info, offset_bytes, rows })
+        Ok(StoredTensor {
+            header,
+            name: stored_name,
+            info,
+            block_type: header.block_type(stored_name),
+            offset_bytes,
+            rows,
+        })
     }
 
     /// The path of the shard index, or of the single file.
@@ -210,5 +239,36 @@ impl StoredTensor<'_> {
     /// Reads a small tensor as floats, with its rows in their stored order.
     pub fn floats(&self) -> Result<Vec<f32>> {
         self.header.floats(self.name)
+    }
+
+    /// Reads a range of its values, counted in their stored order, without any scales that lie in other tensors.
+    /// `None` if the range lies outside it, or they are not numbers of one to four bytes.
+    pub fn values(&self, range: Range<usize>) -> Option<Vec<f32>> {
+        let dtype = dtype_of(self.info.dtype).filter(|&dtype| dtype != DType::U8)?;
+        if range.end > self.info.shape.iter().product() {
+            return None;
+        }
+        // A value that is in no block counts as a block of its own.
+        let (block_values, block_bytes) = match self.block_type {
+            Some(block_type) => (block_type.values() as usize, block_type.bytes() as usize),
+            None => (1, dtype.bytes() as usize),
+        };
+        let blocks = range.start / block_values..range.end.div_ceil(block_values);
+        let bytes = self
+            .header
+            .bytes_at(self.offset_bytes + (blocks.start * block_bytes) as u64, blocks.len() * block_bytes)
+            .ok()?;
+        Some(match (self.block_type, dtype) {
+            (Some(block_type), _) => {
+                gguf_blocks::decode_all(block_type, &bytes)[range.start % block_values..][..range.len()].into()
+            }
+            (None, DType::I8 | DType::F8) => bytes.iter().map(|&byte| decode(dtype, byte)).collect(),
+            (None, from) => bytemuck::pod_collect_to_vec(&Conversion { from, to: DType::F32 }.to_vec(&bytes)),
+        })
+    }
+
+    /// Whether [`Self::values`] are the weights themselves, with no scales left to apply.
+    pub fn has_plain_values(&self) -> bool {
+        self.block_type.is_some() || matches!(self.info.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16)
     }
 }

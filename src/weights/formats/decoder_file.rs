@@ -38,11 +38,6 @@ pub fn has_low_nibbles_first(stored: &StoredTensor) -> bool {
     stored.name.ends_with(".packed_weight")
 }
 
-/// Whether these are FastVideo's block scales, which are e4m3 but may be typed as bytes.
-pub fn is_block_scales(stored: &StoredTensor) -> bool {
-    stored.name.ends_with(".weight_inv_scale")
-}
-
 /// Whether this is FastVideo's scale for a whole matrix, by which the weights are divided.
 pub fn is_divisor(stored: &StoredTensor) -> bool {
     stored.name.ends_with(".weight_global_sf")

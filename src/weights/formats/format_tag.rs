@@ -1,10 +1,11 @@
 //! The JSON in which ComfyUI describes one quantised layer.
 
-use h3run_plan::{NVFP4_BLOCK_COLS, QuantFormat, ROTATION_MAX, StoredQuantisation};
+use h3run_plan::{DType, GroupedInt8, NVFP4_BLOCK_COLS, QuantFormat, ROTATION_MAX, StoredFormat, StoredQuantisation};
 use serde_json::{Map, Value};
 
-pub const FORMAT_REMEDY: &str =
-    "h3run reads int8_tensorwise, float8_e4m3fn and nvfp4, so use a file in one of those or in BF16";
+/// The key of the metadata under which a file may keep all its tags, in place of a tensor for each.
+pub const HEADER_KEY: &str = "_quantization_metadata";
+pub const FORMAT_REMEDY: &str = "h3run reads int8_tensorwise, float8_e4m3fn, nvfp4, asym_w4a8_int8 and w6a8_int8, so use a file in one of those or in BF16";
 
 /// Fields that say where the layer came from, or what the shapes of its tensors say too.
 const DESCRIPTIVE_FIELDS: [&str; 7] =
@@ -29,9 +30,11 @@ pub fn parse(tag: &Value) -> Result<StoredQuantisation, (String, &'static str)> 
     fields.retain(|key, value| !value.is_null() && !DESCRIPTIVE_FIELDS.contains(&key.as_str()));
 
     let format = match fields.remove("format").as_ref().map(|name| name.as_str().ok_or(name)) {
-        Some(Ok("int8_tensorwise")) => QuantFormat::Int8,
-        Some(Ok("float8_e4m3fn")) => QuantFormat::Fp8,
-        Some(Ok("nvfp4")) => QuantFormat::Nvfp4,
+        Some(Ok("int8_tensorwise")) => StoredFormat::Plain(QuantFormat::Int8),
+        Some(Ok("float8_e4m3fn")) => StoredFormat::Plain(QuantFormat::Fp8),
+        Some(Ok("nvfp4")) => StoredFormat::Plain(QuantFormat::Nvfp4),
+        Some(Ok("asym_w4a8_int8")) => grouped(&mut fields, 4)?,
+        Some(Ok("w6a8_int8")) => grouped(&mut fields, 6)?,
         Some(Ok(other)) => return Err((format!("is in the format `{other}`"), FORMAT_REMEDY)),
         Some(Err(other)) => return Err((format!("is in the format `{other}`"), FORMAT_REMEDY)),
         None => {
@@ -39,10 +42,11 @@ pub fn parse(tag: &Value) -> Result<StoredQuantisation, (String, &'static str)> 
             return Err((format!("has the tag {tag}, which names no `format`"), remedy));
         }
     };
-    let is_rotated = take(&mut fields, "convrot", flag).unwrap_or(false);
+    // The grouped formats are rotated whatever their tag says.
+    let is_rotated = take(&mut fields, "convrot", flag).unwrap_or(false) || matches!(format, StoredFormat::Grouped(_));
     let group = take(&mut fields, "convrot_groupsize", whole_number).unwrap_or(ROTATION_MAX);
     let wants_full_precision = take(&mut fields, "full_precision_matrix_mult", flag).unwrap_or(false);
-    if format == QuantFormat::Nvfp4 {
+    if format == StoredFormat::Plain(QuantFormat::Nvfp4) {
         take(&mut fields, "group_size", |size| whole_number(size).filter(|&size| size == NVFP4_BLOCK_COLS));
     }
     if let Some((key, value)) = fields.iter().next() {
@@ -55,7 +59,20 @@ pub fn parse(tag: &Value) -> Result<StoredQuantisation, (String, &'static str)> 
     if ![1, 4, 16, 64, ROTATION_MAX].contains(&rotation) {
         return Err((format!("has ConvRot groups of {rotation}"), "use a file whose groups are 4, 16, 64 or 256"));
     }
-    Ok(StoredQuantisation { wants_full_precision, ..StoredQuantisation::of(format, rotation) })
+    Ok(StoredQuantisation { wants_full_precision, ..StoredQuantisation::in_format(format, rotation) })
+}
+
+/// w4a8 or w6a8, as far as a tag tells. The layer's tensors show the type of its scales, and whether it has a codebook.
+fn grouped(fields: &mut Map<String, Value>, bits: u32) -> Result<StoredFormat, (String, &'static str)> {
+    take(fields, "bits", |given| whole_number(given).filter(|&given| given == bits));
+    let group_cols = take(fields, "group_size", whole_number).unwrap_or(16);
+    if ![4, 8].contains(&group_cols) && (group_cols == 0 || !group_cols.is_multiple_of(16)) {
+        return Err((
+            format!("has scales for groups of {group_cols}"),
+            "use a file whose groups are 4, 8 or a multiple of 16",
+        ));
+    }
+    Ok(StoredFormat::Grouped(GroupedInt8 { bits, group_cols, scale_dtype: DType::F8, has_codebook: false }))
 }
 
 /// Removes a field that `read` understands. Any other stays, to be refused.

@@ -1,20 +1,24 @@
-//! The header of a safetensors file, checked against the file's length.
+//! The header of a safetensors or GGUF file, checked against the file's length.
 
+use super::gguf::{self, Listing, Refusal};
 use crate::error::{Error, Result};
+use crate::runtime::gguf_blocks;
 use crate::runtime::reader::{Conversion, FileIdentity};
 use crate::weights::sources::local_files::{missing_file, unreadable_file};
-use h3run_plan::{Bytes, DType};
+use h3run_plan::{BlockType, Bytes, DType};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use std::fs::File;
-use std::io;
+use std::io::{self, BufReader};
 use std::num::NonZeroU64;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 /// The limit for a header: seventy times the size of the largest real one.
-const HEADER_BYTES_MAX: u64 = 16 << 20;
-const LENGTH_BYTES: u64 = 8;
+pub const HEADER_BYTES_MAX: u64 = 16 << 20;
+pub const LENGTH_BYTES: u64 = 8;
+/// A GGUF header does not state its length, so it is read this much at a time.
+const GGUF_READ_BYTES: usize = 256 << 10;
 
 /// The limit for a tensor that is read before the run: a format tag, a scale or a vector.
 const SMALL_BYTES_MAX: usize = 16 << 20;
@@ -23,8 +27,13 @@ pub struct Header {
     pub path: PathBuf,
     pub identity: FileIdentity,
     file: File,
-    metadata: Metadata,
+    contents: Contents,
     data_offset_bytes: u64,
+}
+
+enum Contents {
+    Safetensors(Metadata),
+    Gguf(Listing),
 }
 
 impl Header {
@@ -42,12 +51,12 @@ impl Header {
             _ => unreadable_file(path, error),
         })?;
         let identity = FileIdentity::of(&file, path).map_err(|error| unreadable_file(path, error))?;
-        let (metadata, data_offset_bytes) = Self::parse(&file, path, remedy)?;
-        Ok(Self { path: path.into(), identity, file, metadata, data_offset_bytes })
+        let (contents, data_offset_bytes) = Self::parse(&file, path, remedy)?;
+        Ok(Self { path: path.into(), identity, file, contents, data_offset_bytes })
     }
 
     /// Returns the header, and the offset at which the tensors' data begins.
-    fn parse(file: &File, path: &Path, remedy: &str) -> Result<(Metadata, u64)> {
+    fn parse(file: &File, path: &Path, remedy: &str) -> Result<(Contents, u64)> {
         let damaged = |problem: String| Error::bad_file(path, problem).remedy(remedy);
         let read_failed = |error: io::Error| damaged(error.to_string());
         let file_bytes = file.metadata().map_err(read_failed)?.len();
@@ -61,11 +70,20 @@ impl Header {
         let mut length = [0; LENGTH_BYTES as usize];
         read_uncached(file, &mut length, 0).map_err(read_failed)?;
         let header_bytes = u64::from_le_bytes(length);
-        for (magic, format) in [(&b"GGUF"[..], "GGUF"), (b"PK\x03\x04", "a PyTorch or zip archive")] {
-            if length.starts_with(magic) {
-                let problem = format!("it is {format}, which h3run does not read");
-                return Err(Error::bad_file(path, problem).remedy("use the model's .safetensors files"));
-            }
+        if length.starts_with(gguf::MAGIC) {
+            let listing =
+                Listing::read(BufReader::with_capacity(GGUF_READ_BYTES, file)).map_err(|refusal| match refusal {
+                    Refusal::Damaged(problem) => damaged(problem),
+                    Refusal::Unsupported { problem, remedy } => Error::bad_file(path, problem).remedy(remedy),
+                })?;
+            let data_offset_bytes = listing.data_offset_bytes;
+            drop_pages(file, 0, data_offset_bytes + GGUF_READ_BYTES as u64);
+            at_least(data_offset_bytes.saturating_add(listing.data_bytes()))?;
+            return Ok((Contents::Gguf(listing), data_offset_bytes));
+        }
+        if length.starts_with(b"PK\x03\x04") {
+            let problem = "it is a PyTorch or zip archive, which h3run does not read";
+            return Err(Error::bad_file(path, problem).remedy("use the model's .safetensors files"));
         }
         if header_bytes > HEADER_BYTES_MAX {
             return Err(damaged(match &length {
@@ -84,21 +102,39 @@ impl Header {
             serde_json::from_slice(&text).map_err(|error| damaged("its header is damaged".into()).caused_by(error))?;
         // Trailing bytes are harmless, and some published files have them.
         at_least(data_offset_bytes.saturating_add(metadata.data_len() as u64))?;
-        Ok((metadata, data_offset_bytes))
+        Ok((Contents::Safetensors(metadata), data_offset_bytes))
     }
 
     /// A tensor's description, and its offset in the file.
     pub fn find(&self, name: &str) -> Option<(&TensorInfo, u64)> {
-        self.metadata.info(name).map(|info| (info, self.data_offset_bytes + info.data_offsets.0 as u64))
+        let info = match &self.contents {
+            Contents::Safetensors(metadata) => metadata.info(name)?,
+            Contents::Gguf(listing) => &listing.tensors.get(name)?.info,
+        };
+        Some((info, self.data_offset_bytes + info.data_offsets.0 as u64))
+    }
+
+    pub fn is_gguf(&self) -> bool {
+        matches!(self.contents, Contents::Gguf(_))
+    }
+
+    /// The type of a tensor that a GGUF file has quantised.
+    pub fn block_type(&self, name: &str) -> Option<BlockType> {
+        let Contents::Gguf(listing) = &self.contents else { return None };
+        listing.tensors.get(name)?.block_type
     }
 
     /// The tensors' names, in the order of their data in the file.
     pub fn names(&self) -> Vec<String> {
-        self.metadata.offset_keys()
+        match &self.contents {
+            Contents::Safetensors(metadata) => metadata.offset_keys(),
+            Contents::Gguf(listing) => listing.names(),
+        }
     }
 
     pub fn metadata(&self, key: &str) -> Option<&str> {
-        Some(self.metadata.metadata().as_ref()?.get(key)?)
+        let Contents::Safetensors(metadata) = &self.contents else { return None };
+        Some(metadata.metadata().as_ref()?.get(key)?)
     }
 
     /// Reads a small tensor.
@@ -130,6 +166,9 @@ impl Header {
     /// Reads a small tensor as floats. Integers are accepted too, because some trainers save alpha as one.
     pub fn floats(&self, name: &str) -> Result<Vec<f32>> {
         let (bytes, dtype) = (self.bytes(name)?, self.find(name).map(|(info, _)| info.dtype));
+        if let Some(block_type) = self.block_type(name) {
+            return Ok(gguf_blocks::decode_all(block_type, &bytes));
+        }
         Ok(match (dtype, dtype.and_then(dtype_of)) {
             (_, Some(from @ (DType::F32 | DType::F16 | DType::Bf16))) => {
                 bytemuck::pod_collect_to_vec(&Conversion { from, to: DType::F32 }.to_vec(&bytes))
@@ -151,15 +190,19 @@ impl Header {
 /// page there.
 fn read_uncached(file: &File, buffer: &mut [u8], offset_bytes: u64) -> io::Result<()> {
     file.read_exact_at(buffer, offset_bytes)?;
+    drop_pages(file, offset_bytes, buffer.len() as u64);
+    Ok(())
+}
+
+fn drop_pages(file: &File, offset_bytes: u64, bytes: u64) {
     // The kernel drops only the pages that the range covers whole.
     let page_bytes = rustix::param::page_size() as u64;
     let start_bytes = offset_bytes - offset_bytes % page_bytes;
-    let end_bytes = (offset_bytes + buffer.len() as u64).next_multiple_of(page_bytes);
+    let end_bytes = (offset_bytes + bytes).next_multiple_of(page_bytes);
     // A length of `None` would drop the rest of the file.
     if let length @ Some(_) = NonZeroU64::new(end_bytes - start_bytes) {
         _ = rustix::fs::fadvise(file, start_bytes, length, rustix::fs::Advice::DontNeed);
     }
-    Ok(())
 }
 
 pub fn dtype_of(stored: Dtype) -> Option<DType> {

@@ -2,17 +2,26 @@
 //! its value from the official release.
 
 use super::catalog::Catalog;
+use super::quantised;
 use crate::error::Result;
 use h3run_plan::{AudioDims, DitDims, TextDims, VideoDims, VisionDims};
 
 /// The number of rows of a tensor, and of values in each row. A size beyond `u32` saturates, so that the model's check
 /// refuses it.
 pub fn size(catalog: &Catalog, name: &str) -> Result<[u32; 2]> {
-    Ok(catalog.find(name)?.matrix_size().map(|size| size.try_into().unwrap_or(u32::MAX)))
+    let stored = catalog.find(name)?;
+    let mut size = stored.matrix_size();
+    // Only the tag of a w4a8 or w6a8 layer tells how many columns its bytes stand for.
+    if catalog.has(&format!("{name}_s_rel"))?
+        && let Some(layer) = quantised::read(catalog, &mut Vec::new())?.get(name.trim_end_matches(".weight"))
+    {
+        size = quantised::unpacked_size(layer.format, &stored);
+    }
+    Ok(size.map(|size| size.try_into().unwrap_or(u32::MAX)))
 }
 
 fn rows(catalog: &Catalog, module: &str) -> Result<u32> {
-    Ok(size(catalog, &format!("{module}.weight"))?[0])
+    Ok(catalog.find(&format!("{module}.weight"))?.matrix_size()[0].try_into().unwrap_or(u32::MAX))
 }
 
 /// The length of a list of modules, taken from its highest index. A missing module is then reported later, and not

@@ -7,8 +7,6 @@
 use super::catalog::{Catalog, StoredTensor};
 use super::header::dtype_of;
 use super::tensor_names::{QkvLayout, RowSelection};
-use crate::runtime::quantise::decode;
-use crate::runtime::reader::Conversion;
 use h3run_plan::{DType, Heads};
 
 /// The most layers that are weighed. Trained weights need only the first.
@@ -93,10 +91,12 @@ fn sizes_by_head(catalog: &Catalog, module: &str, heads: Heads) -> Option<Vec<f6
     };
     let (weight, scales) = (find("weight")?, find("weight_scale"));
     // NVFP4's values are scaled to the same range in every block, so their sizes are in the blocks' scales.
-    let is_nvfp4 = dtype_of(weight.info.dtype)? == DType::U8;
-    let (matrix, row_scales) =
-        if is_nvfp4 { (scales?, None) } else { (weight, scales.and_then(|it| it.floats().ok())) };
-    sizes_by_run(&matrix, row_scales, heads, usize::MAX)
+    if dtype_of(weight.info.dtype)? == DType::U8 {
+        return sizes_by_run(&scales?, None, heads, usize::MAX);
+    }
+    // The same goes for the groups of w4a8 and w6a8, whose rows have scales too.
+    let matrix = find("weight_s_rel").unwrap_or(weight);
+    sizes_by_run(&matrix, scales.and_then(|scales| scales.floats().ok()), heads, usize::MAX)
 }
 
 /// Like [`sizes_by_head`], for any matrix and in at most its first `cols_max` columns.
@@ -114,7 +114,7 @@ fn sizes_by_run(
     let row_scales = row_scales.filter(|scales| scales.len() == rows);
     let sizes = (0..runs).map(|run| {
         let (first_row, count) = (run * head_rows, head_rows.min(SAMPLE_VALUES / cols));
-        let values = read_rows(matrix, first_row, count)?;
+        let values = matrix.values(first_row * cols..(first_row + count) * cols)?;
         let sums = (first_row..).zip(values.chunks(cols)).map(|(row, values)| {
             let scale = row_scales.as_ref().map_or(1.0, |scales| scales[row]);
             f64::from(scale.abs() * values.iter().take(cols_max).map(|value| value.abs()).sum::<f32>())
@@ -122,15 +122,4 @@ fn sizes_by_run(
         Some(sums.sum::<f64>() / values.len() as f64).filter(|size| size.is_finite())
     });
     sizes.collect()
-}
-
-fn read_rows(matrix: &StoredTensor, first_row: usize, count: usize) -> Option<Vec<f32>> {
-    let dtype = dtype_of(matrix.info.dtype)?;
-    let row_bytes = matrix.info.shape[1] * dtype.bytes() as usize;
-    let bytes = matrix.header.bytes_at(matrix.offset_bytes + (first_row * row_bytes) as u64, count * row_bytes).ok()?;
-    match dtype {
-        DType::I8 | DType::F8 => Some(bytes.iter().map(|&byte| decode(dtype, byte)).collect()),
-        DType::U8 => None,
-        from => Some(bytemuck::pod_collect_to_vec(&Conversion { from, to: DType::F32 }.to_vec(&bytes))),
-    }
 }

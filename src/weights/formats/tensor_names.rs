@@ -21,6 +21,16 @@ const DIT_WRAPPERS: [&str; 9] = [
 /// these can stand anywhere in it.
 pub const TORCH_WRAPPERS: [&str; 3] = ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
 
+/// The gate of FastH3's sparse attention in the first block, by which such a DiT is known.
+pub const FIRST_GATE: &str = "transformer_blocks.0.attn.to_gate_compress.weight";
+/// The tensors of the time embedding's two layers.
+pub const TIME_EMBEDDER_TENSORS: [&str; 4] = [
+    "time_embedder.linear_1.weight",
+    "time_embedder.linear_1.bias",
+    "time_embedder.linear_2.weight",
+    "time_embedder.linear_2.bias",
+];
+
 /// Replacements, applied in order. A pattern that starts with a dot matches anywhere in a name, and any other pattern
 /// only at its start.
 type Rules = &'static [(&'static str, &'static str)];
@@ -46,6 +56,18 @@ const DIT: Rules = &[
     (".mlp.fc1.", ".ff.net.0.proj."),
     (".mlp.fc2.", ".ff.net.2."),
     (".scale_weight", ".weight_scale"),
+    (".weight_s_channel", ".weight_scale"),
+];
+
+/// For FastVideo's file of NVFP4 layers, after the `::` in each name has become a dot.
+const PACKED_NVFP4: Rules = &[
+    (".to_out.", ".to_out.0."),
+    (".ff.fc_in.", ".ff.net.0.proj."),
+    (".ff.fc_out.", ".ff.net.2."),
+    ("._nvfp4_alpha", ".weight_scale_2"),
+    ("._nvfp4_input_global_sf", ".input_scale"),
+    ("._nvfp4_weight", ".weight"),
+    ("._weight_global_sf", ".weight_global_sf"),
 ];
 
 const VIDEO_VAE: Rules = &[
@@ -59,6 +81,7 @@ const VIDEO_VAE: Rules = &[
     (".ff.w1.", ".ff.net.0.proj."),
     (".ff.w2.", ".ff.net.2."),
     (".scale_weight", ".weight_scale"),
+    (".weight_s_channel", ".weight_scale"),
 ];
 
 /// For Sol-H3-VAE and FastVideo's decoders, before the video VAE's own rules. NVIDIA's file has no `decoder.` prefix.
@@ -74,11 +97,26 @@ const DECODER_FILE: Rules = &[
     (".weight_global_sf", ".weight_scale_2"),
 ];
 
+/// The first rules are for llama.cpp's names.
 const TEXT_ENCODER: Rules = &[
+    ("blk.", "model.layers."),
+    ("token_embd.", "model.embed_tokens."),
+    (".attn_norm.", ".input_layernorm."),
+    (".attn_q.", ".self_attn.q_proj."),
+    (".attn_k.", ".self_attn.k_proj."),
+    (".attn_v.", ".self_attn.v_proj."),
+    (".attn_output.", ".self_attn.o_proj."),
+    (".attn_q_norm.", ".self_attn.q_norm."),
+    (".attn_k_norm.", ".self_attn.k_norm."),
+    (".ffn_norm.", ".post_attention_layernorm."),
+    (".ffn_up.", ".mlp.up_proj."),
+    (".ffn_gate.", ".mlp.gate_proj."),
+    (".ffn_down.", ".mlp.down_proj."),
     ("model.layers.", "model.language_model.layers."),
     ("model.embed_tokens.", "model.language_model.embed_tokens."),
     ("visual.", "model.visual."),
     (".scale_weight", ".weight_scale"),
+    (".weight_s_channel", ".weight_scale"),
 ];
 
 /// How the rows of q, k and v are ordered in a fused tensor. A file's header does not reveal this.
@@ -139,6 +177,9 @@ pub fn translate(component: Component, stored: &str, layout: QkvLayout) -> (Stri
     let stored = without_torch_wrappers(stored);
     let stored = stored.as_str();
     let (name, rules) = match component {
+        Component::Transformer | Component::TransformerRef if stored.contains("::") => {
+            (stored.replace("::", "."), PACKED_NVFP4)
+        }
         Component::Transformer | Component::TransformerRef => (without_wrappers(stored).to_string(), DIT),
         Component::VideoVae => (stored.into(), VIDEO_VAE),
         Component::Decoder => (renamed(stored.into(), DECODER_FILE), VIDEO_VAE),

@@ -1,11 +1,10 @@
 //! Finds each component: in a folder that has a config, or among loose files such as ComfyUI's.
 
+use super::file_kind::{self, FastDit, catalog_of};
 use crate::error::{Error, Result};
 use crate::events::{PickReason, WeightsEvent};
 use crate::weights::components::{COMFY_ID, OFFICIAL_ID, flag_of, folder_of, is_dit};
-use crate::weights::formats::catalog::Catalog;
 use crate::weights::formats::decoder_file;
-use crate::weights::formats::tensor_names::QkvLayout;
 use crate::weights::sources::local_files::{file_name, weight_files};
 use crate::weights::sources::store::Store;
 use crate::weights::sources::store_pool::StorePool;
@@ -16,6 +15,8 @@ use std::rc::Rc;
 
 /// How many levels are searched below one of ComfyUI's folders, since people sort their models into subfolders.
 const DEPTH_MAX: usize = 3;
+/// The words by which a file's name says that it is for FL2VA, and for Ref2VA.
+const PARTITION_WORDS: [&str; 2] = ["fl2v", "ref2v"];
 
 pub enum Location {
     /// A component's folder, `root` + `name`, which holds its config. `root` is empty or ends in a slash, and holds the
@@ -50,7 +51,7 @@ impl From<ComponentError> for Error {
 }
 
 /// Where a component is, and anything that the user should be told about that choice.
-type SearchResult = Result<(Location, Option<WeightsEvent<'static>>), ComponentError>;
+type SearchResult = Result<(Location, Vec<WeightsEvent<'static>>), ComponentError>;
 
 pub struct Finder<'a> {
     /// Whether the request has references. H3 has one DiT for text and keyframes (FL2VA), and another for references
@@ -69,9 +70,10 @@ impl Finder<'_> {
     /// Resolves the path given to a component's own flag: a file, the component's folder, or a whole checkpoint.
     pub fn given(&self, path: &Path, component: Component) -> SearchResult {
         if path.is_dir() && path.join("config.json").exists() {
-            return Ok((in_folder(path)?, None));
+            return Ok((in_folder(path)?, Vec::new()));
         }
-        if path.is_dir() || (path.extension().is_none_or(|ending| ending != "safetensors") && Store::is_hub_id(path)) {
+        let is_named_as_file = path.extension().is_some_and(|ending| ending == "safetensors" || ending == "gguf");
+        if path.is_dir() || (!is_named_as_file && Store::is_hub_id(path)) {
             return self.within(&self.stores.open(flag_of(component), path)?, component);
         }
         // A file in an official folder stands for that folder, whose config also tells the order of the qkv rows.
@@ -82,18 +84,18 @@ impl Finder<'_> {
         if let Some(folder) =
             folder.filter(|folder| is_official && path.exists() && folder.join("config.json").exists())
         {
-            return Ok((in_folder(&Path::new(".").join(folder))?, None));
+            return Ok((in_folder(&Path::new(".").join(folder))?, Vec::new()));
         }
         let [needed, named] = self.partitions();
-        let warning = (is_dit(component) && self.is_for_other_partition(path))
-            .then_some(WeightsEvent::DitNamedForOtherPartition { name, named, needed });
-        Ok((Location::File(path.into()), warning))
+        let sign = if is_dit(component) { self.sign_of_other_dit(path) } else { None };
+        let warning = sign.map(|sign| WeightsEvent::DitOfOtherPartition { name, sign, named, needed });
+        Ok((Location::File(path.into()), Vec::from_iter(warning)))
     }
 
     /// Searches a whole checkpoint, or ComfyUI's models folder.
     pub fn within(&self, store: &Rc<Store>, component: Component) -> SearchResult {
         match self.configured_folder(store, component)? {
-            Some(location) => Ok((location, None)),
+            Some(location) => Ok((location, Vec::new())),
             None => self.loose_file(store, component),
         }
     }
@@ -154,7 +156,7 @@ impl Finder<'_> {
 
         let (mut candidates, mut refusal) = (Vec::new(), None);
         let (other_dits, files): (Vec<_>, _) =
-            files.into_iter().partition(|path| is_dit(component) && self.is_for_other_partition(path));
+            files.into_iter().partition(|path| is_dit(component) && self.sign_of_other_dit(path).is_some());
         for path in files {
             match holds(&path, component) {
                 Ok(true) => candidates.push(path),
@@ -186,18 +188,24 @@ impl Finder<'_> {
                 });
             }
             (all, None) => {
-                let list = String::from_iter(all.iter().map(|path| format!("\n  {flag} {}", path.display())));
+                let line = |path: &PathBuf| {
+                    format!("\n  {flag} {}  # {}", path.display(), file_kind::describe(path, component))
+                };
+                let list = String::from_iter(all.iter().map(line));
                 let error = Error::bad_file(&root, "it holds several files that would do");
                 return Err(ComponentError::Ambiguous(error.remedy(format!("choose one:{list}"))));
             }
         };
-        let announcement = WeightsEvent::FilePicked { component: folder_of(component), path: path.clone(), reason };
+        // The file that cannot be read may be the one that the user meant.
+        let mut announcements =
+            Vec::from_iter(refusal.map(|error| WeightsEvent::FilePassedOver { cause: error.to_string() }));
+        announcements.push(WeightsEvent::FilePicked { component: folder_of(component), path: path.clone(), reason });
         let location = if path.exists() {
             Location::File(path)
         } else {
             Location::Unfetched { store: store.clone(), file: usual_file }
         };
-        Ok((location, Some(announcement)))
+        Ok((location, announcements))
     }
 
     /// The error for a folder whose only DiT, `other`, is for another kind of request.
@@ -258,10 +266,19 @@ impl Finder<'_> {
         }
     }
 
-    /// Whether a file is the DiT that this request does not need. The two DiTs have the same tensors, so only a file's
-    /// name can tell them apart. A name that mentions neither partition is accepted for both.
+    /// What shows that a file is the DiT which this request does not need: its "name" or its "tensors". The two official
+    /// DiTs have the same tensors, so one whose name mentions neither partition is accepted for both.
+    fn sign_of_other_dit(&self, path: &Path) -> Option<&'static str> {
+        if PARTITION_WORDS.iter().any(|word| file_name(path).contains(word)) {
+            return self.is_for_other_partition(path).then_some("name");
+        }
+        let other = if self.has_references { FastDit::FastH3 } else { FastDit::Omni };
+        (file_kind::fast_dit(path) == Some(other)).then_some("tensors")
+    }
+
+    /// Whether a file's name mentions only the partition that this request does not need.
     pub fn is_for_other_partition(&self, path: &Path) -> bool {
-        let [is_fl2va, is_ref2va] = ["fl2v", "ref2v"].map(|word| file_name(path).contains(word));
+        let [is_fl2va, is_ref2va] = PARTITION_WORDS.map(|word| file_name(path).contains(word));
         if self.has_references { is_fl2va && !is_ref2va } else { is_ref2va && !is_fl2va }
     }
 }
@@ -287,8 +304,7 @@ fn partition_of(store: &Store) -> Result<Option<String>> {
 
 /// Whether a file has a tensor that only this component of H3 has.
 pub fn holds(path: &Path, component: Component) -> Result<bool> {
-    let (store, file) = Store::beside(path)?;
-    let catalog = Catalog::of_file(store, file, component, QkvLayout::Stacked);
+    let catalog = catalog_of(path, component)?;
     if component == Component::VideoVae && decoder_file::describe(catalog.header(0)?).is_some() {
         return Ok(false);
     }

@@ -2,7 +2,9 @@
 
 pub mod by_name;
 pub mod decoder;
+mod file_kind;
 pub mod finder;
 pub mod light_decoder;
 pub mod sol_decoder;
+pub mod time_embedder;
 pub mod upscaler;

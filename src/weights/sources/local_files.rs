@@ -9,8 +9,7 @@ pub fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().to_lowercase()
 }
 
-/// The weight files in a folder and up to `depth` levels below it, sorted. GGUF files are included, so that the error
-/// which refuses them can name them.
+/// The weight files in a folder and up to `depth` levels below it, sorted.
 pub fn weight_files(folder: &Path, depth: usize) -> Vec<PathBuf> {
     let mut paths = Vec::from_iter(folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()));
     paths.sort();

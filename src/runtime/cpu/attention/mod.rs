@@ -14,6 +14,7 @@ pub fn run(kernel: AttentionKernel<Matrix>, workspace: &Workspace) {
         AttentionKernel::Exact(k) => exact::dense(k, workspace),
         AttentionKernel::TileMeans(k) => tiles::means(k),
         AttentionKernel::SelectTiles(k) => tiles::select(k, workspace),
+        AttentionKernel::SplitTiles(k) => tiles::split(k),
         AttentionKernel::ColumnMoments(k) => sol::column_moments(k),
         AttentionKernel::RouteTiles(k) => sol::route(k),
         AttentionKernel::Sparse(k) => exact::sparse(k, workspace),

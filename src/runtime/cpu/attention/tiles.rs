@@ -1,11 +1,11 @@
-//! Tiles of up to 64 rows: their means, and which of them FastH3 keeps.
+//! Tiles of the sequence: their means, and which of them FastH3 keeps.
 
 use crate::runtime::cpu::matmul::pack;
 use crate::runtime::cpu::memory::{Matrix, SCRATCH_LANES, Workspace};
 use crate::runtime::cpu::simd::{LANES, accumulate};
-use h3run_plan::{Pattern, SelectTiles, TILE_ROWS, TileMeans, kept_bytes};
+use h3run_plan::{Pattern, SelectTiles, SplitTiles, TILE_ROWS, TileMeans, kept_bytes};
 
-/// The most rows that a tile can hold.
+/// The most rows in a tile that attention takes.
 pub const PLACES: usize = TILE_ROWS as usize;
 
 pub type Rows = heapless::Vec<usize, PLACES>;
@@ -25,7 +25,10 @@ pub fn is_kept(pattern: &Pattern<Matrix>, head: usize, query_tile: usize, tile: 
 
 pub fn means(TileMeans { x, rows_of_tile, y }: TileMeans<Matrix>) {
     y.for_each_row(|tile, means: &mut [f32]| match &rows_of_tile {
-        Some(table) => average(means, &x, rows_of(Some(table), tile, x.rows()).iter().copied()),
+        Some(table) => {
+            let places = table.row_of::<i32>(tile);
+            average(means, &x, places[..places.partition_point(|&row| row >= 0)].iter().map(|&row| row as usize));
+        }
         None => average(means, &x, 0..x.rows()),
     });
 }
@@ -38,7 +41,7 @@ fn average(means: &mut [f32], x: &Matrix, rows: impl ExactSizeIterator<Item = us
 }
 
 pub fn select(kernel: SelectTiles<Matrix>, workspace: &Workspace) {
-    let SelectTiles { means, kept, ranks: _, heads, dense_tiles, kept_tiles } = kernel;
+    let SelectTiles { means, regions, kept, ranks: _, heads, dense_tiles } = kernel;
     let (tiles, size, dense_tiles) = (means.rows(), heads.size as usize, dense_tiles as usize);
     let head_bytes = kept_bytes(tiles as u32) as usize;
     let queries_at_once = ((SCRATCH_LANES - size) * LANES / 2 / tiles).min(LANES);
@@ -54,18 +57,48 @@ pub fn select(kernel: SelectTiles<Matrix>, workspace: &Workspace) {
                 let mut scores = [[0.0; LANES]];
                 accumulate(&mut scores, &means.row(tile)[key_col..][..size], [0, 1], queries);
                 for (query, &score) in scores[0][..kept.rows()].iter().enumerate() {
-                    let rank = if tile < dense_tiles { u32::MAX } else { rank_of(score) };
-                    entries[query * tiles + tile] = [rank, tile as u32];
+                    entries[query * tiles + tile] = [rank_of(score), tile as u32];
                 }
             }
             for (query, entries) in entries.chunks_mut(tiles).take(kept.rows()).enumerate() {
-                let count = if first + query < dense_tiles { tiles } else { dense_tiles + kept_tiles as usize };
-                entries.select_nth_unstable_by_key(count - 1, |&[rank, tile]| (!rank, tile));
                 let bits = kept.row_mut::<u8>(query);
                 bits.fill(0);
-                entries[..count].iter().for_each(|&[_, tile]| bits[tile as usize / 8] |= 1 << (tile % 8));
+                if first + query < dense_tiles {
+                    keep_highest(entries, tiles, bits);
+                    continue;
+                }
+                keep_highest(&mut entries[..dense_tiles], dense_tiles, bits);
+                let mut start = dense_tiles;
+                for region in 0..regions.rows() {
+                    let [length, count] = [0, 1].map(|col| regions.row_of::<i32>(region)[col] as usize);
+                    keep_highest(&mut entries[start..start + length], count, bits);
+                    start += length;
+                }
             }
         });
+    });
+}
+
+/// Sets a bit for each of the `count` tiles of the highest rank. Ties go to the earlier tile.
+fn keep_highest(entries: &mut [[u32; 2]], count: usize, bits: &mut [u8]) {
+    if count < entries.len() {
+        entries.select_nth_unstable_by_key(count, |&[rank, tile]| (!rank, tile));
+    }
+    for &[_, tile] in &entries[..count] {
+        bits[tile as usize / 8] |= 1 << (tile % 8);
+    }
+}
+
+pub fn split(SplitTiles { kept, tile_of_part, y }: SplitTiles<Matrix>) {
+    let (parts, tile_of) = (y.rows(), |part: usize| tile_of_part.row_of::<i32>(part)[0] as usize);
+    let [tile_bytes, part_bytes] = [kept.rows(), parts].map(|count| kept_bytes(count as u32) as usize);
+    y.for_each_row(|query, y: &mut [u8]| {
+        y.fill(0);
+        for (y, kept) in y.chunks_mut(part_bytes).zip(kept.row_of::<u8>(tile_of(query)).chunks(tile_bytes)) {
+            for part in 0..parts {
+                y[part / 8] |= (kept[tile_of(part) / 8] >> (tile_of(part) % 8) & 1) << (part % 8);
+            }
+        }
     });
 }
 

@@ -7,21 +7,26 @@ use h3run_plan::DType::{self, Bf16, F8, F16, F32, I8, U8};
 use h3run_plan::*;
 
 /// Tiles of 64, 6, 1, 17, 32, 16, 8, 4 and 2 rows.
-pub const RAGGED: SparseTiling = SparseTiling { segment_rows: [70, 1, 17], grid: [5, 6, 5] };
+pub fn ragged() -> SparseTiling {
+    SparseTiling::of_one_video([70, 1, 17], [5, 6, 5], 0.0)
+}
+
 /// More tiles than one word has bits for.
-const MANY: SparseTiling = SparseTiling { segment_rows: [3, 0, 2], grid: [1, 1, 141] };
+fn many() -> SparseTiling {
+    SparseTiling::of_one_video([3, 0, 2], [1, 1, 141], 0.0)
+}
 
 pub fn heads(count: u32, size: u32) -> Heads {
     Heads { query: count, key_value: count, size }
 }
 
-pub fn rows_of_tile(tiling: SparseTiling) -> Data {
+pub fn rows_of_tile(tiling: &SparseTiling) -> Data {
     let values = tiling.table(SparseTable::RowsOfTile).iter().map(|&row| row as f32).collect();
-    Data { values, ..Data::blank(DType::I32, [tiling.tiles(), TILE_ROWS]) }
+    Data { values, ..Data::blank(DType::I32, [tiling.tiles(), tiling.tile_rows]) }
 }
 
 /// A pattern in which each tile keeps itself and about half of the others.
-pub fn random_pattern(t: &mut Parity, tiling: SparseTiling, heads: u32) -> Pattern<Data> {
+pub fn random_pattern(t: &mut Parity, tiling: &SparseTiling, heads: u32) -> Pattern<Data> {
     let (tiles, head_bytes) = (tiling.tiles(), kept_bytes(tiling.tiles()));
     let mut kept = Data::blank(U8, [tiles, heads * head_bytes]);
     for (index, bytes) in (0..).zip(kept.values.chunks_mut(head_bytes as usize)) {
@@ -73,15 +78,17 @@ pub fn exact(t: &mut Parity) -> Result {
 }
 
 pub fn scores_that_would_overflow_a_plain_softmax(t: &mut Parity) -> Result {
-    let qkv = Data::random(&mut t.generator, Bf16, [RAGGED.rows(), 3 * 128], 16.0);
+    let qkv = Data::random(&mut t.generator, Bf16, [ragged().rows(), 3 * 128], 16.0);
     t.check(Attention { qkv: qkv.clone(), heads: heads(1, 128), sequences: 1, causal: false }.into())?;
-    let pattern = random_pattern(t, RAGGED, 1);
+    let pattern = random_pattern(t, &ragged(), 1);
     t.check(SparseAttention { qkv, pattern, heads: heads(1, 128) }.into())
 }
 
 pub fn tile_means(t: &mut Parity) -> Result {
-    for (table, tiles) in [(Some(rows_of_tile(RAGGED)), RAGGED.tiles()), (None, 1)] {
-        let x = t.random(Bf16, [RAGGED.rows(), 192]).strided(200);
+    let large = SparseTiling { tile_rows: 2 * TILE_ROWS, ..ragged() };
+    for tiling in [Some(&ragged()), Some(&large), None] {
+        let (table, tiles) = (tiling.map(rows_of_tile), tiling.map_or(1, SparseTiling::tiles));
+        let x = t.random(Bf16, [ragged().rows(), 192]).strided(200);
         t.check(TileMeans { x, rows_of_tile: table, y: Data::blank(F32, [tiles, 192]) }.into())?;
     }
     Ok(())
@@ -89,27 +96,42 @@ pub fn tile_means(t: &mut Parity) -> Result {
 
 /// Compares the selection of tiles. Both sides sum in the same order, so they must make the same choices.
 pub fn selection(t: &mut Parity) -> Result {
-    for (tiles, dense_tiles, kept_tiles, heads, blocks, has_ties) in [
-        (2, 1, 1, heads(1, 64), 1, false),
-        (32, 3, 29, heads(2, 128), 4, false),
-        (77, 18, 6, heads(3, 128), 4, false),
-        (261, 2, 53, heads(1, 64), 5, true),
+    for (dense_tiles, regions, heads, blocks, has_ties) in [
+        (1, &[[1, 1]][..], heads(1, 64), 1, false),
+        (3, &[[29, 29]], heads(2, 128), 4, false),
+        (18, &[[59, 6]], heads(3, 128), 4, false),
+        (2, &[[259, 53]], heads(1, 64), 5, true),
+        (35, &[[3, 1], [40, 4], [1, 1], [27, 3]], heads(2, 64), 3, true),
     ] {
+        let tiles = dense_tiles + regions.iter().map(|[tiles, _]| tiles).sum::<u32>();
+        let regions = Data::integers(2, regions.iter().flatten().copied());
         let mut means = t.random(F32, [tiles, 3 * heads.query * heads.size]);
         if has_ties {
             means.values.iter_mut().for_each(|mean| *mean = (*mean * 0.3).round());
         }
         let kept = Data::blank(U8, [tiles, heads.query * kept_bytes(tiles)]);
         let ranks = Some(Data::blank(DType::I32, [blocks * RANKED_TILES, tiles]));
-        let kernel = SelectTiles { means, kept, ranks, heads, dense_tiles, kept_tiles }.into();
+        let kernel = SelectTiles { means, regions, kept, ranks, heads, dense_tiles }.into();
         let (shape, actual) = t.run_on_gpu(&kernel)?.remove(0);
         compare(shape, &actual, &run_on_cpu(&kernel, 2)?[0], shape.cols as usize, 0.0)?;
     }
     Ok(())
 }
 
+pub fn splitting(t: &mut Parity) -> Result {
+    for (tiles, heads) in [(1, 1), (30, 2), (45, 3)] {
+        // Two tiles of every three have two parts.
+        let parts = (0..tiles).flat_map(|tile| std::iter::repeat_n(tile, if tile % 3 == 1 { 1 } else { 2 }));
+        let (tile_of_part, size) = (Data::integers(1, parts), [tiles, heads * kept_bytes(tiles)]);
+        let kept = Data { values: t.indices(size, 256).values, ..Data::blank(U8, size) };
+        let y = Data::blank(U8, [tile_of_part.shape.rows, heads * kept_bytes(tile_of_part.shape.rows)]);
+        t.check_within(SplitTiles { kept, tile_of_part, y }.into(), |_| 0.0)?;
+    }
+    Ok(())
+}
+
 pub fn sparse(t: &mut Parity) -> Result {
-    for (tiling, heads) in [(RAGGED, heads(3, 128)), (RAGGED, heads(2, 64)), (MANY, heads(2, 64))] {
+    for (tiling, heads) in [(&ragged(), heads(3, 128)), (&ragged(), heads(2, 64)), (&many(), heads(2, 64))] {
         let qkv = t.random(Bf16, [tiling.rows(), 3 * heads.query * heads.size]);
         let pattern = random_pattern(t, tiling, heads.query);
         t.check(SparseAttention { qkv, pattern, heads }.into())?;
@@ -118,7 +140,7 @@ pub fn sparse(t: &mut Parity) -> Result {
 }
 
 /// Checks the quantised keys and values, and then attention to them. Without a tiling, the attention is dense.
-pub fn check_8bit(t: &mut Parity, rows: u32, tiling: Option<SparseTiling>, heads: Heads, stride: u32) -> Result {
+pub fn check_8bit(t: &mut Parity, rows: u32, tiling: Option<&SparseTiling>, heads: Heads, stride: u32) -> Result {
     let width = heads.query * heads.size;
     let [queries, keys, values] = [(); 3].map(|()| t.random(Bf16, [rows, width]).strided(stride));
     let means = [(); 2].map(|()| Data::random(&mut t.generator, F32, [1, width], 0.2));
@@ -140,7 +162,7 @@ pub fn in_8_bits(t: &mut Parity) -> Result {
     for (rows, heads) in [(1, heads(1, 128)), (128, heads(1, 128)), (203, heads(3, 128)), (385, heads(2, 64))] {
         check_8bit(t, rows, None, heads, heads.query * heads.size + 8)?;
     }
-    for (tiling, heads) in [(RAGGED, heads(3, 128)), (MANY, heads(2, 64))] {
+    for (tiling, heads) in [(&ragged(), heads(3, 128)), (&many(), heads(2, 64))] {
         check_8bit(t, tiling.rows(), Some(tiling), heads, heads.query * heads.size + 8)?;
     }
     Ok(())

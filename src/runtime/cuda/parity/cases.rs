@@ -1,6 +1,6 @@
 //! The list of all comparisons.
 
-use super::{Parity, attention, convolution, ends, layer, nvfp4, sol, windows};
+use super::{Parity, attention, convolution, ends, layer, nvfp4, sol, unpack, windows};
 use crate::error::Result;
 
 pub type Case = fn(&mut Parity) -> Result;
@@ -36,4 +36,7 @@ pub const CASES: &[(&str, Case)] = &[
     ("attention in windows", windows::cells),
     ("attention of global rows", windows::global_rows),
     ("the upscaler's convolutions and group norms", convolution::centred),
+    ("decoding GGUF's blocks", unpack::gguf_blocks),
+    ("expanding w4a8 and w6a8", unpack::grouped_int8),
+    ("splitting large tiles", attention::splitting),
 ];

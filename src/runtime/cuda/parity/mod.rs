@@ -11,6 +11,7 @@ mod layer;
 pub(super) mod nvfp4;
 pub mod operands;
 pub(super) mod sol;
+mod unpack;
 mod windows;
 
 pub use cases::CASES;

@@ -8,7 +8,9 @@ use h3run_plan::DType::{Bf16, F32, U8};
 use h3run_plan::*;
 
 /// Five consecutive tiles, of which the last has 5 rows, and then one row of video.
-const TILING: SparseTiling = SparseTiling { segment_rows: [261, 0, 0], grid: [1, 1, 1] };
+fn tiling() -> SparseTiling {
+    SparseTiling::of_one_video([261, 0, 0], [1, 1, 1], 0.0)
+}
 
 /// A kernel that routes random tiles into blank outputs. The last tile has 5 rows.
 pub fn router(t: &mut Parity, tiles: u32, heads: Heads, exact: ForcedTiles, tau: f32) -> RouteTiles<Data> {
@@ -55,12 +57,12 @@ pub fn routing(t: &mut Parity) -> Result {
 /// moves each query's scores by a lot.
 pub fn attention(t: &mut Parity) -> Result {
     for heads in [heads(3, 128), heads(2, 64)] {
-        let (rows, tiles, width) = (TILING.rows(), TILING.tiles(), heads.query * heads.size);
+        let (rows, tiles, width) = (tiling().rows(), tiling().tiles(), heads.query * heads.size);
         let (mut scores, key_means) = (t.random(F32, [tiles, heads.query]).strided(7), t.random(F32, [1, width]));
         scores.values.iter_mut().for_each(|score| *score += 9.0);
         scores.values[0] = f32::NEG_INFINITY;
         let pooled = Some(PooledKey { scores, values: t.random(F32, [tiles, width]), key_means: key_means.clone() });
-        let pattern = Pattern { pooled, ..random_pattern(t, TILING, heads.query) };
+        let pattern = Pattern { pooled, ..random_pattern(t, &tiling(), heads.query) };
         let qkv = t.random(Bf16, [rows, 3 * width]);
         t.check(SparseAttention { qkv, pattern: pattern.clone(), heads }.into())?;
         if t.has_fp8 {

@@ -7,7 +7,10 @@ use crate::runtime::testing::{decode, encode, run_on_cpu};
 use crate::testing::checks::assert_close;
 
 /// Ten rows. With `FAR_STRIDE`, the last lies more than 2^32 elements from the first, in an allocation of 9 GiB.
-const FAR: SparseTiling = SparseTiling { segment_rows: [3, 0, 1], grid: [1, 1, 6] };
+fn far() -> SparseTiling {
+    SparseTiling::of_one_video([3, 0, 1], [1, 1, 6], 0.0)
+}
+
 const FAR_STRIDE: u32 = 1 << 29;
 
 fn with_fp8() -> Option<Parity> {
@@ -21,24 +24,24 @@ fn with_fp8() -> Option<Parity> {
 #[test]
 fn cuda_attention_offsets_do_not_wrap_at_32_bits() {
     let Some(mut t) = parity() else { return };
-    let (qkv, heads) = (t.random(Bf16, [FAR.rows(), 192]).strided(FAR_STRIDE), heads(1, 64));
+    let (qkv, heads) = (t.random(Bf16, [far().rows(), 192]).strided(FAR_STRIDE), heads(1, 64));
     t.check(Attention { qkv: qkv.clone(), heads, sequences: 1, causal: false }.into()).unwrap();
-    let y = Data::blank(F32, [FAR.tiles(), 192]);
-    t.check(TileMeans { x: qkv.clone(), rows_of_tile: Some(rows_of_tile(FAR)), y }.into()).unwrap();
-    let pattern = random_pattern(&mut t, FAR, 1);
+    let y = Data::blank(F32, [far().tiles(), 192]);
+    t.check(TileMeans { x: qkv.clone(), rows_of_tile: Some(rows_of_tile(&far())), y }.into()).unwrap();
+    let pattern = random_pattern(&mut t, &far(), 1);
     t.check(SparseAttention { qkv, pattern, heads }.into()).unwrap();
     let Some(mut t) = with_fp8() else { return };
-    for tiling in [None, Some(FAR)] {
-        check_8bit(&mut t, FAR.rows(), tiling, heads, FAR_STRIDE).unwrap();
+    for tiling in [None, Some(&far())] {
+        check_8bit(&mut t, far().rows(), tiling, heads, FAR_STRIDE).unwrap();
     }
 }
 
 #[test]
 fn cuda_attention_in_many_launches_gives_the_bytes_of_one() {
     let Some(mut t) = with_fp8() else { return };
-    let (qkv, heads) = (t.random(Bf16, [RAGGED.rows(), 3 * 128]), heads(2, 64));
-    let [queries, keys, values] = [(); 3].map(|()| t.random(Bf16, [RAGGED.rows(), 128]));
-    let (pattern, means) = (random_pattern(&mut t, RAGGED, 2), t.random(F32, [1, 128]));
+    let (qkv, heads) = (t.random(Bf16, [ragged().rows(), 3 * 128]), heads(2, 64));
+    let [queries, keys, values] = [(); 3].map(|()| t.random(Bf16, [ragged().rows(), 128]));
+    let (pattern, means) = (random_pattern(&mut t, &ragged(), 2), t.random(F32, [1, 128]));
     let in_8_bits = |pattern: Option<Pattern<Data>>| {
         let table = pattern.as_ref().map(|pattern| pattern.rows_of_tile.clone());
         let quantise = quantiser([keys.clone(), values.clone()], [means.clone(), means.clone()], 64, table);
@@ -58,7 +61,7 @@ fn cuda_attention_in_many_launches_gives_the_bytes_of_one() {
             ranks: Some(Data::blank(DType::I32, [2 * RANKED_TILES, 40])),
             heads,
             dense_tiles: 3,
-            kept_tiles: 9,
+            regions: Data::integers(2, [37, 9]),
         }
         .into(),
     ];
@@ -75,7 +78,7 @@ fn cuda_attention_in_many_launches_gives_the_bytes_of_one() {
 #[test]
 fn cuda_sparse_attention_and_its_reference_never_read_a_tile_that_is_not_kept() {
     let Some(mut t) = parity() else { return };
-    let (mut qkv, mut pattern) = (t.random(Bf16, [RAGGED.rows(), 192]), random_pattern(&mut t, RAGGED, 1));
+    let (mut qkv, mut pattern) = (t.random(Bf16, [ragged().rows(), 192]), random_pattern(&mut t, &ragged(), 1));
     pattern.kept.values.chunks_mut(4).for_each(|bytes| bytes[0] = f32::from(0b1111_1110u8));
     qkv.values.chunks_mut(192).take(TILE_ROWS as usize).for_each(|row| row[64..].fill(f32::NAN));
     let kernel = SparseAttention { qkv, pattern, heads: heads(1, 64) }.into();

@@ -10,6 +10,7 @@ mod pinned;
 mod pinned_on_hub;
 mod progress;
 mod proxy;
+mod ranges;
 mod repo;
 mod settings;
 #[cfg(test)]
@@ -21,6 +22,7 @@ pub use client::LOGIN_REMEDY;
 pub use names::split_file_id;
 pub use pinned::PinnedFile;
 pub use pinned_on_hub::PinnedOnHub;
+pub use ranges::RemoteRanges;
 pub use repo::Repo;
 pub use settings::Settings;
 
