@@ -189,6 +189,20 @@ mod tests {
         Rates::default().estimate(ops, 0, kept_share(&model.variant, target, &request)).pass_seconds[1]
     }
 
+    #[test]
+    fn decoding_packed_weights_adds_little_to_a_pass() {
+        let w4a8 = GroupedInt8 { bits: 4, group_cols: 16, scale_dtype: DType::F8, has_codebook: true };
+        let int8_seconds = pass_seconds(&Model::comfy(), Preset::Fast.target(), 0);
+        for (format, rotation) in [(StoredFormat::Gguf(BlockType::Q4K), 1), (StoredFormat::Grouped(w4a8), ROTATION_MAX)]
+        {
+            let mut model = Model::comfy();
+            let of_dit = model.variant.quantised.iter_mut().filter(|(name, _)| name.starts_with("transformer_blocks."));
+            of_dit.for_each(|(_, stored)| *stored = StoredQuantisation::in_format(format, rotation));
+            let ratio = pass_seconds(&model, Preset::Fast.target(), 0) / int8_seconds;
+            assert!((1.0..1.05).contains(&ratio), "{format}: {ratio}");
+        }
+    }
+
     /// With `--nocapture` it prints the ratios of docs/speed.md.
     #[test]
     fn a_turbo_lora_adds_little_to_a_pass() {

@@ -231,7 +231,7 @@ fn unknown_formats_are_refused_by_name() {
     std::fs::create_dir_all(sandbox.path("models/unet")).unwrap();
     sandbox.write("models/unet/MiniMax-H3-Q4_K.gguf", b"GGUF\x03\0\0\0 and so on");
     for flags in ["--model-path models", "--model-path base --transformer models/unet/MiniMax-H3-Q4_K.gguf"] {
-        sandbox.small(flags).fails(2, &["Q4_K.gguf: it is GGUF"]);
+        sandbox.small(flags).fails(2, &["Q4_K.gguf: it is cut short within its GGUF header"]);
     }
 }
 

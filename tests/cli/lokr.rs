@@ -153,6 +153,7 @@ fn a_lokr_is_scaled_as_its_trainer_does_or_is_refused() {
         (&[w1, ("lokr_w2", &[0, 32])], ["[0, 128]", "another model"]),
         (&[w1, w2, ("lokr_t2", &[2, 2, 1, 1])], ["lokr_t2", "leaving it out"]),
         (&[("hada_w1_a", &[256, 2])], ["LoHa", "give a LoRA or a LoKr"]),
+        (&[("curve_A.weight", &[2, 8]), ("curve_B.weight", &[256, 2])], ["time table of another DiT", "leave it out"]),
     ] {
         plan(tensors).fails(2, &fragments);
     }

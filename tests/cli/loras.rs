@@ -148,16 +148,13 @@ fn whole_differences_are_added_and_set_weights_replace() {
 }
 
 #[test]
-fn a_wide_adaln_lora_goes_on_a_rank_16_base_and_not_on_a_table() {
+fn a_wide_adaln_lora_goes_on_a_rank_16_base() {
     let sandbox = Sandbox::with_base();
     write_pruned(&sandbox);
     let factors = Adapted::new(dit(), |name| name.ends_with(".linear.weight")).factors;
     tensors::write(&sandbox.path("wide"), &tensors::original_dit(&factors, None), &[]);
     let flags = |dit| format!("--model-path base --transformer {dit} --lora wide");
     assert_dumps_close(&sandbox.dump(&flags("r16")).0, &sandbox.dump(&flags("full")).0, 2e-5);
-    sandbox
-        .small(&flags("pruned.safetensors"))
-        .fails(2, &["adaln_proj.linear.lora_A", "pruned DiT", "_pruned_comfyui", "rank-16"]);
 }
 
 /// A LoRA for every matrix of the DiT's blocks, under the names of ComfyUI's Turbo LoRAs.

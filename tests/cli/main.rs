@@ -16,8 +16,10 @@ mod films;
 mod first_run;
 mod fuzz;
 mod generating;
+mod gguf;
 mod golden;
 mod habits;
+mod heads;
 mod hub;
 #[path = "../common/hub_server.rs"]
 mod hub_server;
@@ -33,6 +35,7 @@ mod loras;
 mod machine;
 mod odd_files;
 mod overnight;
+mod packed;
 #[path = "../common/paths.rs"]
 mod paths;
 mod planning;
@@ -51,6 +54,7 @@ mod shortcuts;
 mod side_files;
 mod splices;
 mod tensors;
+mod time_fit;
 mod tuning;
 mod upscaling;
 mod wall_time;

@@ -16,7 +16,7 @@ fn zeros(dtype: Dtype, shape: &[usize]) -> Tensor {
 
 /// Runs a request that is to be refused, and checks that `plan` refuses it in the same words.
 #[track_caller]
-fn assert_both_refuse(sandbox: &Sandbox, flags: &str, fragments: &[&str]) {
+pub fn assert_both_refuse(sandbox: &Sandbox, flags: &str, fragments: &[&str]) {
     let [run, plan] = ["", "plan"].map(|command| sandbox.small(&format!("{command} {flags}")));
     run.fails(2, fragments);
     let message = |run: &Run| run.stderr.split_once("error: ").map(|(_, message)| message.to_owned());
@@ -146,27 +146,6 @@ fn fasth3s_adapter_scales_its_gates_with_its_strength() {
     assert_close("latents", &sandbox.latents(&format!("{adapter} 0.8")).0, &expected, 0.0);
     assert!(sandbox.small(&format!("plan {adapter} 0")).succeeds().stderr.contains("Arithmetic: exact"));
     assert_both_refuse(&sandbox, &format!("{adapter} 0.8 --transformer gated"), &["replaces a tensor of the DiT"]);
-}
-
-#[test]
-fn several_output_heads_are_refused_as_such() {
-    let sandbox = Sandbox::with_base();
-    let mut omni = tensors::original_dit(&dit(), None);
-    omni.insert("blocks.0.attn.to_gate_compress.weight".into(), zeros(Dtype::BF16, &[256, 256]));
-    omni.insert("final_layer.video_out.weight".into(), zeros(Dtype::F32, &[32 * 96, 256]));
-    tensors::write(&sandbox.path("dit.safetensors"), &omni, &[]);
-    for flags in ["", "--vsa-sparsity 0.9 --timesteps 999,500"] {
-        assert_both_refuse(&sandbox, &format!("{FILE} {flags}"), &["video_out.weight` holds 32 output heads", "Omni"]);
-    }
-    for (name, shape) in [
-        ("proj_out.weight", &[32, 96, 256][..]),
-        ("diffusion_model.proj_out.set_weight", &[32 * 96, 256]),
-        ("diffusion_model.final_layer.video_out.lora_up.weight", &[32 * 96, 8]),
-    ] {
-        let lora = comfy_lora().into_iter().chain([(name.into(), zeros(Dtype::BF16, shape))]);
-        tensors::write(&sandbox.path("lora"), &lora.collect(), &[]);
-        assert_both_refuse(&sandbox, "--model-path base --lora lora", &[name, "holds 32 output heads", "Turbo LoRA"]);
-    }
 }
 
 #[test]

@@ -46,7 +46,7 @@ impl Sandbox {
 
     /// Compares every file that the two ways leave.
     #[track_caller]
-    fn assert_pair_equals_one(&self, words: &str) {
+    pub fn assert_pair_equals_one(&self, words: &str) {
         let into = |folder: &str| format!("{words} --output {folder} --dump {folder}/dump");
         let [leader, follower] = self.pair(&into("two")).map(Run::succeeds);
         assert!(leader.stdout.contains("Output written") && !follower.stdout.contains("Output written"));

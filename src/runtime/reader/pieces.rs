@@ -98,7 +98,7 @@ impl Piece {
     }
 
     /// The most elements that one read of its kind may have.
-    fn elements_max(&self) -> u64 {
+    pub(super) fn elements_max(&self) -> u64 {
         let room_bytes = if self.is_in_place() { READ_BYTES } else { READ_BYTES / 2 };
         room_bytes as u64 / self.conversion.from.bytes().max(self.conversion.to.bytes())
     }

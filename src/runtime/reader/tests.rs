@@ -114,11 +114,11 @@ fn every_way_of_reading_converts_alike() {
     for conversion @ Conversion { from, to } in
         [COPY, Conversion { from: F32, to: F16 }, Conversion { from: Bf16, to: F32 }]
     {
-        let elements = pieces::elements_max(conversion) + 1001;
+        let start = Piece::new(Some(0), 4093, conversion, 0);
+        let elements = start.elements_max() + 1001;
         let values = Data::random(&mut Generator::new(4), from, [1, elements as u32], 9.0).values;
         let files = vec![folder.path().join("shard")];
         std::fs::write(&files[0], [&[0; 4093][..], &encode(from, &values)].concat()).unwrap();
-        let start = Piece::new(Some(0), 4093, conversion, 0);
         let weights = WeightPieces { groups: vec![start.split(elements).collect()], files, ..WeightPieces::default() };
 
         let rounded = |&value: &f32| if to == F16 { half::f16::from_f32(value).to_f32() } else { value };

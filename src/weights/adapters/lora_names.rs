@@ -117,6 +117,10 @@ fn check_kind(header: &Header, names: &[String]) -> Result {
             .remedy("give a LoRA or a LoKr"));
         }
     }
+    if names.iter().any(|name| name.ends_with(".curve_A.weight")) {
+        let problem = "its AdaLN branches read the time table of another DiT, which h3run does not load";
+        return Err(Error::bad_file(&header.path, problem).remedy("leave it out"));
+    }
     if names.iter().all(|name| split(name).is_none()) {
         return Err(Error::bad_file(&header.path, "it is not a LoRA of a kind that h3run reads")
             .remedy("give one with low-rank factors"));
