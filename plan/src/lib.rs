@@ -80,7 +80,7 @@ pub use sampler_state::SamplerState;
 pub use schedule::{Phase, SamplerMethod, Schedule, Shortcuts};
 pub use segments::Segment;
 pub use sol::ForcedTiles;
-pub use sparse::{NO_ROW, Region, SparseLayout, SparseTable, SparseTiling, TILE_ROWS};
+pub use sparse::{NO_ROW, Region, SparseTable, SparseTiling, TILE_ROWS};
 pub use stage::Stage;
 pub use target::{Device, MatmulPrecision, Sol, Target};
 pub use tensor::{Base, DType, Shape, Tensor};

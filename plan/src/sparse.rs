@@ -4,7 +4,7 @@
 //! *region*, and is cut into boxes. The dense tiles are numbered first, wherever they lie in the sequence.
 
 use crate::tensor::chunks;
-use crate::{PATCH_PIXELS, Request, Role, Variant};
+use crate::{PATCH_PIXELS, Request, Role, SparseLayout, Variant};
 use std::ops::Range;
 
 /// The rows that a box has in time, and downwards. The size of a tile decides how many it has across.
@@ -13,17 +13,6 @@ const BOX_SIDE: u32 = 4;
 pub const TILE_ROWS: u32 = BOX_SIDE.pow(3);
 /// Fills the places that a smaller tile leaves over, which come after its rows.
 pub const NO_ROW: i32 = -1;
-
-/// The tiles that a DiT was trained with.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum SparseLayout {
-    /// Tiles of 64 rows. All the conditions together are one dense segment.
-    #[default]
-    FastH3,
-    /// Tiles of 128 rows. Each picture and sound is a dense segment. Each reference clip is a region, of which a query
-    /// sees this share.
-    Omni { clip_share: f64 },
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SparseTable {

@@ -2,7 +2,7 @@
 //!
 //! Modules go by their diffusers names, whatever the files call them.
 
-use crate::{QuantFormat, SparseLayout, StoredFormat};
+use crate::{QuantFormat, StoredFormat};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -14,6 +14,17 @@ pub const TIME_FIT: &str = "time_fit";
 pub const HEAD_MODULES: [&str; 2] = ["proj_out", "audio_proj_out"];
 /// A tensor of each of those that the host computes for [`HeadForm::Factors`]: what each head adds to the DiT's bias.
 pub const HEAD_BIAS_OFFSETS: &str = "bias_offsets";
+
+/// The tiles that a DiT with sparse attention was trained with.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum SparseLayout {
+    /// Tiles of 64 rows. All the conditions together are one dense segment.
+    #[default]
+    FastH3,
+    /// Tiles of 128 rows. Each picture and sound is a dense segment. Each reference clip is a region, of which a query
+    /// sees this share.
+    Omni { clip_share: f64 },
+}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Variant {

@@ -14,7 +14,8 @@ pub struct LossySettings {
     /// Trades exactness for speed. Each of the flags under "Speed, at some loss" overrides its part [default: exact]
     #[arg(long, value_enum, help_heading = COMMON, display_order = 9)]
     preset: Option<PresetChoice>,
-    /// The DiT's matmuls on a GPU. `auto` is int8 for int8 files, and otherwise exact [default: auto]
+    /// The DiT's matmuls on a GPU. `auto` is int8 for int8 files, nvfp4 for FastVideo's NVFP4 files, and otherwise
+    /// exact [default: auto]
     #[arg(long, value_enum)]
     linear: Option<LinearChoice>,
     /// The DiT's attention on a GPU [default: bf16]
