@@ -4,7 +4,7 @@ import { api, connectForm, fromTemplate, shortEdge } from "./common.js";
 
 const STORAGE_KEY = "h3run.compose";
 const REMEMBERED = ["prompt", "aspect", "preset", "seconds", "short_edge", "passes", "seed", "takes"];
-/** Larger files are left out of a plan, which is asked for after every edit. */
+/** The largest file that is sent for a plan. A plan is asked for after every edit, so larger ones are left out. */
 const PLANNED_FILE_BYTES_MAX = 16 << 20;
 /** What each kind of file can be used as. Each is a key of the request, and its name on the page. */
 const ROLES = {
@@ -48,7 +48,9 @@ export function offer(description) {
   form.elements.seconds.placeholder = (server.frames / 24).toFixed(1);
   form.elements.preset.value = server.settings.preset?.[0] ?? "exact";
 
-  const saved = JSON.parse(localStorage.getItem(STORAGE_KEY) ?? "{}");
+  let saved = JSON.parse(localStorage.getItem(STORAGE_KEY) ?? "{}");
+  // Choices that were made under other defaults would hide the server's new preset and LoRAs.
+  if (saved.defaults !== JSON.stringify(server.settings)) saved = { prompt: saved.prompt ?? "" };
   for (const name of REMEMBERED.filter((name) => name in saved)) form.elements[name].value = saved[name];
   if (form.elements.short_edge.selectedIndex < 0) form.elements.short_edge.value = "";
   const chosen = saved.loras ?? server.settings.lora ?? [];
@@ -58,7 +60,7 @@ export function offer(description) {
   planSoon();
 }
 
-/** `chosen` are texts such as "name:0.8", which may end in an order of qkv rows. */
+/** The row of one LoRA. `chosen` has the ticked ones, each as in "name:0.8" or "name:0.8:stacked". */
 function loraRow(name, chosen) {
   const row = fromTemplate("lora");
   const [box, strength] = row.querySelectorAll("input");
@@ -77,7 +79,8 @@ function chosenLoras() {
 
 function remember() {
   const saved = Object.fromEntries(REMEMBERED.map((name) => [name, form.elements[name].value]));
-  localStorage.setItem(STORAGE_KEY, JSON.stringify({ ...saved, loras: chosenLoras() }));
+  const defaults = JSON.stringify(server.settings);
+  localStorage.setItem(STORAGE_KEY, JSON.stringify({ ...saved, loras: chosenLoras(), defaults }));
 }
 
 function attach(file) {
@@ -116,6 +119,10 @@ function requestOf(onlyPlans) {
   const value = (name) => form.elements[name].value;
   for (const name of ["prompt", "aspect", "preset", "seconds", "short_edge", "passes"]) {
     if (value(name).trim()) body.append(name, value(name));
+  }
+  // A shape replaces the server's --width and --height, so the size that the form shows must be sent with it.
+  if (value("aspect") && !value("short_edge") && !server.settings.short_edge) {
+    body.append("short_edge", shortEdge(server.size));
   }
   const [seed, takes] = [Number(value("seed")), Number(value("takes")) || 1];
   body.append("seeds", value("seed") ? `${seed}-${seed + takes - 1}` : `random:${takes}`);
