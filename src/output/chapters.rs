@@ -19,7 +19,7 @@ struct Shot {
     flags: Vec<String>,
 }
 
-/// A chapter for each shot, and one for what the film continues. A video of `frames` that is no whole film has none.
+/// A chapter for each shot, and one for the video of `--continue`. There are none unless `frames` is the whole film.
 pub fn chapters_of(about: &About, frames: u32, with_prompts: bool) -> Vec<Chapter> {
     let Ok(Film { num_frames, mut shots, source_shots }) = serde_json::from_str(&about.settings) else {
         return Vec::new();

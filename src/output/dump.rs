@@ -19,7 +19,7 @@ pub enum Section {
     Latents,
     Left = 4,
     Video,
-    /// The second half of the tensor that begins with `Left`.
+    /// The sound's right channel, which is the second half of the tensor that `Left` begins.
     Right,
 }
 

@@ -46,7 +46,7 @@ impl<'a> Mix<'a> {
                 self.lay_generated(generated, &Overlay { samples: start..stop, fades })?;
             }
         } else if let Some(clip) = timeline.earlier_clip() {
-            // Where its own sound ends early, the new shot's takes over, as far back as that reaches.
+            // If the clip's sound ends early, the generated sound fills in, but only within the overlap.
             let seconds_of = |samples: u64| samples as f64 / f64::from(SAMPLE_RATE_HZ);
             let missing = seconds_of(clip.missing_samples()).min(seconds_of(samples_in(OVERLAP_FRAMES)) - FADE_SECONDS);
             let fade_end = self.sample_of(clip.picture.frames) - self.samples_in(missing);
@@ -110,6 +110,7 @@ impl<'a> Mix<'a> {
         Ok(())
     }
 
+    /// Sends the mix to the video, with the music added and the limiter applied.
     fn pass_on_with(self, music: &Music, samples: Range<u64>) -> Result {
         let (mut limiter, mut start) = (Limiter::default(), samples.start);
         music.track.sound.stream(self.track.rate_hz, samples, |block| {

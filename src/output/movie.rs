@@ -59,7 +59,7 @@ impl Movie {
         })
     }
 
-    /// Copies the frames of the clip that the take continues. They are used to the last, so none passes through the VAE.
+    /// Copies all the frames of the clip that the take continues. The decoded copies of its last 39 are skipped later.
     pub fn copy_clip(&mut self, timeline: &Timeline, stop: &AtomicBool, on_frame: impl Fn() -> Result) -> Result {
         let (Some(video), Some(clip)) = (&mut self.video, timeline.earlier_clip()) else { return Ok(()) };
         self.frames_to_skip = OVERLAP_FRAMES;
@@ -96,7 +96,7 @@ impl Movie {
         video.attempt(|_| generated.write(first, used))
     }
 
-    /// Adds the next bytes of the finished latents to the dump, in the order of files.
+    /// Adds the next bytes of the finished latents to the dump. They must be laid out as in a file of latents.
     pub fn dump_latents(&mut self, bytes: &[u8]) -> Result {
         self.dump(Section::Latents, bytes)
     }

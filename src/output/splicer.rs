@@ -10,7 +10,7 @@ use h3run_plan::FRAMES_PER_SECOND;
 
 /// How long the picture takes to pass from the source to what is redone, and back. The blend lies inside the span.
 const BLEND_SECONDS: f64 = 0.125;
-/// A frame that begins this near to a span's edge begins at it.
+/// The tolerance within which a frame counts as beginning at a span's edge.
 const ROUNDING_SECONDS: f64 = 1e-4;
 
 pub struct Splicer<'a> {
@@ -63,7 +63,7 @@ impl<'a> Splicer<'a> {
     }
 }
 
-/// How much of a frame that is shown for these seconds comes from the model.
+/// The decoded picture's weight, from 0 to 1, in the frame that is shown from `start` to `end`.
 fn share_of(span: &Span, joins: [bool; 2], [start, end]: [f64; 2]) -> f32 {
     let [from, to] = span.seconds;
     let since_join = if joins[0] { end - from } else { f64::MAX };

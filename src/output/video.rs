@@ -25,7 +25,7 @@ pub struct Video {
     /// How many more frames are kept.
     frames_left: usize,
     samples: u64,
-    /// Who is told of the first frame, until that has come. It comes on another thread.
+    /// Where to send the `FirstFrame` event, until it is sent. Frames arrive on a thread that has no sink of its own.
     first_frame_sink: Option<EventSink>,
 }
 
@@ -70,7 +70,7 @@ impl Video {
         self.samples
     }
 
-    /// Runs some work on temporary files in the video's folder, which it is given, and names the video in its failure.
+    /// Calls `work` with the video's folder, for temporary files. An I/O error becomes one that names the video.
     pub fn attempt<R>(&self, work: impl FnOnce(&Path) -> io::Result<R>) -> Result<R> {
         self.file.attempt(|_| work(self.file.folder()))
     }

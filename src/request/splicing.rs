@@ -8,7 +8,8 @@ use crate::media::mp4::{FrameTimes, Mp4Format};
 use crate::media::{SourceClip, mp4_rate_hz};
 use h3run_plan::{FRAMES_PER_SECOND, Modality};
 
-/// The splice of an edit that has so many `frames`, unless it leaves nothing of its source. `first` is its first window.
+/// How an edit's windows go back into its source, or `None` for enlarged latents, which are replaced whole. `frames` is
+/// the result's length at 24 a second, and `first` is the first window.
 pub fn splice_of(spans: Vec<Span>, frames: u32, first: &Setup) -> Result<Option<Splice>> {
     let (edit, kept) = (first.edit.as_ref().expect("a window has a source"), first.spec.settings.edit.kept_modality());
     let Givens { source, mask, fit, enlarged_from, .. } = edit.givens.clone();

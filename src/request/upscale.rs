@@ -12,7 +12,7 @@ use h3run_plan::{FRAMES_MAX, PATCH_PIXELS};
 use std::path::Path;
 
 const USUAL_SHORT_EDGE: u32 = 1080;
-/// The passes' sigmas, times 1000. They take no shift.
+/// The passes' sigmas, times 1000. They are used as they are, with a shift of 1.
 const TIMESTEPS: [f64; 3] = [909.375, 857.143, 666.667];
 const WIDESCREEN: f64 = 16.0 / 9.0;
 /// H3's canvases for 16:9 are rounded, and differ from it by less than this share.
@@ -21,7 +21,7 @@ const WIDESCREEN_TOLERANCE: f64 = 0.03;
 const REFUSED: [&str; 11] =
     ["source", "continue", "like", "batch", "film", "redo", "mask", "keep", "width", "height", "aspect"];
 
-/// The `typed` settings, over the recipe for enlarging this file.
+/// The settings of an edit that upscales this file: the recipe, with `typed` overriding it.
 pub fn upscaling(file: &Path, typed: Settings) -> Result<Settings> {
     let size = Recording::open(file, FRAMES_MAX)?.size();
     let mut settings = upscaling_from(file, size, typed)?;
@@ -32,7 +32,7 @@ pub fn upscaling(file: &Path, typed: Settings) -> Result<Settings> {
     Ok(settings)
 }
 
-/// The same for a source whose size is known. It is not read.
+/// As [`upscaling`], but given the source's size. It does not read the file, and so takes no prompt from it.
 pub fn upscaling_from(source: &Path, size: [u32; 2], mut typed: Settings) -> Result<Settings> {
     if let Some(flag) = typed.flags().into_iter().find(|flag| REFUSED.contains(&flag.name.as_str())) {
         let error = Error::bad_input("upscaling has no use for it").at(format!("--{}", flag.name));
@@ -52,7 +52,7 @@ pub fn upscaling_from(source: &Path, size: [u32; 2], mut typed: Settings) -> Res
     (recipe.shot.size.width, recipe.shot.size.height) = (Some(canvas[0]), Some(canvas[1]));
     recipe.run.framing.crop = (shown != canvas).then_some(Dimensions(shown));
     (recipe.shot.edit.source, recipe.weights.upscaler) = (Some(source.into()), Some(UpscalerChoice::Auto));
-    // What the sizes differ in is too little to see, and cropping it would shift the picture.
+    // The two shapes differ too little for a stretch to show, whereas cropping would shift the picture.
     recipe.shot.inputs.fit = Some(crate::media::Fit::Stretch);
     if typed.shot.edit.soundtrack.is_none() {
         recipe.shot.edit.keep = Some(KeepChoice::Audio);

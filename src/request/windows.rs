@@ -1,7 +1,7 @@
 //! Cuts an edit into *windows*: shots that cover what is redone, with some context on each side.
 //!
 //! Ranges that lie close together make one scene. A scene that is longer than a shot has several windows, each of which
-//! continues the one before. Windows begin at whole chunks, so those of latents are simply parts of the file.
+//! continues the one before. Windows begin at whole chunks, so a window of latents is a slice of the file.
 
 use super::edit::{Recording, Span, redo_past_the_end};
 use super::like::{FilmShot, shots_of};
@@ -15,9 +15,9 @@ use std::ops::Range;
 use std::path::Path;
 use std::rc::Rc;
 
-/// The least that the model sees before and after a range, where the source has that much.
+/// The fewest frames that the model sees before and after a range, where the source has that much.
 const CONTEXT_FRAMES: u32 = FRAMES_PER_SECOND;
-/// Ranges with at most this between them share a scene. It is less than any window adds, so each has something to redo.
+/// The longest gap between two ranges of one scene. Any window adds more than this, so each has something to redo.
 const GAP_FRAMES_MAX: u32 = 3 * CHUNK_FRAMES;
 const USUAL_CHUNKS: u32 = chunks_in(Defaults::USUAL.frames);
 const OVERLAP_CHUNKS: u32 = chunks_in(OVERLAP_FRAMES);
@@ -27,7 +27,7 @@ pub struct Windows {
     pub spans: Vec<Span>,
     /// The length of the result, at 24 frames a second.
     pub frames: u32,
-    /// The shots of the source, if the windows have their prompts.
+    /// The shots of the source, if it is a film from which the windows take their prompts.
     pub film: Vec<FilmShot>,
 }
 
@@ -40,8 +40,8 @@ fn frames_of(chunks: &Range<u32>) -> Range<u32> {
     chunks.start * CHUNK_FRAMES..chunks.end * CHUNK_FRAMES + TAIL_FRAMES
 }
 
-/// The windows of an edit, or `None` if its source is simply what one shot starts from. `is_enlarged` says that the
-/// upscaler takes the source to `canvas`.
+/// The windows of an edit, or `None` if the whole source is sampled as one shot and nothing is spliced. `is_enlarged`
+/// says that the upscaler takes the source to `canvas`.
 pub fn windows_of(
     spec: &Rc<ShotSpec>,
     source: &Recording,
@@ -103,7 +103,7 @@ pub fn windows_of(
 /// The frames of each window of a scene.
 type SceneWindows = Vec<Range<u32>>;
 
-/// The scenes that redo these ranges of a source which has so many `frames`.
+/// Groups `ranges`, in seconds, into scenes. Returns a span for each range, and each scene's windows.
 fn scenes_around(ranges: Vec<[f64; 2]>, frames: u32, is_one_shot: bool) -> (Vec<Span>, Vec<SceneWindows>) {
     let (mut spans, mut scenes, chunks) = (Vec::new(), Vec::<Range<u32>>::new(), chunks_in(frames).max(1));
     for range in ranges {
@@ -160,7 +160,7 @@ fn merged(redo: &[[f64; 2]], source_seconds: f64) -> Result<Vec<[f64; 2]>> {
     Ok(if all.is_empty() { vec![[0.0, f64::MAX]] } else { all })
 }
 
-/// The chunks of a scene that redoes these frames. They are at least a usual shot, around the frames' middle.
+/// The chunks of a scene that redoes these frames. A scene shorter than a usual shot grows on both sides.
 fn with_context(redone: &Range<u32>, source_chunks: u32) -> Range<u32> {
     let first = redone.start.saturating_sub(CONTEXT_FRAMES) / CHUNK_FRAMES;
     let end = chunks_in(redone.end + CONTEXT_FRAMES).min(source_chunks);
@@ -194,7 +194,7 @@ fn settings_of<'a>(
     own
 }
 
-/// Leaves each keyframe and guide only with the first window that has its frame. Each window comes with its first frame.
+/// Gives each keyframe and guide to the first window that has its frame. A window is its first frame and its settings.
 fn place_keyframes_and_guides(whole: &ShotSettings, frames: u32, windows: &mut [(u32, ShotSettings)]) {
     let window_of = |frame: i64, flag: &str, path: &Path| {
         let holds = |(first, own): &(u32, ShotSettings)| {

@@ -1,4 +1,4 @@
-//! The server's own settings, which lie under those of every request.
+//! The settings that the server was started with, which are the defaults of every request.
 
 use super::folder::JobFolder;
 use super::options::ServerOptions;
@@ -18,14 +18,14 @@ use std::path::{Path, PathBuf};
 const LORA_DEPTH_MAX: usize = 4;
 
 pub struct Defaults {
-    /// What a request may override. A job keeps these as they were when it was accepted.
+    /// The settings that a request may override. A job keeps these as they were when it was accepted.
     pub of_video: Settings,
     /// The weights, the device and the memory.
     of_run: Settings,
     lora_folders: Vec<PathBuf>,
     /// The files of `--lora`.
     own_loras: Vec<PathBuf>,
-    /// What the page needs to know of the server.
+    /// The reply to `GET /v1/server`, apart from the list of LoRAs.
     description: Value,
     pub has_gpu: bool,
 }
@@ -59,7 +59,7 @@ impl Defaults {
         Ok(Self { of_video, of_run, lora_folders, own_loras, description, has_gpu: false })
     }
 
-    /// A request with nothing but a prompt, which would be written to `folder`.
+    /// A request with only a prompt, for checking the defaults at start. Its output is in `folder`, but it never runs.
     pub fn trial(&self, folder: &Path) -> Result<Submission> {
         let mut settings = self.of_video.clone();
         (settings.shot.prompt, settings.run.preferences.output) =
@@ -68,7 +68,7 @@ impl Defaults {
         Submission::new(settings.over(&self.of_run), Like::default(), Vec::new())
     }
 
-    /// Adds what has become of [`Self::trial`].
+    /// Fills in the description with the device, the size and the length that [`Self::trial`] resolved to.
     pub fn describing(mut self, trial: &Resolved) -> Self {
         let request = &trial.takes[0].shots[0].request;
         self.description["model"] = MODEL.into();
@@ -102,18 +102,18 @@ impl Defaults {
         loras
     }
 
-    /// All the settings of a job whose own are `of_video`.
+    /// The settings to run a job with: `of_video`, the paths in its folder, and the server's weights and device.
     pub fn settings_for(&self, of_video: Settings, folder: &JobFolder, saves_latents: bool) -> Settings {
         let mut settings = folder.locate(of_video);
         settings.run.preferences.output = Some(folder.new_video());
-        // Uploaded latents must not lead to a soundtrack among the server's files.
+        // Latents record their soundtrack's path, with which an upload could name any of the server's files.
         settings.shot.edit.no_soundtrack = settings.shot.edit.soundtrack.is_none();
         settings.takes.save_latents = saves_latents.then(|| folder.latents());
         settings.over(&self.of_run)
     }
 }
 
-/// A path that a server in another working folder would find too. What is not on this machine may be on the Hub.
+/// The absolute path of a file, so that a restart in another folder finds it. A Hub id is left as it is.
 fn full_path(path: &Path) -> PathBuf {
     std::path::absolute(path).ok().filter(|full| full.exists()).unwrap_or(path.into())
 }

@@ -24,7 +24,7 @@ pub struct InputRoom {
     pub used_bytes: AtomicU64,
 }
 
-/// Dropping it removes the folder, unless that has a record.
+/// A job's folder on disk. Dropping this removes the folder, unless it holds a `job.json`.
 pub struct JobFolder {
     pub id: String,
     pub path: PathBuf,
@@ -63,7 +63,7 @@ impl JobFolder {
         self.path.join("thumbnail.jpg")
     }
 
-    /// The path of another input, relative to this folder. It keeps what is harmless of the client's name for the file.
+    /// Makes a place for a new input, and returns its relative path. The client's `name` loses any unsafe characters.
     pub fn new_input(&self, name: &str) -> Answer<PathBuf> {
         let index = self.inputs.fetch_add(1, SeqCst);
         if index >= INPUTS_MAX {
@@ -102,7 +102,7 @@ impl JobFolder {
         Ok(copy)
     }
 
-    /// The settings of `other`'s job, with copies of its inputs in this folder.
+    /// Copies the inputs that `settings` name from `other` into this folder, and points the settings at the copies.
     pub fn adopt(&self, mut settings: Settings, other: &Self) -> Answer<Settings> {
         for path in own_paths(&mut settings) {
             *path = self.copy_in(&other.path.join(&path))?;
@@ -118,7 +118,7 @@ impl JobFolder {
         settings
     }
 
-    /// A message that names its inputs as the client did, without their folders.
+    /// Strips the server's folders from the paths of this job's inputs in a message.
     pub fn with_plain_names(&self, mut message: String) -> String {
         for index in 0..INPUTS_MAX {
             message = message.replace(&format!("{}/{INPUTS}/{index}/", self.path.display()), "");
@@ -136,7 +136,7 @@ impl JobFolder {
     }
 }
 
-/// The paths that lie in a job's folder. The server's defaults have full paths, and a LoRA may be on the Hub.
+/// The paths that are relative to a job's folder. That leaves out LoRAs and the files of the server's defaults.
 fn own_paths(settings: &mut Settings) -> impl Iterator<Item = &mut PathBuf> {
     settings
         .paths_mut()
@@ -154,7 +154,7 @@ impl Drop for JobFolder {
     fn drop(&mut self) {
         self.room.used_bytes.fetch_sub(self.input_bytes.load(SeqCst), SeqCst);
         if !self.record().exists() {
-            // What stays is removed when the server next starts.
+            // If this fails, the next server removes the folder when it starts.
             _ = fs::remove_dir_all(&self.path);
         }
     }

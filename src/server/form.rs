@@ -60,7 +60,7 @@ pub async fn read(headers: &HeaderMap, body: Body, folder: &JobFolder, timeout: 
     read_json(&text, folder).await
 }
 
-/// The body's chunks. It fails if they come too slowly, or run too far ahead of the `stored_bytes` of files.
+/// The body as a stream, which fails if it is too slow or too much is in memory. `stored_bytes` have gone to disk.
 fn paced(body: Body, timeout: Duration, stored_bytes: Arc<AtomicU64>) -> impl Stream<Item = io::Result<Bytes>> + Send {
     let began = Instant::now();
     stream::unfold((body.into_data_stream(), 0u64), move |(mut body, read_bytes)| {

@@ -1,7 +1,7 @@
 //! Decides who may use the server.
 //!
-//! Another site's page can make a browser send requests to any address. Those carry its `Origin`, or a `Host` of its own
-//! if it has pointed its name at this machine, and both are refused.
+//! Another site's page can make a browser send requests here. Those carry that site's `Origin`, or its `Host` if it has
+//! pointed its name at this machine (DNS rebinding). Both are refused.
 
 use super::options::ServerOptions;
 use super::refusal::{Answer, Refusal};
@@ -25,7 +25,7 @@ pub struct Guard {
     address: SocketAddr,
     /// The names that `Host` may have, besides addresses.
     hosts: Vec<String>,
-    /// There is none if only this machine can connect.
+    /// The token that clients must give. There is none on loopback without `--allow-host`.
     token: Option<String>,
 }
 
@@ -41,7 +41,7 @@ impl Guard {
         Ok(Self { address, hosts, token })
     }
 
-    /// The token follows a `#`, which a browser sends to no one.
+    /// The page's address. Any token follows a `#`, so the browser leaves it out of requests.
     pub fn link(&self) -> String {
         let port = self.address.port();
         let place = if self.address.ip().is_unspecified() {
@@ -77,7 +77,7 @@ impl Guard {
         if is_own_origin && is_own_site { Ok(()) } else { Err(forbidden("another site's page cannot use this server")) }
     }
 
-    /// Takes the token from `Authorization`, or from the page's cookie.
+    /// Refuses a request that has the token neither in `Authorization` nor in the page's cookie.
     pub fn check_token(&self, headers: &HeaderMap) -> Answer<()> {
         let Some(token) = &self.token else { return Ok(()) };
         let bearer = text_of(headers, "authorization").and_then(|value| value.split_once(' ')).map(|(_, token)| token);
@@ -98,7 +98,7 @@ impl Guard {
         Some(format!("{}{token}; Path=/v1; Max-Age={COOKIE_SECONDS}; HttpOnly; SameSite=Strict", self.cookie_start()))
     }
 
-    /// A host's ports share their cookies, so the name has the port in it.
+    /// The cookie's name and `=`. The name has the port in it, since a host's ports share their cookies.
     fn cookie_start(&self) -> String {
         format!("h3run_{}=", self.address.port())
     }

@@ -13,7 +13,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio_io_timeout::TimeoutStream;
 
-/// With its file, a connection takes two of the 1,024 descriptors that a process usually has.
+/// The most connections at once. Each takes a socket and perhaps a file, and a process usually has 1,024 descriptors.
 const CONNECTIONS_MAX: usize = 256;
 const HEADER_BYTES_MAX: usize = 64 << 10;
 /// The threads that read and write files for clients.

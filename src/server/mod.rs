@@ -4,8 +4,8 @@
 //! HTTP --guard--> form --order--> Settings --planner--> the queue, on disk --worker--> an MP4
 //! ```
 //!
-//! One thread speaks HTTP, one plans what is submitted, and one runs a job at a time. Each of the last two has an engine
-//! of its own, so a running job delays no answer.
+//! One thread speaks HTTP, one plans what is submitted, and one runs a job at a time. The planner and the worker each
+//! have an engine, so a running job delays no answer.
 
 mod content;
 mod defaults;
@@ -50,7 +50,7 @@ pub struct Server {
 }
 
 impl Server {
-    /// Takes the address and the folder, and reads the queue that an earlier server has left there.
+    /// Binds the address, locks the output folder, and loads the queue that an earlier server has left there.
     pub fn open(options: ServerOptions, folder: &Path) -> Result<Self> {
         let listener = TcpListener::bind(options.listen).map_err(|cause| {
             let error = Error::bad_input("it cannot be listened on").at(format!("--listen {}", options.listen));
@@ -61,7 +61,7 @@ impl Server {
         Ok(Self { listener, guard, queue, options })
     }
 
-    /// The folder of the server's own files.
+    /// The folder `h3run-queue/`, which holds the token and the jobs.
     pub fn own_folder(&self) -> &Path {
         self.queue.folder()
     }

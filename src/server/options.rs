@@ -42,7 +42,7 @@ fn duration(text: &str) -> Result<Duration, &'static str> {
     seconds.map(Duration::from_secs_f64).ok_or("give seconds, from 0.1 to 10000000")
 }
 
-/// The command line's ways of speaking, which the server borrows.
+/// Functions from `cli` with which the server words events and prints its log.
 #[derive(Clone, Copy)]
 pub struct Console {
     /// Puts an event into the lines that the command line would print for it.

@@ -33,7 +33,7 @@ pub enum Kind {
 
 pub struct Order {
     pub settings: Settings,
-    /// For an extension, the frames that it is to add, and those of the video before if they are known.
+    /// For an extension by `seconds`: the frames to add, and the frames of the original unless that is an upload.
     pub extension: Option<(u32, Option<u32>)>,
     pub remixed_from: Option<String>,
 }
@@ -43,7 +43,7 @@ struct Reader<'a> {
     queue: &'a Queue,
     defaults: &'a Defaults,
     keys: Vec<String>,
-    /// The fields of a batch's line.
+    /// The fields so far, in the form that a batch's line has.
     fields: Vec<(String, Value)>,
     size: Option<[u32; 2]>,
     /// The video of the server's that is edited or continued.
@@ -199,7 +199,7 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// What lies under the request's `own` settings: those of the video that it starts from, or else the server's.
+    /// The defaults for what the request leaves out: those of the video that it starts from, or else the server's.
     fn below(&self, kind: &Kind, own: &Settings) -> Answer<Settings> {
         if let Kind::Remix(video) = kind {
             let mut earlier = video.record.settings()?.left_by(own);
@@ -224,7 +224,7 @@ impl Reader<'_> {
                     (earlier.shot.schedule, earlier.weights.lora, earlier.run.lossy);
             }
         }
-        // A video gives the canvas, and a source the length too.
+        // The server's default size must not override the video's own, nor its default length that of a source.
         let SizeSettings { num_frames, seconds, .. } = below.shot.size;
         if edit.source.is_some() {
             (below.shot.size, below.shot.schedule.draft_passes) = (SizeSettings::default(), None);
@@ -239,7 +239,7 @@ impl Reader<'_> {
     }
 }
 
-/// Asks for the least canvas that covers `size`, and crops the video to that.
+/// Asks for the smallest canvas that covers `size`, and crops the video to that.
 fn set_size(settings: &mut Settings, size: [u32; 2]) -> Answer<()> {
     if settings.shot.size.has_shape() {
         return Err(Refusal::bad_field("size", "width, height or aspect gives the shape too; leave one out"));

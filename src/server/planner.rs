@@ -29,7 +29,7 @@ pub struct Planner(mpsc::Sender<(Order, Arc<JobFolder>, oneshot::Sender<Answer<P
 pub struct Plan {
     /// The order's settings, with no seed.
     pub settings: Settings,
-    /// A job is to be made for each.
+    /// The seeds, each of which becomes a job.
     pub seeds: Vec<u64>,
     pub outcome: Outcome,
     pub passes: u32,
@@ -40,11 +40,11 @@ pub struct Plan {
 }
 
 impl Planner {
-    /// `held_budget_bytes` is the budget of the worker's engine while that holds an arena, and otherwise 0.
+    /// Starts the thread. `held_budget_bytes` is the worker's budget while it holds an arena, and otherwise 0.
     pub fn start(defaults: Arc<Defaults>, held_budget_bytes: Arc<AtomicU64>, console: Console) -> Result<Self> {
         let (sender, orders) = mpsc::channel::<(Order, Arc<JobFolder>, oneshot::Sender<Answer<Plan>>)>();
         let work = move || {
-            // It keeps the checkpoint open, since opening a LoRA can read a gigabyte.
+            // One engine serves all plans and keeps the weights' files open, since opening a LoRA can read a gigabyte.
             let mut engine = Engine::default();
             for (order, folder, reply) in orders {
                 let budget = Some(Bytes(held_budget_bytes.load(SeqCst))).filter(|budget| budget.0 > 0);

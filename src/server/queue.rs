@@ -1,7 +1,7 @@
 //! Every job that the server knows, in memory and on disk.
 //!
-//! A job exists from when its record is written until that is removed. It is finished from when its video has its name
-//! in the output folder. Each of those is one step of the file system, so a kill can lose no job and repeat none.
+//! A job is accepted by writing its record, finished by renaming its video into the output folder, and deleted by
+//! removing the record. Each of those is atomic, so a kill can lose no job and repeat none.
 
 use super::folder::{ID_START, InputRoom, JobFolder};
 use super::options::ServerOptions;
@@ -23,7 +23,7 @@ use std::time::Duration;
 use tokio::sync::broadcast;
 
 const FOLDER: &str = "h3run-queue";
-/// A client that falls further behind than this is cut off, and then asks for the list again.
+/// The most events that a client may fall behind. Its stream then ends, and it must ask for the list again.
 const EVENTS_MAX: usize = 256;
 const DELETED_MAX: usize = 100;
 
@@ -32,9 +32,9 @@ pub struct Queue {
     folder: PathBuf,
     room: Arc<InputRoom>,
     length_max: usize,
-    /// It is never held while the disk is written, so that no answer waits for that.
+    /// The jobs in memory. This lock is never held during a write, so no answer waits for the disk.
     state: Mutex<State>,
-    /// Held through each change of the disk, and of the state that goes with it.
+    /// The lock that makes a write and its change of `state` one step. It is taken before `state`.
     disk: Mutex<()>,
     has_work: Condvar,
     events: broadcast::Sender<Change>,
@@ -117,7 +117,7 @@ impl Queue {
         }
         let video = Video { record: JobRecord::read(&folder.record())?.into(), folder: folder.into(), running: None };
         let (number, file) = (video.record.number, self.video_file(&video));
-        // Its owner has deleted the video, or a client was deleting it.
+        // The MP4 was removed by hand, or the server was killed halfway through deleting the job.
         if video.is_completed() && !file.exists() {
             return fs::remove_file(video.folder.record()).map_err(Error::failed);
         }
@@ -154,7 +154,7 @@ impl Queue {
         video.ok_or_else(|| Refusal::not_found(format!("there is no video {id:?}")))
     }
 
-    /// The number of a video, which may have been deleted just now. A client can then delete as it pages through the list.
+    /// The number of a video, even a recently deleted one, so that a client can delete as it pages through the list.
     pub fn number_of(&self, id: &str) -> Answer<u64> {
         let deleted = self.state().deleted.iter().find(|(own, _)| own == id).map(|&(_, number)| number);
         deleted.map_or_else(|| Ok(self.find(id)?.record.number), Ok)
@@ -236,7 +236,7 @@ impl Queue {
         Ok(videos)
     }
 
-    /// Removes a job and its video, and stops it if it is running. Its folder goes once nothing uses that.
+    /// Removes a job and its video, and stops it if it is running. The last user of its folder removes that.
     pub fn delete(&self, id: &str) -> Answer<()> {
         let (_disk, video) = (self.disk(), self.find(id)?);
         let file = self.video_file(&video);
@@ -308,7 +308,7 @@ impl Queue {
         Ok(())
     }
 
-    /// Ends a job, unless it has been deleted. Without a `failure`, its video gets its name in the output folder.
+    /// Ends a job, unless it has been deleted. Without a `failure`, its video moves to the output folder.
     pub fn finish(&self, number: u64, failure: Option<Failure>) -> Result {
         let _disk = self.disk();
         let Some(video) = self.state().videos.get(&number).cloned() else { return Ok(()) };
@@ -326,7 +326,7 @@ impl Queue {
             }
         }
         let record = JobRecord { completed_at: Some(now()), failure, ..JobRecord::clone(&video.record) };
-        // If a full disk keeps this from being written, the job still ends here, and the next server looks at it again.
+        // If the disk is full, the job still ends in memory. The next server finds it unfinished.
         let written = record.write(&video.folder.record());
         self.change(number, |video| (video.record, video.running) = (record.into(), None));
         written

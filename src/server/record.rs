@@ -16,7 +16,7 @@ pub struct JobRecord {
     pub version: u32,
     /// Its place in the queue. Later jobs have higher numbers.
     pub number: u64,
-    /// Times are in seconds since 1970.
+    /// When it was accepted, in seconds since 1970.
     pub created_at: u64,
     pub completed_at: Option<u64>,
     /// Its settings as flags, with the server's defaults as they were then. Inputs are relative to the job's folder.
@@ -25,17 +25,17 @@ pub struct JobRecord {
     #[serde(flatten)]
     pub outcome: Outcome,
     pub failure: Option<Failure>,
-    /// How often it has been begun since it last finished a pass.
+    /// How many times it has started since it last finished a pass.
     pub fruitless_starts: u32,
 }
 
-/// What planning has said that a job will make.
+/// What a job will make, according to its plan.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct Outcome {
     pub size: [u32; 2],
     /// The length, at 24 frames a second.
     pub frames: u32,
-    /// Whether its latents give the whole video. They do not if a clip or a sound goes into the MP4 as it is.
+    /// Whether decoding its latents gives the whole video. It does not with a clip, a soundtrack or music.
     pub has_whole_latents: bool,
     /// The time by the plan, before it is corrected by the pace of earlier jobs.
     pub planned_seconds: f64,
@@ -61,7 +61,7 @@ impl JobRecord {
         serde_json::from_value(fields).map_err(damaged)
     }
 
-    /// Once this returns, the record outlasts a power cut.
+    /// Writes the record atomically, and syncs it so that it outlasts a power cut.
     pub fn write(&self, path: &Path) -> Result {
         let file = PendingFile::of_own(path)?;
         file.attempt(|mut file| file.write_all(&serde_json::to_vec_pretty(self)?))?;

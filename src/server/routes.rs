@@ -34,7 +34,7 @@ const PAGE: [(&str, &str, &str); 7] = [
     ("/videos.js", "text/javascript; charset=utf-8", include_str!("page/videos.js")),
 ];
 
-/// These keep other sites from framing the page or showing its videos, and the page from running any script but its own.
+/// The headers of every reply. Other sites cannot frame the page or show its videos, and it runs only its own scripts.
 const HEADERS: [(&str, &str); 5] = [
     ("content-security-policy", "default-src 'self'; img-src 'self' blob:; base-uri 'none'; frame-ancestors 'none'"),
     ("cross-origin-resource-policy", "same-origin"),
@@ -75,7 +75,7 @@ pub fn router(service: Service, guard: Guard) -> Router {
         .with_state(Arc::new(service))
 }
 
-/// The page's own files hold nothing private, and a link from elsewhere may lead to them.
+/// Checks a request, and adds [`HEADERS`] to its reply. The page's own files are public, and need only a known `Host`.
 async fn guarded(State(guard): State<Arc<Guard>>, request: Request, next: Next) -> Response {
     let (headers, is_page) = (request.headers(), PAGE.iter().any(|(path, ..)| *path == request.uri().path()));
     let mut checked = guard.check_host(headers);

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::Semaphore;
 
-/// The requests whose bodies are read at once. Others wait their turn.
+/// The most requests that are read and planned at once. Others wait their turn.
 const SUBMISSIONS_MAX: usize = 8;
 
 pub struct Service {
@@ -96,7 +96,7 @@ fn jobs_of(plan: Plan, folder: Arc<JobFolder>, remixed_from: Option<String>, que
     Ok(jobs)
 }
 
-/// Runs work that waits for the disk or for ffmpeg, which would hold up every other client.
+/// Runs blocking work on another thread. Waiting for the disk or ffmpeg on this one would hold up every client.
 pub async fn off_this_thread<T: Send + 'static>(work: impl FnOnce() -> Answer<T> + Send + 'static) -> Answer<T> {
     tokio::task::spawn_blocking(work).await.map_err(|_| Error::failed("the request failed, which is a bug"))?
 }

@@ -25,7 +25,7 @@ pub struct Video {
 pub struct Running {
     pub percent: u32,
     pub stage: Option<StageProgress>,
-    /// The latest preview as a JPEG, and the passes that it comes after.
+    /// The latest preview: how many passes were done, and the JPEG.
     pub preview: Option<(u32, Bytes)>,
 }
 
@@ -34,7 +34,7 @@ impl Video {
         !self.record.is_unfinished() && self.record.failure.is_none()
     }
 
-    /// `pace` is the ratio of real time to planned time, if that is known.
+    /// The video object of the API. `pace` is the ratio of real time to planned time, if that is known.
     pub fn to_json(&self, pace: Option<f64>) -> Value {
         let (record, outcome) = (&self.record, &self.record.outcome);
         let (status, percent) = match &self.running {
@@ -69,7 +69,7 @@ pub fn seconds_text(frames: u32) -> String {
     ((f64::from(frames) / f64::from(FRAMES_PER_SECOND) * 1000.0).round() / 1000.0).to_string()
 }
 
-/// The flags under the keys of a request, each with a list of its values. Files go by their last names.
+/// The flags under the keys of a request, each with a list of its values. Files lose their folders.
 pub fn public_settings(flags: &[String]) -> Map<String, Value> {
     let mut settings = Map::new();
     for flag in flags.iter().filter_map(|flag| flag.strip_prefix("--")) {

@@ -21,7 +21,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-/// A job that the server has died in this often, with no pass to show for it, is taken to be the cause.
+/// How often a job may start without finishing a pass. After that, it is taken to be what kills the server.
 const FRUITLESS_STARTS_MAX: u32 = 16;
 const PROGRESS_PERIOD: Duration = Duration::from_millis(500);
 const THUMBNAIL_PIXELS_MAX: u32 = 640;
@@ -33,6 +33,7 @@ pub struct Worker {
     held_budget_bytes: Arc<AtomicU64>,
 }
 
+/// What the worker's thread needs to run jobs.
 struct Shop {
     queue: Arc<Queue>,
     defaults: Arc<Defaults>,
@@ -42,7 +43,7 @@ struct Shop {
 
 impl Worker {
     pub fn start(queue: Arc<Queue>, defaults: Arc<Defaults>, idle: Duration, console: Console) -> Result<Self> {
-        // A GPU's first estimate goes by its rates. The CPU has none until it has made a video.
+        // Planned times are for a GPU, so the CPU has no estimates until it has made a video.
         if defaults.has_gpu {
             queue.set_pace(1.0);
         }
@@ -122,7 +123,7 @@ impl Shop {
 
         let watcher = Arc::new(Watcher::new(self, video.clone()));
         let listening = Arc::downgrade(&watcher);
-        // A thread of the job's may outlive it, and what that says no longer counts.
+        // The reference is weak, so that events from a thread that outlives the job are dropped.
         let events = EventSink::new(move |event| listening.upgrade().map_or((), |watcher| watcher.hear(event)));
         let resolved = engine.resolve(submission, Purpose::Run, Control { events, stop })?;
         self.held_budget_bytes.store(resolved.planners.budget().bytes, SeqCst);
@@ -242,7 +243,7 @@ impl Watcher {
     }
 }
 
-/// The size at which the longer side is at most `pixels_max`.
+/// Scales a size down until its longer side is at most `pixels_max`.
 fn shrunk(size: [u32; 2], pixels_max: u32) -> [u32; 2] {
     let longer = size[0].max(size[1]).max(pixels_max);
     size.map(|side| (side * pixels_max / longer).max(1))

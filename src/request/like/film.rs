@@ -34,7 +34,7 @@ pub fn shots_of(source: &Recording) -> Vec<FilmShot> {
     shots
 }
 
-/// Places the shots one after another. What the film continues counts as a part of the first.
+/// Places the shots one after another. The video of the film's `--continue` counts as a part of the first.
 fn laid_out(record: OwnRecord) -> Option<Vec<FilmShot>> {
     let mut shots = Vec::<FilmShot>::new();
     if record.shots.is_empty() {

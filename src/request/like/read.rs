@@ -11,7 +11,7 @@ use crate::request::settings::{Layer, Settings};
 use crate::store::fingerprint::WeightRecords;
 use std::path::Path;
 
-/// What the file gives, apart from all that the typed settings override. Every file in it has been found.
+/// The settings from the file of `--like`, less those that typed flags override. The files that they name are found.
 #[derive(Default)]
 pub struct Like {
     pub settings: Settings,

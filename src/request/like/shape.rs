@@ -23,7 +23,7 @@ impl Shape {
         Self { width, height, ..Self::default() }
     }
 
-    /// The `--aspect` to stand in for the width and the height, if `typed` hides those and gives no shape itself.
+    /// The `--aspect` that keeps the video's shape when a typed `--short-edge` replaces its width and height.
     /// `short_edge` is the one that the video was made with.
     pub fn aspect_for(&self, typed: SizeSettings, short_edge: Option<u32>) -> Option<f64> {
         let has_own_shape = typed.aspect.is_some() || (typed.width.is_some() && typed.height.is_some());

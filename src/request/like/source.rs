@@ -1,7 +1,7 @@
 //! The prompt and the settings that a `--source` gives its edit, if h3run made it.
 //!
-//! It gives no seed, which would draw what is to be redone again as it was, and nothing lossy, since a draft is often
-//! the source of the final video.
+//! It gives no seed, since the same noise would tend to give the same result again. It gives nothing lossy, since a
+//! draft is often the source of the final video.
 
 use super::finder::Finder;
 use super::read::Like;
@@ -14,7 +14,7 @@ use h3run_plan::FRAMES_PER_SECOND;
 use std::path::Path;
 
 impl Like {
-    /// What the source of `typed` gives, apart from all that `typed` overrides. `saved` only helps to find the weights.
+    /// The settings from `--source`, less those that `typed` overrides. `saved` only helps to find the weights.
     pub fn of_source(typed: &Settings, saved: &Settings) -> Result<Settings> {
         let Some(source) = typed.shot.edit.source.as_ref().filter(|_| typed.takes.like.is_none()) else {
             return Ok(Settings::default());
@@ -23,7 +23,7 @@ impl Like {
         let finder = Finder::new(source, typed, saved, &record.tags.weights);
         let blame = |error: Error| error.at(format!("--source {}", source.display()));
         let mut weights = Settings { weights: record.run.weights.clone(), ..Settings::default() };
-        // The upscaler would act on the source, which is for the user to ask.
+        // An inherited `--upscaler` would enlarge the source, which the user has not asked for.
         weights.weights.upscaler = None;
         // The source's schedule would not suit the LoRAs of the saved defaults.
         weights.weights.no_lora = weights.weights.lora.is_empty() && !saved.weights.lora.is_empty();

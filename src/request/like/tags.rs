@@ -25,7 +25,7 @@ pub struct VideoTags {
     /// The tags of each shot, if the video is a film.
     #[serde(default)]
     pub shots: Vec<ShotTags>,
-    /// The shots of the film that it is an edit of, if it took its prompts from those.
+    /// For an edit that took its prompts from a film, the shots of that film.
     #[serde(default)]
     pub source_shots: Vec<SourceShot>,
     /// A sound that `h3run decode` was given, and that the picture was not made to fit.
@@ -55,8 +55,9 @@ pub struct ShotTags {
     /// A record for each flag that names a file. The list is written only if two files have the same name.
     #[serde(default)]
     pub files_in_order: Vec<FileRecord>,
-    /// In a film, the first frame that the shot adds, and whether its soundtrack is for it alone.
+    /// In a film, the first frame that the shot adds.
     pub first_new_frame: Option<u32>,
+    /// Whether its soundtrack is for this shot alone, and not for the whole film.
     #[serde(default)]
     pub has_own_soundtrack: bool,
     /// How its inputs met the canvas. The releases that wrote none stretched them.

@@ -23,7 +23,7 @@ function reconnectSoon() {
   retry = setTimeout(connect, RETRY_MS);
 }
 
-/** A `token` is exchanged for a cookie, which scripts cannot read. */
+/** Connects to the server and follows its events. A `token` is exchanged for a cookie, which scripts cannot read. */
 async function connect(token) {
   let server;
   try {

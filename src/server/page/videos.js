@@ -18,7 +18,7 @@ const [queue, gallery, more, notice, dialog] = ["queue", "gallery", "more", "not
 const followUp = dialog.querySelector("form");
 /** Each video that is shown, with its card, by its id. */
 const shown = new Map();
-/** While a list is on its way: the ids that events have told of, whose entries in that list are out of date. */
+/** The ids that events have changed or deleted. A list that was asked for earlier must not overwrite them. */
 const changed = new Set();
 let oldestListed, following;
 
@@ -146,7 +146,7 @@ function upscaleEdges(video) {
   return own < 360 ? [2 * own] : [1080, 1440].filter((edge) => edge > own);
 }
 
-/** A range to redo begins at `pausedAt`, the second at which the player stands. */
+/** Opens the dialog to continue, redo or upscale. A range to redo begins at `pausedAt`, the player's position. */
 function openFollowUp(action, video, pausedAt) {
   following = { action, video };
   const { prompt, start, end, short_edge: edge } = followUp.elements;

@@ -53,7 +53,7 @@ impl Graph {
 }
 
 impl Node {
-    /// The inputs that have grown under one name, such as `ref_images.ref_image_0`, in the order of their numbers.
+    /// The numbered inputs of a group, such as `ref_images.ref_image_0`, in the order of their numbers.
     pub fn inputs_under(&self, group: &str) -> Vec<&str> {
         let names = self.inputs.keys().filter(|name| name.split_once('.').is_some_and(|(own, _)| own == group));
         let mut names = Vec::from_iter(names.map(String::as_str));

@@ -255,7 +255,7 @@ impl<'a> Reader<'a> {
         self.expect(node, "denoise", 1.0, "; to start from a clip, give --source and --strength");
         self.expect(node, "start_at_step", 0.0, "");
         match self.values.number(node, "steps").map(|steps| steps as u32) {
-            // `simple` picks whole timesteps, so its steps are even only if their number divides those.
+            // `simple` picks whole timesteps, so its steps are evenly spaced only if their number divides 1000.
             Some(steps @ 1..=PASSES_MAX) if !TIMESTEPS.is_multiple_of(steps) => {
                 let timesteps = (0..steps).map(|step| (TIMESTEPS - TIMESTEPS * step / steps).to_string());
                 self.push("timesteps", Vec::from_iter(timesteps).join(","));

@@ -8,7 +8,7 @@ use serde_json::Value;
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeSet;
 
-/// The most links that are followed, which ends a circle of them. A template takes about fifty.
+/// The most links that are followed, so that a cycle cannot hang. A template takes about fifty.
 const LINKS_MAX: u32 = 20_000;
 const DEPTH_MAX: u32 = 64;
 /// ComfyUI's megapixel.
