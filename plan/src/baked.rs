@@ -39,7 +39,7 @@ macro_rules! envelopes {
     };
 }
 
-/// The requests of the README's commands and tables. Any other is planned at start, in about 0.2 s.
+/// The usual requests. Any other is planned at start, in about 0.2 s.
 pub const BAKED_ENVELOPES: &[BakedEnvelope] = envelopes![
     "480p-5s": Official Exact,
     "768p-5s": Official Exact,

@@ -36,6 +36,7 @@ pub fn about_take(states: &States, take: &Take, tags_each_shot: bool) -> Result<
         "continue": timeline.earlier.as_ref().map(|earlier| last_name(earlier.path())),
         "shots": shots,
         "windows": last.setup.spec.window.as_ref().map(|_| take.shots.len()),
+        "has_prompts_of_source": timeline.has_prompts_of_source().then_some(true),
         "source_shots": Vec::from_iter(source_shots),
         "weights": states.weights_of(&take.shots),
     })));
@@ -125,7 +126,7 @@ fn settings(states: &States, take: &Take, shot: &Shot) -> Result<Map<String, Val
     });
     // The MP4's description cannot hold a NUL, so a prompt that has one is also stored among the flags.
     let has_nul = shot.setup.spec.prompt.as_ref().is_some_and(|prompt| prompt.contains('\0'));
-    let has_nul = has_nul && take.timeline.source_shots.is_empty();
+    let has_nul = has_nul && !take.timeline.has_prompts_of_source();
     Ok(given_fields(of_run).chain(shot_settings(states, shot, has_nul)?).collect())
 }
 

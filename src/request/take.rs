@@ -23,7 +23,7 @@ pub struct Take {
 impl Take {
     /// The prompts of all a film's shots. The windows of an edit share one, unless they have a film's.
     pub fn prompt(&self) -> String {
-        if !self.timeline.source_shots.is_empty() {
+        if self.timeline.has_prompts_of_source() {
             return Vec::from_iter(self.timeline.source_shots.iter().map(|shot| shot.prompt.as_str())).join("\n\n");
         }
         let shots = if self.timeline.is_film { &self.shots[..] } else { &self.shots[..self.shots.len().min(1)] };

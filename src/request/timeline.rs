@@ -28,7 +28,7 @@ pub struct Timeline {
     pub music: Option<Music>,
     /// How the scenes go back into the source, if they are windows of one.
     pub splice: Option<Splice>,
-    /// The shots of the film that it edits, if its windows have their prompts.
+    /// The shots of the film that it edits, if its source is one.
     pub source_shots: Vec<FilmShot>,
     /// Whether it is a film, whose shots' states are kept so that a change redoes no more than it must.
     pub is_film: bool,
@@ -64,6 +64,12 @@ impl Timeline {
             Some(Splice::Latents(_)) => Vec::from_iter(Some(0..self.frames())),
             _ => self.scenes.iter().map(|scene| scene.frames.clone()).collect(),
         }
+    }
+
+    /// Whether it is an edit that was given no prompt, so that each window has that of a shot of its source.
+    pub fn has_prompts_of_source(&self) -> bool {
+        let window = self.setups.first().and_then(|setup| setup.spec.window.as_ref());
+        !self.source_shots.is_empty() && window.is_some_and(|window| window.whole.prompt.is_none())
     }
 
     pub fn clip_splice(&self) -> Option<&ClipSplice> {

@@ -5,7 +5,7 @@
 use super::edit::Recording;
 use super::like::Like;
 use super::settings::values::Dimensions;
-use super::settings::{KeepChoice, Layer, SamplerChoice, Settings};
+use super::settings::{Framing, KeepChoice, Layer, SamplerChoice, Settings};
 use crate::error::{Error, Result};
 use crate::weights::UpscalerChoice;
 use h3run_plan::{FRAMES_MAX, PATCH_PIXELS};
@@ -23,8 +23,9 @@ const REFUSED: [&str; 11] =
 
 /// The settings of an edit that upscales this file: the recipe, with `typed` overriding it.
 pub fn upscaling(file: &Path, typed: Settings) -> Result<Settings> {
-    let size = Recording::open(file, FRAMES_MAX)?.size();
-    let mut settings = upscaling_from(file, size, typed)?;
+    let source = Recording::open(file, FRAMES_MAX)?;
+    let framing = if source.latents().is_some() { Like::framing_of(file) } else { Framing::default() };
+    let mut settings = upscaling_from(file, source.size(), framing, typed)?;
     // With a prompt of its own, an edit leaves out the source's keyframes and references, as the recipe does.
     if settings.shot.prompt.is_none() && settings.shot.prompt_file.is_none() {
         settings.shot.prompt = Like::only_prompt_of(file);
@@ -32,25 +33,33 @@ pub fn upscaling(file: &Path, typed: Settings) -> Result<Settings> {
     Ok(settings)
 }
 
-/// As [`upscaling`], but given the source's size. It does not read the file, and so takes no prompt from it.
-pub fn upscaling_from(source: &Path, size: [u32; 2], mut typed: Settings) -> Result<Settings> {
+/// As [`upscaling`], but given the source's `size`, and the `framing` that gave the part of it which was shown. It does
+/// not read the file, and so takes no prompt from it.
+pub fn upscaling_from(source: &Path, size: [u32; 2], framing: Framing, mut typed: Settings) -> Result<Settings> {
     if let Some(flag) = typed.flags().into_iter().find(|flag| REFUSED.contains(&flag.name.as_str())) {
         let error = Error::bad_input("upscaling has no use for it").at(format!("--{}", flag.name));
         return Err(error.remedy("leave it out, or make an edit with --source and --upscaler"));
     }
+    if typed.shot.schedule.pass_count().is_some() && typed.shot.edit.strength.is_none() {
+        let error = Error::bad_input("those passes would start from noise, and lose the picture").at("--passes");
+        return Err(error.remedy("add --strength, or give --timesteps instead"));
+    }
+    let old_shown @ [width, height] = framing.crop.map_or(size, |Dimensions(crop)| crop);
     let short_edge = typed.shot.size.short_edge.take().unwrap_or(USUAL_SHORT_EDGE);
     let refuse = |problem: String, remedy| Err(Error::bad_input(problem).at("--short-edge").remedy(remedy));
-    if short_edge <= size[0].min(size[1]) {
-        return refuse(format!("the source is {}x{} already", size[0], size[1]), "give a larger one");
+    if short_edge <= width.min(height) {
+        return refuse(format!("the source is {width}x{height} already"), "give a larger one");
     }
     if !short_edge.is_multiple_of(2) {
         return refuse(format!("an MP4 cannot have {short_edge} rows"), "give an even number");
     }
-    let (canvas, shown) = sizes(size, short_edge);
+    let (canvas, shown) =
+        if old_shown == size { sizes(size, short_edge) } else { cropped_sizes(size, old_shown, short_edge) };
 
     let mut recipe = Settings::default();
     (recipe.shot.size.width, recipe.shot.size.height) = (Some(canvas[0]), Some(canvas[1]));
     recipe.run.framing.crop = (shown != canvas).then_some(Dimensions(shown));
+    recipe.run.framing.trim = framing.trim.filter(|_| typed.shot.size.frames().is_none());
     (recipe.shot.edit.source, recipe.weights.upscaler) = (Some(source.into()), Some(UpscalerChoice::Auto));
     // The two shapes differ too little for a stretch to show, whereas cropping would shift the picture.
     recipe.shot.inputs.fit = Some(crate::media::Fit::Stretch);
@@ -81,6 +90,16 @@ fn sizes([width, height]: [u32; 2], short_edge: u32) -> ([u32; 2], [u32; 2]) {
     (turned(canvas), turned(shown))
 }
 
+/// As [`sizes`], for a source of which only the `crop` was shown. The same part of the picture is shown again.
+fn cropped_sizes(size: [u32; 2], crop: [u32; 2], short_edge: u32) -> ([u32; 2], [u32; 2]) {
+    let scale = f64::from(short_edge) / f64::from(crop[0].min(crop[1]));
+    let scaled = |side: u32, multiple: u32| {
+        ((f64::from(side) * scale / f64::from(multiple)).round() as u32).saturating_mul(multiple)
+    };
+    let shown = crop.map(|side| scaled(side, 2));
+    ([0, 1].map(|axis| scaled(size[axis], PATCH_PIXELS).max(shown[axis].next_multiple_of(PATCH_PIXELS))), shown)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -94,5 +113,6 @@ mod tests {
         assert_eq!(sizes([768, 1344], 1080), ([1088, 1920], [1080, 1920]));
         assert_eq!(sizes([768, 768], 1080), ([1088, 1088], [1080, 1080]));
         assert_eq!(sizes([1024, 768], 1080), ([1440, 1088], [1440, 1080]));
+        assert_eq!(cropped_sizes([1280, 736], [1280, 720], 1080), ([1920, 1120], [1920, 1080]));
     }
 }

@@ -27,7 +27,7 @@ pub struct Windows {
     pub spans: Vec<Span>,
     /// The length of the result, at 24 frames a second.
     pub frames: u32,
-    /// The shots of the source, if it is a film from which the windows take their prompts.
+    /// The shots of the source, if it is a film. Without a prompt, the windows take theirs.
     pub film: Vec<FilmShot>,
 }
 
@@ -48,8 +48,12 @@ pub fn windows_of(
     canvas: [u32; 2],
     is_enlarged: bool,
 ) -> Result<Option<Windows>> {
-    let film = if spec.prompt.is_none() { shots_of(source) } else { Vec::new() };
-    let is_redone_whole = spec.settings.edit.redo.is_empty();
+    let (mut film, is_redone_whole) = (shots_of(source), spec.settings.edit.redo.is_empty());
+    if is_redone_whole && let Some(prompt) = &spec.prompt {
+        for shot in &mut film {
+            shot.prompt = prompt.clone();
+        }
+    }
     let asked_frames = spec.settings.size.frames().map(round_frames);
     let frames = asked_frames.map_or(source.frames(), |asked| asked.min(source.frames()));
     let chunks = chunks_in(frames).max(1);
@@ -62,7 +66,10 @@ pub fn windows_of(
             // The prompt of a single shot describes all of it, so such latents are redone in one piece.
             let whole_max = if is_redone_whole { *TRAINED_FRAMES.end() } else { Defaults::USUAL.frames };
             let has_windows = file.shape.canvas == canvas || (is_enlarged && is_redone_whole);
-            if asked_frames.is_some() || (frames <= whole_max && film.is_empty()) || !has_windows {
+            if asked_frames.is_some()
+                || (frames <= whole_max && (film.is_empty() || spec.prompt.is_some()))
+                || !has_windows
+            {
                 return Ok(None);
             }
         }
@@ -92,12 +99,22 @@ pub fn windows_of(
     }
     let shots = shots.into_iter().map(|(first_frame, settings)| {
         let window = Some(Window { first_frame, whole: spec.clone() });
-        let overlap = if settings.cut == Some(true) { 0 } else { OVERLAP_FRAMES };
-        let middle = first_frame + (overlap + settings.size.frames().unwrap_or(0)) / 2;
+        let middle = first_frame + middle_of_redone(&settings);
         let of_film = film.iter().rfind(|shot| shot.frames.start <= middle).map(|shot| shot.prompt.clone());
-        Rc::new(ShotSpec { settings, window, prompt: of_film.or(spec.prompt.clone()), ..ShotSpec::clone(spec) })
+        Rc::new(ShotSpec { settings, window, prompt: spec.prompt.clone().or(of_film), ..ShotSpec::clone(spec) })
     });
     Ok(Some(Windows { shots: shots.collect(), spans, frames, film }))
+}
+
+/// The frame of a window that lies in the middle of what it redoes.
+fn middle_of_redone(window: &ShotSettings) -> u32 {
+    let first = if window.cut == Some(true) { 0 } else { OVERLAP_FRAMES };
+    let end = window.size.frames().unwrap_or(0).max(first);
+    let in_frames =
+        |range: &[f64; 2]| range.map(|seconds| ((seconds * f64::from(FRAMES_PER_SECOND)) as u32).clamp(first, end));
+    let [start, stop] =
+        window.edit.redo.iter().map(in_frames).max_by_key(|[start, stop]| stop - start).unwrap_or([first, end]);
+    (start + stop) / 2
 }
 
 /// The frames of each window of a scene.

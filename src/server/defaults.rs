@@ -11,6 +11,7 @@ use crate::request::like::Like;
 use crate::request::settings::{Layer, Settings};
 use crate::weights::weight_files;
 use serde_json::{Value, json};
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
@@ -40,6 +41,7 @@ impl Defaults {
         (of_run.run.plan, of_run.sampling.no_preview) = (settings.run.plan.clone(), settings.sampling.no_preview);
         refuse_unused(settings, &of_video.clone().over(&of_run))?;
 
+        of_video.shot.edit.no_soundtrack = false;
         for (_, path) in of_video.paths_mut() {
             *path = full_path(path);
         }
@@ -77,6 +79,20 @@ impl Defaults {
         self.description["frames"] = request.frames.into();
         self.description["settings"] = public_settings(&flags_of(&self.of_video)).into();
         Self { has_gpu: trial.machine.gpu().is_some(), ..self }
+    }
+
+    /// A message for the client of a job, without the server's folders.
+    pub fn with_plain_names(&self, message: String, job: &JobFolder) -> String {
+        let named = [self.of_video.paths(), self.of_run.paths()].concat().into_iter().map(|(_, path)| full_path(&path));
+        let mut folders = Vec::from_iter(named.filter_map(|path| Some(path.parent()?.to_owned())));
+        folders.extend(self.lora_folders.iter().cloned().chain([job.path.clone()]).chain(std::env::home_dir()));
+        // A folder must go before those that hold it.
+        folders.sort_by_key(|folder| Reverse(folder.as_os_str().len()));
+        let mut message = job.with_plain_names(message);
+        for folder in folders.iter().filter(|folder| folder.is_absolute() && folder.parent().is_some()) {
+            message = message.replace(&format!("{}/", folder.display()), "");
+        }
+        message
     }
 
     pub fn description(&self) -> Value {
@@ -122,7 +138,7 @@ fn full_path(path: &Path) -> PathBuf {
 fn refuse_unused(settings: &Settings, used: &Settings) -> Result {
     let used = used.flags();
     let is_used = |name: &str| {
-        ["lora", "lora-strength", "no-config", "keep-going"].contains(&name)
+        ["lora", "lora-strength", "no-config", "keep-going", "no-lora"].contains(&name)
             || used.iter().any(|flag| flag.name == name)
     };
     match settings.flags().into_iter().find(|flag| !is_used(&flag.name)) {

@@ -96,9 +96,13 @@ impl JobFolder {
 
     /// Copies another job's file, so that this one does not depend on that job. Returns the copy's relative path.
     pub fn copy_in(&self, file: &Path) -> Answer<PathBuf> {
-        self.take_room(file.metadata().map_err(Refusal::of_disk)?.len())?;
+        let refusal = |cause: std::io::Error| match cause.kind() {
+            std::io::ErrorKind::NotFound => Refusal::not_found("that video's files have been removed from the server"),
+            _ => Refusal::of_disk(cause),
+        };
+        self.take_room(file.metadata().map_err(refusal)?.len())?;
         let copy = self.new_input(&last_name(file))?;
-        fs::copy(file, self.path.join(&copy)).map_err(Refusal::of_disk)?;
+        fs::copy(file, self.path.join(&copy)).map_err(refusal)?;
         Ok(copy)
     }
 

@@ -9,9 +9,11 @@
 
 mod content;
 mod defaults;
+mod fields;
 mod folder;
 mod form;
 mod guard;
+mod inherit;
 mod listener;
 mod options;
 mod order;

@@ -51,8 +51,9 @@ impl Planner {
                 let plan =
                     catch_unwind(AssertUnwindSafe(|| plan(&mut engine, order, &folder, &defaults, budget, console)));
                 let plan = plan.unwrap_or_else(|_| Err(Error::failed("planning failed, which is a bug")));
-                let plan =
-                    plan.map_err(|error| Refusal::from(error).with_message(|text| folder.with_plain_names(text)));
+                let plan = plan.map_err(|error| {
+                    Refusal::from(error).with_message(|text| defaults.with_plain_names(text, &folder))
+                });
                 drop(folder);
                 // The client may have gone away.
                 _ = reply.send(plan);
@@ -77,7 +78,7 @@ fn plan(
     budget: Option<Bytes>,
     console: Console,
 ) -> Result<Plan> {
-    let Order { mut settings, extension, .. } = order;
+    let Order { mut settings, added_frames, earlier_frames, .. } = order;
     let lines = Arc::new(Mutex::new(Vec::new()));
     let heard = lines.clone();
     let events = EventSink::new(move |event| {
@@ -95,7 +96,7 @@ fn plan(
     resolved.rehearse(&job)?;
 
     let (timeline, shot) = (&resolved.takes[0].timeline, &resolved.takes[0].shots[0]);
-    if let Some((added_frames, earlier_frames)) = extension {
+    if let Some(added_frames) = added_frames {
         let earlier_frames = earlier_frames.unwrap_or(timeline.frames() + OVERLAP_FRAMES - shot.request.frames);
         settings.run.framing.trim = Some(f64::from(earlier_frames + added_frames) / f64::from(FRAMES_PER_SECOND));
     }
@@ -104,11 +105,18 @@ fn plan(
     let mut warnings = Vec::from_iter(lines.iter().filter_map(|line| line.strip_prefix("warning: ")).map(String::from));
     let (setup, prompt) = (&shot.setup, shot.setup.spec.prompt.as_deref());
     warnings.extend(prompt.map(|prompt| slips(prompt, &setup.size)).unwrap_or_default());
-    let warnings = warnings.into_iter().map(|warning| folder.with_plain_names(warning)).collect();
+    let warnings = warnings.into_iter().map(|warning| defaults.with_plain_names(warning, folder)).collect();
     let names = Vec::from_iter(setup.files.iter().map(|file| last_name(&file.path)));
     let planned_seconds = PlannedSeconds::sum(&job.seconds(&rates_of(&resolved))).total();
     Ok(Plan {
-        outcome: Outcome { size, frames, has_whole_latents: has_whole_latents(timeline), planned_seconds, warnings },
+        outcome: Outcome {
+            size,
+            frames,
+            earlier_frames,
+            has_whole_latents: has_whole_latents(timeline),
+            planned_seconds,
+            warnings,
+        },
         passes: shot.passes(),
         arithmetic: resolved.planners.numerics(shot).to_string(),
         memory_bytes: job.memory.forecast.total_bytes(),

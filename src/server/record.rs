@@ -35,6 +35,8 @@ pub struct Outcome {
     pub size: [u32; 2],
     /// The length, at 24 frames a second.
     pub frames: u32,
+    /// How many of those are the frames of a video of the server's, which it continues.
+    pub earlier_frames: Option<u32>,
     /// Whether decoding its latents gives the whole video. It does not with a clip, a soundtrack or music.
     pub has_whole_latents: bool,
     /// The time by the plan, before it is corrected by the pace of earlier jobs.
@@ -71,7 +73,7 @@ impl JobRecord {
     }
 
     pub fn settings(&self) -> Result<Settings> {
-        parse::from_words(&self.flags, &keys_of::<Settings>())
+        settings_of(&self.flags)
     }
 
     /// The value of a flag that is given once.
@@ -82,6 +84,10 @@ impl JobRecord {
     pub fn is_unfinished(&self) -> bool {
         self.completed_at.is_none()
     }
+}
+
+pub fn settings_of(flags: &[String]) -> Result<Settings> {
+    parse::from_words(flags, &keys_of::<Settings>())
 }
 
 pub fn flags_of(settings: &Settings) -> Vec<String> {

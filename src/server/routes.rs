@@ -1,8 +1,8 @@
 //! The server's paths, and what each answers.
 
 use super::content::content;
+use super::fields::Kind;
 use super::guard::Guard;
-use super::order::Kind;
 use super::refusal::{Answer, Refusal};
 use super::service::{Service, off_this_thread};
 use super::video::MODEL;
@@ -15,6 +15,7 @@ use axum::response::{AppendHeaders, IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use futures_util::{StreamExt, stream};
+use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -81,6 +82,9 @@ async fn guarded(State(guard): State<Arc<Guard>>, request: Request, next: Next) 
     let mut checked = guard.check_host(headers);
     if !is_page {
         checked = checked.and_then(|()| guard.check_origin(headers)).and_then(|()| guard.check_token(headers));
+    }
+    if percent_decode_str(request.uri().path()).decode_utf8().is_err() {
+        checked = checked.and(Err(Refusal::not_found("the server has no such path")));
     }
     let mut response = match checked {
         Ok(()) => next.run(request).await,

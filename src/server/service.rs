@@ -1,10 +1,11 @@
 //! Takes a request from its body to its plan, and from there into the queue.
 
 use super::defaults::Defaults;
+use super::fields::Kind;
 use super::folder::JobFolder;
 use super::form;
 use super::options::ServerOptions;
-use super::order::{Kind, Order};
+use super::order::Order;
 use super::planner::{Plan, Planner};
 use super::queue::{NewJob, Queue};
 use super::record::flags_of;

@@ -143,13 +143,17 @@ impl Shop {
                 _ = self.queue.set_fruitless_starts(number, 0);
                 return log(&format!("{id}: stopped; the next server goes on with it"));
             }
-            Err(error) if error.kind() == ErrorKind::Interrupted => error,
+            Err(error) if error.kind() == ErrorKind::Interrupted => {
+                log(&format!("{id}: cancelled"));
+                error
+            }
             Err(error) => {
                 log(&format!("error: {id}: {error}"));
                 error
             }
         };
-        if let Err(error) = self.queue.finish(number, Some(failure_of(video, &error))) {
+        let message = self.defaults.with_plain_names(error.to_string(), &video.folder);
+        if let Err(error) = self.queue.finish(number, Some(Failure { code: code_of(error.kind()).into(), message })) {
             log(&format!("error: {id}: {error}"));
         }
     }
@@ -159,10 +163,6 @@ fn abandon(engine: Option<Engine>) {
     if let Some(engine) = engine {
         engine.abandon();
     }
-}
-
-fn failure_of(video: &Video, error: &Error) -> Failure {
-    Failure { code: code_of(error.kind()).into(), message: video.folder.with_plain_names(error.to_string()) }
 }
 
 /// Follows a job's events, on whichever thread they come from. None comes from the hot path.
@@ -211,11 +211,17 @@ impl Watcher {
                 _ = jpeg(&picture).map(|bytes| std::fs::write(self.video.folder.thumbnail(), bytes));
                 return;
             }
-            Event::Job(JobEvent::Resuming { .. }) => self.is_resumed.store(true, SeqCst),
+            Event::Job(JobEvent::Resuming { passes_done, passes, .. }) => {
+                self.is_resumed.store(true, SeqCst);
+                return (self.console.log)(&format!(
+                    "{}: Resuming after pass {passes_done} of {passes}",
+                    self.video.folder.id
+                ));
+            }
             _ => {}
         }
         for line in (self.console.words)(event) {
-            if line.starts_with("warning: ") || line.starts_with("Resuming") {
+            if line.starts_with("warning: ") {
                 (self.console.log)(&format!("{}: {line}", self.video.folder.id));
             }
         }

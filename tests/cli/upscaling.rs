@@ -45,6 +45,9 @@ fn upscaling_is_the_edit_that_the_docs_give_and_keeps_the_sound() {
     assert_eq!(old, new);
 
     sandbox.run("upscale take.mp4 --short-edge 32").fails(2, &["--short-edge", "32x32 already"]);
+    sandbox.run("upscale take.mp4 --passes 4").fails(2, &["--passes", "lose the picture"]);
+    let edit = sandbox.json("plan --source large.mp4 --redo 0:0.5 --device cpu");
+    assert!(edit["request"].as_str().unwrap().contains("49 DiT passes"), "{edit}");
     sandbox.run("upscale take.mp4 --redo 0:1").fails(2, &["--redo", "no use"]);
     sandbox.tool("ffmpeg", "-f lavfi -i testsrc2=s=40x30:r=30:d=0.5 silent.mp4");
     let foreign = "upscale silent.mp4 --model-path model --device cpu --short-edge 60 --timesteps 500 -o large.mp4";
@@ -96,6 +99,16 @@ fn a_film_is_upscaled_shot_by_shot_each_with_its_own_prompt() {
         assert!(old[changed_scene] != new[changed_scene] && old[1 - changed_scene] == new[1 - changed_scene]);
     }
 
+    // An edit leaves it a film.
+    sandbox.run("--source film.mp4 --redo 0.1:0.5 --device cpu -o fixed.mp4").succeeds();
+    assert!(sandbox.chapters_of("fixed.mp4") == sandbox.chapters_of("film.mp4"));
+    let tokens_with = |source: &str, range: &str| {
+        let plan = sandbox.json(&format!("plan --source {source} --redo {range} --device cpu"));
+        plan["request"].as_str().unwrap().split(", ").find(|part| part.ends_with("tokens")).unwrap().to_string()
+    };
+    assert_eq!(tokens_with("fixed.mp4", "1.7:2.2"), tokens_with("film.mp4", "1.7:2.2"));
+    assert_ne!(tokens_with("fixed.mp4", "1.7:2.2"), tokens_with("fixed.mp4", "0:1"));
+
     // Latents hold one scene, whose second shot continues the first.
     let scene = &scenes_of("film")[0];
     sandbox.run(&format!("upscale {scene} {quickly} -o scene.mp4 --save-latents scene.st")).succeeds();
@@ -112,10 +125,12 @@ fn cropping_keeps_the_middle_and_trimming_the_start() {
     if !has_ffmpeg() {
         return;
     }
-    let sandbox = Sandbox::new();
+    let sandbox = Sandbox::with_upscaler();
     sandbox.generate("-o whole.mp4 --save-frames whole --save-latents take.st").succeeds();
-    sandbox.generate("-o part.mp4 --save-frames part --crop 20x16 --trim 0.5").succeeds();
+    sandbox.generate("-o part.mp4 --save-frames part --crop 20x16 --trim 0.5 --save-latents part.st").succeeds();
     assert_eq!(sandbox.shape_of("part.mp4"), "20x16x12");
+    sandbox.run("upscale part.st --short-edge 32 --timesteps 500 --device cpu -o large.mp4").succeeds();
+    assert_eq!(sandbox.shape_of("large.mp4"), "40x32x12");
     assert_eq!(
         sandbox.frames_of("part/frame-%06d.png"),
         sandbox.frames_of("whole/frame-%06d.png -vf crop=20:16 -frames:v 12")

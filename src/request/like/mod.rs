@@ -15,3 +15,4 @@ mod tags;
 pub use film::{FilmShot, shots_of};
 pub use read::Like;
 pub use recorded::Recorded;
+pub use source::seed_for_redoing;

@@ -120,7 +120,7 @@ impl OwnRecord {
         shot_keys.retain(|key| key != "prompt-file");
         let (run, mut first_shot) =
             (parse::from_words(&run_flags, &run_keys)?, parse::from_words(&first_flags, &shot_keys)?);
-        if first_shot.shot.prompt.is_none() && !prompt.is_empty() && tags.source_shots.is_empty() {
+        if first_shot.shot.prompt.is_none() && !prompt.is_empty() && !tags.has_prompts_of_source {
             first_shot.shot.prompt = Some(prompt);
         }
         let shots =

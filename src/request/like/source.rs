@@ -1,6 +1,6 @@
 //! The prompt and the settings that a `--source` gives its edit, if h3run made it.
 //!
-//! It gives no seed, since the same noise would tend to give the same result again. It gives nothing lossy, since a
+//! It does not give its seed, since the same noise would tend to give the same result again. It gives nothing lossy, since a
 //! draft is often the source of the final video.
 
 use super::finder::Finder;
@@ -9,7 +9,8 @@ use super::recorded::OwnRecord;
 use super::tags::ShotTags;
 use crate::error::{Error, Result};
 use crate::events::{JobEvent, emit};
-use crate::request::settings::{Layer, ScheduleSettings, Settings};
+use crate::request::settings::values::Seed;
+use crate::request::settings::{Framing, Layer, ScheduleSettings, Settings};
 use h3run_plan::FRAMES_PER_SECOND;
 use std::path::Path;
 
@@ -25,11 +26,27 @@ impl Like {
         let mut weights = Settings { weights: record.run.weights.clone(), ..Settings::default() };
         // An inherited `--upscaler` would enlarge the source, which the user has not asked for.
         weights.weights.upscaler = None;
+        // An upscaled video's schedule and LoRAs were for refining, and would make nothing from noise.
+        let was_upscaled = record.run.weights.upscaler.is_some() && record.first_shot.shot.edit.source.is_some();
+        let has_other_work = was_upscaled && typed.weights.upscaler.is_none();
         // The source's schedule would not suit the LoRAs of the saved defaults.
-        weights.weights.no_lora = weights.weights.lora.is_empty() && !saved.weights.lora.is_empty();
+        weights.weights.no_lora = weights.weights.lora.is_empty() && !saved.weights.lora.is_empty() && !has_other_work;
+        if has_other_work {
+            weights.weights.lora.clear();
+        }
         let mut settings = finder.with_weights(weights.left_by(typed)).map_err(blame)?;
         if let Some((shot, tags)) = shot_under_edit(&record, &typed.shot.edit.redo) {
-            let own = of_shot(shot, typed, record.shots.is_empty());
+            let mut own = of_shot(shot, typed, record.shots.is_empty());
+            if has_other_work {
+                own.shot.schedule = ScheduleSettings::default();
+            }
+            // An edited film is still a film, whose shots give the windows their prompts.
+            if !record.tags.source_shots.is_empty() {
+                (own.shot.prompt, own.shot.inputs) = (None, Default::default());
+            }
+            if saved.shot.seed.is_none() {
+                own.shot.seed = seed_for_redoing(shot.shot.seed, typed);
+            }
             settings.fill_from(&finder.with_inputs(own, tags).map_err(blame)?);
         }
         if settings.is_given() {
@@ -40,8 +57,23 @@ impl Like {
 
     /// The prompt of a file that h3run made, unless it is a film, which has several.
     pub fn only_prompt_of(file: &Path) -> Option<String> {
-        OwnRecord::of_file(file).filter(|record| record.shots.is_empty())?.first_shot.shot.prompt
+        let record = OwnRecord::of_file(file)?;
+        record.first_shot.shot.prompt.filter(|_| record.shots.is_empty() && record.tags.source_shots.is_empty())
     }
+
+    /// How the video of some latents was cropped and trimmed. A film's trim is left out, since they hold only a scene.
+    pub fn framing_of(latents: &Path) -> Framing {
+        let Some(record) = OwnRecord::of_file(latents) else { return Framing::default() };
+        let framing = record.run.run.framing;
+        Framing { trim: framing.trim.filter(|_| record.shots.is_empty()), ..framing }
+    }
+}
+
+/// The default seed for redoing a part of a source, where the usual 0 would give the source's own noise again.
+pub fn seed_for_redoing(of_source: Option<Seed>, typed: &Settings) -> Option<Seed> {
+    let (edit, has_seed) = (&typed.shot.edit, typed.shot.seed.is_some() || typed.takes.seeds.is_given());
+    let would_repeat = of_source == Some(Seed::Number(0)) && (edit.redo.is_given() || edit.mask.is_given());
+    (would_repeat && !has_seed).then_some(Seed::Number(1))
 }
 
 /// The source's only shot, or the one shot of a film in which all the ranges lie.

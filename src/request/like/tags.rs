@@ -25,9 +25,12 @@ pub struct VideoTags {
     /// The tags of each shot, if the video is a film.
     #[serde(default)]
     pub shots: Vec<ShotTags>,
-    /// For an edit that took its prompts from a film, the shots of that film.
+    /// For an edit of a film, the shots of that film.
     #[serde(default)]
     pub source_shots: Vec<SourceShot>,
+    /// Whether it was given no prompt, and took theirs.
+    #[serde(default)]
+    pub has_prompts_of_source: bool,
     /// A sound that `h3run decode` was given, and that the picture was not made to fit.
     pub decoded_with_soundtrack: Option<FileRecord>,
     pub music: Option<MusicTags>,

@@ -1,8 +1,8 @@
 //! What the server makes, and how it says so.
 
-use super::{PHOTO, PROMPT, fox, id_of};
+use super::{PHOTO, PROMPT, Part, fox, id_of};
 use crate::checks::has_ffmpeg;
-use crate::{Sandbox, loras, tensors};
+use crate::{Sandbox, loras, tensor, tensors};
 use serde_json::{Value, json};
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
@@ -14,6 +14,9 @@ fn each_video_is_that_of_the_same_request_on_the_command_line() {
     tensors::write(&sandbox.path("loras/sorted/style.safetensors"), &loras::comfy_lora(), &[]);
     let server = sandbox.serve("--model-path base --loras loras");
     assert_eq!(server.get("/v1/server").ok()["loras"], json!(["sorted/style.safetensors"]));
+    sandbox.write("loras/bad.safetensors", "text");
+    let refusal = server.post("/v1/videos", json!({ "prompt": "fox", "lora": "bad" })).json().to_string();
+    assert!(refusal.contains("bad.safetensors") && !refusal.contains("loras/"), "{refusal}");
     // The weights stay from one job to the next, and so must not carry a LoRA over.
     let jobs = [
         (server.create(json!({ "prompt": "fox", "seed": 3 })), "--seed 3"),
@@ -67,6 +70,54 @@ fn any_size_and_length_are_met_and_a_video_can_be_remixed_extended_edited_and_up
 }
 
 #[test]
+fn a_request_takes_from_its_original_what_it_leaves_out() {
+    let sandbox = Sandbox::with_upscaler();
+    let server = sandbox.serve("");
+    let plan = |path: &str, body| server.post(&format!("/v1/videos/{path}?plan=true"), body);
+    let fields: [Part; 6] = [
+        ("prompt", None, b"<Picture 1> runs"),
+        ("image", Some("a.png"), PHOTO),
+        ("size", None, b"32x64"),
+        ("seconds", None, b"1"),
+        ("passes", None, b"1"),
+        ("full_every", None, b"2"),
+    ];
+    let first = id_of(server.upload(&fields));
+    server.download(&first);
+    let remix = format!("{first}/remix");
+    assert_eq!(plan(&remix, json!({ "short_edge": 64 })).ok()["size"], "64x128");
+    let has_picture = |plan: Value| !plan["warnings"].to_string().contains("Picture 1");
+    assert!(has_picture(plan(&remix, json!({})).ok()) && !has_picture(plan(&remix, json!({ "image": [] })).ok()));
+    plan(&format!("{first}/upscale"), json!({ "short_edge": 64, "passes": 2 })).refuses(400, "lose the picture");
+
+    // The 24 frames that are shown have latents for 39. Each extension must get to frames of its own.
+    let extend =
+        |id: &str, seconds| server.post("/v1/videos/extensions", json!({ "video": { "id": id }, "seconds": seconds }));
+    extend(&first, "0.5").refuses(400, "at least 0.667");
+    let second = id_of(extend(&first, "1"));
+    server.download(&second);
+    let third = id_of(extend(&second, "1"));
+    assert_eq!(server.wait_for(&third, |video| video["status"] == "completed")["seconds"], "3");
+    let latents = sandbox.read(&format!("videos/h3run-queue/{third}/latents.safetensors"));
+    assert_eq!(tensor(&latents, "latents").0[1], 22, "those are 73 frames");
+    assert_eq!(plan(&format!("{second}/remix"), json!({ "seconds": 2 })).ok()["seconds"], "3");
+
+    if has_ffmpeg() {
+        let edit = server.post("/v1/videos/edits", json!({ "video": { "id": first }, "redo": "0:0.5" })).ok();
+        assert!(
+            edit["settings"]["image"] == json!(["a.png"]) && edit["settings"].get("full_every").is_none(),
+            "{edit}"
+        );
+        let edited = sandbox.served_media(&server, edit["id"].as_str().unwrap());
+        sandbox.write("a.png", PHOTO);
+        sandbox.run(&format!("--source videos/{first}.mp4 --redo 0:0.5 --device cpu -o direct.mp4")).succeeds();
+        assert!(edited == sandbox.media_of("direct.mp4") && edit["seed"] == 1);
+    }
+    std::fs::remove_file(sandbox.path(&format!("videos/{first}.mp4"))).unwrap();
+    plan("edits", json!({ "video": { "id": first } })).refuses(404, "have been removed");
+}
+
+#[test]
 fn the_list_has_pages_and_a_video_has_ranges_and_a_thumbnail() {
     let sandbox = Sandbox::new();
     let server = sandbox.serve("");
@@ -93,6 +144,7 @@ fn the_list_has_pages_and_a_video_has_ranges_and_a_thumbnail() {
     server.get(&content).refuses(404, "there is no video");
     assert_eq!((sandbox.list("videos").len(), sandbox.job_folders()), (3, 2));
     assert_eq!(server.get("/v1/models").ok()["data"][0]["id"], "minimax-h3");
+    server.get("/v1/videos/%ff").refuses(404, "no such path");
     server.get("/v1/nothing").refuses(404, "no such path");
 }
 
