@@ -4,6 +4,7 @@
 //! were trained with, and must take Euler's step with the result.
 
 use super::settings::ShotSettings;
+use super::upscale::REFINING_TIMESTEPS;
 use crate::error::{Error, Result};
 use crate::weights::Recipe;
 use h3run_plan::Schedule;
@@ -13,6 +14,10 @@ pub fn check(schedule: &Schedule, settings: &ShotSettings, recipe: &Recipe) -> R
     let refuse = |flag: &str, problem: &str, remedy: &str| {
         Err(Error::bad_input(format!("{} has {count} output heads, {problem}", recipe.name)).at(flag).remedy(remedy))
     };
+    if settings.schedule.timesteps == REFINING_TIMESTEPS {
+        let remedy = "give --passes 2 --strength 0.25, or other weights";
+        return refuse("upscale", "which do not suit the usual passes for refining", remedy);
+    }
     if let Some(sampler) = schedule.method().tag() {
         return refuse(&format!("--sampler {sampler}"), "which were trained for Euler's steps", "leave the flag out");
     }

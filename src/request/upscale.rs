@@ -13,7 +13,7 @@ use std::path::Path;
 
 const USUAL_SHORT_EDGE: u32 = 1080;
 /// The passes' sigmas, times 1000. They are used as they are, with a shift of 1.
-const TIMESTEPS: [f64; 3] = [909.375, 857.143, 666.667];
+pub const REFINING_TIMESTEPS: [f64; 3] = [909.375, 857.143, 666.667];
 const WIDESCREEN: f64 = 16.0 / 9.0;
 /// H3's canvases for 16:9 are rounded, and differ from it by less than this share.
 const WIDESCREEN_TOLERANCE: f64 = 0.03;
@@ -69,7 +69,7 @@ pub fn upscaling_from(source: &Path, size: [u32; 2], framing: Framing, mut typed
     let schedule = &mut recipe.shot.schedule;
     schedule.draft_passes = Some(0);
     if typed.shot.schedule.pass_count().is_none() {
-        (schedule.timesteps, schedule.video_shift) = (TIMESTEPS.into(), Some(1.0));
+        (schedule.timesteps, schedule.video_shift) = (REFINING_TIMESTEPS.into(), Some(1.0));
         schedule.sampler = Some(SamplerChoice::Euler);
     }
     Ok(typed.over(&recipe))

@@ -183,6 +183,7 @@ fn what_does_not_fit_the_heads_is_refused_by_name() {
         ("acc --steps 9 --full-every 2", ["--full-every", "a skipped pass"]),
         ("acc --steps 7", ["--passes", "divides 32, and not 6"]),
         ("acc --timesteps 1000,700", ["--timesteps", "multiples of 31.25"]),
+        ("acc --timesteps 909.375,857.143,666.667", ["upscale: an Acc LoRA", "--passes 2 --strength 0.25"]),
         ("acc --video-shift 6", ["--video-shift", "a shift of 12"]),
         ("acc:0.5", ["32 output heads replace the DiT's", "a strength of 1"]),
         ("acc --lora turbo_4step", ["turbo_4step: by its name it is a 4-step Turbo model", "an Acc LoRA"]),
