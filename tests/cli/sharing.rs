@@ -58,7 +58,7 @@ fn a_film_waits_for_another_that_is_making_its_shot_and_then_uses_that() {
     let second = after_waiting(&sandbox, &second, |_| drop(first.finish().succeeds()));
     second.succeeds().says(&["line 1: seed 0, made by an earlier run"]);
     assert_eq!(sandbox.list("out"), ["a.mp4", "b.mp4", "h3run-shots"]);
-    assert_eq!(sandbox.list("out/h3run-shots").len(), 3);
+    assert_eq!(sandbox.list("out/h3run-shots").len(), 5, "three shots, and each film's index");
 }
 
 #[test]
