@@ -51,12 +51,16 @@ pub fn serve(listener: std::net::TcpListener, router: Router, timeout: Duration,
 
 async fn converse(stream: TcpStream, router: Router, timeout: Duration) {
     _ = stream.set_nodelay(true);
-    let mut stream = TimeoutStream::new(stream);
-    stream.set_write_timeout(Some(timeout));
+    let mut stream = Box::pin(TimeoutStream::new(stream));
+    stream.as_mut().set_write_timeout_pinned(Some(timeout));
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(timeout).max_buf_size(HEADER_BYTES_MAX);
-    // A client that goes away is its own concern.
-    _ = http.serve_connection(TokioIo::new(Box::pin(stream)), TowerToHyperService::new(router)).await;
+    if http.serve_connection(TokioIo::new(&mut stream), TowerToHyperService::new(router)).await.is_err() {
+        return;
+    }
+    // A refused client may still be sending. Closing now would reset the connection before it reads why (RFC 9112,
+    // section 9.6), so the rest is thrown away until it hangs up.
+    _ = tokio::time::timeout(timeout, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
 }
 
 fn turn_away(stream: TcpStream) {

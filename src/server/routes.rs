@@ -6,10 +6,11 @@ use super::guard::Guard;
 use super::refusal::{Answer, Refusal};
 use super::service::{Service, off_this_thread};
 use super::video::MODEL;
+use axum::body::HttpBody;
 use axum::extract::{Path, Query, Request, State};
-use axum::http::header::{CONTENT_TYPE, SET_COOKIE};
+use axum::http::header::{CONNECTION, CONTENT_TYPE, SET_COOKIE};
 use axum::http::{HeaderValue, StatusCode};
-use axum::middleware::{Next, from_fn_with_state};
+use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use axum::routing::{get, post};
@@ -73,6 +74,7 @@ pub fn router(service: Service, guard: Guard) -> Router {
         .fallback(async || Refusal::not_found("the server has no such path"))
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state(Arc::new(guard), guarded))
+        .layer(from_fn(close_after_body))
         .with_state(Arc::new(service))
 }
 
@@ -92,6 +94,17 @@ async fn guarded(State(guard): State<Arc<Guard>>, request: Request, next: Next) 
     };
     for (name, value) in HEADERS {
         response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
+    response
+}
+
+/// Ends the connection after a request with a body. hyper drops a connection whose body is left unread, as a refusal
+/// leaves it, and a client that is not told sends its next request there.
+async fn close_after_body(request: Request, next: Next) -> Response {
+    let has_body = !request.body().is_end_stream();
+    let mut response = next.run(request).await;
+    if has_body {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
     response
 }

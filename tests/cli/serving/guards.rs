@@ -190,6 +190,38 @@ fn uploads_and_the_queue_have_limits_and_a_bad_job_is_refused_when_it_is_submitt
     assert_eq!(sandbox.job_folders(), 4);
 }
 
+/// A client that is not told would send its next request into the closed connection.
+#[test]
+fn a_reply_that_leaves_a_body_unread_says_that_the_connection_closes() {
+    let sandbox = Sandbox::new();
+    let server = sandbox.serve("");
+    for (start, status) in [
+        ("POST /v1/videos HTTP/1.1\r\ncontent-type: text/plain", 415),
+        ("POST /v1/videos HTTP/1.1\r\norigin: null", 403),
+        ("POST /v1/nothing HTTP/1.1", 404),
+        ("PUT /v1/videos HTTP/1.1", 405),
+        ("POST /v1/session HTTP/1.1", 204),
+    ] {
+        for length in ["content-length: 2", "transfer-encoding: chunked"] {
+            let answer = server.answer_to(format!("{start}\r\nhost: localhost\r\n{length}\r\n\r\n").as_bytes());
+            let has_status = answer.starts_with(&format!("HTTP/1.1 {status}"));
+            assert!(has_status && answer.contains("connection: close"), "{answer}");
+        }
+    }
+    assert!(!server.get("/v1/videos").headers.contains_key("connection"), "polling keeps its connection");
+}
+
+/// Most clients read the reply only once they have sent everything, and these uploads outgrow a socket's buffers.
+#[test]
+fn a_client_that_is_still_sending_gets_its_refusal() {
+    let sandbox = Sandbox::new();
+    let server = sandbox.serve("--upload-size 20KiB");
+    let body = multipart(&[PROMPT, ("image", Some("a.png"), &vec![0; 64 << 20])]);
+    server.send("POST", "/v1/videos", &[MULTIPART], &body).refuses(413, "--upload-size");
+    server.send("POST", "/v1/videos", &[MULTIPART, ("origin", "null")], &body).refuses(403, "another site");
+    assert_eq!(sandbox.job_folders(), 0);
+}
+
 #[test]
 fn a_client_that_stalls_is_dropped_and_too_many_are_turned_away() {
     let sandbox = Sandbox::new();
