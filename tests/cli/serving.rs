@@ -9,15 +9,21 @@ mod served;
 use super::{Sandbox, with_defaults};
 use serde_json::{Value, json};
 use served::{Reply, Served};
+use std::process::Command;
 
 /// The defaults of the servers here, which the command line is given too.
 const SMALL: &str = "--model-path model --device cpu --short-edge 32 --num-frames 22 --passes 2";
 
 impl Sandbox {
-    fn serve(&self, words: &str) -> Served {
+    fn server_command(&self, words: &str) -> Command {
         let words = with_defaults(words, &format!("--listen 127.0.0.1:0 -o videos {SMALL}"));
-        let log = std::fs::File::options().create(true).append(true).open(self.path("log")).unwrap();
-        Served::start(self.command(&format!("serve {words}")).stderr(log))
+        let mut command = self.command(&format!("serve {words}"));
+        command.stderr(std::fs::File::options().create(true).append(true).open(self.path("log")).unwrap());
+        command
+    }
+
+    fn serve(&self, words: &str) -> Served {
+        Served::start(&mut self.server_command(words))
     }
 
     /// The video that the command line makes, with the servers' defaults.

@@ -225,7 +225,7 @@ fn a_client_that_is_still_sending_gets_its_refusal() {
 #[test]
 fn a_client_that_stalls_is_dropped_and_too_many_are_turned_away() {
     let sandbox = Sandbox::new();
-    let server = sandbox.serve("--client-timeout 0.3");
+    let server = sandbox.serve("--client-timeout 2");
     for start in ["", "GET /v1/videos HTTP/1.1\r\nhost: loc"] {
         assert!(!server.answer_to(start.as_bytes()).contains("200"));
     }

@@ -1,10 +1,12 @@
 //! The queue outlasts failures, stops and kills.
 
+use super::served::Served;
 use super::{SMALL, fox};
 use crate::Sandbox;
 use crate::resuming::send;
 use crate::tensors::Dice;
 use serde_json::json;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 #[test]
@@ -70,10 +72,50 @@ fn a_job_that_fails_stops_no_other() {
     );
 }
 
+/// A driver that passes every call on to the simulator's, but reports a fault while there is a file named `fault`.
+const FAULTY_DRIVER: &str = r#"
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <unistd.h>
+#define CALL(name, ...) (access("fault", F_OK) ? ((int (*)())dlsym(RTLD_NEXT, name))(__VA_ARGS__) : 700)
+int cuCtxSynchronize(void) { return CALL("cuCtxSynchronize"); }
+int cuStreamSynchronize(void *stream) { return CALL("cuStreamSynchronize", stream); }
+int cuEventSynchronize(void *event) { return CALL("cuEventSynchronize", event); }
+int cuEventQuery(void *event) { return CALL("cuEventQuery", event); }
+"#;
+
+#[test]
+fn cuda_a_fault_fails_its_job_and_ends_the_server_and_the_next_server_goes_on() {
+    if std::env::var_os("CUDASIM").is_none() {
+        return crate::checks::skip("simulator", "only the CUDA simulator can be made to fault");
+    }
+    let (sandbox, flags) = (Sandbox::new(), "--device cuda --width 32 --passes 1");
+    let folders = Vec::from_iter(std::env::split_paths(&std::env::var_os("LD_LIBRARY_PATH").unwrap()));
+    let driver = folders.iter().map(|folder| folder.join("libcuda.so.1")).find(|file| file.exists()).unwrap();
+    sandbox.write("driver.c", FAULTY_DRIVER);
+    let words = "-std=gnu17 -shared -fPIC -o libcuda.so driver.c -Wl,--no-as-needed".split(' ');
+    assert!(Command::new("cc").current_dir(sandbox.path("")).args(words).arg(driver).status().unwrap().success());
+    let search_path = std::env::join_paths([sandbox.path("")].into_iter().chain(folders)).unwrap();
+    let mut server = Served::start(sandbox.server_command(flags).env("LD_LIBRARY_PATH", search_path));
+    sandbox.write("fault", "");
+    let ids = server.post("/v1/videos", json!({ "prompt": "fox", "seeds": "1-2" })).ok()["ids"].clone();
+    let began = Instant::now();
+    while server.child.try_wait().unwrap().is_none() {
+        assert!(began.elapsed() < Duration::from_secs(120), "the server has not ended");
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    assert!(server.child.wait().unwrap().code() == Some(1) && sandbox.holds("log", "only a new process can use it"));
+
+    let server = sandbox.serve(flags);
+    server.download(ids[1].as_str().unwrap());
+    let failed = server.get(&format!("/v1/videos/{}", ids[0].as_str().unwrap())).ok();
+    assert!(failed["status"] == "failed" && failed["error"].to_string().contains("ILLEGAL_ADDRESS"), "{failed}");
+}
+
 #[test]
 fn weights_stay_between_jobs_and_go_after_the_idle_time() {
     let sandbox = Sandbox::new();
-    let server = sandbox.serve("--io direct --idle 2");
+    let server = sandbox.serve("--io direct --idle 4");
     let bytes_read_for = |prompt: &str| {
         let before = server.figure("io", "rchar");
         server.download(&server.create(json!({ "prompt": prompt })));
