@@ -117,6 +117,7 @@ fn timeline_of(file: LatentFile, sound: SoundChoice, music: Option<&MusicChoice>
         music,
         splice: None,
         source_shots: Vec::new(),
+        earlier_shots: Vec::new(),
         is_film: false,
     })
 }

@@ -51,8 +51,8 @@ impl<'a> Making<'a> {
             manifest.take.destinations = destinations.clone();
         }
         let take = Take { destinations, ..start.take.clone() };
-        let of_first_scene = with_music(about.starting_at(take.timeline.reels()[0].start), states, &take)?;
-        let movie = Movie::begin(&take, resolved.model(), &of_first_scene, &resolved.submission.settings.run)?;
+        let of_video = with_music(about.clone(), states, &take)?;
+        let movie = Movie::begin(&take, resolved.model(), &of_video, &resolved.submission.settings.run)?;
         let reels = Vec::from_iter(take.timeline.earlier_latents().cloned().map(Reel::new));
         Ok(Self {
             states,
@@ -124,7 +124,8 @@ impl<'a> Making<'a> {
         if !file.is_numbered {
             self.states.resolved.file_uses.check_again(&name)?;
         }
-        self.reels[scene].write(name.begin()?, &self.about.starting_at(self.take.timeline.reels()[scene].start))
+        let timeline = &self.take.timeline;
+        self.reels[scene].write(name.begin()?, &self.about.of_part(&timeline.reels()[scene], timeline.frames()))
     }
 
     pub fn copy_clip(&mut self, runner: &Runner) -> Result {

@@ -4,6 +4,7 @@ use super::states::States;
 use crate::error::Result;
 use crate::events::{JobEvent, emit};
 use crate::job::first_frame_segment;
+use crate::request::like::FilmShot;
 use crate::request::settings::{Layer, SizeSettings};
 use crate::request::{Setup, Shot, Take, shot_record};
 use crate::store::files::last_name;
@@ -26,23 +27,25 @@ pub fn about_take(states: &States, take: &Take, tags_each_shot: bool) -> Result<
             shots.push(own);
         }
     }
-    let source_shots = timeline.source_shots.iter().map(|shot| SourceShot {
-        end_frame: shot.frames.end,
-        is_cut: shot.is_cut,
-        prompt: shot.prompt.clone(),
-    });
     settings.extend(given_fields(json!({
         "num_frames": timeline.frames(),
         "continue": timeline.earlier.as_ref().map(|earlier| last_name(earlier.path())),
         "shots": shots,
         "windows": last.setup.spec.window.as_ref().map(|_| take.shots.len()),
         "has_prompts_of_source": timeline.has_prompts_of_source().then_some(true),
-        "source_shots": Vec::from_iter(source_shots),
+        "source_shots": tagged(&timeline.source_shots),
+        "earlier_shots": tagged(&timeline.earlier_shots),
         "weights": states.weights_of(&take.shots),
     })));
     let (settings, soundtrack) = (Value::Object(settings).to_string(), saved_soundtrack(states, take, 0)?);
     let of_last = about_shot(states, take, take.shots.len() - 1, last.passes())?;
     Ok(About { prompt: take.prompt(), settings, soundtrack, ..of_last })
+}
+
+fn tagged(shots: &[FilmShot]) -> Vec<SourceShot> {
+    let tag =
+        |shot: &FilmShot| SourceShot { end_frame: shot.frames.end, is_cut: shot.is_cut, prompt: shot.prompt.clone() };
+    shots.iter().map(tag).collect()
 }
 
 /// Adds any music to the metadata of an MP4. That of latents has none, since they do not hold it.

@@ -45,10 +45,11 @@ impl Movie {
             }
         }
         let shape = LatentShape::of_size(model, timeline.canvas, timeline.reels()[0].len() as u32);
+        let of_dump = about.of_part(&timeline.reels()[0], timeline.frames());
         let token_ids = take.shots.last().map_or(&[][..], |shot| &shot.token_ids);
         Ok(Self {
             video,
-            dump: dump.map(|name| Dump::new(name.begin()?, model, shape, token_ids, about)).transpose()?,
+            dump: dump.map(|name| Dump::new(name.begin()?, model, shape, token_ids, &of_dump)).transpose()?,
             frames: FrameBuffer::new(timeline.canvas),
             frames_to_skip: 0,
             held,

@@ -6,6 +6,7 @@ use crate::error::Result;
 use crate::events::{EventSink, JobEvent, emit};
 use crate::media::mp4::{Mp4Format, Mp4Writer, Tags};
 use crate::request::Timeline;
+use crate::request::edit::ClipSplice;
 use crate::request::settings::RunSettings;
 use crate::store::files::PendingFile;
 use crate::store::latents::About;
@@ -53,9 +54,10 @@ impl Video {
         writer.set_chapters(chapters);
         let (mut frames_left, mut samples) = (frames as usize, format.samples_in(frames));
         if let Some(splice) = timeline.clip_splice() {
-            writer.set_times(splice.times.clone());
-            frames_left = splice.times.frames();
-            samples = splice.times.samples_before(frames_left, format.sample_rate_hz);
+            let times = ClipSplice::times_of(&splice.clip, frames);
+            frames_left = times.frames();
+            samples = times.samples_before(frames_left, format.sample_rate_hz);
+            writer.set_times(times);
         }
         let (pushed_size, first_frame_sink) = ([pushed.width, pushed.height], Some(EventSink::of_this_thread()));
         Ok(Self { file, writer, tags, stills, pushed_size, format, frames_left, samples, first_frame_sink })

@@ -2,6 +2,7 @@
 
 use super::edit::{Edit, Givens, Past, Recording, SoundtrackPart, SourceStart};
 use super::format::samples_in;
+use super::like::shots_before;
 use super::measure::{self, Defaults};
 use super::settings::ShotSettings;
 use super::shot::Setup;
@@ -116,6 +117,7 @@ impl Measurer {
         if let Some(Windows { spans, frames, film, .. }) = windows {
             (splice, source_shots) = (splice_of(spans, frames, &setups[0]).map_err(on_line)?, film);
         }
+        let earlier_shots = earlier.as_ref().map(|own| shots_before(own, first.prompt.as_deref())).unwrap_or_default();
         let (fit, is_film) = (fit_of(spec, 0), spec.is_film);
         let timeline = Timeline {
             canvas,
@@ -128,6 +130,7 @@ impl Measurer {
             music,
             splice,
             source_shots,
+            earlier_shots,
             is_film,
         };
         check_outputs(&timeline, spec).map_err(|error| error.on_line(&spec.place))?;

@@ -4,9 +4,9 @@ use super::edit::{ClipSplice, Givens, LatentSplice, Recording, Span, Splice};
 use super::shot::Setup;
 use crate::error::Result;
 use crate::events::{MediaEvent, emit};
-use crate::media::mp4::{FrameTimes, Mp4Format};
+use crate::media::mp4::Mp4Format;
 use crate::media::{SourceClip, mp4_rate_hz};
-use h3run_plan::{FRAMES_PER_SECOND, Modality};
+use h3run_plan::Modality;
 
 /// How an edit's windows go back into its source, or `None` for enlarged latents, which are replaced whole. `frames` is
 /// the result's length at 24 a second, and `first` is the first window.
@@ -18,11 +18,7 @@ pub fn splice_of(spans: Vec<Span>, frames: u32, first: &Setup) -> Result<Option<
         Recording::Latents(file) => return Ok(Some(Splice::Latents(LatentSplice { file, spans, kept }))),
         Recording::Clip(clip) => clip,
     };
-    let (mut edges_seconds, path) = (&clip.picture.edges_seconds[..], &clip.path);
-    if frames < clip.picture.frames {
-        let last = clip.picture.own_frame_at((f64::from(frames) - 0.01) / f64::from(FRAMES_PER_SECOND));
-        edges_seconds = &edges_seconds[..last + 2];
-    }
+    let path = &clip.path;
     // The length at 24 frames a second is rounded, and so may fall short of the clip's own by a part of a frame.
     let sound = clip.picture.sound(frames + 1)?;
     if let Some(sound) = sound.as_ref().filter(|sound| mp4_rate_hz(sound) != sound.rate_hz) {
@@ -42,7 +38,7 @@ pub fn splice_of(spans: Vec<Span>, frames: u32, first: &Setup) -> Result<Option<
         mask,
         size: if enlarged_from.is_some() { first.size.canvas() } else { size_of(&clip, first) },
         fit,
-        times: FrameTimes::new(edges_seconds),
+        times: ClipSplice::times_of(&clip, frames),
         sound,
         clip,
     })))

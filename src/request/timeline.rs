@@ -30,6 +30,8 @@ pub struct Timeline {
     pub splice: Option<Splice>,
     /// The shots of the film that it edits, if its source is one.
     pub source_shots: Vec<FilmShot>,
+    /// The shots of `earlier`, for which a later edit needs other prompts than this take's.
+    pub earlier_shots: Vec<FilmShot>,
     /// Whether it is a film, whose shots' states are kept so that a change redoes no more than it must.
     pub is_film: bool,
 }
@@ -100,10 +102,6 @@ impl Timeline {
             return Err(error.remedy("give a smaller size, or a larger canvas"));
         }
         let frames = trim.map_or(self.frames(), frames_in);
-        if trim.is_some() && self.clip_splice().is_some() {
-            let error = Error::bad_input("an edited clip keeps its own frames").at("--trim");
-            return Err(error.remedy("give --seconds to edit only its start"));
-        }
         if frames > self.frames() {
             let error = Error::bad_input(format!("that is {frames} frames, and the video has {}", self.frames()));
             return Err(error.at("--trim").remedy("give fewer seconds"));

@@ -147,6 +147,10 @@ fn scenes_along(film: &[FilmShot]) -> (Vec<Span>, Vec<SceneWindows>) {
             let (done, end) =
                 (windows.last().map_or(0, |last| last.end), chunks_in(shot.frames.end - first_frame).max(1));
             if end > done {
+                // A window that is too short to be continued becomes a part of the next.
+                if done < OVERLAP_CHUNKS {
+                    windows.clear();
+                }
                 windows.extend(split(done.saturating_sub(OVERLAP_CHUNKS)..end));
             }
         }

@@ -6,7 +6,7 @@ use super::folder::JobFolder;
 use super::record::{flags_of, settings_of};
 use super::refusal::Answer;
 use super::video::Video;
-use crate::request::like::seed_for_redoing;
+use crate::request::like::{Like, seed_for_redoing};
 use crate::request::settings::{ScheduleSettings, Settings, SizeSettings};
 
 /// The defaults of a request. The files that it inherits are copied into its `folder`.
@@ -14,7 +14,7 @@ pub fn defaults_for(kind: &Kind, fields: &Fields, folder: &JobFolder, defaults: 
     let Fields { own, cleared, original } = fields;
     let (below, donor) = match (kind, original) {
         (Kind::Remix(video), _) => (of_remix(video, own)?, Some(video)),
-        (_, Some(video)) => (of_original(video, kind, own, of_server(defaults, own))?, Some(video)),
+        (_, Some(video)) => (of_original(video, kind, own, folder, of_server(defaults, own))?, Some(video)),
         (_, None) => (of_server(defaults, own), None),
     };
     let mut flags = flags_of(&below.left_by(own));
@@ -55,12 +55,23 @@ fn of_remix(video: &Video, own: &Settings) -> Answer<Settings> {
 }
 
 /// What an edit or an extension takes from its original, over the defaults `below`. It follows `--source`.
-fn of_original(video: &Video, kind: &Kind, own: &Settings, mut below: Settings) -> Answer<Settings> {
-    let (earlier, is_edit) = (video.record.settings()?, own.shot.edit.source.is_some());
+fn of_original(
+    video: &Video,
+    kind: &Kind,
+    own: &Settings,
+    folder: &JobFolder,
+    mut below: Settings,
+) -> Answer<Settings> {
+    let (mut earlier, edit) = (video.record.settings()?, &own.shot.edit);
+    let is_edit = edit.source.is_some();
     let is_upscale = matches!(kind, Kind::Upscale(_));
+    earlier.shot.prompt = video.record.prompt().map(String::from);
+    if edit.source.as_ref().is_some_and(|file| Like::gives_prompts_of_shots(&folder.path.join(file), &edit.redo)) {
+        earlier.shot.prompt.take_if(|_| own.shot.prompt.is_none());
+    }
     // The prompt names the keyframes and the references by their labels, so they go where it goes.
     let has_same_prompt = own.shot.prompt.is_none() || own.shot.prompt == earlier.shot.prompt;
-    if has_same_prompt && !is_upscale {
+    if earlier.shot.prompt.is_some() && has_same_prompt && !is_upscale {
         let (inputs, from) = (&mut below.shot.inputs, earlier.shot.inputs);
         (inputs.references, inputs.reference_image_short_edge) = (from.references, from.reference_image_short_edge);
         if is_edit {

@@ -70,10 +70,10 @@ fn with_recipe(kind: &Kind, mut own: Settings) -> Answer<Settings> {
     Ok(own)
 }
 
-/// Makes `seconds` exact. A new video is trimmed to them. For a continued one, this returns them as the frames to add.
+/// Makes `seconds` exact. A new or an edited video is trimmed to them. For a continued one, this returns them as the frames to add.
 fn meet_seconds(settings: &mut Settings, earlier_frames: Option<u32>) -> Answer<Option<u32>> {
     let (size, edit) = (&mut settings.shot.size, &settings.shot.edit);
-    let Some(seconds) = size.seconds.filter(|_| edit.source.is_none()) else { return Ok(None) };
+    let Some(seconds) = size.seconds else { return Ok(None) };
     let Some(earlier) = &edit.r#continue else {
         settings.run.framing.trim = Some(seconds);
         return Ok(None);

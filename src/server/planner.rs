@@ -32,6 +32,8 @@ pub struct Plan {
     /// The seeds, each of which becomes a job.
     pub seeds: Vec<u64>,
     pub outcome: Outcome,
+    /// Whether the request or its source gives a prompt. Only a plan can do without.
+    pub has_prompt: bool,
     pub passes: u32,
     pub arithmetic: String,
     pub memory_bytes: u64,
@@ -108,15 +110,18 @@ fn plan(
     let warnings = warnings.into_iter().map(|warning| defaults.with_plain_names(warning, folder)).collect();
     let names = Vec::from_iter(setup.files.iter().map(|file| last_name(&file.path)));
     let planned_seconds = PlannedSeconds::sum(&job.seconds(&rates_of(&resolved))).total();
+    let last_of_source = timeline.source_shots.last().filter(|_| timeline.has_prompts_of_source());
     Ok(Plan {
         outcome: Outcome {
             size,
             frames,
             earlier_frames,
+            last_prompt: last_of_source.map(|shot| shot.prompt.clone()),
             has_whole_latents: has_whole_latents(timeline),
             planned_seconds,
             warnings,
         },
+        has_prompt: prompt.is_some(),
         passes: shot.passes(),
         arithmetic: resolved.planners.numerics(shot).to_string(),
         memory_bytes: job.memory.forecast.total_bytes(),

@@ -37,6 +37,8 @@ pub struct Outcome {
     pub frames: u32,
     /// How many of those are the frames of a video of the server's, which it continues.
     pub earlier_frames: Option<u32>,
+    /// The prompt of its last shot, if it is an edit whose windows take the prompts of its source's shots.
+    pub last_prompt: Option<String>,
     /// Whether decoding its latents gives the whole video. It does not with a clip, a soundtrack or music.
     pub has_whole_latents: bool,
     /// The time by the plan, before it is corrected by the pace of earlier jobs.
@@ -79,6 +81,11 @@ impl JobRecord {
     /// The value of a flag that is given once.
     pub fn value_of(&self, name: &str) -> Option<&str> {
         self.flags.iter().find_map(|flag| flag.strip_prefix("--")?.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    /// The prompt that clients see, and that an extension goes on with.
+    pub fn prompt(&self) -> Option<&str> {
+        self.value_of("prompt").or(self.outcome.last_prompt.as_deref())
     }
 
     pub fn is_unfinished(&self) -> bool {

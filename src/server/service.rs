@@ -52,13 +52,13 @@ impl Service {
         let form = form::read(&head.headers, body, &folder, self.client_timeout).await?;
         let (own, queue, defaults) = (folder.clone(), self.queue.clone(), self.defaults.clone());
         let order = off_this_thread(move || Order::new(kind, form, &own, &queue, &defaults)).await?;
-        if !only_plans && order.settings.shot.prompt.is_none() && order.settings.shot.prompt_file.is_none() {
-            return Err(Refusal::bad_field("prompt", "it is missing; describe the video"));
-        }
         let remixed_from = order.remixed_from.clone();
         let plan = self.planner.plan(order, folder.clone()).await?;
         if only_plans {
             return Ok(self.plan_to_json(&plan));
+        }
+        if !plan.has_prompt {
+            return Err(Refusal::bad_field("prompt", "it is missing; describe the video"));
         }
         let queue = self.queue.clone();
         let videos = off_this_thread(move || queue.add(jobs_of(plan, folder, remixed_from, &queue)?)).await?;

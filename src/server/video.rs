@@ -48,7 +48,7 @@ impl Video {
         json!({
             "id": self.folder.id, "object": "video", "model": MODEL, "status": status, "progress": percent,
             "created_at": record.created_at, "completed_at": record.completed_at, "expires_at": null,
-            "prompt": record.value_of("prompt"), "remixed_from_video_id": record.remixed_from, "error": record.failure,
+            "prompt": record.prompt(), "remixed_from_video_id": record.remixed_from, "error": record.failure,
             "size": size_text(outcome.size), "seconds": seconds_text(outcome.frames),
 
             "number": record.number, "seed": record.value_of("seed").and_then(|seed| seed.parse::<u64>().ok()),

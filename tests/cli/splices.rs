@@ -206,3 +206,50 @@ fn a_second_of_ten_minutes_costs_about_one_shot() {
     assert!(ten_minutes[0] < 2.0 * shot[0] && ten_minutes[1] < 2.0 * shot[1], "{ten_minutes:?} {shot:?}");
     assert_eq!(one_minute[1..], ten_minutes[1..]);
 }
+
+impl Sandbox {
+    /// The length of the prompt that an edit would take. That tells prompts of different lengths apart.
+    #[track_caller]
+    pub fn planned_tokens(&self, flags: &str) -> String {
+        let plan = self.json(&format!("plan {flags} --device cpu"));
+        plan["request"].as_str().unwrap().split(", ").find(|part| part.ends_with("tokens")).unwrap().to_string()
+    }
+}
+
+#[test]
+fn an_edit_takes_the_prompt_of_the_part_that_it_redoes() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let (sandbox, small) = (Sandbox::new(), "--model-path model --device cpu --width 32 --height 32 --passes 1");
+    let [fox, owl, elk] = ["fox", "owl,owl", "elk,elk,elk"];
+    let make = |flags: &str| _ = sandbox.run(&format!("{small} {flags}")).succeeds();
+    make(&format!("--prompt {fox} --num-frames 39 -o old.mp4 --save-latents old.st"));
+    make(&format!("--prompt {owl} --num-frames 56 --continue old.st -o joined.mp4 --save-latents joined.st"));
+    // These latents hold only the new shot, since it follows a clip.
+    make(&format!("--prompt {elk} --num-frames 56 --continue joined.mp4 -o longer.mp4 --save-latents last.st"));
+    let line = |prompt, frames| format!(r#"{{"prompt": "{prompt}", "num_frames": {frames}"#);
+    sandbox.write("film", format!("{}}}\n{}, \"cut\": true}}", line(owl, 56), line(elk, 56)));
+    make("--continue old.st --film film -o film.mp4 --save-latents scene.st");
+    let scenes = Vec::from_iter(sandbox.list("").into_iter().filter(|name| name.starts_with("scene")));
+    sandbox.run(&format!("decode {} --device cpu -o decoded.mp4", scenes[1])).succeeds();
+
+    let tokens = [fox, owl, elk].map(|prompt| sandbox.planned_tokens(&format!("--model-path model --prompt {prompt}")));
+    assert!(tokens[0] != tokens[1] && tokens[1] != tokens[2] && tokens[0] != tokens[2], "{tokens:?}");
+    for (source, range, prompt) in [
+        ("joined.mp4", "0:1", 0),
+        ("joined.st", "0:1", 0),
+        ("joined.st", "1.7:", 1),
+        ("longer.mp4", "0:1", 0),
+        ("longer.mp4", "1.7:2.2", 1),
+        ("longer.mp4", "2.4:", 2),
+        ("last.st", "0:1", 2),
+        ("film.mp4", "0:1", 0),
+        (&scenes[0], "1.7:", 1),
+        (&scenes[1], "0:1", 2),
+        ("decoded.mp4", "0:1", 2),
+    ] {
+        let planned = sandbox.planned_tokens(&format!("--source {source} --redo {range}"));
+        assert_eq!(planned, tokens[prompt], "{source} {range}");
+    }
+}

@@ -102,10 +102,7 @@ fn a_film_is_upscaled_shot_by_shot_each_with_its_own_prompt() {
     // An edit leaves it a film.
     sandbox.run("--source film.mp4 --redo 0.1:0.5 --device cpu -o fixed.mp4").succeeds();
     assert!(sandbox.chapters_of("fixed.mp4") == sandbox.chapters_of("film.mp4"));
-    let tokens_with = |source: &str, range: &str| {
-        let plan = sandbox.json(&format!("plan --source {source} --redo {range} --device cpu"));
-        plan["request"].as_str().unwrap().split(", ").find(|part| part.ends_with("tokens")).unwrap().to_string()
-    };
+    let tokens_with = |source: &str, range: &str| sandbox.planned_tokens(&format!("--source {source} --redo {range}"));
     assert_eq!(tokens_with("fixed.mp4", "1.7:2.2"), tokens_with("film.mp4", "1.7:2.2"));
     assert_ne!(tokens_with("fixed.mp4", "1.7:2.2"), tokens_with("fixed.mp4", "0:1"));
 
@@ -140,5 +137,7 @@ fn cropping_keeps_the_middle_and_trimming_the_start() {
     assert!(sandbox.media_of("decoded.mp4") == sandbox.media_of("part.mp4"));
     sandbox.generate("--crop 34x16").fails(2, &["--crop", "only 32x32"]);
     sandbox.run("decode take.st --trim 1").fails(2, &["--trim", "the video has 22"]);
-    sandbox.generate("--source whole.mp4 --strength 0.5 --trim 0.5").fails(2, &["--trim", "--seconds"]);
+    sandbox.tool("ffmpeg", "-i whole.mp4 -r 30 phone.mp4");
+    sandbox.generate("--source phone.mp4 --redo 0.2:0.7 --trim 0.5 -o edited.mp4").succeeds();
+    assert!(sandbox.shape_of("edited.mp4").ends_with("x15"), "half a second of the clip's own frames");
 }

@@ -49,6 +49,16 @@ pub struct LatentSplice {
 }
 
 impl ClipSplice {
+    /// The times of those of a clip's own frames that begin within so many `frames` at 24 a second.
+    pub fn times_of(clip: &SourceClip, frames: u32) -> FrameTimes {
+        let mut edges_seconds = &clip.picture.edges_seconds[..];
+        if frames < clip.picture.frames {
+            let last = clip.picture.own_frame_at((f64::from(frames) - 0.01) / f64::from(FRAMES_PER_SECOND));
+            edges_seconds = &edges_seconds[..last + 2];
+        }
+        FrameTimes::new(edges_seconds)
+    }
+
     /// Whether a span meets the source at its start, and at its end. It does not at a cut, nor at the clip's own ends.
     pub fn joins_of(&self, Span { seconds: [start, end], .. }: &Span) -> [bool; 2] {
         let has_edge = |edge: usize, seconds: f64| self.spans.iter().any(|other| other.seconds[edge] == seconds);

@@ -1,5 +1,6 @@
-//! The shots of a film that h3run made, for an edit that follows them.
+//! The shots of a film or of a continued video that h3run made, for an edit that follows them.
 
+use super::read::Like;
 use super::recorded::OwnRecord;
 use crate::request::edit::Recording;
 use h3run_plan::OVERLAP_FRAMES;
@@ -12,41 +13,50 @@ pub struct FilmShot {
     pub prompt: String,
 }
 
-/// The shots that cover all of a source. There are none unless its tags say that it is a film.
+/// The shots that cover all of a source. There are none unless its tags say that it was made of several.
 pub fn shots_of(source: &Recording) -> Vec<FilmShot> {
-    let Some(mut shots) = OwnRecord::of_file(source.path()).and_then(laid_out) else { return Vec::new() };
-    if source.latents().is_some() {
-        // Latents hold one scene, and the tags of the whole film. Only their length tells which scene that is.
-        let scenes = shots.chunk_by(|_, next| !next.is_cut);
-        let frames_of = |scene: &[FilmShot]| scene[0].frames.start..scene[scene.len() - 1].frames.end;
-        let fitting = Vec::from_iter(scenes.map(frames_of).filter(|frames| frames.len() as u32 == source.frames()));
-        let [scene] = &fitting[..] else { return Vec::new() };
-        shots.retain(|shot| scene.contains(&shot.frames.start));
-        for shot in &mut shots {
-            shot.frames = shot.frames.start - scene.start..shot.frames.end - scene.start;
-        }
+    let Some(record) = OwnRecord::of_file(source.path()) else { return Vec::new() };
+    let (Some(first_frame), Some(mut shots)) = (record.first_frame, laid_out(record)) else { return Vec::new() };
+    // The source may hold only a scene of the video, or may have been trimmed.
+    for FilmShot { frames, .. } in &mut shots {
+        *frames = frames.start.saturating_sub(first_frame)..frames.end.saturating_sub(first_frame).min(source.frames());
     }
-    // The video may have been trimmed.
-    shots.retain(|shot| shot.frames.start < source.frames());
+    shots.retain(|shot| !shot.frames.is_empty());
     if let Some(last) = shots.last_mut() {
         last.frames.end = source.frames();
     }
     shots
 }
 
-/// Places the shots one after another. The video of the film's `--continue` counts as a part of the first.
+/// The shots of a file that is continued with `prompt`. There are none if that prompt and one scene describe it all.
+pub fn shots_before(earlier: &Recording, prompt: Option<&str>) -> Vec<FilmShot> {
+    let mut shots = shots_of(earlier);
+    if shots.is_empty()
+        && let Some(prompt) = Like::only_prompt_of(earlier.path())
+    {
+        shots.push(FilmShot { frames: 0..earlier.frames(), is_cut: false, prompt });
+    }
+    if shots.iter().all(|shot| !shot.is_cut && Some(&shot.prompt[..]) == prompt) {
+        shots.clear();
+    }
+    shots
+}
+
+/// Places the shots one after another. An old part whose shots are unknown counts as a part of the first new one.
 fn laid_out(record: OwnRecord) -> Option<Vec<FilmShot>> {
-    let mut shots = Vec::<FilmShot>::new();
-    if record.shots.is_empty() {
-        let mut start = 0;
-        for tagged in record.tags.source_shots {
-            let frames = Some(start..tagged.end_frame).filter(|frames| !frames.is_empty())?;
-            start = frames.end;
-            shots.push(FilmShot { frames, is_cut: tagged.is_cut, prompt: tagged.prompt });
-        }
+    let (mut shots, is_continued) = (Vec::<FilmShot>::new(), !record.tags.earlier_shots.is_empty());
+    let end_of = |shots: &[FilmShot]| shots.last().map_or(0, |last| last.frames.end);
+    // A video has only one of these lists.
+    for tagged in record.tags.source_shots.into_iter().chain(record.tags.earlier_shots) {
+        let frames = Some(end_of(&shots)..tagged.end_frame).filter(|frames| !frames.is_empty())?;
+        shots.push(FilmShot { frames, is_cut: tagged.is_cut, prompt: tagged.prompt });
+    }
+    if is_continued && record.shots.is_empty() {
+        let (frames, prompt) = (end_of(&shots)..record.tags.num_frames, record.first_shot.shot.prompt?);
+        shots.push(FilmShot { frames, is_cut: false, prompt });
     }
     for (own, tags) in record.shots.into_iter().zip(record.tags.shots) {
-        let (start, is_cut) = (shots.last().map_or(0, |last| last.frames.end), own.shot.cut == Some(true));
+        let (start, is_cut) = (end_of(&shots), own.shot.cut == Some(true));
         let first_new = if shots.is_empty() { tags.first_new_frame.unwrap_or(0) } else { start };
         let overlap = if first_new == 0 || is_cut { 0 } else { OVERLAP_FRAMES };
         let new_frames = own.shot.size.num_frames?.checked_sub(overlap).filter(|&count| count > 0)?;

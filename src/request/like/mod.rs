@@ -12,7 +12,7 @@ mod shape;
 mod source;
 mod tags;
 
-pub use film::{FilmShot, shots_of};
+pub use film::{FilmShot, shots_before, shots_of};
 pub use read::Like;
 pub use recorded::Recorded;
 pub use source::seed_for_redoing;

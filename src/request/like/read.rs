@@ -40,7 +40,7 @@ impl Like {
     }
 
     fn of_own(record: OwnRecord, video: &Path, typed: &Settings, saved: &Settings) -> Result<Self> {
-        let OwnRecord { tags, shape, run, first_shot, shots: tagged_shots } = record;
+        let OwnRecord { tags, shape, run, first_shot, shots: tagged_shots, .. } = record;
         let names = &tags.first_shot.inputs;
         if tags.first_shot.flags.is_none() && !names.is_empty() && shot_record(&typed.shot).1.is_empty() {
             emit(JobEvent::InputsUnexplained { names });

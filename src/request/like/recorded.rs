@@ -12,6 +12,7 @@ use crate::request::lines::LineFile;
 use crate::request::settings::{Framing, Layer, LossySettings, Settings, WeightSettings, keys_of, parse};
 use crate::store::latents::{About, LatentFile};
 use crate::weights::read_text;
+use h3run_plan::OVERLAP_FRAMES;
 use std::path::Path;
 
 const FORMAT_VERSION: u32 = 1;
@@ -33,6 +34,8 @@ pub struct OwnRecord {
     pub first_shot: Settings,
     /// The settings of each shot, if the video is a film.
     pub shots: Vec<Settings>,
+    /// The frame of the video at which the file begins. That is unknown for a scene whose tags do not give it.
+    pub first_frame: Option<u32>,
 }
 
 impl Recorded {
@@ -95,16 +98,21 @@ impl Recorded {
 impl OwnRecord {
     /// Reads the record of a video or of latents. There is none if h3run did not make the file, or left its tags out.
     pub fn of_file(path: &Path) -> Option<Self> {
-        let (prompt, settings_json) = match path.is_file().then(|| About::of_file(path))? {
-            Some(about) => (about.prompt, about.settings),
-            None => Tags::read(path).map(|tags| (tags.prompt, tags.settings_json)).ok()?,
+        let Some(about) = path.is_file().then(|| About::of_file(path))? else {
+            let tags = Tags::read(path).ok()?;
+            return Self::parse(path, tags.prompt, &tags.settings_json).ok();
         };
-        Self::parse(path, prompt, &settings_json).ok()
+        let mut record = Self::parse(path, about.prompt, &about.settings).ok()?;
+        let is_untagged_film = !record.shots.is_empty() && record.tags.first_frame.is_none();
+        if is_untagged_film && LatentFile::open(path).ok()?.shape.frames != record.tags.num_frames {
+            record.first_frame = None;
+        }
+        Some(record)
     }
 
     fn parse(path: &Path, prompt: String, settings_json: &str) -> Result<Self> {
         let unreadable = |problem: &str| Error::bad_file(path, problem).remedy(REMEDY);
-        let tags: VideoTags =
+        let mut tags: VideoTags =
             serde_json::from_str(settings_json).map_err(|_| unreadable("its tags hold no settings"))?;
         if tags.version != FORMAT_VERSION {
             return Err(Error::bad_file(path, "a later h3run made it").remedy("upgrade this one"));
@@ -126,6 +134,12 @@ impl OwnRecord {
         let shots =
             tags.shots.iter().map(|own| parse::from_words(own.flags.as_deref().unwrap_or_default(), &shot_keys));
         let (shots, shape) = (shots.collect::<Result<_>>()?, serde_json::from_str(settings_json).unwrap_or_default());
-        Ok(Self { tags, shape, run, first_shot, shots })
+        let first_frame = tags.first_frame.unwrap_or(0);
+        // Latents that follow a clip hold only the frames that they share with it, and one prompt made them all.
+        let old_part_frames = tags.earlier_shots.last().map_or(0, |last| last.end_frame);
+        if first_frame > 0 && old_part_frames <= first_frame.saturating_add(OVERLAP_FRAMES) {
+            tags.earlier_shots.clear();
+        }
+        Ok(Self { first_frame: Some(first_frame), tags, shape, run, first_shot, shots })
     }
 }

@@ -14,6 +14,9 @@ use crate::request::settings::{Framing, Layer, ScheduleSettings, Settings};
 use h3run_plan::FRAMES_PER_SECOND;
 use std::path::Path;
 
+/// The times that a run prints for its shots are rounded to this.
+const ROUNDING_SECONDS: f64 = 1e-3;
+
 impl Like {
     /// The settings from `--source`, less those that `typed` overrides. `saved` only helps to find the weights.
     pub fn of_source(typed: &Settings, saved: &Settings) -> Result<Settings> {
@@ -40,8 +43,7 @@ impl Like {
             if has_other_work {
                 own.shot.schedule = ScheduleSettings::default();
             }
-            // An edited film is still a film, whose shots give the windows their prompts.
-            if !record.tags.source_shots.is_empty() {
+            if needs_listed_prompts(&record, &typed.shot.edit.redo) {
                 (own.shot.prompt, own.shot.inputs) = (None, Default::default());
             }
             if saved.shot.seed.is_none() {
@@ -55,17 +57,24 @@ impl Like {
         Ok(settings)
     }
 
-    /// The prompt of a file that h3run made, unless it is a film, which has several.
+    /// The prompt of a file that h3run made, unless it has several, as a film does.
     pub fn only_prompt_of(file: &Path) -> Option<String> {
         let record = OwnRecord::of_file(file)?;
-        record.first_shot.shot.prompt.filter(|_| record.shots.is_empty() && record.tags.source_shots.is_empty())
+        let is_single = record.shots.is_empty() && !needs_listed_prompts(&record, &[]);
+        record.first_shot.shot.prompt.filter(|_| is_single)
     }
 
-    /// How the video of some latents was cropped and trimmed. A film's trim is left out, since they hold only a scene.
+    /// Whether the windows of an edit of these `ranges` take their prompts from a file's shots, unless one is given.
+    pub fn gives_prompts_of_shots(file: &Path, ranges: &[[f64; 2]]) -> bool {
+        OwnRecord::of_file(file).is_some_and(|record| needs_listed_prompts(&record, ranges))
+    }
+
+    /// How the video of some latents was cropped and trimmed. The trim is left out unless they hold all of it.
     pub fn framing_of(latents: &Path) -> Framing {
         let Some(record) = OwnRecord::of_file(latents) else { return Framing::default() };
         let framing = record.run.run.framing;
-        Framing { trim: framing.trim.filter(|_| record.shots.is_empty()), ..framing }
+        let is_whole = record.first_frame.is_some() && record.tags.first_frame.is_none();
+        Framing { trim: framing.trim.filter(|_| is_whole), ..framing }
     }
 }
 
@@ -81,14 +90,25 @@ fn shot_under_edit<'a>(record: &'a OwnRecord, ranges: &[[f64; 2]]) -> Option<(&'
     if record.shots.is_empty() {
         return Some((&record.first_shot, &record.tags.first_shot));
     }
-    let starts =
-        record.tags.shots.iter().map(|shot| Some(f64::from(shot.first_new_frame?) / f64::from(FRAMES_PER_SECOND)));
+    let starts = record.tags.shots.iter().map(|shot| seconds_into_file(record, shot.first_new_frame?));
     let starts: Vec<f64> = starts.collect::<Option<_>>()?;
     let first = ranges.iter().map(|range| range[0]).reduce(f64::min)?;
-    // The times that the run printed are rounded to milliseconds.
-    let index = starts.iter().rposition(|&start| start <= first + 1e-3)?;
-    let end = starts.get(index + 1).map_or(f64::MAX, |next| next + 1e-3);
+    let index = starts.iter().rposition(|&start| start <= first + ROUNDING_SECONDS)?;
+    let end = starts.get(index + 1).map_or(f64::MAX, |next| next + ROUNDING_SECONDS);
     ranges.iter().all(|range| range[1] <= end).then(|| (&record.shots[index], &record.tags.shots[index]))
+}
+
+/// Whether the ranges touch shots that the tags only list: those of an edited film, or of a continued video's old part.
+/// With no range, all of the source is edited.
+fn needs_listed_prompts(record: &OwnRecord, ranges: &[[f64; 2]]) -> bool {
+    let Some(last) = record.tags.earlier_shots.last() else { return !record.tags.source_shots.is_empty() };
+    let first = ranges.iter().map(|range| range[0]).reduce(f64::min).unwrap_or(0.0);
+    seconds_into_file(record, last.end_frame).is_some_and(|end| first + ROUNDING_SECONDS < end)
+}
+
+/// The time in the file of a frame of its video. It is negative for a frame of an earlier scene.
+fn seconds_into_file(record: &OwnRecord, frame: u32) -> Option<f64> {
+    Some((f64::from(frame) - f64::from(record.first_frame?)) / f64::from(FRAMES_PER_SECOND))
 }
 
 /// What an edit takes from a shot. `is_whole` says that the shot is all of the source.

@@ -25,6 +25,14 @@ pub struct VideoTags {
     /// The tags of each shot, if the video is a film.
     #[serde(default)]
     pub shots: Vec<ShotTags>,
+    /// The length of the whole video.
+    #[serde(default)]
+    pub num_frames: u32,
+    /// The frame of the video at which the file begins, if it holds only a part, as the latents of a scene do.
+    pub first_frame: Option<u32>,
+    /// For a continued video, the shots of its old part.
+    #[serde(default)]
+    pub earlier_shots: Vec<SourceShot>,
     /// For an edit of a film, the shots of that film.
     #[serde(default)]
     pub source_shots: Vec<SourceShot>,

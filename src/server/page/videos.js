@@ -161,9 +161,10 @@ function openFollowUp(action, video, pausedAt) {
 }
 
 function followUpRequest() {
-  const { action, video: { id } } = following;
+  const { action, video: { id, prompt } } = following;
   const value = (name) => followUp.elements[name].value;
-  const common = { prompt: value("prompt"), seed: "random" };
+  // An unchanged prompt is left to the server, which gives each part of a continued video its own.
+  const common = { prompt: value("prompt") === prompt ? undefined : value("prompt"), seed: "random" };
   if (action === "continue") return { path: "videos/extensions", body: { ...common, video: { id }, seconds: value("seconds") } };
   if (action === "redo") return { path: "videos/edits", body: { ...common, video: { id }, redo: `${value("start")}:${value("end")}` } };
   return { path: `videos/${id}/upscale`, body: { ...common, short_edge: value("short_edge") } };

@@ -6,6 +6,7 @@ use h3run_plan::Numerics;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use std::ffi::OsStr;
+use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -42,7 +43,7 @@ pub struct SavedSoundtrack {
     pub first_frame: u32,
 }
 
-/// A shot of the film that a video is an edit of, as its settings list them under `source_shots`.
+/// A shot of the video that another edits or continues, as the settings `source_shots` and `earlier_shots` list them.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct SourceShot {
     /// The frame after its last.
@@ -59,13 +60,26 @@ impl About {
 
     /// Whether both describe the latents of one take. A film's fingerprint covers only its last scene.
     pub fn is_like(&self, other: &Self) -> bool {
-        (&self.fingerprint, &self.settings) == (&other.fingerprint, &other.settings)
+        let [own_settings, other_settings] = [self, other].map(|about| {
+            let mut settings = about.parsed_settings();
+            settings.remove("first_frame");
+            settings
+        });
+        self.fingerprint == other.fingerprint && own_settings == other_settings
     }
 
-    /// The metadata of a part of the same video, which begins at this frame.
-    pub fn starting_at(&self, frame: u32) -> Self {
-        let moved = |whole: SavedSoundtrack| SavedSoundtrack { first_frame: whole.first_frame + frame, ..whole };
-        Self { soundtrack: self.soundtrack.clone().map(moved), ..self.clone() }
+    /// The metadata of the latents for these `frames` of a video that has `video_frames`.
+    pub fn of_part(&self, frames: &Range<u32>, video_frames: u32) -> Self {
+        let mut part = self.clone();
+        if let Some(soundtrack) = &mut part.soundtrack {
+            soundtrack.first_frame += frames.start;
+        }
+        if frames.start > 0 || frames.end < video_frames {
+            let mut settings = self.parsed_settings();
+            settings.insert("first_frame".into(), frames.start.into());
+            part.set_settings(settings);
+        }
+        part
     }
 
     pub fn decoders(&self) -> [Option<PathBuf>; 3] {

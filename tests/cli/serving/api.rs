@@ -59,6 +59,8 @@ fn any_size_and_length_are_met_and_a_video_can_be_remixed_extended_edited_and_up
     assert_eq!((&remix["remixed_from_video_id"], &remix["prompt"]), (&json!(first), &json!("hare")));
     let longer = id_of(server.post("/v1/videos/extensions", json!({ "video": { "id": first }, "seconds": "1" })));
     let edited = id_of(server.post("/v1/videos/edits", json!({ "video": { "id": first }, "redo": "0.5:1" })));
+    let start = json!({ "video": { "id": first }, "redo": "0.5:1", "seconds": 1.25 });
+    let start = id_of(server.post("/v1/videos/edits", start));
     let larger =
         id_of(server.post(&format!("/v1/videos/{first}/upscale"), json!({ "short_edge": 40, "timesteps": 500 })));
     // Each has its own copy of what it starts from.
@@ -66,6 +68,7 @@ fn any_size_and_length_are_met_and_a_video_can_be_remixed_extended_edited_and_up
     assert_made(remix["id"].as_str().unwrap(), "50x20", 48);
     assert_made(&longer, "50x20", 72);
     assert_made(&edited, "50x20", 48);
+    assert_made(&start, "50x20", 30);
     assert_made(&larger, "100x40", 48);
 }
 
@@ -115,6 +118,28 @@ fn a_request_takes_from_its_original_what_it_leaves_out() {
     }
     std::fs::remove_file(sandbox.path(&format!("videos/{first}.mp4"))).unwrap();
     plan("edits", json!({ "video": { "id": first } })).refuses(404, "have been removed");
+}
+
+#[test]
+fn the_old_part_of_an_extended_video_is_redone_with_its_own_prompt() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let sandbox = Sandbox::new();
+    let server = sandbox.serve("--width 32 --passes 1");
+    let made = |path: &str, body: Value| {
+        let video = server.post(&format!("/v1/videos{path}"), body).ok();
+        let media = sandbox.served_media(&server, video["id"].as_str().unwrap());
+        (video, media)
+    };
+    let (first, _) = made("", json!({ "prompt": "fox", "num_frames": 39 }));
+    let (longer, _) = made("/extensions", json!({ "video": { "id": first["id"] }, "prompt": "owl", "seconds": 0.5 }));
+    let redo =
+        |prompt: Value| made("/edits", json!({ "video": { "id": longer["id"] }, "redo": "0:1", "prompt": prompt }));
+    let (edited, media) = redo(Value::Null);
+    assert!(media == redo("fox".into()).1 && media != redo("owl".into()).1);
+    let next = server.post("/v1/videos/extensions", json!({ "video": { "id": edited["id"] }, "seconds": 0.5 })).ok();
+    assert!(edited["prompt"] == "owl" && next["prompt"] == "owl", "{edited} {next}");
 }
 
 #[test]
