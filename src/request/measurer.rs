@@ -2,10 +2,11 @@
 
 use super::edit::{Edit, Givens, Past, Recording, SoundtrackPart, SourceStart};
 use super::format::samples_in;
-use super::like::shots_before;
+use super::like::{shots_before, shots_of};
 use super::measure::{self, Defaults};
 use super::settings::ShotSettings;
 use super::shot::Setup;
+use super::shot_prompts::with_one_prompt;
 use super::sound_choice::place_in_soundtrack;
 use super::specs::{ShotSpec, TakeSpec};
 use super::splicing::splice_of;
@@ -77,7 +78,14 @@ impl Measurer {
             }
             _ => None,
         };
-        let spec = &TakeSpec { shots: windows.as_ref().map_or(&spec.shots, |own| &own.shots).clone(), ..spec.clone() };
+        let shots = match (&windows, &source) {
+            (Some(windows), _) => windows.shots.clone(),
+            (None, Some(source)) if !spec.is_film => {
+                vec![with_one_prompt(first, &shots_of(source)).map_err(on_line)?.into()]
+            }
+            (None, _) => spec.shots.clone(),
+        };
+        let spec = &TakeSpec { shots, ..spec.clone() };
         let (mut scenes, mut placed) = (Vec::new(), Vec::new());
         for (index, shot) in spec.shots.iter().enumerate() {
             let own = self.place(spec, index, canvas, earlier.as_ref(), &mut scenes);

@@ -20,6 +20,7 @@ mod record;
 mod seeds;
 pub mod settings;
 mod shot;
+mod shot_prompts;
 mod sound_choice;
 mod specs;
 mod splicing;

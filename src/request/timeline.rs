@@ -28,7 +28,7 @@ pub struct Timeline {
     pub music: Option<Music>,
     /// How the scenes go back into the source, if they are windows of one.
     pub splice: Option<Splice>,
-    /// The shots of the film that it edits, if its source is one.
+    /// The shots of the video that it edits, if that is a film or has been continued.
     pub source_shots: Vec<FilmShot>,
     /// The shots of `earlier`, for which a later edit needs other prompts than this take's.
     pub earlier_shots: Vec<FilmShot>,
@@ -105,6 +105,13 @@ impl Timeline {
         if frames > self.frames() {
             let error = Error::bad_input(format!("that is {frames} frames, and the video has {}", self.frames()));
             return Err(error.at("--trim").remedy("give fewer seconds"));
+        }
+        let redo =
+            self.setups.first().filter(|_| !self.is_film).map_or(&[][..], |own| &own.spec.given_settings().edit.redo);
+        let is_cut_off = |range: &[f64; 2]| trim.is_some_and(|seconds| range[0] >= seconds);
+        if !redo.is_empty() && redo.iter().all(is_cut_off) {
+            let error = Error::bad_input("the video would end before anything is redone").at("--redo");
+            return Err(error.remedy("give an earlier range, or more seconds"));
         }
         Ok((size, frames))
     }

@@ -7,6 +7,7 @@ use super::edit::{Recording, Span, redo_past_the_end};
 use super::like::{FilmShot, shots_of};
 use super::measure::{Defaults, TRAINED_FRAMES};
 use super::settings::ShotSettings;
+use super::shot_prompts::{note_new_prompt, take_prompt_at};
 use super::specs::{SHOTS_MAX, ShotSpec, Window};
 use crate::error::{Error, Result};
 use crate::events::{JobEvent, emit};
@@ -27,7 +28,7 @@ pub struct Windows {
     pub spans: Vec<Span>,
     /// The length of the result, at 24 frames a second.
     pub frames: u32,
-    /// The shots of the source, if it is a film. Without a prompt, the windows take theirs.
+    /// The shots of the source, if it has several. Without a prompt, the windows take theirs.
     pub film: Vec<FilmShot>,
 }
 
@@ -49,13 +50,9 @@ pub fn windows_of(
     is_enlarged: bool,
 ) -> Result<Option<Windows>> {
     let (mut film, is_redone_whole) = (shots_of(source), spec.settings.edit.redo.is_empty());
-    if is_redone_whole && let Some(prompt) = &spec.prompt {
-        for shot in &mut film {
-            shot.prompt = prompt.clone();
-        }
-    }
     let asked_frames = spec.settings.size.frames().map(round_frames);
     let frames = asked_frames.map_or(source.frames(), |asked| asked.min(source.frames()));
+    note_new_prompt(&mut film, spec, frames);
     let chunks = chunks_in(frames).max(1);
     let mut seconds = f64::from(frames) / f64::from(FRAMES_PER_SECOND);
     match source {
@@ -66,10 +63,8 @@ pub fn windows_of(
             // The prompt of a single shot describes all of it, so such latents are redone in one piece.
             let whole_max = if is_redone_whole { *TRAINED_FRAMES.end() } else { Defaults::USUAL.frames };
             let has_windows = file.shape.canvas == canvas || (is_enlarged && is_redone_whole);
-            if asked_frames.is_some()
-                || (frames <= whole_max && (film.is_empty() || spec.prompt.is_some()))
-                || !has_windows
-            {
+            let has_one_prompt = film.is_empty() || (is_redone_whole && spec.prompt.is_some());
+            if asked_frames.is_some() || (frames <= whole_max && has_one_prompt) || !has_windows {
                 return Ok(None);
             }
         }
@@ -100,8 +95,9 @@ pub fn windows_of(
     let shots = shots.into_iter().map(|(first_frame, settings)| {
         let window = Some(Window { first_frame, whole: spec.clone() });
         let middle = first_frame + middle_of_redone(&settings);
-        let of_film = film.iter().rfind(|shot| shot.frames.start <= middle).map(|shot| shot.prompt.clone());
-        Rc::new(ShotSpec { settings, window, prompt: spec.prompt.clone().or(of_film), ..ShotSpec::clone(spec) })
+        let mut shot = ShotSpec { settings, window, ..ShotSpec::clone(spec) };
+        take_prompt_at(middle, &film, &mut shot);
+        Rc::new(shot)
     });
     Ok(Some(Windows { shots: shots.collect(), spans, frames, film }))
 }

@@ -8,6 +8,7 @@ use super::refusal::Answer;
 use super::video::Video;
 use crate::request::like::{Like, seed_for_redoing};
 use crate::request::settings::{ScheduleSettings, Settings, SizeSettings};
+use std::path::PathBuf;
 
 /// The defaults of a request. The files that it inherits are copied into its `folder`.
 pub fn defaults_for(kind: &Kind, fields: &Fields, folder: &JobFolder, defaults: &Defaults) -> Answer<Settings> {
@@ -66,12 +67,13 @@ fn of_original(
     let is_edit = edit.source.is_some();
     let is_upscale = matches!(kind, Kind::Upscale(_));
     earlier.shot.prompt = video.record.prompt().map(String::from);
-    if edit.source.as_ref().is_some_and(|file| Like::gives_prompts_of_shots(&folder.path.join(file), &edit.redo)) {
-        earlier.shot.prompt.take_if(|_| own.shot.prompt.is_none());
+    let has_prompts = |file: &PathBuf| Like::gives_prompts_of_shots(&folder.path.join(file), &edit.redo);
+    if own.shot.prompt.is_none() && edit.source.as_ref().is_some_and(has_prompts) {
+        (earlier.shot.prompt, earlier.shot.inputs.image, earlier.shot.inputs.last_image) = (None, None, None);
     }
     // The prompt names the keyframes and the references by their labels, so they go where it goes.
     let has_same_prompt = own.shot.prompt.is_none() || own.shot.prompt == earlier.shot.prompt;
-    if earlier.shot.prompt.is_some() && has_same_prompt && !is_upscale {
+    if has_same_prompt && !is_upscale {
         let (inputs, from) = (&mut below.shot.inputs, earlier.shot.inputs);
         (inputs.references, inputs.reference_image_short_edge) = (from.references, from.reference_image_short_edge);
         if is_edit {

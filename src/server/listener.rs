@@ -59,7 +59,7 @@ async fn converse(stream: TcpStream, router: Router, timeout: Duration) {
         return;
     }
     // A refused client may still be sending. Closing now would reset the connection before it reads why (RFC 9112,
-    // section 9.6), so the rest is thrown away until it hangs up.
+    // section 9.6), so the rest is thrown away until it hangs up or the time is over.
     _ = tokio::time::timeout(timeout, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
 }
 

@@ -70,7 +70,7 @@ fn with_recipe(kind: &Kind, mut own: Settings) -> Answer<Settings> {
     Ok(own)
 }
 
-/// Makes `seconds` exact. A new or an edited video is trimmed to them. For a continued one, this returns them as the frames to add.
+/// Makes `seconds` exact by trimming. For a continued video, this returns them as the frames to add.
 fn meet_seconds(settings: &mut Settings, earlier_frames: Option<u32>) -> Answer<Option<u32>> {
     let (size, edit) = (&mut settings.shot.size, &settings.shot.edit);
     let Some(seconds) = size.seconds else { return Ok(None) };

@@ -106,17 +106,23 @@ fn plan(
     let lines = std::mem::take(&mut *lines.lock().unwrap_or_else(PoisonError::into_inner));
     let mut warnings = Vec::from_iter(lines.iter().filter_map(|line| line.strip_prefix("warning: ")).map(String::from));
     let (setup, prompt) = (&shot.setup, shot.setup.spec.prompt.as_deref());
-    warnings.extend(prompt.map(|prompt| slips(prompt, &setup.size)).unwrap_or_default());
+    for own in &timeline.setups {
+        for slip in own.spec.prompt.iter().flat_map(|prompt| slips(prompt, &own.size)) {
+            if !warnings.contains(&slip) {
+                warnings.push(slip);
+            }
+        }
+    }
     let warnings = warnings.into_iter().map(|warning| defaults.with_plain_names(warning, folder)).collect();
     let names = Vec::from_iter(setup.files.iter().map(|file| last_name(&file.path)));
     let planned_seconds = PlannedSeconds::sum(&job.seconds(&rates_of(&resolved))).total();
-    let last_of_source = timeline.source_shots.last().filter(|_| timeline.has_prompts_of_source());
+    let last_prompt = timeline.source_shots.last().map(|last| &last.prompt[..]).or(prompt);
     Ok(Plan {
         outcome: Outcome {
             size,
             frames,
             earlier_frames,
-            last_prompt: last_of_source.map(|shot| shot.prompt.clone()),
+            last_prompt: last_prompt.filter(|_| settings.shot.prompt.is_none()).map(String::from),
             has_whole_latents: has_whole_latents(timeline),
             planned_seconds,
             warnings,

@@ -37,7 +37,7 @@ pub struct Outcome {
     pub frames: u32,
     /// How many of those are the frames of a video of the server's, which it continues.
     pub earlier_frames: Option<u32>,
-    /// The prompt of its last shot, if it is an edit whose windows take the prompts of its source's shots.
+    /// The prompt of its last shot, if its flags give none, as when an edit takes those of its source's shots.
     pub last_prompt: Option<String>,
     /// Whether decoding its latents gives the whole video. It does not with a clip, a soundtrack or music.
     pub has_whole_latents: bool,

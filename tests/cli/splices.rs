@@ -234,6 +234,9 @@ fn an_edit_takes_the_prompt_of_the_part_that_it_redoes() {
     let scenes = Vec::from_iter(sandbox.list("").into_iter().filter(|name| name.starts_with("scene")));
     sandbox.run(&format!("decode {} --device cpu -o decoded.mp4", scenes[1])).succeeds();
 
+    // A new prompt stays with the shot that it has redone, and the other shots keep theirs.
+    make(&format!("--prompt {elk} --source joined.st --redo 1.7: -o edited.mp4"));
+
     let tokens = [fox, owl, elk].map(|prompt| sandbox.planned_tokens(&format!("--model-path model --prompt {prompt}")));
     assert!(tokens[0] != tokens[1] && tokens[1] != tokens[2] && tokens[0] != tokens[2], "{tokens:?}");
     for (source, range, prompt) in [
@@ -248,8 +251,39 @@ fn an_edit_takes_the_prompt_of_the_part_that_it_redoes() {
         (&scenes[0], "1.7:", 1),
         (&scenes[1], "0:1", 2),
         ("decoded.mp4", "0:1", 2),
+        ("edited.mp4", "0:1", 0),
+        ("edited.mp4", "1.7:", 2),
+        ("joined.st", "0:1 --seconds 2", 0),
     ] {
         let planned = sandbox.planned_tokens(&format!("--source {source} --redo {range}"));
         assert_eq!(planned, tokens[prompt], "{source} {range}");
     }
+    sandbox.run("--source joined.st --strength 0.5 --short-edge 64").fails(2, &["different prompts", "--prompt"]);
+}
+
+#[test]
+fn the_references_of_a_continuation_stay_with_its_shot_through_edits() {
+    if !has_ffmpeg() {
+        return;
+    }
+    let (sandbox, small) = (Sandbox::new(), "--model-path model --device cpu --width 32 --height 32 --passes 1");
+    sandbox.write("a.png", include_bytes!("../golden/inputs/wide.png"));
+    let owl = "--prompt owl --reference-image a.png --reference-image-short-edge 64";
+    sandbox.run(&format!("{small} --prompt fox --num-frames 39 -o old.mp4")).succeeds();
+    sandbox.run(&format!("{small} {owl} --num-frames 56 --continue old.mp4 -o joined.mp4")).succeeds();
+    sandbox.run("--source joined.mp4 --redo 0:1 --device cpu -o edited.mp4").succeeds();
+    for (range, flags) in [("0:1", "--prompt fox"), ("1.7:", owl)] {
+        let edit = format!("--source edited.mp4 --redo {range}");
+        assert_eq!(sandbox.planned_tokens(&edit), sandbox.planned_tokens(&format!("{edit} {flags}")), "{range}");
+    }
+}
+
+#[test]
+fn latents_without_metadata_pass_no_prompt_on() {
+    let (sandbox, small) = (Sandbox::new(), "--model-path model --device cpu --width 32 --height 32 --passes 1");
+    let private = "--prompt secret --num-frames 39 --no-metadata --no-decode --save-latents old.st";
+    sandbox.run(&format!("{small} {private}")).succeeds();
+    sandbox.run(&format!("{small} --prompt owl --num-frames 56 --continue old.st -o joined.mp4")).succeeds();
+    assert!(sandbox.holds("joined.mp4", "owl") && !sandbox.holds("joined.mp4", "secret"));
+    sandbox.run("--source old.st --strength 0.5 --device cpu").fails(2, &["there is no prompt"]);
 }

@@ -140,4 +140,5 @@ fn cropping_keeps_the_middle_and_trimming_the_start() {
     sandbox.tool("ffmpeg", "-i whole.mp4 -r 30 phone.mp4");
     sandbox.generate("--source phone.mp4 --redo 0.2:0.7 --trim 0.5 -o edited.mp4").succeeds();
     assert!(sandbox.shape_of("edited.mp4").ends_with("x15"), "half a second of the clip's own frames");
+    sandbox.generate("--source phone.mp4 --redo 0.6:0.7 --trim 0.5").fails(2, &["--redo", "before anything is redone"]);
 }

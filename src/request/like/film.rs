@@ -3,6 +3,7 @@
 use super::read::Like;
 use super::recorded::OwnRecord;
 use crate::request::edit::Recording;
+use crate::store::latents::SourceShot;
 use h3run_plan::OVERLAP_FRAMES;
 use std::ops::Range;
 
@@ -11,6 +12,8 @@ pub struct FilmShot {
     pub frames: Range<u32>,
     pub is_cut: bool,
     pub prompt: String,
+    /// Whether the source's references are for this shot. If no shot says so, they are for all.
+    pub has_references: bool,
 }
 
 /// The shots that cover all of a source. There are none unless its tags say that it was made of several.
@@ -34,7 +37,11 @@ pub fn shots_before(earlier: &Recording, prompt: Option<&str>) -> Vec<FilmShot> 
     if shots.is_empty()
         && let Some(prompt) = Like::only_prompt_of(earlier.path())
     {
-        shots.push(FilmShot { frames: 0..earlier.frames(), is_cut: false, prompt });
+        shots.push(FilmShot { frames: 0..earlier.frames(), is_cut: false, prompt, has_references: false });
+    }
+    for shot in &mut shots {
+        // The new video's flags name only its own references.
+        shot.has_references = false;
     }
     if shots.iter().all(|shot| !shot.is_cut && Some(&shot.prompt[..]) == prompt) {
         shots.clear();
@@ -49,18 +56,21 @@ fn laid_out(record: OwnRecord) -> Option<Vec<FilmShot>> {
     // A video has only one of these lists.
     for tagged in record.tags.source_shots.into_iter().chain(record.tags.earlier_shots) {
         let frames = Some(end_of(&shots)..tagged.end_frame).filter(|frames| !frames.is_empty())?;
-        shots.push(FilmShot { frames, is_cut: tagged.is_cut, prompt: tagged.prompt });
+        let SourceShot { is_cut, prompt, has_references, .. } = tagged;
+        shots.push(FilmShot { frames, is_cut, prompt, has_references });
     }
     if is_continued && record.shots.is_empty() {
         let (frames, prompt) = (end_of(&shots)..record.tags.num_frames, record.first_shot.shot.prompt?);
-        shots.push(FilmShot { frames, is_cut: false, prompt });
+        let has_references = !record.first_shot.shot.inputs.references.0.is_empty();
+        shots.push(FilmShot { frames, is_cut: false, prompt, has_references });
     }
     for (own, tags) in record.shots.into_iter().zip(record.tags.shots) {
         let (start, is_cut) = (end_of(&shots), own.shot.cut == Some(true));
         let first_new = if shots.is_empty() { tags.first_new_frame.unwrap_or(0) } else { start };
         let overlap = if first_new == 0 || is_cut { 0 } else { OVERLAP_FRAMES };
         let new_frames = own.shot.size.num_frames?.checked_sub(overlap).filter(|&count| count > 0)?;
-        shots.push(FilmShot { frames: start..first_new.checked_add(new_frames)?, is_cut, prompt: own.shot.prompt? });
+        let frames = start..first_new.checked_add(new_frames)?;
+        shots.push(FilmShot { frames, is_cut, prompt: own.shot.prompt?, has_references: false });
     }
     Some(shots)
 }

@@ -103,11 +103,23 @@ impl OwnRecord {
             return Self::parse(path, tags.prompt, &tags.settings_json).ok();
         };
         let mut record = Self::parse(path, about.prompt, &about.settings).ok()?;
+        if about.no_metadata {
+            record.forget_prompts();
+        }
         let is_untagged_film = !record.shots.is_empty() && record.tags.first_frame.is_none();
         if is_untagged_film && LatentFile::open(path).ok()?.shape.frames != record.tags.num_frames {
             record.first_frame = None;
         }
         Some(record)
+    }
+
+    /// Keeps the prompts of latents that were made with `--no-metadata` out of the videos that follow from them.
+    fn forget_prompts(&mut self) {
+        self.tags.source_shots.clear();
+        self.tags.earlier_shots.clear();
+        for own in self.shots.iter_mut().chain([&mut self.first_shot]) {
+            own.shot.prompt = None;
+        }
     }
 
     fn parse(path: &Path, prompt: String, settings_json: &str) -> Result<Self> {

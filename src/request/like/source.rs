@@ -44,7 +44,11 @@ impl Like {
                 own.shot.schedule = ScheduleSettings::default();
             }
             if needs_listed_prompts(&record, &typed.shot.edit.redo) {
-                (own.shot.prompt, own.shot.inputs) = (None, Default::default());
+                (own.shot.prompt, own.shot.inputs.image, own.shot.inputs.last_image) = (None, None, None);
+                // Upscaling takes no references.
+                if typed.weights.upscaler.is_some() {
+                    own.shot.inputs = Default::default();
+                }
             }
             if saved.shot.seed.is_none() {
                 own.shot.seed = seed_for_redoing(shot.shot.seed, typed);

@@ -33,7 +33,7 @@ pub struct VideoTags {
     /// For a continued video, the shots of its old part.
     #[serde(default)]
     pub earlier_shots: Vec<SourceShot>,
-    /// For an edit of a film, the shots of that film.
+    /// For an edit of a film or of a continued video, the shots of that.
     #[serde(default)]
     pub source_shots: Vec<SourceShot>,
     /// Whether it was given no prompt, and took theirs.

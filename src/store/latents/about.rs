@@ -50,6 +50,9 @@ pub struct SourceShot {
     pub end_frame: u32,
     pub is_cut: bool,
     pub prompt: String,
+    /// Whether the references among the video's flags are for this shot.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_references: bool,
 }
 
 impl About {

@@ -97,8 +97,9 @@ fn cuda_a_fault_fails_its_job_and_ends_the_server_and_the_next_server_goes_on() 
     assert!(Command::new("cc").current_dir(sandbox.path("")).args(words).arg(driver).status().unwrap().success());
     let search_path = std::env::join_paths([sandbox.path("")].into_iter().chain(folders)).unwrap();
     let mut server = Served::start(sandbox.server_command(flags).env("LD_LIBRARY_PATH", search_path));
+    let (failing, next) = (server.create(json!({ "prompt": "fox", "passes": 400 })), server.create(fox()));
+    server.wait_for(&failing, |video| video["passes_done"].as_u64() > Some(0));
     sandbox.write("fault", "");
-    let ids = server.post("/v1/videos", json!({ "prompt": "fox", "seeds": "1-2" })).ok()["ids"].clone();
     let began = Instant::now();
     while server.child.try_wait().unwrap().is_none() {
         assert!(began.elapsed() < Duration::from_secs(120), "the server has not ended");
@@ -107,8 +108,8 @@ fn cuda_a_fault_fails_its_job_and_ends_the_server_and_the_next_server_goes_on() 
     assert!(server.child.wait().unwrap().code() == Some(1) && sandbox.holds("log", "only a new process can use it"));
 
     let server = sandbox.serve(flags);
-    server.download(ids[1].as_str().unwrap());
-    let failed = server.get(&format!("/v1/videos/{}", ids[0].as_str().unwrap())).ok();
+    server.download(&next);
+    let failed = server.get(&format!("/v1/videos/{failing}")).ok();
     assert!(failed["status"] == "failed" && failed["error"].to_string().contains("ILLEGAL_ADDRESS"), "{failed}");
 }
 
