@@ -43,11 +43,11 @@ pub fn about_take(states: &States, take: &Take, tags_each_shot: bool) -> Result<
 }
 
 fn tagged(shots: &[FilmShot]) -> Vec<SourceShot> {
-    let tag = |&FilmShot { ref frames, is_cut, ref prompt, has_references }: &FilmShot| SourceShot {
-        end_frame: frames.end,
-        is_cut,
-        prompt: prompt.clone(),
-        has_references,
+    let tag = |shot: &FilmShot| SourceShot {
+        end_frame: shot.frames.end,
+        is_cut: shot.is_cut,
+        prompt: shot.prompt.clone(),
+        has_references: shot.has_references,
     };
     shots.iter().map(tag).collect()
 }

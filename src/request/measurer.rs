@@ -71,19 +71,18 @@ impl Measurer {
         };
         let canvas = self.canvas(spec, earlier.as_ref()).map_err(|error| error.on_line(&first.place))?;
         let (source, on_line) = (self.source(first, spec)?, |error: Error| error.on_line(&first.place));
+        let film = source.as_ref().filter(|_| !spec.is_film).map(shots_of).unwrap_or_default();
         let windows = match &source {
             Some(source) if has_windows(spec) => {
                 let is_enlarged = self.defaults.has_upscaler && source.enlarging(canvas, fit_of(spec, 0))?.0.is_some();
-                windows_of(first, source, canvas, is_enlarged).map_err(on_line)?
+                windows_of(first, source, film.clone(), canvas, is_enlarged).map_err(on_line)?
             }
             _ => None,
         };
-        let shots = match (&windows, &source) {
-            (Some(windows), _) => windows.shots.clone(),
-            (None, Some(source)) if !spec.is_film => {
-                vec![with_one_prompt(first, &shots_of(source)).map_err(on_line)?.into()]
-            }
-            (None, _) => spec.shots.clone(),
+        let shots = match &windows {
+            Some(windows) => windows.shots.clone(),
+            None if film.is_empty() => spec.shots.clone(),
+            None => vec![with_one_prompt(first, &film).map_err(on_line)?.into()],
         };
         let spec = &TakeSpec { shots, ..spec.clone() };
         let (mut scenes, mut placed) = (Vec::new(), Vec::new());

@@ -4,7 +4,7 @@
 //! continues the one before. Windows begin at whole chunks, so a window of latents is a slice of the file.
 
 use super::edit::{Recording, Span, redo_past_the_end};
-use super::like::{FilmShot, shots_of};
+use super::like::FilmShot;
 use super::measure::{Defaults, TRAINED_FRAMES};
 use super::settings::ShotSettings;
 use super::shot_prompts::{note_new_prompt, take_prompt_at};
@@ -41,15 +41,16 @@ fn frames_of(chunks: &Range<u32>) -> Range<u32> {
     chunks.start * CHUNK_FRAMES..chunks.end * CHUNK_FRAMES + TAIL_FRAMES
 }
 
-/// The windows of an edit, or `None` if the whole source is sampled as one shot and nothing is spliced. `is_enlarged`
-/// says that the upscaler takes the source to `canvas`.
+/// The windows of an edit, or `None` if the whole source is sampled as one shot and nothing is spliced. `film` has the
+/// source's shots, if it has several. `is_enlarged` says that the upscaler takes the source to `canvas`.
 pub fn windows_of(
     spec: &Rc<ShotSpec>,
     source: &Recording,
+    mut film: Vec<FilmShot>,
     canvas: [u32; 2],
     is_enlarged: bool,
 ) -> Result<Option<Windows>> {
-    let (mut film, is_redone_whole) = (shots_of(source), spec.settings.edit.redo.is_empty());
+    let is_redone_whole = spec.settings.edit.redo.is_empty();
     let asked_frames = spec.settings.size.frames().map(round_frames);
     let frames = asked_frames.map_or(source.frames(), |asked| asked.min(source.frames()));
     note_new_prompt(&mut film, spec, frames);

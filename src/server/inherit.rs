@@ -7,7 +7,7 @@ use super::record::{flags_of, settings_of};
 use super::refusal::Answer;
 use super::video::Video;
 use crate::request::like::{Like, seed_for_redoing};
-use crate::request::settings::{ScheduleSettings, Settings, SizeSettings};
+use crate::request::settings::{Settings, SizeSettings};
 use std::path::PathBuf;
 
 /// The defaults of a request. The files that it inherits are copied into its `folder`.
@@ -88,8 +88,7 @@ fn of_original(
     }
     if is_edit {
         // A draft is often the source of the final video, so an edit takes nothing lossy from it.
-        below.shot.schedule =
-            ScheduleSettings { full_every: None, exact_passes: None, draft_passes: None, ..below.shot.schedule };
+        below.shot.schedule = below.shot.schedule.without_lossy_passes();
         below.shot.seed = below.shot.seed.or(seed_for_redoing(earlier.shot.seed, own));
     } else {
         below.run.lossy = earlier.run.lossy;

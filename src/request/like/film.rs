@@ -7,6 +7,7 @@ use crate::store::latents::SourceShot;
 use h3run_plan::OVERLAP_FRAMES;
 use std::ops::Range;
 
+#[derive(Clone)]
 pub struct FilmShot {
     /// The frames that it adds to the source.
     pub frames: Range<u32>,

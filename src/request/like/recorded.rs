@@ -107,7 +107,7 @@ impl OwnRecord {
             record.forget_prompts();
         }
         let is_untagged_film = !record.shots.is_empty() && record.tags.first_frame.is_none();
-        if is_untagged_film && LatentFile::open(path).ok()?.shape.frames != record.tags.num_frames {
+        if is_untagged_film && LatentFile::shape_of(path)?.frames != record.tags.num_frames {
             record.first_frame = None;
         }
         Some(record)

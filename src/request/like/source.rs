@@ -1,7 +1,7 @@
 //! The prompt and the settings that a `--source` gives its edit, if h3run made it.
 //!
-//! It does not give its seed, since the same noise would tend to give the same result again. It gives nothing lossy, since a
-//! draft is often the source of the final video.
+//! It does not give its seed, since the same noise would tend to give the same result again. It gives nothing
+//! lossy, since a draft is often the source of the final video.
 
 use super::finder::Finder;
 use super::read::Like;
@@ -130,9 +130,7 @@ fn of_shot(Settings { shot, .. }: &Settings, typed: &Settings, is_whole: bool) -
     }
     // Likewise, a schedule goes with its LoRAs.
     if typed.weights.lora.is_empty() && !typed.weights.no_lora {
-        let exact =
-            ScheduleSettings { full_every: None, exact_passes: None, draft_passes: None, ..shot.schedule.clone() };
-        own.shot.schedule = exact;
+        own.shot.schedule = shot.schedule.clone().without_lossy_passes();
     }
     own
 }

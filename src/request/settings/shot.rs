@@ -199,6 +199,11 @@ impl SizeSettings {
 }
 
 impl ScheduleSettings {
+    /// The same schedule, less the settings that skip passes or run them at half size.
+    pub fn without_lossy_passes(self) -> Self {
+        Self { full_every: None, exact_passes: None, draft_passes: None, ..self }
+    }
+
     pub fn pass_count(&self) -> Option<u32> {
         self.passes.or(self.steps.map(|steps| steps - 1))
     }

@@ -41,6 +41,22 @@ pub struct LatentFile {
 /// Gives all of a file's data, a part at a time, to the function that it is given. It is called twice.
 pub type Data<'a> = &'a dyn Fn(&mut dyn FnMut(&[u8]) -> Result) -> Result;
 
+/// The dimensions of a tensor of floats, with its type and its offset in the file.
+fn floats_in(header: &Header, state: SamplerState) -> Option<(&[usize], (DType, u64))> {
+    let (info, offset_bytes) = header.find(state.name())?;
+    let dtype = dtype_of(info.dtype).filter(|dtype| matches!(dtype, DType::F32 | DType::F16 | DType::Bf16))?;
+    Some((&info.shape[..], (dtype, offset_bytes)))
+}
+
+fn shape_in(header: &Header) -> Option<LatentShape> {
+    // PyTorch code often leaves a batch of one in front.
+    let dims = SamplerState::LATENTS.map(|state| {
+        let dims = floats_in(header, state).map_or(&[][..], |(dims, _)| dims.strip_prefix(&[1]).unwrap_or(dims));
+        dims.iter().map(|&size| size.try_into().unwrap_or(0)).collect()
+    });
+    LatentShape::of_dims(&dims)
+}
+
 impl LatentFile {
     /// Checks all of a file. Any safetensors file with `latents` and `audio_latents` will do, such as a dump.
     pub fn open(path: &Path) -> Result<Self> {
@@ -51,17 +67,7 @@ impl LatentFile {
             let problem = format!("this h3run reads latents of version {}", READABLE_VERSIONS.join(" or "));
             return Err(Error::bad_file(path, problem).remedy("upgrade it"));
         }
-        let floats = |state: SamplerState| {
-            let (info, offset_bytes) = header.find(state.name())?;
-            let dtype = dtype_of(info.dtype).filter(|dtype| matches!(dtype, DType::F32 | DType::F16 | DType::Bf16))?;
-            Some((&info.shape[..], (dtype, offset_bytes)))
-        };
-        // PyTorch code often leaves a batch of one in front.
-        let dims = SamplerState::LATENTS.map(|state| {
-            let dims = floats(state).map_or(&[][..], |(dims, _)| dims.strip_prefix(&[1]).unwrap_or(dims));
-            dims.iter().map(|&size| size.try_into().unwrap_or(0)).collect()
-        });
-        let shape = LatentShape::of_dims(&dims).ok_or_else(|| {
+        let shape = shape_in(&header).ok_or_else(|| {
             refuse(
                 "it has no `latents` and `audio_latents` in the shapes of one clip, which are floats of \
                  [24, 5n + 2, height / 16, width / 16] and [2, 32, 40 for each second]",
@@ -69,7 +75,7 @@ impl LatentFile {
         })?;
         let history: &[SamplerState] = if is_own { &SamplerState::HISTORY } else { &[] };
         let tensors = BTreeMap::from_iter(SamplerState::LATENTS.iter().chain(history).filter_map(|&state| {
-            let (dims, place) = floats(state)?;
+            let (dims, place) = floats_in(&header, state)?;
             (dims.iter().product::<usize>() == shape.elements(state.modality())).then_some((state, place))
         }));
         let identity = header.identity.clone();
@@ -92,6 +98,11 @@ impl LatentFile {
         } else {
             Err(refuse("its latents are not finite"))
         }
+    }
+
+    /// Reads only the header of a file, and so checks none of its values.
+    pub fn shape_of(path: &Path) -> Option<LatentShape> {
+        shape_in(&Header::read(path).ok()?)
     }
 
     /// Reads every value. Returns the file's checksum, a hash of the values alone, and whether all were finite.

@@ -8,14 +8,14 @@ use crate::weights::formats::catalog::{Catalog, StoredTensor};
 use crate::weights::formats::header::dtype_of;
 use crate::weights::formats::tensor_names::RowSelection;
 use crate::weights::formats::{decoder_file, nvfp4_dit, output_heads};
-use h3run_plan::{Component, DType, Group, Part, QuantiseOnLoad};
+use h3run_plan::{Component, DType, Group, NVFP4_BLOCK_COLS, NVFP4_TILE, Part, QuantiseOnLoad};
 use safetensors::Dtype;
 use std::ops::Range;
 use std::sync::atomic::AtomicBool;
 
 /// NVFP4's block scales are stored in tiles of this many rows, so rows can be reordered only in whole tiles.
-const SCALE_TILE_ROWS: u64 = 128;
-const SCALE_TILE_COLS: u32 = 4;
+const SCALE_TILE_ROWS: u64 = NVFP4_TILE[0] as u64;
+const SCALE_TILE_COLS: u32 = NVFP4_TILE[1] / NVFP4_BLOCK_COLS;
 
 impl Checkpoint {
     /// Fetches the shards that `groups` need, and checks every tensor's name, shape and type. `prompts` are token ids.
